@@ -1,0 +1,8 @@
+"""`python -m diffuse` is the `diffuse` command."""
+
+import sys
+
+from diffuse.launch.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

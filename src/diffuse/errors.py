@@ -1,0 +1,17 @@
+"""The one exception that commands report without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the fix; commands print it and exit with 2."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Returns a sentence that offers the nearest known name, or else lists them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    shown = ", ".join(choices[:20]) + (", …" if len(choices) > 20 else "")
+    return f"Choose from: {shown}." if choices else "There are none to choose from."

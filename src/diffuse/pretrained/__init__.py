@@ -1,0 +1,1 @@
+"""Frozen networks in JAX, and readers for other projects' weight files."""

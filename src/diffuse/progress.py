@@ -1,0 +1,67 @@
+"""One progress display: a bar on a terminal, and plain lines at intervals elsewhere."""
+
+import datetime
+import sys
+import time
+from typing import Self, TextIO
+
+import rich.console
+import rich.progress
+
+_SECONDS_BETWEEN_LINES = 15.0
+
+
+def say(message: str) -> None:
+    """Tells the user something on stderr, which leaves stdout to results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Counts finished work, and shows speed and time left.
+
+    The clock starts at the first update, so that compilation does not count as slow work.
+    """
+
+    def __init__(
+        self, title: str, total: int, *, unit: str = "images", stream: TextIO | None = None
+    ) -> None:
+        self._title, self._total, self._unit = title, total, unit
+        self._stream = stream or sys.stderr
+        self._first: tuple[float, int] | None = None
+        self._last_line = time.monotonic()
+        self._bar: rich.progress.Progress | None = None
+
+    def __enter__(self) -> Self:
+        if self._stream.isatty():
+            self._bar = rich.progress.Progress(
+                rich.progress.TextColumn("{task.description}", markup=False),
+                rich.progress.BarColumn(bar_width=20),
+                rich.progress.TextColumn("{task.fields[status]}", markup=False),
+                console=rich.console.Console(file=self._stream),
+                refresh_per_second=2,
+                redirect_stdout=False,
+                transient=self._unit == "images",
+            )
+            self._task = self._bar.add_task(self._title, total=self._total, status="starting")
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def update(self, done: int, note: str = "") -> None:
+        """Records that `done` units are finished in all."""
+        now = time.monotonic()
+        self._first = self._first or (now, done)
+        parts = [f"{done}/{self._total}", note]
+        elapsed, advanced = now - self._first[0], done - self._first[1]
+        if elapsed > 0 and advanced > 0:
+            left = datetime.timedelta(seconds=round((self._total - done) * elapsed / advanced))
+            parts += [f"{advanced / elapsed:.1f} {self._unit}/s", f"{left} left"]
+        status = "  ".join(filter(None, parts))
+        if self._bar is not None:
+            self._bar.update(self._task, completed=done, status=status)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            print(f"{self._title}  {status}", file=self._stream, flush=True)

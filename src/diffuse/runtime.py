@@ -1,0 +1,39 @@
+"""Process-wide settings that make JAX fast. Commands apply them before any work."""
+
+import ctypes
+import functools
+import os
+import platform
+
+from diffuse import files
+
+# Parameters of glibc's mallopt, from malloc.h.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX, _ARENA_MAX = -1, -2, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large buffers to the system after every step.
+
+    XLA's CPU backend allocates its scratch space anew on each call, and faulting those pages in
+    again costs as much as a third of a small model's step.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_MAX, 0)
+    mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_TOP_PAD, 2**24)
+    # Only the main arena can grow past 64 MiB without mapping and unmapping.
+    mallopt(_ARENA_MAX, 1)
+
+
+@functools.cache
+def configure() -> None:
+    """Turns on the persistent compilation cache and, on a CPU, the allocator settings."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", os.fspath(files.cache_dir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if jax.default_backend() == "cpu":
+        keep_freed_memory()

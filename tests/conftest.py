@@ -1,0 +1,51 @@
+"""Fixtures for what lies outside the repository, and the rule that CI may skip nothing."""
+
+import os
+import pathlib
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail if any test is skipped.")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache."""
+    os.environ["DIFFUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference values and outside data, beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not (folder / "reference").is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return pytest.importorskip("torch", reason="needs PyTorch, from the `peers` extra")
+
+
+@pytest.fixture(scope="session")
+def dinov2_small():
+    """A local folder with `facebook/dinov2-small`."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.snapshot_download(
+            "facebook/dinov2-small", allow_patterns=["*.json", "*.safetensors"], etag_timeout=10
+        )
+    except Exception as error:
+        pytest.skip(f"needs to download facebook/dinov2-small ({type(error).__name__})")
