@@ -1,0 +1,106 @@
+"""The core that every method shares: processes, objectives, guidance and solvers."""
+
+from diffuse.diffusion.alignment import Aligned
+from diffuse.diffusion.clocks import Clock, LinearClock, LogNoiseClock
+from diffuse.diffusion.codecs import Codec, Pixels
+from diffuse.diffusion.denoisers import Denoiser, Guidance
+from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, UniformGrid
+from diffuse.diffusion.hybrid import Hybrid
+from diffuse.diffusion.meanflow import MeanFlow
+from diffuse.diffusion.network import Network, Output
+from diffuse.diffusion.objectives import (
+    Batch,
+    Denoising,
+    LearnedWeight,
+    Losses,
+    LossWeight,
+    Objective,
+    drop_labels,
+)
+from diffuse.diffusion.parameterizations import (
+    Data,
+    Noise,
+    Parameterization,
+    Preconditioned,
+    V,
+    Velocity,
+)
+from diffuse.diffusion.paths import CosinePath, DiscretePath, EDMPath, LinearPath, Path, VPPath
+from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.sampling import Sampler, sample
+from diffuse.diffusion.solvers import (
+    DDIM,
+    DDPM,
+    Churn,
+    DPMSolverPP2M,
+    Euler,
+    EulerMaruyama,
+    FlowMap,
+    Heun,
+    Solver,
+    Step,
+)
+from diffuse.diffusion.times import (
+    DiscreteTimes,
+    LogitNormalTimes,
+    LogNormalNoise,
+    TimeDensity,
+    UniformTimes,
+)
+
+__all__ = [
+    "DDIM",
+    "DDPM",
+    "Aligned",
+    "Batch",
+    "Churn",
+    "Clock",
+    "Codec",
+    "CosinePath",
+    "DPMSolverPP2M",
+    "Data",
+    "Denoiser",
+    "Denoising",
+    "DiscretePath",
+    "DiscreteTimes",
+    "EDMPath",
+    "Euler",
+    "EulerMaruyama",
+    "FlowMap",
+    "Grid",
+    "Guidance",
+    "Heun",
+    "Hybrid",
+    "KarrasGrid",
+    "LearnedWeight",
+    "LinearClock",
+    "LinearPath",
+    "LogNoiseClock",
+    "LogNormalNoise",
+    "LogitNormalTimes",
+    "LossWeight",
+    "Losses",
+    "MeanFlow",
+    "Network",
+    "Noise",
+    "Objective",
+    "Output",
+    "Parameterization",
+    "Path",
+    "Pixels",
+    "Preconditioned",
+    "Prediction",
+    "Process",
+    "RespacedGrid",
+    "Sampler",
+    "Solver",
+    "Step",
+    "TimeDensity",
+    "UniformGrid",
+    "UniformTimes",
+    "V",
+    "VPPath",
+    "Velocity",
+    "drop_labels",
+    "sample",
+]

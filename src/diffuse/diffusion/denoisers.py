@@ -1,0 +1,89 @@
+"""Denoisers take a noisy image apart. Guidance wraps two of them into one."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from diffuse.diffusion.network import Network
+from diffuse.diffusion.process import Prediction, Process
+from diffuse.errors import UserError
+
+
+class Denoiser(Protocol):
+    def __call__(self, x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+        """Takes a batch and one time. Few-step models also take the time to reach."""
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkDenoiser:
+    """A network, asked for the given labels."""
+
+    network: Network
+    process: Process
+    labels: jax.Array
+
+    def __call__(self, x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+        return self.process.separate(x, t, self.process.call(self.network, x, t, self.labels, end))
+
+
+@dataclasses.dataclass(frozen=True)
+class Guidance:
+    """weak + scale·(strong − weak).
+
+    The weak denoiser is the same network without its label (classifier-free guidance), or a
+    worse network with it (autoguidance).
+
+    Attributes:
+        scale: 1 is no guidance.
+        channels: Guides only this many leading channels. DiT's published figures use 3.
+        interval: Guides only at times within these bounds. Elsewhere the weak model is not run.
+    """
+
+    scale: float = 1.0
+    channels: int | None = None
+    interval: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not abs(self.scale) < float("inf"):
+            raise UserError(f"The guidance scale must be a finite number, not {self.scale}.")
+        if self.channels is not None and self.channels < 1:
+            raise UserError(f"Guidance needs at least one channel, not {self.channels}.")
+        if self.interval and (len(self.interval) != 2 or self.interval[0] > self.interval[1]):
+            raise UserError(f"A guidance interval is (lowest, highest) time, not {self.interval}.")
+
+    def wrap(self, strong: Denoiser, weak: Denoiser) -> Denoiser:
+        def guided(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+            good, bad = _run_both(strong, weak, x, t, end)
+            chosen = jnp.arange(x.shape[-1]) < (self.channels or x.shape[-1])
+            extra = jnp.where(chosen, self.scale - 1, 0)
+            return good._replace(
+                data=good.data + extra * (good.data - bad.data),
+                noise=good.noise + extra * (good.noise - bad.noise),
+            )
+
+        if not self.interval:
+            return guided
+        lowest, highest = self.interval
+
+        def limited(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+            return jax.lax.cond((lowest <= t) & (t <= highest), guided, strong, x, t, end)
+
+        return limited
+
+
+def _run_both(
+    strong: Denoiser, weak: Denoiser, x: jax.Array, t: jax.Array, end: jax.Array | None
+) -> tuple[Prediction, Prediction]:
+    """Runs two denoisers, in one batch when they differ only in their labels."""
+    if not (
+        isinstance(strong, NetworkDenoiser)
+        and isinstance(weak, NetworkDenoiser)
+        and strong.network is weak.network
+    ):
+        return strong(x, t, end), weak(x, t, end)
+    # Interleaving keeps an example's two copies on the device that already holds it.
+    labels = jnp.stack([strong.labels, weak.labels], axis=1).reshape(-1)
+    both = dataclasses.replace(strong, labels=labels)(jnp.repeat(x, 2, axis=0), t, end)
+    return jax.tree.map(lambda v: v[0::2], both), jax.tree.map(lambda v: v[1::2], both)

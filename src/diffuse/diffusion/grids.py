@@ -1,0 +1,78 @@
+"""Sampling grids: `steps + 1` times that fall from noise to 0."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse.diffusion.process import Process
+from diffuse.diffusion.times import discrete_path, shifted
+from diffuse.errors import UserError
+
+
+class Grid(Protocol):
+    def __call__(self, process: Process, steps: int) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class UniformGrid:
+    """Equal steps before the time shift. SiT's SDE sampler sets a `last_step` of 0.04."""
+
+    shift: float = 1.0
+    last_step: float | None = None
+
+    def __call__(self, process: Process, steps: int) -> np.ndarray:
+        if self.last_step is None:
+            fractions = np.linspace(1, 0, steps + 1)
+        else:
+            fractions = np.append(np.linspace(1, self.last_step, steps), 0)
+        return process.time_range[1] * shifted(fractions, self.shift)
+
+
+@dataclasses.dataclass(frozen=True)
+class KarrasGrid:
+    """EDM's grid: equal steps in (σ/α)^(1/rho), then one step to 0."""
+
+    sigma_min: float = 0.002
+    sigma_max: float = 80.0
+    rho: float = 7.0
+
+    def __call__(self, process: Process, steps: int) -> np.ndarray:
+        with jax.ensure_compile_time_eval():
+            alpha, sigma = process.path.scales(jnp.asarray(process.time_range[1]))
+            greatest = min(self.sigma_max, float(sigma / alpha))
+            roots = np.linspace(greatest ** (1 / self.rho), self.sigma_min ** (1 / self.rho), steps)
+            return np.append(process.path.time_at(jnp.asarray(roots**self.rho)), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class RespacedGrid:
+    """Evenly chosen steps of a discrete path. `integer_stride` is DDIM's choice of them."""
+
+    integer_stride: bool = False
+
+    def __call__(self, process: Process, steps: int) -> np.ndarray:
+        total = discrete_path(process, "RespacedGrid").steps
+        if steps > total:
+            raise UserError(f"This model's chain has {total} steps. Ask for at most that many.")
+        kept = _strided(total, steps) if self.integer_stride else _spread(total, steps)
+        return np.append(kept[::-1] + 1, 0) / total
+
+
+def _spread(total: int, steps: int) -> np.ndarray:
+    if steps == 1:
+        return np.array([total - 1])
+    # The stride is summed, not multiplied, so that ties round as in the original code.
+    return np.round(np.cumsum([0.0] + [(total - 1) / (steps - 1)] * (steps - 1)))
+
+
+def _strided(total: int, steps: int) -> np.ndarray:
+    kept = np.arange(0, total, -(-total // steps))
+    if len(kept) != steps:
+        raise UserError(
+            f"No whole stride keeps {steps} of {total} steps. "
+            f"Ask for {len(kept)}, or set integer_stride=False."
+        )
+    return kept

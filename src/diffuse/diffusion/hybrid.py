@@ -1,0 +1,72 @@
+"""DiT's hybrid loss: squared error, plus a variational bound that trains only the variance."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse.diffusion.network import Network, per_example
+from diffuse.diffusion.objectives import Denoising, Losses, example_mean
+from diffuse.diffusion.process import Process
+from diffuse.diffusion.times import DiscreteTimes, TimeDensity, discrete_path
+from diffuse.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Hybrid(Denoising):
+    """Needs a discrete path and a network with `learn_variance=True`."""
+
+    times: TimeDensity = DiscreteTimes()
+
+    def at(
+        self,
+        network: Network,
+        process: Process,
+        data: jax.Array,
+        labels: jax.Array,
+        t: jax.Array,
+        noise: jax.Array,
+    ) -> Losses:
+        path = discrete_path(process, "Hybrid")
+        simple = super().at(network, process, data, labels, t, noise)
+        output = simple.output
+        if output.variance is None:
+            raise UserError(
+                "The hybrid loss trains a variance that this network does not predict. "
+                "Set learn_variance=True on the network, or use Denoising."
+            )
+        x = process.noised(data, noise, t)
+        predicted = jax.lax.stop_gradient(process.separate(x, t, output).data)
+
+        index = jnp.clip(jnp.round(per_example(t, data) * path.steps).astype(jnp.int32) - 1, min=0)
+        noise_variance = -np.expm1(path.log_signal)
+        posterior = path.betas * noise_variance[:-1] / noise_variance[1:]
+        posterior[0] = posterior[1]  # It is truly 0, which has no logarithm.
+        data_share = path.betas * np.exp(path.log_signal[:-1] / 2) / noise_variance[1:]
+        log_beta, log_posterior, data_share = (
+            jnp.asarray(table)[index]
+            for table in (np.log(path.betas), np.log(posterior), data_share)
+        )
+
+        share = (output.variance + 1) / 2
+        log_variance = share * log_beta + (1 - share) * log_posterior
+        # The true and predicted means share their term in x. At step 0 the true one is the data.
+        miss = data_share * (data - predicted)
+        gap = log_variance - log_posterior
+        divergence = (gap - 1 + jnp.exp(-gap) + miss**2 * jnp.exp(-log_variance)) / 2
+        nats = jnp.where(index == 0, _byte_surprise(data, miss, log_variance), divergence)
+        bound = example_mean(nats) / np.log(2)
+        return Losses(simple.loss + bound, {**simple.logs, "vb": bound}, output)
+
+
+def _byte_surprise(data: jax.Array, miss: jax.Array, log_variance: jax.Array) -> jax.Array:
+    """−ln of a Gaussian's mass on the byte value of `data`; the outer bytes take the tails."""
+
+    def cumulative(offset: float) -> jax.Array:
+        a = (miss + offset) * jnp.exp(-log_variance / 2)
+        return (1 + jnp.tanh(np.sqrt(2 / np.pi) * (a + 0.044715 * a**3))) / 2
+
+    upper = jnp.where(data > 0.999, 1, cumulative(1 / 255))
+    lower = jnp.where(data < -0.999, 0, cumulative(-1 / 255))
+    return -jnp.log(jnp.maximum(upper - lower, 1e-12))

@@ -1,0 +1,101 @@
+"""MeanFlow (arXiv 2505.13447): learns the average velocity between two times."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from diffuse.diffusion.network import Network, Output, per_example
+from diffuse.diffusion.objectives import Batch, Losses, drop_labels, example_mean
+from diffuse.diffusion.parameterizations import Velocity
+from diffuse.diffusion.process import Process
+from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
+from diffuse.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class MeanFlow:
+    """Needs the velocity parameterization and a network with `few_step=True`.
+
+    Attributes:
+        times: The density of both ends of a step.
+        label_dropout: The share of examples trained without their label.
+        instant_share: The share of each batch whose step has no length: plain flow matching.
+        omega: Weight of the example's own velocity in the guided target.
+        kappa: Weight of the network's conditional velocity in it. The guidance that the model
+            learns is omega/(1 − kappa).
+        guidance_interval: The times at which the target is guided.
+        weight_power: The loss is E/(E + 0.01)^power, with no gradient through the divisor.
+    """
+
+    times: TimeDensity = LogitNormalTimes(mean=-0.4)
+    label_dropout: float = 0.1
+    instant_share: float = 0.75
+    omega: float = 1.0
+    kappa: float = 0.0
+    guidance_interval: tuple[float, float] = (0.0, 1.0)
+    weight_power: float = 1.0
+
+    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+        time_key, noise_key, label_key = jax.random.split(key, 3)
+        count = len(batch.data)
+        pair = self.times(process, time_key, 2 * count).reshape(2, count)
+        t = pair.max(axis=0)
+        end = jnp.where(jnp.arange(count) < int(count * self.instant_share), t, pair.min(axis=0))
+        noise = jax.random.normal(noise_key, batch.data.shape)
+        batch = batch._replace(labels=drop_labels(batch, self.label_dropout, label_key))
+        return self.between(network, process, batch, t, end, noise)
+
+    def between(
+        self,
+        network: Network,
+        process: Process,
+        batch: Batch,
+        t: jax.Array,
+        end: jax.Array,
+        noise: jax.Array,
+    ) -> Losses:
+        """The loss for given steps and noise."""
+        if process.parameterization != Velocity():
+            raise UserError("MeanFlow predicts an average velocity. Use Velocity() with it.")
+        x = process.noised(batch.data, noise, t)
+        velocity = self._guided(network, process, batch, x, t, process.target(batch.data, noise, t))
+
+        def average(x: jax.Array, t: jax.Array) -> tuple[jax.Array, Output]:
+            output = process.call(network, x, t, batch.labels, end)
+            return output.prediction, output
+
+        predicted, rate, output = jax.jvp(
+            average, (x, t), (velocity, jnp.ones_like(t)), has_aux=True
+        )
+        target = jax.lax.stop_gradient(velocity - per_example(t - end, x) * rate)
+        mean_error = example_mean((predicted - target) ** 2)
+        error = mean_error * x[0].size
+        loss = error / jax.lax.stop_gradient(error + 0.01) ** self.weight_power
+        # The weighted loss stays near 1, so only the raw error shows progress.
+        return Losses(loss, {"mse": mean_error}, output)
+
+    def _guided(
+        self,
+        network: Network,
+        process: Process,
+        batch: Batch,
+        x: jax.Array,
+        t: jax.Array,
+        velocity: jax.Array,
+    ) -> jax.Array:
+        if (self.omega, self.kappa) == (1, 0) or not batch.null_label:
+            return velocity
+        if not self.label_dropout:
+            raise UserError(
+                "Guidance in MeanFlow's target needs the null class. "
+                "Set label_dropout above 0, or omega=1 and kappa=0."
+            )
+        guided = self.omega * velocity
+        null = jnp.full_like(batch.labels, batch.null_label)
+        for weight, labels in ((self.kappa, batch.labels), (1 - self.omega - self.kappa, null)):
+            if weight:
+                guided += weight * process.call(network, x, t, labels, t).prediction
+        lowest, highest = self.guidance_interval
+        applies = (batch.labels != batch.null_label) & (lowest <= t) & (t <= highest)
+        return jax.lax.stop_gradient(jnp.where(per_example(applies, x), guided, velocity))

@@ -1,0 +1,141 @@
+"""Objectives turn a batch into a loss. This file holds the protocol and plain denoising."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from diffuse.diffusion.network import Network, Output
+from diffuse.diffusion.process import Process
+from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
+from diffuse.errors import UserError
+
+
+class Batch(NamedTuple):
+    """Clean examples in the model's space.
+
+    Attributes:
+        data: (batch, height, width, channels).
+        labels: One class number for each example; zeros if the data has no classes.
+        null_label: The label that stands for "none", which is the number of classes.
+        features: A frozen encoder's tokens, if the objective asks for them.
+    """
+
+    data: jax.Array
+    labels: jax.Array
+    null_label: int
+    features: jax.Array | None = None
+
+
+class Losses(NamedTuple):
+    """The loss of each example, other values to log by name, and the network's output."""
+
+    loss: jax.Array
+    logs: dict[str, jax.Array]
+    output: Output
+
+
+class Objective(Protocol):
+    """It runs inside a compact Flax module, so it may create modules that train beside the net."""
+
+    @property
+    def label_dropout(self) -> float:
+        """The share of labels replaced by the null label. Above 0 the network gets that class."""
+
+    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+        """Draws its own times and noise from `key`."""
+
+
+def example_mean(values: jax.Array) -> jax.Array:
+    return values.reshape(len(values), -1).mean(axis=1)
+
+
+def drop_labels(batch: Batch, rate: float, key: jax.Array) -> jax.Array:
+    """Returns the labels with a random share replaced by the null label."""
+    if not 0 <= rate <= 1:
+        raise UserError(f"label_dropout is a share from 0 to 1, not {rate}.")
+    dropped = jax.random.bernoulli(key, float(rate), batch.labels.shape)
+    return jnp.where(dropped, batch.null_label, batch.labels)
+
+
+def cosine_similarity(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Compares along the last axis. Its gradient stays finite at a new network's zero output."""
+
+    def unit(v: jax.Array) -> jax.Array:
+        return v * jax.lax.rsqrt(jnp.sum(v * v, axis=-1, keepdims=True) + 1e-8)
+
+    return jnp.sum(unit(a) * unit(b), axis=-1)
+
+
+class LossWeight(Protocol):
+    def __call__(self, process: Process, t: jax.Array, error: jax.Array) -> jax.Array:
+        """Returns each example's loss, given its mean squared error."""
+
+
+class _LogUncertainty(nn.Module):
+    features: int
+
+    @nn.compact
+    def __call__(self, time: jax.Array) -> jax.Array:
+        frequency_key, phase_key = jax.random.split(jax.random.key(0))
+        frequencies = jax.random.normal(frequency_key, (self.features,))
+        phases = jax.random.uniform(phase_key, (self.features,))
+        waves = jnp.sqrt(2.0) * jnp.cos(2 * jnp.pi * (time[:, None] * frequencies + phases))
+        direction = self.param("direction", nn.initializers.normal(1.0), (self.features,))
+        return waves @ (direction / jnp.linalg.norm(direction))
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnedWeight:
+    """EDM2's error·e^(−u) + u, where u learns the logarithm of the error at each noise level."""
+
+    features: int = 128
+
+    def __call__(self, process: Process, t: jax.Array, error: jax.Array) -> jax.Array:
+        u = _LogUncertainty(self.features, name="loss_weight")(process.clock(process.path, t))
+        return error * jnp.exp(-u) + u
+
+
+@dataclasses.dataclass(frozen=True)
+class Denoising:
+    """Squared error on the process's target: flow matching, SiT, EDM or DDPM's simple loss.
+
+    Attributes:
+        times: The density of training times.
+        label_dropout: The share of examples trained without their label, for guidance.
+        weight: Reweights the error by time.
+        direction_weight: Weight of LightningDiT's 1 − cosine term, taken along channels.
+    """
+
+    times: TimeDensity = LogitNormalTimes()
+    label_dropout: float = 0.1
+    weight: LossWeight | None = None
+    direction_weight: float = 0.0
+
+    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+        time_key, noise_key, label_key = jax.random.split(key, 3)
+        t = self.times(process, time_key, len(batch.data))
+        noise = jax.random.normal(noise_key, batch.data.shape)
+        labels = drop_labels(batch, self.label_dropout, label_key)
+        return self.at(network, process, batch.data, labels, t, noise)
+
+    def at(
+        self,
+        network: Network,
+        process: Process,
+        data: jax.Array,
+        labels: jax.Array,
+        t: jax.Array,
+        noise: jax.Array,
+    ) -> Losses:
+        """The loss at given times and noise."""
+        output = process.call(network, process.noised(data, noise, t), t, labels)
+        target = process.target(data, noise, t)
+        error = example_mean((output.prediction - target) ** 2)
+        loss = self.weight(process, t, error) if self.weight else error
+        if self.direction_weight:
+            misalignment = example_mean(1 - cosine_similarity(output.prediction, target))
+            loss += self.direction_weight * misalignment
+        return Losses(loss, {"mse": error}, output)

@@ -1,0 +1,75 @@
+"""Parameterizations say that the network predicts y = p(t)·x0 + q(t)·ε."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from diffuse.diffusion.paths import Path
+
+
+class Parameterization(Protocol):
+    """Subclass it to inherit the default input scale."""
+
+    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns p and q."""
+
+    def input_scale(self, path: Path, t: jax.Array) -> jax.Array:
+        """Returns the factor on x_t before the network sees it."""
+        return jnp.ones_like(t)
+
+
+@dataclasses.dataclass(frozen=True)
+class Velocity(Parameterization):
+    """dx/dt. SiT's time runs the other way, so its checkpoints predict `towards_data`."""
+
+    towards_data: bool = False
+
+    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        p, q = path.rates(t)
+        return (-p, -q) if self.towards_data else (p, q)
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise(Parameterization):
+    """ε."""
+
+    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros_like(t), jnp.ones_like(t)
+
+
+@dataclasses.dataclass(frozen=True)
+class Data(Parameterization):
+    """x0."""
+
+    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.ones_like(t), jnp.zeros_like(t)
+
+
+@dataclasses.dataclass(frozen=True)
+class V(Parameterization):
+    """α·ε − σ·x0."""
+
+    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        alpha, sigma = path.scales(t)
+        return -sigma, alpha
+
+
+@dataclasses.dataclass(frozen=True)
+class Preconditioned(Parameterization):
+    """EDM's choice: input and target have unit variance at every noise level.
+
+    The plain squared error on this target is EDM's weighted loss on the denoiser.
+    """
+
+    data_deviation: float = 0.5
+
+    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        alpha, sigma = path.scales(t)
+        scale = self.input_scale(path, t)
+        return sigma * scale / self.data_deviation, -alpha * self.data_deviation * scale
+
+    def input_scale(self, path: Path, t: jax.Array) -> jax.Array:
+        alpha, sigma = path.scales(t)
+        return jax.lax.rsqrt(sigma**2 + (alpha * self.data_deviation) ** 2)

@@ -1,0 +1,133 @@
+"""Paths give x_t = α(t)·x0 + σ(t)·ε, with t = 0 at the data."""
+
+import dataclasses
+import functools
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Path(Protocol):
+    """Subclass it to inherit the defaults."""
+
+    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns α and σ."""
+
+    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+        """Returns the time at which σ/α has this value."""
+
+    @property
+    def end(self) -> float:
+        """The noisiest time."""
+        return 1.0
+
+    def rates(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns dα/dt and dσ/dt."""
+        return jax.jvp(self.scales, (t,), (jnp.ones_like(t),))[1]
+
+    def start_deviation(self, t: jax.Array) -> jax.Array:
+        """Returns the deviation of the noise that sampling starts from."""
+        return self.scales(t)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearPath(Path):
+    """The straight line of flow matching and rectified flow."""
+
+    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return 1 - t, t
+
+    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+        return 1 / (1 + 1 / noise_ratio)
+
+
+class _UnitVariance(Path):
+    def start_deviation(self, t: jax.Array) -> jax.Array:
+        return jnp.ones_like(t)
+
+
+@dataclasses.dataclass(frozen=True)
+class CosinePath(_UnitVariance):
+    """SiT's generalised variance-preserving (GVP) path."""
+
+    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # In float32, cos(π/2) is slightly negative, and sin(0) is exact.
+        return jnp.sin(jnp.pi / 2 * (1 - t)), jnp.sin(jnp.pi / 2 * t)
+
+    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+        return jnp.arctan(noise_ratio) * 2 / jnp.pi
+
+
+def _unit_variance_scales(log_signal: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns α and σ from ln α², without cancellation near the data."""
+    return jnp.exp(log_signal / 2), jnp.sqrt(-jnp.expm1(log_signal))
+
+
+@dataclasses.dataclass(frozen=True)
+class VPPath(_UnitVariance):
+    """The variance-preserving path, whose noise rate β grows linearly in time."""
+
+    beta_min: float = 0.1
+    beta_max: float = 20.0
+
+    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        growth = self.beta_max - self.beta_min
+        return _unit_variance_scales(-t * (self.beta_min + growth * t / 2))
+
+    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+        twice_decay = 2 * jnp.log1p(noise_ratio**2)
+        growth = self.beta_max - self.beta_min
+        return twice_decay / (self.beta_min + jnp.sqrt(self.beta_min**2 + growth * twice_decay))
+
+
+@dataclasses.dataclass(frozen=True)
+class DiscretePath(_UnitVariance):
+    """DDPM's chain with evenly spaced β. Its step i, counted from 0, lies at t = (i+1)/steps.
+
+    Between steps ln α is interpolated, so continuous solvers work on it too.
+    """
+
+    steps: int = 1000
+    beta_min: float = 1e-4
+    beta_max: float = 0.02
+
+    @functools.cached_property
+    def betas(self) -> np.ndarray:
+        return np.linspace(self.beta_min, self.beta_max, self.steps)
+
+    @functools.cached_property
+    def log_signal(self) -> np.ndarray:
+        """ln α² at t = 0, 1/steps, …, 1, in float64."""
+        return np.concatenate([[0.0], np.cumsum(np.log1p(-self.betas))])
+
+    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        position = t * self.steps
+        # A time on a step belongs to the stretch below it, which is the one a solver crosses next.
+        below = jnp.clip(jnp.ceil(position - 1e-3) - 1, 0, self.steps - 1).astype(jnp.int32)
+        slope = jnp.asarray(np.diff(self.log_signal))[below]
+        return _unit_variance_scales(
+            jnp.asarray(self.log_signal)[below] + slope * (position - below)
+        )
+
+    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+        times = np.linspace(0, 1, self.steps + 1)
+        return jnp.interp(jnp.log1p(noise_ratio**2), -self.log_signal, times)
+
+
+@dataclasses.dataclass(frozen=True)
+class EDMPath(Path):
+    """EDM's path: the data keeps its scale, and time is the noise level."""
+
+    sigma_max: float = 80.0
+
+    @property
+    def end(self) -> float:
+        return self.sigma_max
+
+    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.ones_like(t), t
+
+    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+        return noise_ratio

@@ -1,0 +1,85 @@
+"""A process joins a path, a parameterization and a clock, for training and sampling both."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from diffuse.diffusion.clocks import Clock, LinearClock
+from diffuse.diffusion.network import Network, Output, per_example
+from diffuse.diffusion.parameterizations import Parameterization, Velocity
+from diffuse.diffusion.paths import LinearPath, Path
+
+# How far to stay from a singular end, as a share of the path's length. They are SiT's margins.
+_DATA_MARGIN, _NOISE_MARGIN = 1e-5, 1e-3
+
+
+class Prediction(NamedTuple):
+    """A noisy image taken apart, with the network's learned variance if it has one."""
+
+    data: jax.Array
+    noise: jax.Array
+    variance: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Process:
+    """How images are noised, and what the network is shown and predicts."""
+
+    path: Path = LinearPath()
+    parameterization: Parameterization = Velocity()
+    clock: Clock = LinearClock()
+
+    def noised(self, data: jax.Array, noise: jax.Array, t: jax.Array) -> jax.Array:
+        alpha, sigma = self.path.scales(per_example(t, data))
+        return alpha * data + sigma * noise
+
+    def target(self, data: jax.Array, noise: jax.Array, t: jax.Array) -> jax.Array:
+        p, q = self.parameterization.coefficients(self.path, per_example(t, data))
+        return p * data + q * noise
+
+    def velocity(self, prediction: Prediction, t: jax.Array) -> jax.Array:
+        alpha_rate, sigma_rate = self.path.rates(per_example(t, prediction.data))
+        return alpha_rate * prediction.data + sigma_rate * prediction.noise
+
+    def call(
+        self,
+        network: Network,
+        x: jax.Array,
+        t: jax.Array,
+        labels: jax.Array,
+        end: jax.Array | None = None,
+    ) -> Output:
+        """Calls the network in its own units. Few-step models are told the `end` of their step."""
+        t = jnp.broadcast_to(t, x.shape[:1])
+        scaled = x * per_example(self.parameterization.input_scale(self.path, t), x)
+        span = None if end is None else t - end
+        return network(scaled, self.clock(self.path, t), labels, span)
+
+    def separate(self, x: jax.Array, t: jax.Array, output: Output) -> Prediction:
+        """Solves x = α·x0 + σ·ε and y = p·x0 + q·ε for x0 and ε."""
+        t = per_example(t, x)
+        alpha, sigma = self.path.scales(t)
+        p, q = self.parameterization.coefficients(self.path, t)
+        determinant, y = alpha * q - sigma * p, output.prediction
+        return Prediction(
+            (q * x - sigma * y) / determinant, (alpha * y - p * x) / determinant, output.variance
+        )
+
+    @functools.cached_property
+    def time_range(self) -> tuple[float, float]:
+        """The times at which the network can be called and its output turned into a velocity."""
+        end = self.path.end
+        with jax.ensure_compile_time_eval():
+            at_data, at_noise = jax.jit(self._is_regular)(jnp.array([0.0, end])).tolist()
+        return (
+            0.0 if at_data else end * _DATA_MARGIN,
+            end if at_noise else end * (1 - _NOISE_MARGIN),
+        )
+
+    def _is_regular(self, t: jax.Array) -> jax.Array:
+        probe = jnp.ones_like(t)
+        velocity = self.velocity(self.separate(probe, t, Output(probe / 2)), t)
+        return jnp.isfinite(velocity) & jnp.isfinite(self.clock(self.path, t))

@@ -1,0 +1,86 @@
+"""One scan that runs any solver over any grid."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse.diffusion.denoisers import Denoiser, Guidance
+from diffuse.diffusion.grids import Grid, UniformGrid
+from diffuse.diffusion.process import Process
+from diffuse.diffusion.solvers import (
+    DDIM,
+    DDPM,
+    Churn,
+    DPMSolverPP2M,
+    Euler,
+    EulerMaruyama,
+    FlowMap,
+    Heun,
+    Solver,
+    Step,
+)
+from diffuse.errors import UserError, suggest
+
+# What `--solver` and `aux.solver` accept. Any solver object works without being listed.
+SOLVERS: dict[str, Solver] = {
+    "euler": Euler(),
+    "heun": Heun(),
+    "euler_maruyama": EulerMaruyama(),
+    "ddim": DDIM(),
+    "ddpm": DDPM(),
+    "dpmpp_2m": DPMSolverPP2M(),
+    "flow_map": FlowMap(),
+    "churn": Churn(),
+}
+
+
+def as_solver(solver: Solver | str) -> Solver:
+    if not isinstance(solver, str):
+        return solver
+    if solver not in SOLVERS:
+        raise UserError(f"There is no solver {solver!r}. {suggest(solver, SOLVERS)}")
+    return SOLVERS[solver]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """How a model is sampled. The solver is an object or a name from `SOLVERS`."""
+
+    solver: Solver | str = Euler()
+    steps: int = 50
+    grid: Grid = UniformGrid()
+    guidance: Guidance = Guidance()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "solver", as_solver(self.solver))
+        if self.steps < 1:
+            raise UserError(f"Sampling needs at least one step, not {self.steps}.")
+
+
+def sample(
+    denoise: Denoiser,
+    process: Process,
+    solver: Solver,
+    times: np.ndarray,
+    noise: jax.Array,
+    step_noise: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """Carries unit Gaussian `noise` through the falling `times`.
+
+    `step_noise(index)` gives the fresh noise of a step. The compiler drops the call for solvers
+    that use none.
+    """
+    grid = jnp.asarray(times, noise.dtype)
+    count = len(times) - 1
+
+    def advance(carry: tuple[jax.Array, Any], index: jax.Array) -> tuple[Any, None]:
+        step = Step(grid[index], grid[index + 1], step_noise(index), count)
+        return solver.step(denoise, process, *carry, step), None
+
+    start = noise * process.path.start_deviation(grid[0])
+    (x, _), _ = jax.lax.scan(advance, (start, solver.init(start)), jnp.arange(count))
+    return x

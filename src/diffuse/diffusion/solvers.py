@@ -1,0 +1,191 @@
+"""Solvers carry a batch from one time to an earlier one."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from diffuse.diffusion.denoisers import Denoiser
+from diffuse.diffusion.process import Process
+
+
+class Step(NamedTuple):
+    """One of `count` steps, from `t` down to `end`, with fresh unit Gaussian `noise`."""
+
+    t: jax.Array
+    end: jax.Array
+    noise: jax.Array
+    count: int
+
+
+class Solver(Protocol):
+    """Subclass it to inherit the default of keeping no memory between steps."""
+
+    def init(self, x: jax.Array) -> Any:
+        """Returns the memory before the first step."""
+        return None
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        """Returns the batch at `step.end`, and the new memory."""
+
+
+def _euler(
+    denoise: Denoiser, process: Process, x: jax.Array, step: Step
+) -> tuple[jax.Array, jax.Array]:
+    slope = process.velocity(denoise(x, step.t), step.t)
+    return x + (step.end - step.t) * slope, slope
+
+
+@dataclasses.dataclass(frozen=True)
+class Euler(Solver):
+    """First order."""
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        return _euler(denoise, process, x, step)[0], memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Heun(Solver):
+    """Second order. It corrects the last step too, unless the velocity is singular at t = 0."""
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        guess, slope = _euler(denoise, process, x, step)
+
+        def corrected() -> jax.Array:
+            end_slope = process.velocity(denoise(guess, step.end), step.end)
+            return x + (step.end - step.t) * (slope + end_slope) / 2
+
+        return jax.lax.cond(step.end >= process.time_range[0], corrected, lambda: guess), memory
+
+
+@dataclasses.dataclass(frozen=True)
+class EulerMaruyama(Solver):
+    """SiT's SDE with diffusion W = strength·σ(t). The last step adds no noise."""
+
+    strength: float = 1.0
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        prediction, size = denoise(x, step.t), step.t - step.end
+        # W·score = −strength·ε, which stays finite as σ vanishes.
+        drift = process.velocity(prediction, step.t) + self.strength * prediction.noise
+        deviation = jnp.sqrt(2 * self.strength * process.path.scales(step.t)[1] * size)
+        return x - size * drift + jnp.where(step.end > 0, deviation, 0) * step.noise, memory
+
+
+def _step_variances(process: Process, step: Step) -> tuple[jax.Array, jax.Array]:
+    """Returns the variance that noising adds over the step, and that of its reversal given x0."""
+    alpha, sigma = process.path.scales(step.t)
+    end_alpha, end_sigma = process.path.scales(step.end)
+    forward = sigma**2 - (alpha / end_alpha * end_sigma) ** 2
+    return forward, forward * (end_sigma / sigma) ** 2
+
+
+def _remaining_deviation(end_sigma: jax.Array, fresh_variance: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.maximum(end_sigma**2 - fresh_variance, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class DDIM(Solver):
+    """Noises the predicted image again. `eta` runs from deterministic (0) to DDPM's noise (1)."""
+
+    eta: float = 0.0
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        prediction = denoise(x, step.t)
+        alpha, sigma = process.path.scales(step.end)
+        fresh = self.eta**2 * _step_variances(process, step)[1]
+        kept = _remaining_deviation(sigma, fresh) * prediction.noise
+        return alpha * prediction.data + kept + jnp.sqrt(fresh) * step.noise, memory
+
+
+@dataclasses.dataclass(frozen=True)
+class DDPM(Solver):
+    """Ancestral sampling, with the learned variance if there is one and the posterior's if not."""
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        prediction = denoise(x, step.t)
+        alpha, sigma = process.path.scales(step.end)
+        forward, variance = _step_variances(process, step)
+        mean = alpha * prediction.data + _remaining_deviation(sigma, variance) * prediction.noise
+        if prediction.variance is not None:
+            share = (prediction.variance + 1) / 2
+            variance = jnp.exp(share * jnp.log(forward) + (1 - share) * jnp.log(variance))
+        return mean + jnp.where(step.end > 0, jnp.sqrt(variance), 0) * step.noise, memory
+
+
+@dataclasses.dataclass(frozen=True)
+class DPMSolverPP2M(Solver):
+    """DPM-Solver++(2M): second order from one evaluation a step, by reusing the one before."""
+
+    def init(self, x: jax.Array) -> Any:
+        # An endless previous step makes the first step first order.
+        return jnp.zeros_like(x), jnp.asarray(jnp.inf, x.dtype)
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        previous_data, previous_size = memory
+        data = denoise(x, step.t).data
+        alpha, sigma = process.path.scales(step.t)
+        end_alpha, end_sigma = process.path.scales(step.end)
+        size = jnp.log(end_alpha * sigma) - jnp.log(alpha * end_sigma)
+        lead = jnp.where(jnp.isfinite(size), size / (2 * previous_size), 0)
+        extrapolated = data + lead * (data - previous_data)
+        shrink = end_sigma / sigma
+        return shrink * x + (end_alpha - shrink * alpha) * extrapolated, (data, size)
+
+
+@dataclasses.dataclass(frozen=True)
+class FlowMap(Solver):
+    """Crosses each step at the average velocity that a few-step model, such as MeanFlow, gives."""
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        average = process.velocity(denoise(x, step.t, step.end), step.t)
+        return x + (step.end - step.t) * average, memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Churn(Solver):
+    """EDM's stochastic sampler: adds some noise back before each step of a deterministic solver.
+
+    The fields are the paper's S_churn, S_min, S_max and S_noise, with its ImageNet-64 values.
+    """
+
+    solver: Solver = Heun()
+    amount: float = 40.0
+    sigma_min: float = 0.05
+    sigma_max: float = 50.0
+    noise_scale: float = 1.003
+
+    def init(self, x: jax.Array) -> Any:
+        return self.solver.init(x)
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
+    ) -> tuple[jax.Array, Any]:
+        path = process.path
+        alpha, sigma = path.scales(step.t)
+        ratio = sigma / alpha
+        active = (self.sigma_min <= ratio) & (ratio <= self.sigma_max) & (alpha > 0)
+        raised = path.time_at(ratio * (1 + min(self.amount / step.count, math.sqrt(2) - 1)))
+        new_alpha, new_sigma = path.scales(raised)
+        added = _remaining_deviation(new_sigma, (new_alpha * ratio) ** 2)
+        noisier = new_alpha / alpha * x + self.noise_scale * added * step.noise
+        step = step._replace(t=jnp.where(active, raised, step.t))
+        return self.solver.step(denoise, process, jnp.where(active, noisier, x), memory, step)
