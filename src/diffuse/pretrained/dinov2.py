@@ -1,0 +1,241 @@
+"""DINOv2 (arXiv 2304.07193) in JAX, read from a `transformers` folder or hub name."""
+
+import dataclasses
+import functools
+import math
+import pathlib
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from diffuse import files
+from diffuse.errors import UserError
+from diffuse.pretrained import frozen, hub, resizing
+
+_WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
+SHORT_NAMES = tuple(f"dinov2-{size}" for size in _WIDTHS)
+_OFFICIAL = re.compile(rf"(?:facebook/)?(dinov2(?:-with-registers)?-({'|'.join(_WIDTHS)}))")
+_PATCH = 14
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """`NAME_OR_FOLDER[@PIXELS]`, parsed. `known_width` is set for the official models."""
+
+    source: str
+    pixels: int
+    known_width: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        source, pixels = text, 224
+        if sized := re.fullmatch(r"(.+)@(\d+)", text):
+            source, pixels = sized[1], int(sized[2])
+        if pixels == 0 or pixels % _PATCH:
+            below = max(pixels // _PATCH, 1) * _PATCH
+            raise UserError(
+                f"DINOv2 reads images in patches of {_PATCH} pixels, so the size in {text!r} "
+                f"must be a multiple of {_PATCH}, such as {below} or {below + _PATCH}."
+            )
+        if official := _OFFICIAL.fullmatch(source):
+            return cls(f"facebook/{official[1]}", pixels, _WIDTHS[official[2]])
+        return cls(source, pixels, None)
+
+    @property
+    def name(self) -> str:
+        """A name for metrics and records, such as `dinov2_small_56`."""
+        model = re.sub(r"\W+", "_", files.absolute(self.source).name.lower()).strip("_")
+        return f"{model}_{self.pixels}"
+
+    def locate(self) -> pathlib.Path:
+        return hub.locate(self.source, ["config.json", "*.safetensors"])
+
+
+@dataclasses.dataclass(frozen=True)
+class PatchTokens:
+    """Maps uint8 NHWC images to (N, rows, columns, width) tokens, prepared as REPA does.
+
+    The weights load on the first call. Call it outside `jax.jit`, which would make them constants.
+
+    Attributes:
+        spec: `NAME_OR_FOLDER[@PIXELS]`, such as `dinov2-base` or `~/models/dino@112`.
+        affine: Whether the final norm keeps its gain and bias. RAE drops them.
+    """
+
+    spec: str
+    affine: bool = True
+
+    @property
+    def name(self) -> str:
+        return Spec.parse(self.spec).name + ("" if self.affine else "_no_affine")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Rows, columns and width. The official models need no download for this."""
+        spec = Spec.parse(self.spec)
+        width = spec.known_width or _read_config(spec.locate())["hidden_size"]
+        return spec.pixels // _PATCH, spec.pixels // _PATCH, width
+
+    def __call__(self, images: Any) -> jax.Array:
+        resizing.check_colour_or_grey(images)
+        return self._network(images, affine=self.affine)[1]
+
+    @functools.cached_property
+    def _network(self) -> "Dinov2":
+        return Dinov2(Spec.parse(self.spec))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Data workers receive the description, not the loaded weights.
+        return type(self), (self.spec, self.affine)
+
+
+class Dinov2:
+    """The network, with its position table fitted to one input size."""
+
+    def __init__(self, spec: Spec) -> None:
+        folder = spec.locate()
+        config = _read_config(folder)
+        self._tensors = _read_tensors(folder)
+        self._settings = {
+            "pixels": spec.pixels,
+            "heads": config["num_attention_heads"],
+            "eps": config.get("layer_norm_eps", 1e-6),
+        }
+        try:
+            tree = _arrange(self._tensors, config["num_hidden_layers"], spec.pixels // _PATCH)
+        except KeyError as error:
+            raise UserError(f"{folder} lacks the tensor {error}. Download it again.") from error
+        self._weights = frozen.Weights(tree)
+
+    def digest(self) -> str:
+        return frozen.digest(self._tensors)
+
+    def __call__(self, images: Any, *, affine: bool = True) -> tuple[jax.Array, jax.Array]:
+        """Returns the class token and the grid of patch tokens, both after the final norm."""
+        return _forward(self._weights.beside(images), images, affine=affine, **self._settings)
+
+
+@functools.partial(jax.jit, static_argnames=("pixels", "heads", "eps", "affine"))
+def _forward(
+    weights: Any, images: jax.Array, *, pixels: int, heads: int, eps: float, affine: bool
+) -> tuple[jax.Array, jax.Array]:
+    count, side = len(images), pixels // _PATCH
+    x = images.astype(jnp.float32) / 255
+    if x.shape[1:3] != (pixels, pixels):
+        x = resizing.resize(x, pixels, resizing.cubic)
+    x = (x - _IMAGENET_MEAN) / _IMAGENET_STD  # Broadcasting also turns grey into colour.
+    patches = x.reshape(count, side, _PATCH, side, _PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
+    x = _dense(patches.reshape(count * side * side, -1), weights["patches"])
+    x = x.reshape(count, side * side, -1) + weights["positions"]
+    x = jnp.concatenate([jnp.tile(weights["prefix"], (count, 1, 1)), x], axis=1)
+    # Tokens stay flattened, because XLA's CPU backend is much faster on plain matrices.
+    x = x.reshape(-1, x.shape[-1])
+    for block in weights["blocks"]:
+        x += block["scale1"] * _attend(_norm(x, block["norm1"], eps), block, count, heads)
+        x += block["scale2"] * _feed_forward(_norm(x, block["norm2"], eps), block)
+    x = _norm(x, weights["norm"] if affine else (1.0, 0.0), eps).reshape(count, -1, x.shape[-1])
+    return x[:, 0], x[:, len(weights["prefix"]) :].reshape(count, side, side, -1)
+
+
+def _attend(x: jax.Array, block: Any, count: int, heads: int) -> jax.Array:
+    depth = x.shape[-1] // heads
+    query, key, value = (
+        _dense(x, block[name]).reshape(count, -1, heads, depth).swapaxes(1, 2)
+        for name in ("query", "key", "value")
+    )
+    attention = jax.nn.softmax(query @ key.swapaxes(2, 3) / math.sqrt(depth))
+    return _dense((attention @ value).swapaxes(1, 2).reshape(x.shape), block["mix"])
+
+
+def _feed_forward(x: jax.Array, block: Any) -> jax.Array:
+    if "gelu" in block:
+        return _dense(jax.nn.gelu(_dense(x, block["gelu"]), approximate=False), block["down"])
+    gate, value = jnp.split(_dense(x, block["swiglu"]), 2, axis=-1)
+    return _dense(jax.nn.silu(gate) * value, block["down"])
+
+
+def _dense(x: jax.Array, layer: Any) -> jax.Array:
+    kernel, bias = layer
+    return x @ kernel + bias
+
+
+def _norm(x: jax.Array, layer: Any, eps: float) -> jax.Array:
+    gain, bias = layer
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + eps) * gain + bias
+
+
+def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> dict[str, Any]:
+    """Turns the checkpoint's named tensors into the tree that `_forward` reads."""
+
+    def dense(name: str) -> tuple[np.ndarray, np.ndarray]:
+        weight = tensors[f"{name}.weight"]
+        bias = tensors.get(f"{name}.bias", np.zeros(len(weight), np.float32))
+        return weight.reshape(len(weight), -1).T, bias
+
+    def norm(name: str) -> tuple[np.ndarray, np.ndarray]:
+        return tensors[f"{name}.weight"], tensors[f"{name}.bias"]
+
+    def block(at: str) -> dict[str, Any]:
+        layers = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
+        layers["mix"] = "attention.output.dense"
+        if f"{at}.mlp.weights_in.weight" in tensors:
+            layers |= {"swiglu": "mlp.weights_in", "down": "mlp.weights_out"}
+        else:
+            layers |= {"gelu": "mlp.fc1", "down": "mlp.fc2"}
+        return {
+            **{name: dense(f"{at}.{stored}") for name, stored in layers.items()},
+            **{f"norm{n}": norm(f"{at}.norm{n}") for n in (1, 2)},
+            **{f"scale{n}": tensors[f"{at}.layer_scale{n}.lambda1"] for n in (1, 2)},
+        }
+
+    table = tensors["embeddings.position_embeddings"][0]
+    prefix, rule = tensors["embeddings.cls_token"][0] + table[:1], resizing.cubic
+    if (registers := tensors.get("embeddings.register_tokens")) is not None:
+        # Only the models with registers antialias their position table.
+        prefix, rule = np.concatenate([prefix, registers[0]]), resizing.antialiased_cubic
+    old = math.isqrt(len(table) - 1)
+    matrix, grid = rule(old, side), table[1:].reshape(old, old, -1)
+    positions = np.einsum("yh,xw,hwc->yxc", matrix, matrix, grid, optimize=True)
+    return {
+        "patches": dense("embeddings.patch_embeddings.projection"),
+        "positions": positions.reshape(side * side, -1).astype(np.float32),
+        "prefix": prefix,
+        "blocks": [block(f"encoder.layer.{index}") for index in range(depth)],
+        "norm": norm("layernorm"),
+    }
+
+
+def _read_config(folder: pathlib.Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    config = files.read_json(path) if path.is_file() else {}
+    if config.get("model_type") not in ("dinov2", "dinov2_with_registers"):
+        raise UserError(
+            f"{folder} has no config.json of a DINOv2 model. Give a folder in the "
+            "`transformers` layout, such as a copy of facebook/dinov2-small."
+        )
+    if (config.get("patch_size"), config.get("hidden_act", "gelu")) != (_PATCH, "gelu"):
+        raise UserError(f"{folder} is not supported: it must use GELU and {_PATCH}-pixel patches.")
+    return config
+
+
+def _read_tensors(folder: pathlib.Path) -> dict[str, np.ndarray]:
+    tensors: dict[str, np.ndarray] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            tensors |= safetensors.numpy.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+    if not tensors:
+        raise UserError(f"{folder} has no .safetensors file. Copy model.safetensors into it.")
+    # A classifier's checkpoint keeps the same network under a prefix.
+    return {
+        re.sub(r"^dinov2\w*\.", "", name): tensor.astype(np.float32, copy=False)
+        for name, tensor in tensors.items()
+    }

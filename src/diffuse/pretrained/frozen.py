@@ -1,0 +1,50 @@
+"""Holds a frozen network's weights, and keeps a copy on whichever devices hold the images."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+class Weights:
+    """A tree of NumPy arrays that moves to each set of devices once, not on every call."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+        self._copies: dict[Any, Any] = {}
+
+    def beside(self, images: Any) -> Any:
+        """Returns the weights, replicated over the mesh that `images` are sharded on."""
+        concrete = isinstance(images, jax.Array) and not isinstance(images, jax.core.Tracer)
+        mesh = getattr(images.sharding, "mesh", None) if concrete else None
+        if mesh not in self._copies:
+            # The copies outlive any trace that asks for them first.
+            with jax.ensure_compile_time_eval():
+                self._copies[mesh] = jax.tree.map(lambda x: _replicate(x, mesh), self._tree)
+        return self._copies[mesh]
+
+
+def over_local_devices(images: np.ndarray) -> jax.Array:
+    """Splits a batch between this process's devices, if it divides evenly."""
+    devices = jax.local_devices()
+    mesh = Mesh(np.array(devices if len(images) % len(devices) == 0 else devices[:1]), ("batch",))
+    return jax.device_put(images, NamedSharding(mesh, PartitionSpec("batch")))
+
+
+def digest(tensors: Mapping[str, np.ndarray]) -> str:
+    """Returns the SHA-256 of named tensors, which does not depend on the file's format."""
+    total = hashlib.sha256()
+    for name in sorted(tensors):
+        total.update(f"{name}{tensors[name].shape}".encode())
+        total.update(np.ascontiguousarray(tensors[name], "<f4").data)
+    return total.hexdigest()
+
+
+def _replicate(array: np.ndarray, mesh: Any) -> jax.Array:
+    if mesh is None:
+        return jax.device_put(array)
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
