@@ -1,0 +1,1 @@
+"""Trained models: their description, their stored weights, and sampling from them."""

@@ -1,0 +1,141 @@
+"""Reads a network's weights from an export or a run folder, without Kauldron."""
+
+import json
+import re
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from flax import traverse_util
+
+from diffuse import files
+from diffuse.errors import UserError, suggest
+from diffuse.optim import post_hoc
+
+FILENAME = "model.safetensors"
+RAW = "none"
+"""The value of `ema` that chooses the weights as trained."""
+
+
+def write_safetensors(path: epath.Path, params: Any) -> None:
+    """Stores a tree of weights under dotted names."""
+    flat = traverse_util.flatten_dict(params, sep=".")
+    arrays = {name: np.ascontiguousarray(value) for name, value in flat.items()}
+    with files.replacing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(arrays, metadata={"format_version": "1"}))
+
+
+def read_safetensors(path: epath.Path) -> Any:
+    try:
+        return traverse_util.unflatten_dict(safetensors.numpy.load(path.read_bytes()), sep=".")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Copy or export it again.") from error
+
+
+def checkpoint_folder(run: epath.Path, step: int) -> epath.Path:
+    return run / "checkpoints" / f"ckpt_{step}"
+
+
+def checkpoint_steps(run: epath.Path) -> list[int]:
+    """Lists the finished checkpoints, oldest first."""
+    folder = run / "checkpoints"
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"ckpt_\d+", name))
+
+
+def snapshot_path(run: epath.Path, step: int, length: float) -> epath.Path:
+    return run / "snapshots" / f"{step:09d}_{length!r}.safetensors"
+
+
+def read(folder: epath.Path, step: int | None = None, ema: str | float | None = None) -> Any:
+    """Returns the network's weights.
+
+    Args:
+        folder: A run folder or an export.
+        step: A run's checkpoint; by default the newest.
+        ema: The name of an average, `RAW`, or a relative length to rebuild from snapshots.
+            By default, the run's first average.
+    """
+    if (folder / FILENAME).exists():
+        if step is not None or ema is not None:
+            raise UserError(f"{folder} holds one set of weights, so leave out --step and --ema.")
+        return read_safetensors(folder / FILENAME)
+    length = _as_length(ema)
+    if length is not None:
+        return _rebuild(folder, step, length)
+    steps = checkpoint_steps(folder)
+    if not steps:
+        raise UserError(f"{folder} has no checkpoint yet. Train it, or wait for the first save.")
+    if step is not None and step not in steps:
+        raise UserError(f"{folder} has no checkpoint of step {step}. It has {steps}.")
+    return _read_checkpoint(checkpoint_folder(folder, steps[-1] if step is None else step), ema)
+
+
+def _as_length(ema: str | float | None) -> float | None:
+    try:
+        return None if ema is None else float(ema)
+    except ValueError:
+        return None
+
+
+def _read_checkpoint(checkpoint: epath.Path, ema: str | float | None) -> Any:
+    import orbax.checkpoint as ocp  # It takes seconds to load, and exports do not need it.
+
+    contents = checkpoint / "contents" / "metadata"
+    try:
+        record = json.loads(contents.read_bytes())
+        files.check_format_version(record, 1, checkpoint)
+        names = [*record["averages"], RAW]
+        name = names[0] if ema is None else str(ema)
+        if name not in names:
+            raise UserError(f"This run has no average {name!r}. {suggest(name, names)}")
+        prefix = ("params",) if name == RAW else ("collections", "averages", name)
+        reader = ocp.PyTreeCheckpointer()
+        stored = reader.metadata(checkpoint / "default").item_metadata.tree
+        wanted = traverse_util.unflatten_dict(
+            {
+                path: ocp.RestoreArgs(restore_type=np.ndarray)
+                for path in traverse_util.flatten_dict({key: stored[key] for key in prefix[:1]})
+                if path[: len(prefix) + 1] == (*prefix, "network")
+            }
+        )
+        tree = reader.restore(
+            checkpoint / "default",
+            args=ocp.args.PyTreeRestore(item=wanted, restore_args=wanted, partial_restore=True),
+        )
+    except UserError:
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
+        raise UserError(
+            f"The checkpoint {checkpoint} cannot be read ({type(error).__name__}). "
+            "Choose an earlier one with --step."
+        ) from error
+    for key in (*prefix, "network"):
+        tree = tree[key]
+    return tree
+
+
+def _rebuild(run: epath.Path, step: int | None, length: float) -> Any:
+    folder = run / "snapshots"
+    paths = sorted(folder.glob("[0-9]*_*.safetensors")) if folder.exists() else []
+    saved = [(int(p.stem.split("_")[0]), float(p.stem.split("_")[1]), p) for p in paths]
+    if not saved:
+        raise UserError(
+            f"{run} has no snapshots to rebuild an average from. "
+            "Train with averages such as PowerEMA(0.05, snapshots=True)."
+        )
+    first, last = saved[0][0], saved[-1][0]
+    step = last if step is None else step
+    if not first <= step <= last:
+        raise UserError(f"The snapshots of {run} span steps {first} to {last}, not {step}.")
+    steps, lengths, sources = zip(*(item for item in saved if item[0] <= step), strict=True)
+    total = None
+    for weight, path in zip(
+        post_hoc.mixing_weights(steps, lengths, step, length), sources, strict=True
+    ):
+        # The weights are large and of both signs, so the sum needs float64.
+        part = jax.tree.map(lambda a, w=weight: w * a.astype(np.float64), read_safetensors(path))
+        total = part if total is None else jax.tree.map(np.add, total, part)
+    return jax.tree.map(lambda a: a.astype(np.float32), total)

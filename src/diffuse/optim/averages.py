@@ -1,0 +1,66 @@
+"""Running averages of the weights. They are float32 and start as a copy of the weights."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse.errors import UserError
+
+
+class Average(Protocol):
+    def rate(self, step: jax.Array) -> jax.Array:
+        """Returns the share that the weights after update `step` get; the first update is 1."""
+
+
+@dataclasses.dataclass(frozen=True)
+class EMA:
+    """An exponential average. Warm-up caps the decay at (1 + step)/(10 + step)."""
+
+    decay: float = 0.9999
+    warm_up: bool = True
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.decay < 1:
+            raise UserError(f"An EMA's decay must be at least 0 and below 1, not {self.decay}.")
+
+    def rate(self, step: jax.Array) -> jax.Array:
+        return jnp.maximum(1 - self.decay, 9 / (10 + step) if self.warm_up else 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class PowerEMA:
+    """EDM2's average, whose length is a fixed share of the training so far.
+
+    Attributes:
+        length: The deviation of the averaging profile over the steps so far (σ_rel).
+        snapshots: Keeps a copy at every checkpoint, to rebuild any other length afterwards.
+    """
+
+    length: float = 0.05
+    snapshots: bool = False
+
+    def __post_init__(self) -> None:
+        power_exponent(self.length)
+
+    def rate(self, step: jax.Array) -> jax.Array:
+        return -jnp.expm1((power_exponent(self.length) + 1) * jnp.log1p(-1 / step))
+
+
+def power_exponent(length: float) -> float:
+    """Returns the γ with length² = (γ+1)/((γ+2)²(γ+3))."""
+    if not 0 < length < 12**-0.5:
+        raise UserError(f"An average's relative length lies between 0 and 0.288, not {length}.")
+    inverse = length**-2
+    return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
+
+
+def start(params: Any) -> Any:
+    return jax.tree.map(lambda p: jnp.array(p, jnp.float32), params)
+
+
+def update(average: Average, averaged: Any, params: Any, step: jax.Array) -> Any:
+    rate = average.rate(step)
+    return jax.tree.map(lambda a, p: a + rate * (p - a), averaged, params)

@@ -1,0 +1,56 @@
+"""The optimiser and schedule of the small configs, put together from Optax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+# Layers whose rows are looked up, or that read a raw input or a condition, do better with Adam.
+_ADAM_LAYERS = {"label", "time", "span", "modulation", "patches", "head_patches", "final"}
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule, momentum: float = 0.9, weight_decay: float = 0.0
+) -> optax.GradientTransformation:
+    """Muon for the hidden matrices and kernels, and Adam for the rest, at one learning rate.
+
+    Muon's updates are scaled to the size of Adam's, so rates carry over between the two.
+    """
+
+    def layout(path: Any, weights: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        if weights.ndim < 2 or _ADAM_LAYERS & {key.key for key in path}:
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(weights.ndim - 1)), weights.ndim - 1)
+
+    return optax.contrib.muon(
+        learning_rate,
+        beta=momentum,
+        weight_decay=weight_decay,
+        adam_b2=0.99,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(layout, params),
+    )
+
+
+def trapezoid(
+    peak: float, steps: int, warm_up: float = 0.03, cool_down: float = 0.6
+) -> optax.Schedule:
+    """Rises to `peak`, holds, and falls to 0. The two slopes are given as shares of `steps`."""
+
+    def schedule(step: Any) -> jax.Array:
+        rising = (step + 1) / max(warm_up * steps, 1)
+        falling = (steps - step) / max(cool_down * steps, 1)
+        return peak * jnp.clip(jnp.minimum(rising, falling), 0, 1)
+
+    return schedule
+
+
+def inverse_root(peak: float, warm_up_steps: int, decay_from: int | None = None) -> optax.Schedule:
+    """EDM's linear warm-up. Given `decay_from`, the rate then falls as 1/√step, as in EDM2."""
+
+    def schedule(step: Any) -> jax.Array:
+        rate = peak * jnp.minimum((step + 1) / max(warm_up_steps, 1), 1)
+        return rate / jnp.sqrt(jnp.maximum(step / decay_from, 1)) if decay_from else rate
+
+    return schedule

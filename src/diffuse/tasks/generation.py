@@ -1,0 +1,79 @@
+"""The model that Kauldron trains for a generative method. It does not import Kauldron."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
+
+import flax.linen as nn
+import jax
+
+from diffuse import pixels
+from diffuse.diffusion import Batch, Codec, Denoising, Objective, Pixels, Process, Sampler
+from diffuse.models.description import Description
+from diffuse.models.model import Model
+
+
+class TrainingData(Protocol):
+    """What a task asks of the trainer's data."""
+
+    @property
+    def info(self) -> Any: ...
+    @property
+    def codec(self) -> Codec: ...
+
+
+class Generation(nn.Module):
+    """Maps a batch to each example's `loss`, and other values to log.
+
+    The trainer fills `image_shape`, `class_names` and `codec` from the data.
+    """
+
+    network: nn.Module
+    process: Process = Process()
+    objective: Objective = Denoising()
+    sampler: Sampler = Sampler()
+    image_shape: tuple[int, int, int] = (0, 0, 0)
+    class_names: tuple[str, ...] = ()
+    codec: Codec = Pixels()
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        description = self.description
+        # The network stays a pure function of its weights, so objectives can differentiate it.
+        params = self.param("network", description.init_params)
+        network = description.bind(params, self.make_rng("dropout"))
+        losses = self.objective(
+            network, self.process, self.examples(batch), self.make_rng("default")
+        )
+        return {"loss": losses.loss, **losses.logs}
+
+    @nn.nowrap
+    def examples(self, batch: Mapping[str, jax.Array]) -> Batch:
+        data = batch["latent"] if "latent" in batch else pixels.to_unit_range(batch["image"])
+        return Batch(data, batch["label"], len(self.class_names), batch.get("features"))
+
+    @property
+    def description(self) -> Description:
+        network = self.network.clone(parent=None, name=None)
+        return Description(
+            network, self.process, self.image_shape, self.class_names, self.codec, self.sampler
+        )
+
+    @nn.nowrap
+    def for_data(self, data: TrainingData) -> Self:
+        names = data.info.class_names
+        null_class = bool(names) and self.objective.label_dropout > 0
+        return self.clone(
+            network=self.network.clone(num_classes=len(names), null_class=null_class),
+            image_shape=data.info.image_shape,
+            class_names=names,
+            codec=data.codec,
+        )
+
+    @nn.nowrap
+    def to_json(self) -> dict[str, Any]:
+        """Returns the content of `model.json`."""
+        return self.description.to_json()
+
+    @nn.nowrap
+    def trained(self, params: Any) -> Model:
+        return Model(self.description, params["network"])
