@@ -15,6 +15,8 @@ from diffuse.errors import UserError, suggest
 from diffuse.optim import post_hoc
 
 FILENAME = "model.safetensors"
+NETWORK = "net"
+"""Where a task keeps its network among the trained parameters."""
 RAW = "none"
 """The value of `ema` that chooses the weights as trained."""
 
@@ -98,7 +100,7 @@ def _read_checkpoint(checkpoint: epath.Path, ema: str | float | None) -> Any:
             {
                 path: ocp.RestoreArgs(restore_type=np.ndarray)
                 for path in traverse_util.flatten_dict({key: stored[key] for key in prefix[:1]})
-                if path[: len(prefix) + 1] == (*prefix, "network")
+                if path[: len(prefix) + 1] == (*prefix, NETWORK)
             }
         )
         tree = reader.restore(
@@ -112,7 +114,7 @@ def _read_checkpoint(checkpoint: epath.Path, ema: str | float | None) -> Any:
             f"The checkpoint {checkpoint} cannot be read ({type(error).__name__}). "
             "Choose an earlier one with --step."
         ) from error
-    for key in (*prefix, "network"):
+    for key in (*prefix, NETWORK):
         tree = tree[key]
     return tree
 

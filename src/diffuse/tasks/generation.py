@@ -10,6 +10,7 @@ from diffuse import pixels
 from diffuse.diffusion import Batch, Codec, Denoising, Objective, Pixels, Process, Sampler
 from diffuse.models.description import Description
 from diffuse.models.model import Model
+from diffuse.models.weights import NETWORK
 
 
 class TrainingData(Protocol):
@@ -39,7 +40,7 @@ class Generation(nn.Module):
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         description = self.description
         # The network stays a pure function of its weights, so objectives can differentiate it.
-        params = self.param("network", description.init_params)
+        params = self.param(NETWORK, description.init_params)
         network = description.bind(params, self.make_rng("dropout"))
         losses = self.objective(
             network, self.process, self.examples(batch), self.make_rng("default")
@@ -76,4 +77,4 @@ class Generation(nn.Module):
 
     @nn.nowrap
     def trained(self, params: Any) -> Model:
-        return Model(self.description, params["network"])
+        return Model(self.description, params[NETWORK])
