@@ -56,6 +56,9 @@ class Spec:
     def locate(self) -> pathlib.Path:
         return hub.locate(self.source, ["config.json", "*.safetensors"])
 
+    def width(self) -> int:
+        return self.known_width or _read_config(self.locate())["hidden_size"]
+
 
 @dataclasses.dataclass(frozen=True)
 class PatchTokens:
@@ -79,8 +82,7 @@ class PatchTokens:
     def shape(self) -> tuple[int, int, int]:
         """Rows, columns and width. The official models need no download for this."""
         spec = Spec.parse(self.spec)
-        width = spec.known_width or _read_config(spec.locate())["hidden_size"]
-        return spec.pixels // _PATCH, spec.pixels // _PATCH, width
+        return spec.pixels // _PATCH, spec.pixels // _PATCH, spec.width()
 
     def __call__(self, images: Any) -> jax.Array:
         resizing.check_colour_or_grey(images)
@@ -113,6 +115,7 @@ class Dinov2:
             raise UserError(f"{folder} lacks the tensor {error}. Download it again.") from error
         self._weights = frozen.Weights(tree)
 
+    @functools.cached_property
     def digest(self) -> str:
         return frozen.digest(self._tensors)
 

@@ -13,7 +13,7 @@ class Weights:
     """A tree of NumPy arrays that moves to each set of devices once, not on every call."""
 
     def __init__(self, tree: Any) -> None:
-        self._tree = tree
+        self.tree = tree
         self._copies: dict[Any, Any] = {}
 
     def beside(self, images: Any) -> Any:
@@ -23,7 +23,7 @@ class Weights:
         if mesh not in self._copies:
             # The copies outlive any trace that asks for them first.
             with jax.ensure_compile_time_eval():
-                self._copies[mesh] = jax.tree.map(lambda x: _replicate(x, mesh), self._tree)
+                self._copies[mesh] = jax.tree.map(lambda x: _replicate(x, mesh), self.tree)
         return self._copies[mesh]
 
 

@@ -39,6 +39,12 @@ def corner_linear(old: int, new: int) -> np.ndarray:
     return _between_neighbours(np.arange(new) * old / new, old)
 
 
+def area(old: int, new: int) -> np.ndarray:
+    """The mean of what each new pixel covers."""
+    edges = np.arange(new + 1)[:, None] * old / new
+    return np.diff(np.clip(edges - np.arange(old), 0, 1), axis=0) * new / old
+
+
 def resize(images: Any, size: int, rule: Rule) -> jax.Array:
     """Resizes float NHWC images to `size` × `size`."""
     rows, columns = (rule(old, size).astype(np.float32) for old in images.shape[1:3])

@@ -1,0 +1,196 @@
+"""The networks whose features the scores compare, behind one interface."""
+
+import dataclasses
+import functools
+import re
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from PIL import Image
+
+from diffuse import files
+from diffuse.errors import UserError, suggest
+from diffuse.pretrained import dinov2, download, frozen, inception, resizing, torch_file
+
+INCEPTION_URL = (
+    "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/"
+    "pt_inception-2015-12-05-6726825d.pth"
+)
+INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+_NAMES = ("inception", "dinov2", *dinov2.SHORT_NAMES, "pixels")
+_WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """What made a set of features. Two sets compare only if weights and preprocessing agree."""
+
+    name: str
+    weights_sha256: str
+    preprocessing: str
+
+
+class Extractor(Protocol):
+    """Maps uint8 NHWC images to named (N, width) arrays. Weights load when first needed."""
+
+    @property
+    def provenance(self) -> Provenance: ...
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names that a call returns: `pooled`, and perhaps `spatial` and `logits`."""
+
+    def width(self, channels: int) -> int:
+        """The width of the `pooled` features, known without loading the weights."""
+
+    def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]: ...
+
+
+def open_extractor(spec: str) -> Extractor:
+    """Checks a description of features and returns its extractor, without any download.
+
+    Args:
+        spec: `inception` or its weight file, optionally with `@adm` or `@pytorch-fid`; `dinov2`
+            (ViT-L/14 at 224 pixels); any DINOv2 as `NAME_OR_FOLDER[@PIXELS]`; or `pixels[@SIDE]`.
+    """
+    source, option = spec, None
+    if not files.absolute(spec).exists() and (parts := re.fullmatch(r"(.+)@([\w-]+)", spec)):
+        source, option = parts[1], parts[2]
+    path = files.absolute(source)
+    is_file = source not in _NAMES and path.exists() and not path.is_dir()
+    if source == "inception" or is_file:
+        if option is not None and option not in inception.CONVENTIONS:
+            known = suggest(option, inception.CONVENTIONS)
+            raise UserError(f"Inception has no resize convention {option!r}. {known}")
+        return Inception(source if is_file else None, option)
+    if option is not None and not (option.isdecimal() and int(option) > 0):
+        raise UserError(f"The size after @ in {spec!r} must be a number of pixels, such as 56.")
+    if source == "pixels":
+        return Pixels(int(option or 8))
+    if source.endswith(_WEIGHT_SUFFIXES) and not path.is_dir():
+        raise UserError(f"There is no weight file {source}. Check the path.")
+    parsed = dinov2.Spec.parse(
+        f"{'dinov2-large' if source == 'dinov2' else source}@{option or 224}"
+    )
+    if "/" not in parsed.source and not path.is_dir():
+        raise UserError(f"There are no features or folder {source!r}. {suggest(source, _NAMES)}")
+    return ClassToken(parsed)
+
+
+def frechet_name(provenance: Provenance | None) -> str:
+    """Returns `fid` for the canonical Inception weights, and else `fd_<features>`."""
+    if provenance is None:
+        return "fd"
+    return "fid" if provenance.weights_sha256 == INCEPTION_SHA256 else f"fd_{provenance.name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Inception:
+    """Inception's features.
+
+    Attributes:
+        file: Weights in pytorch-fid's layout. By default the canonical ones are downloaded.
+        convention: The resize. If unset it is that of the saved statistics in use, or else ADM's.
+    """
+
+    file: str | None = None
+    convention: str | None = None
+
+    @functools.cached_property
+    def provenance(self) -> Provenance:
+        digest = download.sha256(files.absolute(self.file)) if self.file else INCEPTION_SHA256
+        return Provenance("inception", digest, self.convention or "adm")
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("pooled", "spatial", *(["logits"] if "classifier" in self._weights.tree else []))
+
+    def width(self, channels: int) -> int:
+        return inception.WIDTH
+
+    def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        resizing.check_colour_or_grey(images)
+        x = inception.prepare(frozen.over_local_devices(images), self.provenance.preprocessing)
+        with _full_precision():
+            return jax.device_get(inception.forward(self._weights.beside(x), x))
+
+    @property
+    def _weights(self) -> frozen.Weights:
+        return _inception_weights(self.file, self.provenance.weights_sha256)
+
+
+# Shared, so that following a file's convention does not load the weights again.
+@functools.lru_cache(maxsize=1)
+def _inception_weights(file: str | None, sha256: str) -> frozen.Weights:
+    otherwise = (
+        "Fetch that file elsewhere and give its path as the features, in place of `inception`."
+    )
+    path = file or download.fetch(INCEPTION_URL, sha256, otherwise=otherwise)
+    tensors = torch_file.read(path)
+    try:
+        return frozen.Weights(inception.arrange(tensors))
+    except KeyError as error:
+        raise UserError(
+            f"{path} is not Inception in pytorch-fid's layout: it lacks {error}. "
+            "For DINOv2, give the model's folder."
+        ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassToken:
+    """DINOv2's class token after Pillow's bicubic resize, as in FD-DINOv2 (arXiv 2306.04675)."""
+
+    spec: dinov2.Spec
+
+    @functools.cached_property
+    def provenance(self) -> Provenance:
+        return Provenance(self.spec.name, self._network.digest, f"bicubic-{self.spec.pixels}")
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("pooled",)
+
+    def width(self, channels: int) -> int:
+        return self.spec.width()
+
+    def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        resizing.check_colour_or_grey(images)
+        size = (self.spec.pixels, self.spec.pixels)
+        planes = images[..., 0] if images.shape[-1] == 1 else images
+        resized = [Image.fromarray(x).resize(size, Image.Resampling.BICUBIC) for x in planes]
+        batch = np.stack([np.atleast_3d(np.asarray(x)) for x in resized])
+        with _full_precision():
+            return {"pooled": np.asarray(self._network(frozen.over_local_devices(batch))[0])}
+
+    @functools.cached_property
+    def _network(self) -> dinov2.Dinov2:
+        return dinov2.Dinov2(self.spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pixels:
+    """The image itself in [0, 1], averaged down to `side` × `side`. It needs no weights."""
+
+    side: int = 8
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(f"pixels_{self.side}", "", f"area-{self.side}")
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("pooled",)
+
+    def width(self, channels: int) -> int:
+        return self.side**2 * channels
+
+    def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        rows, columns = (resizing.area(n, self.side).astype(np.float32) for n in images.shape[1:3])
+        planes = np.ascontiguousarray(images.transpose(0, 3, 1, 2)) / np.float32(255)
+        return {"pooled": (rows @ planes @ columns.T).reshape(len(images), -1)}
+
+
+def _full_precision() -> Any:
+    """Stops accelerators from rounding products, which would make scores depend on the device."""
+    return jax.default_matmul_precision("highest")

@@ -1,0 +1,1 @@
+"""Scores as plain functions of feature arrays, in NumPy and float64."""

@@ -1,0 +1,78 @@
+"""Precision and recall (arXiv 1904.06991), density and coverage (arXiv 2002.09797).
+
+Each point's ball reaches its k-th nearest neighbour in its own set. Distances are worked out
+one square block at a time, so memory does not grow with the product of the two counts.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+_BLOCK = 2048
+# Squared distances this close to a radius, relative to the squared norms, are on the boundary.
+# Otherwise rounding would decide the ties that repeated images make.
+_TIE = 1e-12
+
+
+def manifold_scores(
+    real: np.ndarray,
+    fake: np.ndarray,
+    k: int,
+    *,
+    block: int = _BLOCK,
+    on_progress: Callable[[int], None] = lambda done: None,
+) -> dict[str, float]:
+    """Returns `precision`, `recall`, `density` and `coverage`. Each set needs over `k` rows.
+
+    As in the papers, a boundary is inside the ball for the first two and outside for the others.
+    `on_progress` receives the rows finished, out of `len(real) + 2 * len(fake)`.
+    """
+    real_radii = _squared_radii(real, k, block, on_progress)
+    fake_radii = _squared_radii(fake, k, block, lambda done: on_progress(len(real) + done))
+    tie = _TIE * max(float(np.einsum("ij,ij->i", x, x).max()) for x in (real, fake))
+    precise = np.zeros(len(fake), bool)
+    recalled, covered = np.zeros((2, len(real)), bool)
+    memberships = 0
+    for rows, columns, distances in _blocks(fake, real, block):
+        precise[rows] |= (distances <= real_radii[columns] + tie).any(axis=1)
+        recalled[columns] |= (distances <= fake_radii[rows, None] + tie).any(axis=0)
+        inside = distances < real_radii[columns] - tie
+        covered[columns] |= inside.any(axis=0)
+        memberships += int(np.count_nonzero(inside))
+        on_progress(len(real) + len(fake) + rows.start)
+    return {
+        "precision": float(precise.mean()),
+        "recall": float(recalled.mean()),
+        "density": memberships / (k * len(fake)),
+        "coverage": float(covered.mean()),
+    }
+
+
+def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the squared Euclidean distance from each row of `a` to each row of `b`."""
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    distances = (-2 * a) @ b.T
+    distances += np.einsum("ij,ij->i", a, a)[:, None]
+    distances += np.einsum("ij,ij->i", b, b)
+    return np.maximum(distances, 0, out=distances)
+
+
+def _squared_radii(
+    points: np.ndarray, k: int, block: int, on_progress: Callable[[int], None]
+) -> np.ndarray:
+    # One more than k, because a point's nearest neighbour is itself.
+    nearest = np.full((len(points), k + 1), np.inf)
+    for rows, _, distances in _blocks(points, points, block):
+        candidates = np.concatenate([nearest[rows], distances], axis=1)
+        candidates.partition(k, axis=1)
+        nearest[rows] = candidates[:, : k + 1]
+        on_progress(rows.start)
+    return nearest[:, k]
+
+
+def _blocks(a: np.ndarray, b: np.ndarray, size: int) -> Iterator[tuple[slice, slice, np.ndarray]]:
+    for top in range(0, len(a), size):
+        rows = slice(top, top + size)
+        for left in range(0, len(b), size):
+            columns = slice(left, left + size)
+            yield rows, columns, squared_distances(a[rows], b[columns])

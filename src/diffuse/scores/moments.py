@@ -1,0 +1,76 @@
+"""The mean and covariance of features, accumulated as a stream."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+# Each update passes over every covariance matrix, so small batches are gathered first.
+_ROWS_PER_UPDATE = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The mean and covariance (divided by N − 1) of a set of features.
+
+    Attributes:
+        count: The size of the set. Other tools' files do not record it.
+        parts: The moments of a random partition of the set, for resampling.
+    """
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    count: int | None = None
+    parts: tuple["Moments", ...] = ()
+
+    @classmethod
+    def of(cls, features: np.ndarray) -> "Moments":
+        mean = features.mean(axis=0, dtype=np.float64)
+        centred = features - mean
+        return cls(mean, centred.T @ centred / max(len(features) - 1, 1), len(features))
+
+
+def merge(parts: Sequence[Moments]) -> Moments:
+    """Returns the moments of a union. Everything stays centred, so a large mean loses nothing."""
+    counts = np.array([part.count for part in parts])
+    means = np.stack([part.mean for part in parts])
+    mean = counts @ means / counts.sum()
+    scatter = (means - mean).T * counts @ (means - mean)
+    for count, part in zip(counts, parts, strict=True):
+        scatter += (count - 1) * part.covariance
+    return Moments(mean, scatter / max(counts.sum() - 1, 1), int(counts.sum()))
+
+
+def deal(count: int, group_size: int) -> np.ndarray:
+    """Gives each of `count` items a group, at random because sets often come sorted by class."""
+    return np.random.default_rng(0).permutation(count) // group_size
+
+
+class MomentStream:
+    """Takes `count` rows of features in batches, and holds only the moments of `parts` groups."""
+
+    def __init__(self, count: int, parts: int = 1) -> None:
+        self._groups = deal(count, math.ceil(count / parts))
+        self._parts: dict[int, Moments] = {}
+        self._waiting: list[np.ndarray] = []
+        self._done = 0
+
+    def add(self, features: np.ndarray) -> None:
+        self._waiting.append(features)
+        if sum(map(len, self._waiting)) >= _ROWS_PER_UPDATE:
+            self._update()
+
+    def result(self) -> Moments:
+        if self._waiting:
+            self._update()
+        parts = tuple(self._parts.values())
+        return dataclasses.replace(merge(parts), parts=parts) if len(parts) > 1 else parts[0]
+
+    def _update(self) -> None:
+        rows, self._waiting = np.concatenate(self._waiting), []
+        groups = self._groups[self._done : self._done + len(rows)]
+        self._done += len(rows)
+        for group in np.unique(groups):
+            new = Moments.of(rows[groups == group])
+            self._parts[group] = merge([self._parts[group], new]) if group in self._parts else new
