@@ -1,0 +1,131 @@
+"""Training batches that depend only on the seed and the step, so they need no saved state."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from diffuse.data import threads
+from diffuse.data.dataset import Batch, Dataset, UnreadableError
+from diffuse.errors import UserError
+from diffuse.progress import say
+
+if TYPE_CHECKING:
+    import grain
+
+
+def batches(
+    dataset: Dataset,
+    *,
+    batch_size: int,
+    seed: int,
+    start_step: int = 0,
+    flip: bool = False,
+    fields: Sequence[str] | None = None,
+    process_index: int = 0,
+    process_count: int = 1,
+    num_workers: int | None = None,
+) -> "grain.DatasetIterator[Batch]":
+    """Returns an endless iterator over this process's share of each global batch.
+
+    Args:
+        dataset: Shuffled anew for each epoch. A batch may span several epochs.
+        batch_size: Over all processes. Each takes one run of consecutive rows.
+        seed: Decides the order and the flips.
+        start_step: The number of batches to pass over, at no cost.
+        flip: Mirrors each example with probability one half, in all of its fields.
+        fields: The keys to read. By default, all.
+        process_index: Which share to read.
+        process_count: How many shares there are.
+        num_workers: Threads that read ahead; 0 reads on demand. By default one, or one for each
+            core when images must be decoded. Call `close()` on the iterator to end them.
+    """
+    import grain  # It loads JAX, which commands that only read images can do without.
+
+    if batch_size < 1 or batch_size % process_count:
+        raise UserError(
+            f"The batch size is {batch_size}. It must be a positive multiple of the number of "
+            f"processes, {process_count}."
+        )
+    if not 0 <= process_index < process_count:
+        raise ValueError(f"There is no process {process_index} among {process_count}.")
+    if not len(dataset):
+        raise UserError(f"{dataset.info.name} has no examples left to train on.")
+    # Fields or flips that were never stored are refused here, and not at the first batch.
+    dataset.read([], fields=fields)
+    if flip and not getattr(dataset._source, "can_flip", True):
+        raise UserError(
+            f"{dataset.info.name} was prepared without flips. Turn flipping off, or prepare it "
+            "again without --no_flips."
+        )
+    share = batch_size // process_count
+    order, reader = _Order(len(dataset), seed), _ForgivingReader(dataset, fields)
+
+    def batch_at(step: int) -> Batch:
+        indices, flipped = order.take(step * batch_size + process_index * share, share)
+        return reader.read(indices, flipped & flip)
+
+    if num_workers is None:
+        num_workers = threads.default_count() if dataset._source.decodes else 1
+    options = grain.ReadOptions(num_workers, prefetch_buffer_size=num_workers + 2)
+    steps = grain.MapDataset.range(start_step, sys.maxsize)
+    return steps.map(batch_at).to_iter_dataset(options).__iter__()
+
+
+class _Order:
+    """The endless sequence of shuffled epochs, with a coin toss for each place in it."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self._seed = count, seed % 2**64
+        self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
+
+    def take(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        indices, tosses = [], []
+        for epoch in range(start // self._count, (start + length - 1) // self._count + 1):
+            offset = start - epoch * self._count
+            part = slice(max(offset, 0), offset + length)
+            order, coins = self._epoch(epoch)
+            indices.append(order[part])
+            tosses.append(coins[part])
+        return np.concatenate(indices), np.concatenate(tosses)
+
+    def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        # NumPy promises the same raw bits in every release, but not the same `permutation`.
+        bits = np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=(epoch,)))
+        order = np.argsort(bits.random_raw(self._count), kind="stable")
+        return order, bits.random_raw(self._count) >= 2**63
+
+
+class _ForgivingReader:
+    """Stands the next example in for one that went bad after the data was opened."""
+
+    def __init__(self, dataset: Dataset, fields: Sequence[str] | None) -> None:
+        self._dataset, self._fields = dataset, fields
+        self._lost: set[int] = set()
+        # Past this, the disk has gone, and training on what is left would be a silent fault.
+        self._most_lost = min(max(10, len(dataset) // 100), len(dataset) - 1)
+
+    def read(self, indices: np.ndarray, flipped: np.ndarray) -> Batch:
+        try:
+            return self._dataset.read(indices, fields=self._fields, flipped=flipped)
+        except UnreadableError:
+            rows = [self._read_one(int(i), f) for i, f in zip(indices, flipped, strict=True)]
+            return {field: np.concatenate([row[field] for row in rows]) for field in rows[0]}
+
+    def _read_one(self, index: int, flipped: bool) -> Batch:
+        while True:
+            try:
+                return self._dataset.read([index], fields=self._fields, flipped=flipped)
+            except UnreadableError as error:
+                is_new = index not in self._lost
+                self._lost.add(index)
+                if len(self._lost) > self._most_lost:
+                    raise UserError(
+                        f"{len(self._lost)} examples of {self._dataset.info.name} have become "
+                        f"unreadable. Restore the data and run again. The last: {error}"
+                    ) from error
+                if is_new:
+                    say(f"warning: {error} The next one stands in ({len(self._lost)} so far).")
+                index = (index + 1) % len(self._dataset)

@@ -1,0 +1,157 @@
+"""A data set: random access to examples, and a description of them."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from diffuse.errors import UserError
+
+Batch = dict[str, np.ndarray]
+Indices = Sequence[int] | np.ndarray
+
+
+class UnreadableError(UserError):
+    """One example cannot be read. The others may be fine."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetInfo:
+    """What a data set holds.
+
+    Attributes:
+        name: For display.
+        image_shape: Height, width and channels of the pixels, even if only latents are stored.
+        class_names: Empty when there are no labels.
+        fingerprint: Changes with content and preprocessing, but not with place or file times.
+        codec: The description of the codec that made `mean` and `std`.
+        features: The name of the encoder that made `features`.
+        fields: The keys of an example.
+        skipped: How many images were left out as unreadable or unlabelled.
+    """
+
+    name: str
+    image_shape: tuple[int, int, int]
+    class_names: tuple[str, ...]
+    fingerprint: str
+    codec: dict[str, Any] | None = None
+    features: str | None = None
+    fields: tuple[str, ...] = ("image", "label")
+    skipped: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the caller of `open_dataset` asked for. `None` leaves the choice to the data."""
+
+    name: str
+    size: tuple[int, int] | None
+    channels: int | None
+    split: str
+    skip_errors: bool
+
+
+class Source(Protocol):
+    """Storage behind a data set. Several threads read at once."""
+
+    @property
+    def decodes(self) -> bool:
+        """Whether reading is slow enough to be worth many threads."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+        """Returns new arrays, in which the examples marked in `flipped` are mirrored."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PixelSource:
+    """Labels in memory, and a function from indices to a new uint8 NHWC array."""
+
+    images: Callable[[np.ndarray], np.ndarray]
+    labels: np.ndarray
+    decodes: bool
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+        batch = {}
+        if "image" in fields:
+            batch["image"] = mirror(self.images(indices), flipped)
+        if "label" in fields:
+            batch["label"] = self.labels[indices]
+        return batch
+
+
+class Dataset:
+    """Examples by index. `open_dataset` makes one."""
+
+    def __init__(self, source: Source, info: DatasetInfo, rows: np.ndarray | None = None) -> None:
+        self.info = info
+        self._source, self._rows = source, rows
+
+    def __len__(self) -> int:
+        return len(self._source if self._rows is None else self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {field: values[0] for field, values in self.read([index]).items()}
+
+    def __repr__(self) -> str:
+        # Grain identifies a source by this text, so it must hold no address.
+        return f"Dataset({self.info.name!r}, fingerprint={self.info.fingerprint!r})"
+
+    def read(
+        self,
+        indices: Indices,
+        *,
+        fields: Sequence[str] | None = None,
+        flipped: np.ndarray | bool = False,
+    ) -> Batch:
+        """Returns stacked examples. `flipped` mirrors all of them, or those that it marks."""
+        rows = self._source_rows(indices)
+        marks = np.broadcast_to(np.asarray(flipped, bool), rows.shape)
+        return self._source.read(rows, marks, self._checked_fields(fields))
+
+    def subset(self, indices: Indices) -> "Dataset":
+        """Returns the given examples, in that order, as a data set of their own."""
+        rows = self._source_rows(indices)
+        chosen = np.asarray(indices, np.int64) % max(len(self), 1)
+        fingerprint = digest(self.info.fingerprint, chosen)
+        return Dataset(self._source, dataclasses.replace(self.info, fingerprint=fingerprint), rows)
+
+    def _source_rows(self, indices: Indices) -> np.ndarray:
+        rows, count = np.asarray(indices, np.int64), len(self)
+        if rows.size and not -count <= rows.min() <= rows.max() < count:
+            raise IndexError(f"{self.info.name} has only {count} examples.")
+        return rows % count if self._rows is None else self._rows[rows]
+
+    def _checked_fields(self, fields: Sequence[str] | None) -> Sequence[str]:
+        for field in fields or ():
+            if field not in self.info.fields:
+                flag = {"image": "--keep_pixels", "features": "--features"}.get(field, "--codec")
+                raise UserError(
+                    f"{self.info.name} holds {', '.join(self.info.fields)}, but no {field!r}. "
+                    f"Run `diffuse prepare` on the original images with {flag}."
+                )
+        return self.info.fields if fields is None else fields
+
+
+def mirror(images: np.ndarray, flipped: np.ndarray) -> np.ndarray:
+    """Mirrors the marked NHWC images from left to right, in place."""
+    if flipped.any():
+        images[flipped] = images[flipped, :, ::-1]
+    return images
+
+
+def digest(*parts: Any) -> str:
+    """Returns a short hash of arrays and JSON values."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        is_array = isinstance(part, np.ndarray)
+        data = part.tobytes() if is_array else json.dumps(part, sort_keys=True).encode()
+        hashed.update(hashlib.sha256(data).digest())
+    return hashed.hexdigest()[:32]

@@ -1,0 +1,126 @@
+"""From the bytes of an image file to plain 8-bit pixels of the wanted shape."""
+
+import io
+import re
+
+import numpy as np
+from PIL import Image, ImageOps
+
+MAX_PIXELS = 80_000_000
+
+# Pillow knows many more, some through outside programs that untrusted files should not reach.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+# The last three cannot be decoded. They are listed so that they are named, not passed over.
+IMAGE_SUFFIXES = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff"}
+    | {"ppm", "pgm", "pbm", "pnm", "jp2", "avif", "heic", "heif", "jxl"}
+)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif",
+    re.DOTALL,
+)
+SIGNATURE_BYTES = 12
+
+
+def has_image_signature(head: bytes) -> bool:
+    return _SIGNATURE.match(head) is not None
+
+
+def decode(data: bytes) -> Image.Image:
+    """Returns the first frame, upright and opaque, in mode `L` or `RGB`."""
+    return _plain(_open(data))
+
+
+def inspect(data: bytes) -> tuple[tuple[int, int], bool]:
+    """Proves that a file decodes. Returns its height and width, and whether it is in colour."""
+    image = _open(data)
+    width, height = image.size
+    # A JPEG at an eighth of its size reads the whole stream in a fraction of the time.
+    image.draft(None, (1, 1))
+    if image.getexif().get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF":
+        width, height = height, width  # Pillow has already done this for a TIFF.
+    return (height, width), _plain(image).mode == "RGB"
+
+
+def to_array(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
+    """Crops a decoded image to a uint8 HWC array of one or three channels."""
+    image = image.convert("L" if shape[2] == 1 else "RGB")
+    return np.asarray(centre_crop(image, *shape[:2])).reshape(shape)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def centre_crop(image: Image.Image, height: int, width: int) -> Image.Image:
+    """ADM's crop, for any rectangle: halve with a box filter, scale to cover, cut the middle."""
+    while image.width >= 2 * width and image.height >= 2 * height:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = max(width / image.width, height / image.height)
+    scaled = round(image.width * scale), round(image.height * scale)
+    left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
+    window = left, top, left + width, top + height
+    if scaled[0] * scaled[1] > MAX_PIXELS:
+        # A long thin strip would fill the memory if all of it were enlarged.
+        x, y = image.width / scaled[0], image.height / scaled[1]
+        box = window[0] * x, window[1] * y, window[2] * x, window[3] * y
+        return image.resize((width, height), Image.Resampling.BICUBIC, box)
+    return image.resize(scaled, Image.Resampling.BICUBIC).crop(window)
+
+
+def _open(data: bytes) -> Image.Image:
+    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        raise ValueError("it is not in a known image format" if data else "it is empty") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(too_large) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(too_large)
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_colour_key(image, bit_depth=data[24])
+    return image
+
+
+def _scale_colour_key(image: Image.Image, bit_depth: int) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that marks them transparent."""
+    key = image.info["transparency"]
+    if image.mode == "L" and bit_depth < 8 and key < 2**bit_depth:
+        image.info["transparency"] = key * 255 // (2**bit_depth - 1)
+    elif image.mode == "RGB" and bit_depth == 16:
+        image.info["transparency"] = tuple(value >> 8 for value in key)
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    image.load()
+    image = _upright(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _from_deep_grey(image)
+    is_palette, is_grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")
+    image = on_white(image)
+    if is_palette:
+        colours = np.asarray(image.convert("RGB"))
+        is_grey = bool((colours == colours[..., :1]).all())
+    mode = "L" if is_grey else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _from_deep_grey(image: Image.Image) -> Image.Image:
+    """Scales 16-bit and float images, which Pillow's own conversion would clip."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values, {values.min()} to {values.max()}, are outside 0 to {white}")
+    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,159 @@
+"""Tells from a name or path what kind of data it is, and opens it."""
+
+import fnmatch
+import itertools
+import os
+import posixpath
+import re
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from diffuse import files
+from diffuse.data import classes, decoding, layout, shards, splits, storage
+from diffuse.data.dataset import Dataset, Request
+from diffuse.data.encoded import ImageFiles, open_image_files
+from diffuse.data.sources import arrays, folders, synthetic, tars, tfds
+from diffuse.errors import UserError
+
+_EMBEDDED = {"fashion_mnist": "fashion_mnist_10k.npz"}
+_SHARD_SUFFIXES = (*tars.SUFFIXES, ".parquet")
+_KINDS = "a folder, a zip, tar or Parquet files, a .npz or .npy, tfds:NAME, or fashion_mnist"
+
+
+def open_dataset(
+    spec: str,
+    *,
+    image_size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    split: str = "train",
+    on_error: str = "stop",
+) -> Dataset:
+    """Opens a data set, after checking that all of it can be read.
+
+    Args:
+        spec: A path, a pattern of shards, `fashion_mnist`, `tfds:NAME` or
+            `synthetic:HxWxC:CLASSES`.
+        image_size: A side, or (height, width), for ADM's centre crop. By default the images' own
+            size, if they all have the same.
+        channels: By default 1 for grey files, 3 if any is in colour, and an array's own count.
+        split: `val` opens the held-out part, or raises `MissingSplitError`.
+        on_error: `stop` at an unreadable image, or `skip` it.
+    """
+    spec = os.fspath(spec)
+    if not spec:
+        raise UserError(f"No data is named. Give {_KINDS}.")
+    if on_error not in ("stop", "skip"):
+        raise UserError(f"on_error is {on_error!r}. It must be 'stop' or 'skip'.")
+    if channels is not None and not _is_count(channels):
+        raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
+    request = Request(spec, _size(image_size), channels, split, on_error == "skip")
+    if spec in _EMBEDDED:
+        return arrays.open_arrays(
+            epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], request
+        )
+    if spec.startswith("synthetic:"):
+        return synthetic.open_synthetic(spec, request)
+    if spec.startswith("tfds:"):
+        return open_image_files(tfds.tfds_images(spec.removeprefix("tfds:"), request), request)
+    found = _open_path(files.absolute(spec), request)
+    return found if isinstance(found, Dataset) else open_image_files(found, request)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value > 0
+
+
+def _size(image_size: Any) -> tuple[int, int] | None:
+    if image_size is None:
+        return None
+    sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
+    if len(sides) != 2 or not all(map(_is_count, sides)):
+        raise UserError(
+            f"The image size is {image_size!r}. It must be a positive whole number, or a pair "
+            "(height, width)."
+        )
+    if sides[0] * sides[1] > decoding.MAX_PIXELS:
+        raise UserError(f"The image size {image_size} is past {decoding.MAX_PIXELS:,} pixels.")
+    return int(sides[0]), int(sides[1])
+
+
+def _open_path(path: epath.Path, request: Request) -> Dataset | ImageFiles:
+    name = path.name.lower()
+    if path.is_dir():
+        return _open_folder(path, request)
+    if not path.exists():
+        if re.search(r"[*?{]", os.fspath(path)):
+            return _open_pattern(os.fspath(path), request)
+        raise UserError(f"There is no data at {path}. Give {_KINDS}.")
+    if name.endswith((".npz", ".npy")):
+        return arrays.open_arrays(path, request)
+    if name.endswith(".zip"):
+        return layout.find_images(folders.zip_tree(path), request)
+    if name.endswith(_SHARD_SUFFIXES):
+        return _open_shard_files(path.parent, [path.name], request)
+    raise UserError(f"{path} is not a data set. Give the folder that holds it, or {_KINDS}.")
+
+
+def _open_folder(folder: epath.Path, request: Request) -> Dataset | ImageFiles:
+    paths = list(storage.walk(folder))
+
+    def folders_with(name: str) -> list[str]:
+        return [posixpath.dirname(path) for path in paths if posixpath.basename(path) == name]
+
+    if prepared := folders_with(shards.MANIFEST):
+        by_split = {name or "train": name for name in sorted(prepared, reverse=True)}
+        chosen = by_split[splits.choose(by_split, request.split, request.name)]
+        return shards.open_shards(folder / chosen, request)
+    if built := set(folders_with("dataset_info.json")) & set(folders_with("features.json")):
+        if len({posixpath.dirname(version) for version in built}) > 1:
+            raise UserError(f"{request.name} holds several TFDS data sets. Point at one of them.")
+        return tfds.tfds_images(folder / classes.natural_order(built)[-1], request)
+    if any(path.endswith(".array_record") for path in paths):
+        raise UserError(
+            f"{request.name} has shards but no {shards.MANIFEST}. Finish `diffuse prepare`, or "
+            "copy the whole folder again."
+        )
+    shard_files = [path for path in paths if path.lower().endswith(_SHARD_SUFFIXES)]
+    image_count = sum(layout.suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
+    # Shards may come with a preview picture, and images with the archive that they came from.
+    if shard_files and image_count <= len(shard_files):
+        return _open_shard_files(folder, shard_files, request)
+    packed = [path for path in paths if layout.suffix(path) in ("zip", "npz", "npy")]
+    if packed and not image_count:
+        raise UserError(f"{request.name} holds no images. Did you mean {folder / min(packed)}?")
+    return layout.find_images(folders.folder_tree(folder, paths), request)
+
+
+def _open_pattern(pattern: str, request: Request) -> ImageFiles:
+    """Takes `*`, `?` and WebDataset's `{000..127}`."""
+    folder = epath.Path(posixpath.dirname(re.split(r"[*?{]", pattern)[0]))
+    present = list(storage.walk(folder)) if folder.is_dir() else []
+    present = [path for path in present if path.lower().endswith(_SHARD_SUFFIXES)]
+    names, known = set(), set(present)
+    for part in _expand_ranges(pattern.removeprefix(os.fspath(folder)).lstrip("/")):
+        matches = [part] if part in known else fnmatch.filter(present, part)
+        if not matches:
+            raise UserError(f"No tar or Parquet file matches {folder / part}. Check the pattern.")
+        names.update(matches)
+    return _open_shard_files(folder, list(names), request)
+
+
+def _expand_ranges(pattern: str) -> list[str]:
+    pieces = re.split(r"\{([0-9]+\.\.[0-9]+)\}", pattern)
+    choices = [[piece] for piece in pieces]
+    for place in range(1, len(pieces), 2):
+        first, last = pieces[place].split("..")
+        low, high = sorted((int(first), int(last)))
+        choices[place] = [str(number).zfill(len(first)) for number in range(low, high + 1)]
+    return ["".join(parts) for parts in itertools.product(*choices)]
+
+
+def _open_shard_files(folder: epath.Path, names: list[str], request: Request) -> ImageFiles:
+    # Where there are both, the tables hold the tars' captions, as img2dataset writes them.
+    if archives := sorted(name for name in names if name.lower().endswith(tars.SUFFIXES)):
+        return tars.tar_images(folder, archives, request)
+    from diffuse.data.sources import parquet  # PyArrow is slow to import.
+
+    return parquet.parquet_images(folder, sorted(names), request)

@@ -1,0 +1,186 @@
+"""Decodes, crops and encodes a data set once. The result is complete or absent."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import filelock
+import numpy as np
+from etils import epath
+
+from diffuse import files
+from diffuse.data import shards, storage, threads, writing
+from diffuse.data.dataset import Batch, Dataset, Request, digest
+from diffuse.data.sources.arrays import open_arrays
+from diffuse.errors import UserError
+from diffuse.progress import Progress, say
+
+if TYPE_CHECKING:
+    from diffuse.diffusion.codecs import Codec
+
+# A shard is the unit of resuming, and holds one file descriptor while it is read.
+_FEWEST_PER_SHARD, _MOST_SHARDS = 1024, 256
+_PLAN = "plan.json"
+
+
+def prepare(
+    dataset: Dataset,
+    out: epath.PathLike,
+    *,
+    codec: "Codec | None" = None,
+    codec_description: dict[str, Any] | None = None,
+    features: Callable[[np.ndarray], Any] | None = None,
+    features_name: str | None = None,
+    keep_pixels: bool | None = None,
+    flips: bool = True,
+    batch_size: int = 32,
+    num_workers: int | None = None,
+) -> Dataset:
+    """Writes a folder of shards or a `.npz`, and returns it opened.
+
+    An interrupted call resumes. A call whose result is already there returns at once.
+
+    Args:
+        dataset: What to store. Latents or features that it already has are kept, unless replaced.
+        out: A new or empty folder, or a name that ends in `.npz` (pixels only).
+        codec: Stores its `mean` and `std`, unscaled.
+        codec_description: Identifies the codec, for `check_codec`.
+        features: Maps uint8 NHWC images to (N, rows, columns, width), stored as float16.
+        features_name: Identifies that encoder.
+        keep_pixels: Whether to store pixels beside a codec's latents. By default, no.
+        flips: Whether to encode the mirrored images too. Pixels alone can always be flipped.
+        batch_size: Images in each call of the codec and the encoder.
+        num_workers: Threads that decode images. By default, one for each core.
+    """
+    if (codec is None) != (codec_description is None):
+        raise ValueError("Pass codec and codec_description together.")
+    if (features is None) != (features_name is None):
+        raise ValueError("Pass features and features_name together.")
+    target, info = files.absolute(out), dataset.info
+    if not len(dataset):
+        raise UserError(f"{info.name} has no examples to prepare.")
+    if codec is not None:
+        codec.latent_shape(info.image_shape)
+    encoder = writing.Encoder(dataset, codec, features, keep_pixels, batch_size)
+    is_plain = not (codec or features or info.codec or info.features)
+    plan: dict[str, Any] = {
+        "format_version": shards.FORMAT_VERSION,
+        "count": len(dataset),
+        "skipped": info.skipped,
+        "class_names": list(info.class_names),
+        "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
+        "codec": codec_description or info.codec,
+        "features": features_name or info.features,
+        "flips": flips and not is_plain and getattr(dataset._source, "can_flip", True),
+        "examples_per_shard": max(_FEWEST_PER_SHARD, math.ceil(len(dataset) / _MOST_SHARDS)),
+    }
+    recipe = shards.without_locations(plan["codec"]), plan["features"], plan["flips"]
+    # Plain shards give the very examples of their source, so a run may move between the two.
+    plan["fingerprint"] = (
+        info.fingerprint if is_plain else digest(info.fingerprint, recipe, encoder.keeps_pixels)
+    )
+    request = Request(info.name, None, None, "train", skip_errors=False)
+    if target.suffix.lower() != ".npz":
+        _write_shards(target, plan, encoder, num_workers)
+        return shards.open_shards(target, request)
+
+    if not is_plain:
+        raise UserError("A .npz holds only pixels. For latents or features, name a folder.")
+    if writing.npz_fingerprint(target) != info.fingerprint:
+        # Going by way of shards makes the slow part, decoding, resumable here too.
+        staged = target.parent / f".{target.name}.shards"
+        if _manifest(staged).get("fingerprint", info.fingerprint) != info.fingerprint:
+            staged.rmtree()
+        _write_shards(staged, plan, encoder, num_workers)
+        writing.write_npz(shards.open_shards(staged, request), target)
+        staged.rmtree()
+    return open_arrays(target, request)
+
+
+def _manifest(folder: epath.Path) -> dict[str, Any]:
+    return shards.read_manifest(folder) if (folder / shards.MANIFEST).exists() else {}
+
+
+def _is_finished(target: epath.Path, plan: dict[str, Any]) -> bool:
+    if manifest := _manifest(target):
+        if manifest.get("fingerprint") != plan["fingerprint"]:
+            raise UserError(
+                f"{target} was prepared from other images or with other settings. Delete it, or "
+                "choose another folder."
+            )
+        return True
+    is_ours = (target / _PLAN).exists() and storage.is_remote(target)
+    if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not prepared data. Choose a new folder.")
+    return False
+
+
+def _write_shards(
+    target: epath.Path, plan: dict[str, Any], encoder: writing.Encoder, num_workers: int | None
+) -> None:
+    if _is_finished(target, plan):
+        return
+    with _only_writer(target):
+        if _is_finished(target, plan):
+            return
+        # Object stores cannot rename a folder. There the manifest, written last, marks the end.
+        is_remote = storage.is_remote(target)
+        work = target if is_remote else target.parent / f".{target.name}.partial"
+        if work.exists() and not _has_plan(work, plan):
+            work.rmtree()
+        files.write_json(work / _PLAN, plan)
+        for leftover in work.glob(".*.partial"):
+            leftover.unlink()
+        spans = list(threads.chunks(0, plan["count"], plan["examples_per_shard"]))
+        paths = [work / shards.shard_name(number) for number in range(len(spans))]
+        done = sum(len(span) for span, path in zip(spans, paths, strict=True) if path.exists())
+        if done:
+            say(f"Resuming: {done} of {plan['count']} images are already prepared.")
+        with Progress("Preparing", plan["count"]) as progress:
+
+            def encoded(span: range) -> Iterator[list[Batch]]:
+                nonlocal done
+                for views in encoder.encode(span, plan["flips"], num_workers):
+                    yield views
+                    done += len(views[0]["label"])
+                    progress.update(done)
+
+            for span, path in zip(spans, paths, strict=True):
+                if not path.exists():
+                    writing.write_shard(path, encoded(span))
+        sizes = [path.stat().length for path in paths]
+        manifest = plan | {"fields": encoder.fields(), "shard_bytes": sizes}
+        files.write_json(work / shards.MANIFEST, manifest)
+        if not is_remote:
+            os.replace(work, target)
+        (target / _PLAN).unlink()
+
+
+def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:
+    if not (work / _PLAN).exists():
+        return False
+    earlier = files.read_json(work / _PLAN)
+    return all(earlier.get(key) == plan[key] for key in ("fingerprint", "examples_per_shard"))
+
+
+@contextlib.contextmanager
+def _only_writer(target: epath.Path) -> Iterator[None]:
+    """The points of a sweep may all ask for the same cache. One writes it, and the rest wait."""
+    if storage.is_remote(target):
+        yield
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path = target.parent / f".{target.name}.lock"
+    lock = filelock.FileLock(os.fspath(path))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        say(f"Waiting for another process that is preparing {target}.")
+        lock.acquire()
+    try:
+        yield
+        path.unlink(missing_ok=True)  # Safe now: whoever comes next finds the finished folder.
+    finally:
+        lock.release()

@@ -1,0 +1,158 @@
+"""The format of prepared data: ArrayRecord shards, and a manifest that describes them.
+
+A record is one view of one example: the raw bytes of its fields, in the manifest's order. With
+`"flips": true` each example has two records, the second made from the mirrored pixels.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from diffuse import files
+from diffuse.data.dataset import Batch, Dataset, DatasetInfo, Request, UnreadableError, mirror
+from diffuse.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "prepared.json"
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05d}.array_record"
+
+
+def record_type(fields: Sequence[dict[str, Any]]) -> np.dtype:
+    return np.dtype(
+        [(f["name"], np.dtype(f["dtype"]).newbyteorder("<"), tuple(f["shape"])) for f in fields]
+    )
+
+
+def read_manifest(folder: epath.Path) -> dict[str, Any]:
+    manifest = files.read_json(folder / MANIFEST)
+    files.check_format_version(manifest, FORMAT_VERSION, folder / MANIFEST)
+    return manifest
+
+
+def without_locations(description: Any) -> Any:
+    """Drops each `source`: weights that have moved are still the same weights."""
+    description = json.loads(json.dumps(description))
+    if isinstance(description, dict):
+        return {k: without_locations(v) for k, v in description.items() if k != "source"}
+    return description
+
+
+def check_codec(info: DatasetInfo, codec_description: dict[str, Any] | None) -> None:
+    """Refuses latents that another codec made. Pass `None` for a model that works on pixels.
+
+    Data without latents suits every codec, since its pixels can be encoded as they are read.
+    """
+    if info.codec is None or (codec_description is None and "image" in info.fields):
+        return
+    stored, wanted = without_locations(info.codec), without_locations(codec_description)
+    if wanted is None:
+        raise UserError(
+            f"{info.name} holds only latents, and the config has no codec. Set the codec that "
+            f"made them, {info.codec}, or use the original images."
+        )
+    if stored != wanted:
+        differences = "; ".join(
+            f"{key} is {stored.get(key)!r} in the data and {wanted.get(key)!r} in the config"
+            for key in sorted(stored.keys() | wanted.keys())
+            if stored.get(key) != wanted.get(key)
+        )
+        raise UserError(
+            f"{info.name} was prepared with another codec: {differences}. Use that codec, or "
+            "prepare the images again with this one."
+        )
+
+
+def open_shards(folder: epath.Path, request: Request) -> Dataset:
+    manifest = read_manifest(folder)
+    try:
+        source = _ShardSource(folder, manifest)
+        info = DatasetInfo(
+            name=request.name,
+            image_shape=tuple(manifest["preprocessing"]["image_shape"]),
+            class_names=tuple(manifest["class_names"]),
+            fingerprint=manifest["fingerprint"],
+            codec=manifest["codec"],
+            features=manifest["features"],
+            fields=tuple(field["name"] for field in manifest["fields"]),
+            skipped=manifest["skipped"],
+        )
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
+    height, width, channels = info.image_shape
+    wanted = *(request.size or (height, width)), request.channels or channels
+    if wanted != info.image_shape:
+        raise UserError(
+            f"{request.name} was prepared at {height}x{width}x{channels}, and "
+            f"{'x'.join(map(str, wanted))} is asked for. Change the image size or channels to "
+            "match, or prepare the images again."
+        )
+    return Dataset(source, info)
+
+
+class _ShardSource:
+    decodes = False
+
+    def __init__(self, folder: epath.Path, manifest: dict[str, Any]) -> None:
+        self._count, self._per_shard = manifest["count"], manifest["examples_per_shard"]
+        self._views = 2 if manifest["flips"] else 1
+        self._type = record_type(manifest["fields"])
+        self.can_flip = manifest["flips"] or set(self._type.names or ()) == {"image", "label"}
+        self._shards = [
+            _whole_shard(folder / shard_name(number), size)
+            for number, size in enumerate(manifest["shard_bytes"])
+        ]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+        if self._views == 1 and flipped.any() and set(fields) - {"image", "label"}:
+            raise UserError("This data was prepared without flips. Prepare it again with them.")
+        types = {field: self._type[field] for field in fields}
+        batch = {f: np.empty((len(indices), *t.shape), t.base) for f, t in types.items()}
+        numbers, within = np.divmod(indices, self._per_shard)
+        positions = within * self._views + (flipped if self._views == 2 else 0)
+        for place, (number, position) in enumerate(zip(numbers, positions.tolist(), strict=True)):
+            record = np.frombuffer(self._shards[number].read(position), self._type)
+            for field, values in batch.items():
+                values[place] = record[field][0]
+        if self._views == 1 and "image" in batch:
+            mirror(batch["image"], flipped)
+        return batch
+
+
+def _whole_shard(path: epath.Path, size: int) -> "RecordFile":
+    if not path.exists() or path.stat().length != size:
+        raise UserError(f"{path} is missing or cut short. Copy or prepare the data again.")
+    return RecordFile(path)
+
+
+class RecordFile:
+    """Random access to an ArrayRecord file, from any thread. It opens on first use."""
+
+    def __init__(self, path: epath.PathLike) -> None:
+        self._path, self._lock = os.fspath(path), threading.Lock()
+        self._reader: Any = None
+
+    def read(self, position: int) -> bytes:
+        with self._lock:
+            try:
+                if self._reader is None:
+                    from array_record.python.array_record_module import ArrayRecordReader
+
+                    options = "readahead_buffer_size:0,max_parallelism:0"
+                    self._reader = ArrayRecordReader(
+                        self._path, options, file_reader_buffer_size=4096
+                    )
+                return self._reader.read([position])[0]
+            except (RuntimeError, IndexError, ValueError) as error:
+                self._reader = None  # A reader that has failed once fails for every record.
+                raise UnreadableError(f"Record {position} of {self._path} is damaged.") from error

@@ -1,0 +1,102 @@
+"""Works out what the axes and values of an array of images mean, and converts them."""
+
+import numpy as np
+from PIL import Image
+
+from diffuse.data import decoding
+from diffuse.errors import UserError
+
+_LAYOUTS = ("NHW", "NHWC", "NCHW")
+
+
+def find_layout(shape: tuple[int, ...], stated: str | None, channels: int | None, name: str) -> str:
+    if stated is not None:
+        if stated not in _LAYOUTS or len(stated) != len(shape):
+            raise UserError(f"The layout {stated!r} of {name} does not fit its shape, {shape}.")
+        return stated
+    if len(shape) not in (3, 4) or 0 in shape:
+        raise UserError(f"{name} has shape {shape}. Images must be NHW, NHWC or NCHW.")
+    candidates = likely_layouts(shape)
+    if (
+        len(candidates) != 1
+        and len(shape) == 4
+        and (shape[1] == channels) != (shape[3] == channels)
+    ):
+        candidates = {"NHWC" if shape[3] == channels else "NCHW"}
+    if len(candidates) != 1:
+        raise UserError(
+            f"The layout of {name} is ambiguous: its shape is {shape}. State it, as in "
+            "np.savez(path, images=images, layout='NHWC'). NHW and NCHW also work."
+        )
+    return candidates.pop()
+
+
+def likely_layouts(shape: tuple[int, ...]) -> set[str]:
+    """Channels are usually few, and images often square."""
+    if len(shape) == 3:
+        # With such a last axis, it could as well be one HWC image.
+        return set() if shape[2] in (1, 3) else {"NHW"}
+    _, first, middle, last = shape
+    evidence = {
+        "NHWC": last <= 4 < first or first == middle != last,
+        "NCHW": first <= 4 < last or last == middle != first,
+    }
+    return {layout for layout, is_likely in evidence.items() if is_likely}
+
+
+def to_nhwc(images: np.ndarray, layout: str) -> np.ndarray:
+    if layout == "NHW":
+        return images[..., None]
+    return images.transpose(0, 2, 3, 1) if layout == "NCHW" else images
+
+
+def find_range(dtype: np.dtype, low: float, high: float, name: str) -> tuple[float, float]:
+    """Returns the values that stand for black and white."""
+    if not np.isfinite([low, high]).all():
+        raise UserError(f"{name} holds NaN or infinite values. Remove or repair those images.")
+    slack = 1e-3
+    if dtype == np.uint8:
+        return 0, 255
+    if dtype.kind == "u" and dtype.itemsize == 2:
+        if high > 255:
+            return 0, 65535
+    elif low >= -slack and high <= 1 + slack:
+        return 0, 1
+    elif dtype.kind == "f" and -1 - slack <= low <= -0.25 and high <= 1 + slack:
+        return -1, 1
+    elif low >= -slack and 64 <= high <= 255 + slack:
+        return 0, 255
+    raise UserError(
+        f"The range of {name} is ambiguous: its {dtype.name} values run from {low:g} to {high:g}, "
+        "which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8."
+    )
+
+
+def to_uint8(images: np.ndarray, black: float, white: float) -> np.ndarray:
+    if images.dtype == np.uint8:
+        return images
+    scaled = (images.astype(np.float32) - black) * (255 / (white - black))
+    return np.rint(scaled).clip(0, 255).astype(np.uint8)
+
+
+def check_channels(stored: int, wanted: int, name: str) -> None:
+    if stored != wanted and (stored > 4 or wanted not in (1, 3)):
+        raise UserError(
+            f"Cannot turn the {stored} channels of {name} into {wanted}. Leave channels unset."
+        )
+
+
+def reshape(images: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    """Gives uint8 NHWC images the pixels that they would have if read from PNG files."""
+    if images.shape[1:] == shape:
+        return np.ascontiguousarray(images)
+    result = np.empty((len(images), *shape), np.uint8)
+    for place, image in enumerate(images):
+        if image.shape[2] == shape[2] != 3:
+            for channel in range(shape[2]):
+                plane = Image.fromarray(image[..., channel])
+                result[place, ..., channel] = decoding.centre_crop(plane, *shape[:2])
+        else:
+            picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+            result[place] = decoding.to_array(decoding.on_white(picture), shape)
+    return result

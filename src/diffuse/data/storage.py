@@ -1,0 +1,117 @@
+"""Reads parts of files, and keeps slow findings about them in the user's cache."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from diffuse import files
+from diffuse.data.dataset import digest
+
+MAX_ENTRY_BYTES = 256 * 2**20
+_SECONDS_WORTH_REMEMBERING = 0.5
+# Raise this when a change to the code makes earlier findings wrong.
+_CACHE_VERSION = 1
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def open_binary(path: epath.PathLike) -> IO[bytes]:
+    # epath takes longer to choose its backend than a small local file takes to read.
+    return epath.Path(path).open("rb") if is_remote(path) else open(path, "rb")  # type: ignore[return-value]
+
+
+def read_range(path: epath.PathLike, offset: int, size: int) -> bytes:
+    """Opens the file for each read, so that thousands of shards need no descriptors."""
+    with open_binary(path) as file:
+        file.seek(offset)
+        data = file.read(size)
+    if len(data) < size:
+        raise OSError("the file is cut short")
+    return data
+
+
+def check_entry_size(size: int) -> None:
+    if size > MAX_ENTRY_BYTES:
+        raise ValueError(
+            f"it takes {size / 2**20:,.0f} MiB, and the limit is {MAX_ENTRY_BYTES // 2**20} MiB"
+        )
+
+
+def size_and_time(path: epath.PathLike) -> tuple[int, int]:
+    if is_remote(path):
+        remote = epath.Path(path).stat()
+        return remote.length, remote.mtime
+    local = os.stat(path)
+    # Copying tools restore the modification time, but cannot restore the change time.
+    return local.st_size, max(local.st_mtime_ns, local.st_ctime_ns)
+
+
+def stamp(paths: Iterable[epath.PathLike]) -> str:
+    """Returns a key that changes whenever one of the files is moved or written."""
+    return digest([(os.fspath(path), *size_and_time(path)) for path in paths])
+
+
+def walk(folder: epath.Path) -> Iterator[str]:
+    """Yields the relative path of each file that is not clutter. It follows links to folders."""
+    yield from _walk(os.fspath(folder), "", frozenset())
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+    if is_remote(folder):
+        entries = [(child.name, child.is_dir()) for child in epath.Path(folder).iterdir()]
+    else:
+        if (real := os.path.realpath(folder)) in ancestors:
+            return
+        ancestors |= {real}
+        with os.scandir(folder) as found:
+            entries = [(child.name, child.is_dir()) for child in found]
+    for name, is_folder in entries:
+        if is_clutter(name):
+            continue
+        if is_folder:
+            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", ancestors)
+        else:
+            yield prefix + name
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder name is one that systems and tools leave among people's files."""
+    return name.startswith(".") or name.lower() in (
+        "__macosx",
+        "__pycache__",
+        "thumbs.db",
+        "@eadir",
+        "$recycle.bin",
+        "lost+found",
+        "system volume information",
+    )
+
+
+def remembered(key: Any, find: Callable[[], Any]) -> Any:
+    """Returns the JSON value that `find` gives, from the cache if it was slow to find before."""
+    path = files.cache_dir("data") / f"{digest(_CACHE_VERSION, key)}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    start = time.monotonic()
+    found = find()
+    if time.monotonic() - start >= _SECONDS_WORTH_REMEMBERING:
+        # Without a writable cache the data still opens, only more slowly.
+        with contextlib.suppress(OSError):
+            files.write_text(path, json.dumps(found))
+    return found
+
+
+def unpacked(key: Any, write: Callable[[IO[bytes]], object]) -> epath.Path:
+    """Returns a file in the cache that `write` fills once, for formats with no random access."""
+    path = files.cache_dir("data") / f"{digest(_CACHE_VERSION, key)}.unpacked"
+    if not path.exists():
+        with files.replacing(path) as partial, partial.open("wb") as file:
+            write(file)  # type: ignore[arg-type]
+    return path

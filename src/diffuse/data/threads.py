@@ -1,0 +1,37 @@
+"""Parallel work on threads: Pillow and file reads release the lock, and threads leave no orphans."""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def default_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 16)
+
+
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], count: int | None = None
+) -> Iterator[Result]:
+    """Yields results in order. Unlike `Executor.map`, it works only a few items ahead."""
+    count = count or default_count()
+    pending: collections.deque[Future[Result]] = collections.deque()
+    pool = ThreadPoolExecutor(count)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def chunks(start: int, stop: int, size: int) -> Iterator[range]:
+    return (range(first, min(first + size, stop)) for first in range(start, stop, size))
