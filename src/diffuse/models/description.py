@@ -1,6 +1,7 @@
 """`model.json`: all that sampling needs besides the weights."""
 
 import dataclasses
+import os
 from typing import Any, Self
 
 import flax.linen as nn
@@ -18,6 +19,8 @@ from diffuse.models import blocks
 
 FILENAME = "model.json"
 FORMAT_VERSION = 1
+BUNDLED_CODEC = "codec"
+"""The subfolder in which an export carries its autoencoder."""
 _TASK = "generation"
 
 
@@ -79,7 +82,11 @@ class Description:
         names = [field.name for field in dataclasses.fields(cls)]
         if missing := [name for name in names if name not in record]:
             raise UserError(f"{folder / FILENAME} lacks {missing[0]!r}. Repair or restore it.")
-        return cls(**{n: blocks.build(record[n], allow_imports=allow_imports) for n in names})
+        fields = {n: blocks.build(record[n], allow_imports=allow_imports) for n in names}
+        if getattr(fields["codec"], "source", None) == f"./{BUNDLED_CODEC}":
+            source = os.fspath(folder / BUNDLED_CODEC)
+            fields["codec"] = dataclasses.replace(fields["codec"], source=source)
+        return cls(**fields)
 
 
 def read_record(folder: epath.Path, task: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from flax import traverse_util
 from diffuse import files, runtime
 from diffuse.errors import UserError
 from diffuse.models import weights
-from diffuse.models.description import FILENAME, Description
+from diffuse.models.description import BUNDLED_CODEC, FILENAME, Description
 from diffuse.models.model import Model
 
 
@@ -49,7 +49,12 @@ def locate(source: epath.PathLike) -> epath.Path:
         raise UserError(f"There is no model folder {source}. Check the path, or train it first.")
     from diffuse.pretrained import hub
 
-    return epath.Path(hub.locate(name, [FILENAME, weights.FILENAME]))
+    wanted = [FILENAME, weights.FILENAME]
+    folder = epath.Path(hub.locate(name, wanted))
+    if (folder / FILENAME).exists() and f'"./{BUNDLED_CODEC}"' in (folder / FILENAME).read_text():
+        bundled = [f"{BUNDLED_CODEC}/*.json", f"{BUNDLED_CODEC}/*.safetensors"]
+        folder = epath.Path(hub.locate(name, wanted + bundled))
+    return folder
 
 
 def check_weights(params: Any, expected: Any, folder: epath.Path) -> None:

@@ -67,12 +67,21 @@ def read(folder: epath.Path, step: int | None = None, ema: str | float | None = 
     length = _as_length(ema)
     if length is not None:
         return _rebuild(folder, step, length)
+    return _read_checkpoint(_chosen_checkpoint(folder, step), ema)
+
+
+def read_collection(run: epath.Path, step: int | None, name: str) -> Any:
+    """Returns a Flax collection that the task keeps beside its parameters."""
+    return _read_checkpoint(_chosen_checkpoint(run, step), None, ("collections", name))
+
+
+def _chosen_checkpoint(folder: epath.Path, step: int | None) -> epath.Path:
     steps = checkpoint_steps(folder)
     if not steps:
         raise UserError(f"{folder} has no checkpoint yet. Train it, or wait for the first save.")
     if step is not None and step not in steps:
         raise UserError(f"{folder} has no checkpoint of step {step}. It has {steps}.")
-    return _read_checkpoint(checkpoint_folder(folder, steps[-1] if step is None else step), ema)
+    return checkpoint_folder(folder, steps[-1] if step is None else step)
 
 
 def _as_length(ema: str | float | None) -> float | None:
@@ -82,7 +91,9 @@ def _as_length(ema: str | float | None) -> float | None:
         return None
 
 
-def _read_checkpoint(checkpoint: epath.Path, ema: str | float | None) -> Any:
+def _read_checkpoint(
+    checkpoint: epath.Path, ema: str | float | None, prefix: tuple[str, ...] = ()
+) -> Any:
     import orbax.checkpoint as ocp  # It takes seconds to load, and exports do not need it.
 
     contents = checkpoint / "contents" / "metadata"
@@ -93,14 +104,15 @@ def _read_checkpoint(checkpoint: epath.Path, ema: str | float | None) -> Any:
         name = names[0] if ema is None else str(ema)
         if name not in names:
             raise UserError(f"This run has no average {name!r}. {suggest(name, names)}")
-        prefix = ("params",) if name == RAW else ("collections", "averages", name)
+        owner = ("params",) if name == RAW else ("collections", "averages", name)
+        prefix = prefix or (*owner, NETWORK)
         reader = ocp.PyTreeCheckpointer()
         stored = reader.metadata(checkpoint / "default").item_metadata.tree
         wanted = traverse_util.unflatten_dict(
             {
                 path: ocp.RestoreArgs(restore_type=np.ndarray)
                 for path in traverse_util.flatten_dict({key: stored[key] for key in prefix[:1]})
-                if path[: len(prefix) + 1] == (*prefix, NETWORK)
+                if path[: len(prefix)] == prefix
             }
         )
         tree = reader.restore(
@@ -114,7 +126,7 @@ def _read_checkpoint(checkpoint: epath.Path, ema: str | float | None) -> Any:
             f"The checkpoint {checkpoint} cannot be read ({type(error).__name__}). "
             "Choose an earlier one with --step."
         ) from error
-    for key in (*prefix, NETWORK):
+    for key in prefix:
         tree = tree[key]
     return tree
 
