@@ -68,7 +68,9 @@ class Guidance:
         lowest, highest = self.interval
 
         def limited(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
-            return jax.lax.cond((lowest <= t) & (t <= highest), guided, strong, x, t, end)
+            inside = (lowest <= t) & (t <= highest)
+            # `cond` hashes its branches, and a denoiser that holds labels cannot be hashed.
+            return jax.lax.cond(inside, lambda: guided(x, t, end), lambda: strong(x, t, end))
 
         return limited
 
