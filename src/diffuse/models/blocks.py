@@ -38,6 +38,9 @@ _BLOCKS = {
     "flow_map": "diffuse.diffusion.solvers:FlowMap",
     "churn": "diffuse.diffusion.solvers:Churn",
     "pixels": "diffuse.diffusion.codecs:Pixels",
+    "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
+    "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
+    "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",
 }
 _NAMES = {location: name for name, location in _BLOCKS.items()}
 _FLAX_FIELDS = ("parent", "name")

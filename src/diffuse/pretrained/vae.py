@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
+from etils import epath
 
 from diffuse import files
 from diffuse.diffusion.codecs import Shape
@@ -68,7 +70,19 @@ class StableDiffusionVAE:
         shift, scale = self._shift_and_scale()
         return vae_network.decode(self._config, self._weights.beside(x), x / scale + shift)
 
-    def stored_files(self) -> list[pathlib.Path]:
+    def check(self) -> None:
+        """Reads the config now, so that a wrong source is reported before any work."""
+        _ = self._config
+
+    def copy_to(self, folder: epath.Path) -> None:
+        """Fills an empty folder so that it can serve as the source."""
+        config, weights = self._stored_files()
+        (folder / config.name).write_bytes(config.read_bytes())
+        # Always as safetensors, so that what is shared holds no pickle.
+        tensors = {name: np.ascontiguousarray(x) for name, x in torch_file.read(weights).items()}
+        (folder / _WEIGHT_FILES[0]).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+
+    def _stored_files(self) -> list[pathlib.Path]:
         """Returns the config and the weight file, downloading them if need be."""
         folder, subfolder = self._place
         present = [name for name in _WEIGHT_FILES if (folder / subfolder / name).is_file()]
@@ -103,7 +117,7 @@ class StableDiffusionVAE:
 
     @functools.cached_property
     def _weights(self) -> frozen.Weights:
-        config, (_, path) = self._config, self.stored_files()
+        config, (_, path) = self._config, self._stored_files()
         tensors = vae_network.arrange(torch_file.read(path))
         probe = np.zeros((1, config.reduction, config.reduction, config.in_channels), np.uint8)
         try:

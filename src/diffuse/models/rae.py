@@ -1,0 +1,144 @@
+"""The representation autoencoder (arXiv 2510.11690): frozen DINOv2, and a trained decoder."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import numpy as np
+from etils import epath
+
+from diffuse import files
+from diffuse.diffusion.codecs import Shape
+from diffuse.errors import UserError
+from diffuse.models import blocks, description, loading, weights
+from diffuse.pretrained import frozen
+from diffuse.pretrained.dinov2 import PatchTokens
+
+TASK = "reconstruction"
+STATISTICS = "statistics"
+"""The Flax collection, and the part of an export, with the tokens' `mean` and `variance`."""
+_EPSILON = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderDescription:
+    """The `model.json` of a decoder.
+
+    Attributes:
+        encoder: The DINOv2 whose tokens it reads, as `NAME_OR_FOLDER[@PIXELS]`.
+        token_shape: Rows, columns and width of those tokens. Decoding needs no more of DINOv2.
+    """
+
+    network: nn.Module
+    encoder: str
+    token_shape: Shape
+    image_shape: Shape
+
+    def init_params(self, key: jax.Array) -> Any:
+        return self.network.init(key, np.zeros((1, *self.token_shape), np.float32))["params"]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {f.name: blocks.describe(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return {"format_version": description.FORMAT_VERSION, "task": TASK, **fields}
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> Self:
+        record = description.read_record(folder, TASK)
+        names = [field.name for field in dataclasses.fields(cls)]
+        if missing := [name for name in names if name not in record]:
+            raise UserError(f"The model.json in {folder} lacks {missing[0]!r}. Restore it.")
+        return cls(**{name: blocks.build(record[name]) for name in names})
+
+
+def read_weights(folder: epath.Path, step: int | None = None, ema: str | None = None) -> Any:
+    """Returns a decoder's `params` and `STATISTICS`, from its run folder or its export."""
+    described, tree = DecoderDescription.read(folder), weights.read(folder, step, ema)
+    if not (folder / weights.FILENAME).exists():
+        statistics = weights.read_collection(folder, step, STATISTICS)
+        tree = {"params": tree, STATISTICS: {key: statistics[key] for key in ("mean", "variance")}}
+    each_token = jax.ShapeDtypeStruct(described.token_shape, np.float32)
+    expected = {
+        "params": jax.eval_shape(described.init_params, jax.random.key(0)),
+        STATISTICS: {"mean": each_token, "variance": each_token},
+    }
+    loading.check_weights(tree, expected, folder)
+    return tree
+
+
+@dataclasses.dataclass(frozen=True)
+class RepresentationAutoencoder:
+    """The codec whose latents are DINOv2's patch tokens, standardised.
+
+    The weights load on first use. Call `encode` and `decode` outside `jax.jit`, which would make
+    them constants.
+
+    Attributes:
+        source: The run folder of a trained decoder, its export, or a hub repository of one.
+    """
+
+    source: str
+
+    def latent_shape(self, image_shape: Shape) -> Shape:
+        if tuple(image_shape) != self._description.image_shape:
+            trained, given = (
+                "×".join(map(str, shape)) for shape in (self._description.image_shape, image_shape)
+            )
+            raise UserError(
+                f"The decoder {self.source} draws {trained} images, and these are {given}. "
+                "Use its size and channels, or train a decoder on these images."
+            )
+        return self._description.token_shape
+
+    def encode(self, images: jax.Array) -> tuple[jax.Array, None]:
+        _, height, width, channels = images.shape
+        self.latent_shape((height, width, channels))
+        return self._encoder(images), None
+
+    def normalise(self, latents: jax.Array) -> jax.Array:
+        mean, deviation = self._mean_and_deviation
+        return (latents.astype(np.float32) - mean) / deviation
+
+    def decode(self, x: jax.Array) -> jax.Array:
+        mean, deviation = self._mean_and_deviation
+        return _decode(self._description.network, self._params.beside(x), x * deviation + mean)
+
+    def copy_to(self, folder: epath.Path) -> None:
+        """Fills an empty folder so that it can serve as the source."""
+        weights.write_safetensors(folder / weights.FILENAME, self._stored)
+        files.write_json(folder / description.FILENAME, self._description.to_json())
+
+    @functools.cached_property
+    def _folder(self) -> epath.Path:
+        return loading.locate(self.source)
+
+    @functools.cached_property
+    def _description(self) -> DecoderDescription:
+        return DecoderDescription.read(self._folder)
+
+    @functools.cached_property
+    def _encoder(self) -> PatchTokens:
+        return PatchTokens(self._description.encoder, affine=False)
+
+    @functools.cached_property
+    def _stored(self) -> Any:
+        return read_weights(self._folder)
+
+    @functools.cached_property
+    def _params(self) -> frozen.Weights:
+        return frozen.Weights(self._stored["params"])
+
+    @property
+    def _mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
+        statistics = self._stored[STATISTICS]
+        return statistics["mean"], np.sqrt(statistics["variance"] + _EPSILON)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Data workers receive the description, not the loaded weights.
+        return type(self), (self.source,)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _decode(network: nn.Module, params: Any, tokens: jax.Array) -> Any:
+    return network.apply({"params": params}, tokens)
