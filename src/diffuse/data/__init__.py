@@ -1,10 +1,10 @@
 """Data sets in any of the usual layouts, the batches drawn from them, and prepared shards."""
 
 from diffuse.data.batching import batches
+from diffuse.data.codec_identity import check_codec
 from diffuse.data.dataset import Dataset, DatasetInfo
 from diffuse.data.opening import open_dataset
 from diffuse.data.preparing import prepare
-from diffuse.data.shards import check_codec
 from diffuse.data.splits import MissingSplitError
 
 __all__ = [

@@ -54,12 +54,7 @@ def batches(
     if not len(dataset):
         raise UserError(f"{dataset.info.name} has no examples left to train on.")
     # Fields or flips that were never stored are refused here, and not at the first batch.
-    dataset.read([], fields=fields)
-    if flip and not getattr(dataset._source, "can_flip", True):
-        raise UserError(
-            f"{dataset.info.name} was prepared without flips. Turn flipping off, or prepare it "
-            "again without --no_flips."
-        )
+    dataset.read([], fields=fields, flipped=flip)
     share = batch_size // process_count
     order, reader = _Order(len(dataset), seed), _ForgivingReader(dataset, fields)
 

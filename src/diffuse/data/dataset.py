@@ -31,6 +31,8 @@ class DatasetInfo:
         features: The name of the encoder that made `features`.
         fields: The keys of an example.
         skipped: How many images were left out as unreadable or unlabelled.
+        can_flip: False for latents or features that were prepared without their mirror images.
+        codec_probe: What that codec made of a fixed pattern, for `check_codec`.
     """
 
     name: str
@@ -41,6 +43,8 @@ class DatasetInfo:
     features: str | None = None
     fields: tuple[str, ...] = ("image", "label")
     skipped: int = 0
+    can_flip: bool = True
+    codec_probe: tuple[float, ...] = dataclasses.field(default=(), repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +118,11 @@ class Dataset:
         """Returns stacked examples. `flipped` mirrors all of them, or those that it marks."""
         rows = self._source_rows(indices)
         marks = np.broadcast_to(np.asarray(flipped, bool), rows.shape)
+        if not self.info.can_flip and np.any(flipped):
+            raise UserError(
+                f"{self.info.name} was prepared without flips. Turn flipping off, or prepare it "
+                "again without --no_flips."
+            )
         return self._source.read(rows, marks, self._checked_fields(fields))
 
     def subset(self, indices: Indices) -> "Dataset":

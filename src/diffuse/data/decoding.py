@@ -4,7 +4,7 @@ import io
 import re
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 MAX_PIXELS = 80_000_000
 
@@ -20,6 +20,16 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 SIGNATURE_BYTES = 12
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the EXIF block, which can fail.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def has_image_signature(head: bytes) -> bool:
@@ -34,12 +44,13 @@ def decode(data: bytes) -> Image.Image:
 def inspect(data: bytes) -> tuple[tuple[int, int], bool]:
     """Proves that a file decodes. Returns its height and width, and whether it is in colour."""
     image = _open(data)
-    width, height = image.size
-    # A JPEG at an eighth of its size reads the whole stream in a fraction of the time.
-    image.draft(None, (1, 1))
-    if image.getexif().get(0x0112) in (5, 6, 7, 8) and image.format != "TIFF":
-        width, height = height, width  # Pillow has already done this for a TIFF.
-    return (height, width), _plain(image).mode == "RGB"
+    if image.format in ("JPEG", "MPO"):
+        size = image.size if _orientation(image) in (5, 6, 7, 8) else image.size[::-1]
+        # At an eighth of the size it reads the whole stream in a fraction of the time.
+        image.draft(None, (1, 1))
+        return size, _plain(image).mode == "RGB"
+    image = _plain(image)
+    return (image.height, image.width), image.mode == "RGB"
 
 
 def to_array(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
@@ -97,7 +108,8 @@ def _scale_colour_key(image: Image.Image, bit_depth: int) -> None:
 
 def _plain(image: Image.Image) -> Image.Image:
     image.load()
-    image = _upright(image)
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode == "F" or image.mode.startswith("I"):
         return _from_deep_grey(image)
     is_palette, is_grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")
@@ -109,9 +121,11 @@ def _plain(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged camera notes are no reason to lose a picture.
+        return 1
 
 
 def _from_deep_grey(image: Image.Image) -> Image.Image:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +21,9 @@ from diffuse.data.dataset import (
 )
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
+
+# After one bad file the check goes on a little, so that they need not be mended one at a time.
+_SECONDS_TO_FIND_MORE = 3.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +90,7 @@ def _survey(images: ImageFiles, request: Request) -> dict[str, Any]:
         except Exception as error:  # Damaged files raise errors of almost every type.
             return _complaint(images.name(row), error)
 
-    count, done = len(images.labels), 0
+    count, done, deadline = len(images.labels), 0, math.inf
     content, colour = hashlib.sha256(), False
     sizes: dict[tuple[int, int], str] = {}
     unreadable: list[tuple[int, str]] = []
@@ -104,7 +109,9 @@ def _survey(images: ImageFiles, request: Request) -> dict[str, Any]:
             done += len(findings)
             progress.update(done)
             if unreadable and not request.skip_errors:
-                raise _refusal([message for _, message in unreadable])
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_FIND_MORE)
+                if time.monotonic() > deadline:
+                    raise _refusal([message for _, message in unreadable])
     return {
         "content": content.hexdigest(),
         "colour": colour,

@@ -136,13 +136,14 @@ def _read_table(text: str, path: str, finder: _ImageFinder) -> list[tuple[str, s
     """Finds the table by the cells that name images, so titles and footers do not matter."""
 
     def file_column(rows: list[Row]) -> tuple[int, int]:
-        counts = collections.Counter(
-            column
+        # Counting each name once tells files called 0 to 9 from labels called the same.
+        names = {
+            (column, cell)
             for _, cells in rows[:1000]
             for column, cell in enumerate(cells)
             if len(cells) > 1 and cell and finder.find(cell)
-        )
-        # Images may be named 0 to 9 like their labels, so distinct names break a tie.
+        }
+        counts = collections.Counter(column for column, _ in names)
         return max(((count, -column) for column, count in counts.items()), default=(0, 0))
 
     rows = max((_split(text, delimiter, path) for delimiter in ",;\t|"), key=file_column)

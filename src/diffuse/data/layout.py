@@ -1,5 +1,6 @@
 """Finds the images, the split and the labels in a tree of files: a folder, a zip or tars."""
 
+import collections
 import dataclasses
 import posixpath
 import unicodedata
@@ -116,8 +117,14 @@ def _is_image(tree: Tree, index: int) -> bool:
 
 
 def _shared_depth(paths: Sequence[str]) -> int:
-    """Counts the outer folders that hold everything, as the `flowers/` in a zip does."""
-    return posixpath.commonprefix(list(paths)).count("/")
+    """Counts the outer folders that only wrap the data, as the `flowers/` in a zip does."""
+    depth = 0
+    while True:
+        counts = collections.Counter(_folder_at(path, depth) for path in paths)
+        loose = counts.pop(None, 0)
+        if len(counts) != 1 or counts.total() <= loose:
+            return depth
+        depth += 1
 
 
 def _folder_at(path: str, depth: int) -> str | None:

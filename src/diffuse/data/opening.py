@@ -102,27 +102,30 @@ def _open_folder(folder: epath.Path, request: Request) -> Dataset | ImageFiles:
     def folders_with(name: str) -> list[str]:
         return [posixpath.dirname(path) for path in paths if posixpath.basename(path) == name]
 
-    if prepared := folders_with(shards.MANIFEST):
-        by_split = {name or "train": name for name in sorted(prepared, reverse=True)}
+    prepared = folders_with(shards.MANIFEST)
+    by_split = {name: name for name in prepared if name.lower() in splits.SPLIT_NAMES}
+    if "" in prepared:
+        by_split["train"] = ""
+    if by_split:
         chosen = by_split[splits.choose(by_split, request.split, request.name)]
         return shards.open_shards(folder / chosen, request)
     if built := set(folders_with("dataset_info.json")) & set(folders_with("features.json")):
         if len({posixpath.dirname(version) for version in built}) > 1:
             raise UserError(f"{request.name} holds several TFDS data sets. Point at one of them.")
         return tfds.tfds_images(folder / classes.natural_order(built)[-1], request)
-    if any(path.endswith(".array_record") for path in paths):
-        raise UserError(
-            f"{request.name} has shards but no {shards.MANIFEST}. Finish `diffuse prepare`, or "
-            "copy the whole folder again."
-        )
     shard_files = [path for path in paths if path.lower().endswith(_SHARD_SUFFIXES)]
     image_count = sum(layout.suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
     # Shards may come with a preview picture, and images with the archive that they came from.
     if shard_files and image_count <= len(shard_files):
         return _open_shard_files(folder, shard_files, request)
-    packed = [path for path in paths if layout.suffix(path) in ("zip", "npz", "npy")]
-    if packed and not image_count:
-        raise UserError(f"{request.name} holds no images. Did you mean {folder / min(packed)}?")
+    nearby = prepared + [path for path in paths if layout.suffix(path) in ("zip", "npz", "npy")]
+    if nearby and not image_count:
+        raise UserError(f"{request.name} holds no images. Did you mean {folder / min(nearby)}?")
+    if not image_count and any(path.endswith(".array_record") for path in paths):
+        raise UserError(
+            f"{request.name} has shards but no {shards.MANIFEST}. Finish `diffuse prepare`, or "
+            "copy the whole folder again."
+        )
     return layout.find_images(folders.folder_tree(folder, paths), request)
 
 

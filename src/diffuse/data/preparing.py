@@ -1,6 +1,7 @@
 """Decodes, crops and encodes a data set once. The result is complete or absent."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import shards, storage, threads, writing
+from diffuse.data import codec_identity, shards, storage, threads, writing
 from diffuse.data.dataset import Batch, Dataset, Request, digest
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
@@ -73,28 +74,40 @@ def prepare(
         "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
         "codec": codec_description or info.codec,
         "features": features_name or info.features,
-        "flips": flips and not is_plain and getattr(dataset._source, "can_flip", True),
+        "flips": flips and not is_plain and info.can_flip,
         "examples_per_shard": max(_FEWEST_PER_SHARD, math.ceil(len(dataset) / _MOST_SHARDS)),
     }
-    recipe = shards.without_locations(plan["codec"]), plan["features"], plan["flips"]
-    # Plain shards give the very examples of their source, so a run may move between the two.
-    plan["fingerprint"] = (
-        info.fingerprint if is_plain else digest(info.fingerprint, recipe, encoder.keeps_pixels)
-    )
+    recipe = codec_identity.without_locations(plan["codec"]), plan["features"], plan["flips"]
+    plan["recipe"] = digest(info.fingerprint, recipe, encoder.keeps_pixels)
     request = Request(info.name, None, None, "train", skip_errors=False)
-    if target.suffix.lower() != ".npz":
-        _write_shards(target, plan, encoder, num_workers)
-        return shards.open_shards(target, request)
 
+    def complete_plan() -> dict[str, Any]:
+        probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
+        # Plain shards give the very examples of their source, so a run may move between the two.
+        fingerprint = info.fingerprint if is_plain else digest(plan["recipe"], probe)
+        return plan | {"codec_probe": probe, "fingerprint": fingerprint}
+
+    def write_shards(folder: epath.Path) -> Dataset:
+        if not _is_finished(folder, plan):
+            with _only_writer(folder):
+                if not _is_finished(folder, plan):
+                    _write_shards(folder, complete_plan(), encoder, num_workers)
+        return shards.open_shards(folder, request)
+
+    if target.suffix.lower() != ".npz":
+        prepared = write_shards(target)
+        if codec:
+            named = dataclasses.replace(prepared.info, name=os.fspath(target))
+            codec_identity.check_codec(named, codec_description, codec)
+        return prepared
     if not is_plain:
         raise UserError("A .npz holds only pixels. For latents or features, name a folder.")
     if writing.npz_fingerprint(target) != info.fingerprint:
         # Going by way of shards makes the slow part, decoding, resumable here too.
         staged = target.parent / f".{target.name}.shards"
-        if _manifest(staged).get("fingerprint", info.fingerprint) != info.fingerprint:
+        if _manifest(staged).get("recipe", plan["recipe"]) != plan["recipe"]:
             staged.rmtree()
-        _write_shards(staged, plan, encoder, num_workers)
-        writing.write_npz(shards.open_shards(staged, request), target)
+        writing.write_npz(write_shards(staged), target)
         staged.rmtree()
     return open_arrays(target, request)
 
@@ -105,7 +118,7 @@ def _manifest(folder: epath.Path) -> dict[str, Any]:
 
 def _is_finished(target: epath.Path, plan: dict[str, Any]) -> bool:
     if manifest := _manifest(target):
-        if manifest.get("fingerprint") != plan["fingerprint"]:
+        if manifest.get("recipe") != plan["recipe"]:
             raise UserError(
                 f"{target} was prepared from other images or with other settings. Delete it, or "
                 "choose another folder."
@@ -120,49 +133,45 @@ def _is_finished(target: epath.Path, plan: dict[str, Any]) -> bool:
 def _write_shards(
     target: epath.Path, plan: dict[str, Any], encoder: writing.Encoder, num_workers: int | None
 ) -> None:
-    if _is_finished(target, plan):
-        return
-    with _only_writer(target):
-        if _is_finished(target, plan):
-            return
-        # Object stores cannot rename a folder. There the manifest, written last, marks the end.
-        is_remote = storage.is_remote(target)
-        work = target if is_remote else target.parent / f".{target.name}.partial"
-        if work.exists() and not _has_plan(work, plan):
-            work.rmtree()
-        files.write_json(work / _PLAN, plan)
-        for leftover in work.glob(".*.partial"):
-            leftover.unlink()
-        spans = list(threads.chunks(0, plan["count"], plan["examples_per_shard"]))
-        paths = [work / shards.shard_name(number) for number in range(len(spans))]
-        done = sum(len(span) for span, path in zip(spans, paths, strict=True) if path.exists())
-        if done:
-            say(f"Resuming: {done} of {plan['count']} images are already prepared.")
-        with Progress("Preparing", plan["count"]) as progress:
+    # Object stores cannot rename a folder. There the manifest, written last, marks the end.
+    is_remote = storage.is_remote(target)
+    work = target if is_remote else target.parent / f".{target.name}.partial"
+    if work.exists() and not _has_plan(work, plan):
+        work.rmtree()
+    files.write_json(work / _PLAN, plan)
+    for leftover in work.glob(".*.partial"):
+        leftover.unlink()
+    spans = list(threads.chunks(0, plan["count"], plan["examples_per_shard"]))
+    paths = [work / shards.shard_name(number) for number in range(len(spans))]
+    done = sum(len(span) for span, path in zip(spans, paths, strict=True) if path.exists())
+    if done:
+        say(f"Resuming: {done} of {plan['count']} images are already prepared.")
+    with Progress("Preparing", plan["count"]) as progress:
 
-            def encoded(span: range) -> Iterator[list[Batch]]:
-                nonlocal done
-                for views in encoder.encode(span, plan["flips"], num_workers):
-                    yield views
-                    done += len(views[0]["label"])
-                    progress.update(done)
+        def encoded(span: range) -> Iterator[list[Batch]]:
+            nonlocal done
+            for views in encoder.encode(span, plan["flips"], num_workers):
+                yield views
+                done += len(views[0]["label"])
+                progress.update(done)
 
-            for span, path in zip(spans, paths, strict=True):
-                if not path.exists():
-                    writing.write_shard(path, encoded(span))
-        sizes = [path.stat().length for path in paths]
-        manifest = plan | {"fields": encoder.fields(), "shard_bytes": sizes}
-        files.write_json(work / shards.MANIFEST, manifest)
-        if not is_remote:
-            os.replace(work, target)
-        (target / _PLAN).unlink()
+        for span, path in zip(spans, paths, strict=True):
+            if not path.exists():
+                writing.write_shard(path, encoded(span))
+    sizes = [path.stat().length for path in paths]
+    manifest = plan | {"fields": encoder.fields(), "shard_bytes": sizes}
+    files.write_json(work / shards.MANIFEST, manifest)
+    if not is_remote:
+        os.replace(work, target)
+    (target / _PLAN).unlink()
 
 
 def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:
     if not (work / _PLAN).exists():
         return False
     earlier = files.read_json(work / _PLAN)
-    return all(earlier.get(key) == plan[key] for key in ("fingerprint", "examples_per_shard"))
+    is_same = all(earlier.get(key) == plan[key] for key in ("recipe", "examples_per_shard"))
+    return is_same and codec_identity.agree(earlier["codec_probe"], plan["codec_probe"])
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ A record is one view of one example: the raw bytes of its fields, in the manifes
 `"flips": true` each example has two records, the second made from the mirrored pixels.
 """
 
-import json
 import os
 import threading
 from collections.abc import Sequence
@@ -37,39 +36,6 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
     return manifest
 
 
-def without_locations(description: Any) -> Any:
-    """Drops each `source`: weights that have moved are still the same weights."""
-    description = json.loads(json.dumps(description))
-    if isinstance(description, dict):
-        return {k: without_locations(v) for k, v in description.items() if k != "source"}
-    return description
-
-
-def check_codec(info: DatasetInfo, codec_description: dict[str, Any] | None) -> None:
-    """Refuses latents that another codec made. Pass `None` for a model that works on pixels.
-
-    Data without latents suits every codec, since its pixels can be encoded as they are read.
-    """
-    if info.codec is None or (codec_description is None and "image" in info.fields):
-        return
-    stored, wanted = without_locations(info.codec), without_locations(codec_description)
-    if wanted is None:
-        raise UserError(
-            f"{info.name} holds only latents, and the config has no codec. Set the codec that "
-            f"made them, {info.codec}, or use the original images."
-        )
-    if stored != wanted:
-        differences = "; ".join(
-            f"{key} is {stored.get(key)!r} in the data and {wanted.get(key)!r} in the config"
-            for key in sorted(stored.keys() | wanted.keys())
-            if stored.get(key) != wanted.get(key)
-        )
-        raise UserError(
-            f"{info.name} was prepared with another codec: {differences}. Use that codec, or "
-            "prepare the images again with this one."
-        )
-
-
 def open_shards(folder: epath.Path, request: Request) -> Dataset:
     manifest = read_manifest(folder)
     try:
@@ -80,9 +46,11 @@ def open_shards(folder: epath.Path, request: Request) -> Dataset:
             class_names=tuple(manifest["class_names"]),
             fingerprint=manifest["fingerprint"],
             codec=manifest["codec"],
+            codec_probe=tuple(manifest["codec_probe"]),
             features=manifest["features"],
             fields=tuple(field["name"] for field in manifest["fields"]),
             skipped=manifest["skipped"],
+            can_flip=manifest["flips"] or not (manifest["codec"] or manifest["features"]),
         )
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
@@ -104,7 +72,6 @@ class _ShardSource:
         self._count, self._per_shard = manifest["count"], manifest["examples_per_shard"]
         self._views = 2 if manifest["flips"] else 1
         self._type = record_type(manifest["fields"])
-        self.can_flip = manifest["flips"] or set(self._type.names or ()) == {"image", "label"}
         self._shards = [
             _whole_shard(folder / shard_name(number), size)
             for number, size in enumerate(manifest["shard_bytes"])
@@ -114,8 +81,6 @@ class _ShardSource:
         return self._count
 
     def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
-        if self._views == 1 and flipped.any() and set(fields) - {"image", "label"}:
-            raise UserError("This data was prepared without flips. Prepare it again with them.")
         types = {field: self._type[field] for field in fields}
         batch = {f: np.empty((len(indices), *t.shape), t.base) for f, t in types.items()}
         numbers, within = np.divmod(indices, self._per_shard)

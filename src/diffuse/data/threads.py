@@ -1,4 +1,4 @@
-"""Parallel work on threads: Pillow and file reads release the lock, and threads leave no orphans."""
+"""Parallel work on threads, which leave no orphans. Pillow and file reads release the GIL."""
 
 import collections
 import os

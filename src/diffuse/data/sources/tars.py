@@ -61,7 +61,9 @@ def _open_shard(shard: epath.Path) -> tuple[str, list[Any]]:
     stamp = storage.stamp([shard])
     try:
         plain = shard
-        if module := _DECOMPRESSORS.get(storage.read_range(shard, 0, 3)):
+        with storage.open_binary(shard) as file:
+            module = _DECOMPRESSORS.get(file.read(3))
+        if module:
             plain = storage.unpacked(stamp, lambda out: _decompress(shard, module, out))
         return os.fspath(plain), storage.remembered(("tar", stamp), lambda: _index(plain))
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
@@ -85,21 +87,28 @@ def _decompress(shard: epath.Path, module: Any, out: IO[bytes]) -> None:
                 raise UserError(f"Cannot read {member.name} in {shard}: {error}.") from error
             if member.isfile():
                 copy.addfile(member, source.extractfile(member))
+            elif member.islnk():
+                copy.addfile(member)
 
 
 def _index(path: epath.Path) -> list[Any]:
     members, labels = [], {}
+    places: dict[str, tuple[int, int]] = {}
     with storage.open_binary(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
-            if not member.isfile() or storage.is_clutter(posixpath.basename(member.name)):
+            if member.isfile():
+                offset, size = places[member.name] = member.offset_data, member.size
+            elif member.islnk() and member.linkname in places:
+                offset, size = places[member.linkname]
+            else:
                 continue
             key, ending = _key_and_ending(member.name)
-            if ending in ("cls", "json") and member.size <= 2**20:
-                file.seek(member.offset_data)
-                label = _sidecar_label(file.read(member.size), ending)
+            if ending in ("cls", "json") and size <= 2**20:
+                file.seek(offset)
+                label = _sidecar_label(file.read(size), ending)
                 if label is not None and (ending == "cls" or key not in labels):
                     labels[key] = label
-            members.append((member.name, member.offset_data, member.size))
+            members.append((member.name, offset, size))
         # tarfile takes a file that stops between two members for a whole one.
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

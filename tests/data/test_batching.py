@@ -1,0 +1,86 @@
+import contextlib
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from diffuse.data import batches, open_dataset
+from diffuse.errors import UserError
+
+
+@pytest.fixture
+def dataset(tmp_path, pictures):
+    np.savez(tmp_path / "a.npz", images=pictures, labels=np.arange(12))
+    return open_dataset(tmp_path / "a.npz")
+
+
+def draw(dataset, steps, field="image", **options):
+    with contextlib.closing(batches(dataset, **{"seed": 0} | options)) as stream:
+        return np.stack([batch[field] for batch in itertools.islice(stream, steps)])
+
+
+def test_each_epoch_is_a_new_shuffle_of_everything(dataset):
+    epochs = draw(dataset, 12, "label", batch_size=5).reshape(5, 12)
+    assert (np.sort(epochs) == np.arange(12)).all()
+    assert len(np.unique(epochs, axis=0)) == 5
+    assert (draw(dataset, 1, "label", batch_size=12, seed=1) != epochs[0]).any()
+
+
+def test_the_order_never_changes(dataset):
+    """Runs that are resumed by a later release depend on it."""
+    assert draw(dataset, 1, "label", batch_size=6)[0].tolist() == [6, 11, 3, 8, 1, 4]
+
+
+def test_workers_processes_and_restarts_do_not_matter(dataset):
+    options = {"batch_size": 8, "flip": True}
+    whole = draw(dataset, 7, num_workers=0, **options)
+    shares = [
+        draw(dataset, 4, start_step=3, process_index=i, process_count=4, num_workers=i, **options)
+        for i in range(4)
+    ]
+    np.testing.assert_array_equal(np.concatenate(shares, axis=1), whole[3:])
+
+
+def test_a_late_start_does_not_replay_the_steps_before(dataset):
+    assert sorted(draw(dataset, 1, "label", batch_size=12, start_step=10**15)[0]) == [*range(12)]
+
+
+def test_flips_are_even_and_change_between_epochs(dataset, pictures):
+    images = draw(dataset.subset([4]), 1, batch_size=400, flip=True)[0]
+    flipped = (images == pictures[4, :, ::-1]).all((1, 2, 3))
+    assert 160 < flipped.sum() < 240
+    assert (images[~flipped] == pictures[4]).all()
+    assert (draw(dataset.subset([4]), 1, batch_size=20) == pictures[4]).all()
+
+
+def test_fields_and_sizes_are_checked_at_once(dataset):
+    with contextlib.closing(batches(dataset, batch_size=2, seed=0, fields=["label"])) as stream:
+        assert list(next(stream)) == ["label"]
+    with pytest.raises(UserError, match=r"no 'features'.*--features"):
+        batches(dataset, batch_size=2, seed=0, fields=["features"])
+    with pytest.raises(UserError, match="multiple of the number of processes"):
+        batches(dataset, batch_size=3, seed=0, process_count=2)
+
+
+def test_a_file_that_goes_bad_later_does_not_end_the_run(write_folder, pictures, capsys):
+    folder = write_folder({f"{n}/0.png": pictures[n] for n in range(4)})
+    dataset = open_dataset(folder)
+    before = draw(dataset, 3, "label", batch_size=4, num_workers=0)
+    (folder / "1" / "0.png").write_bytes(b"ruined")
+    after = draw(dataset, 3, batch_size=4, num_workers=0)
+    np.testing.assert_array_equal(after, pictures[np.where(before == 1, 2, before)])
+    assert capsys.readouterr().err.count("1/0.png") == 1
+
+    folder.rename(folder.with_name("unmounted"))
+    with pytest.raises(UserError, match="have become unreadable"):
+        draw(dataset, 1, batch_size=4, num_workers=0)
+
+
+def test_opening_data_loads_no_heavy_library():
+    code = (
+        "import sys, diffuse.data; diffuse.data.open_dataset('fashion_mnist')[0];"
+        "print({'kauldron', 'tensorflow', 'jax', 'pyarrow'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
