@@ -28,9 +28,11 @@ def test_the_reference_values(shared, block):
 
 
 def test_subsets_estimate_the_whole_sets_kernel_distance():
-    real, fake = np.random.default_rng(0).normal(size=(2, 400, 8))
+    real, fake = np.random.default_rng(0).normal(size=(2, 1200, 8))
     fake = np.sort(fake + 0.5, axis=0)
-    whole = kernel_distance(real, fake)
+    xx, yy, xy = ((a @ b.T / 8 + 1) ** 3 for a, b in [(real, real), (fake, fake), (real, fake)])
+    whole = (xx + yy)[~np.eye(1200, dtype=bool)].mean() - 2 * xy.mean()
+    assert kernel_distance(real, fake) == pytest.approx(whole, rel=1e-10)
     assert kernel_distance(real, fake, subset_size=100) == pytest.approx(whole, rel=0.1)
 
 

@@ -51,7 +51,8 @@ class Spec:
     def name(self) -> str:
         """A name for metrics and records, such as `dinov2_small_56`."""
         model = re.sub(r"\W+", "_", files.absolute(self.source).name.lower()).strip("_")
-        return f"{model}_{self.pixels}"
+        family = "" if model.startswith("dinov2") else "dinov2_"
+        return f"{family}{model}_{self.pixels}"
 
     def locate(self) -> pathlib.Path:
         return hub.locate(self.source, ["config.json", "*.safetensors"])

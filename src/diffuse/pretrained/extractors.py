@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from typing import Any, Protocol
 
@@ -24,11 +25,21 @@ _WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """What made a set of features. Two sets compare only if weights and preprocessing agree."""
+    """What made a set of features. Two are equal when weights and preprocessing agree.
 
-    name: str
+    Attributes:
+        name: The features' name in results.
+        spec: What `open_extractor` takes to make them again.
+    """
+
+    name: str = dataclasses.field(compare=False)
+    spec: str = dataclasses.field(compare=False)
     weights_sha256: str
     preprocessing: str
+
+    def __str__(self) -> str:
+        weights = f", weights {self.weights_sha256[:8]}" if self.weights_sha256 else ""
+        return f"{self.name} ({self.preprocessing} resize{weights})"
 
 
 class Extractor(Protocol):
@@ -63,7 +74,7 @@ def open_extractor(spec: str) -> Extractor:
         if option is not None and option not in inception.CONVENTIONS:
             known = suggest(option, inception.CONVENTIONS)
             raise UserError(f"Inception has no resize convention {option!r}. {known}")
-        return Inception(source if is_file else None, option)
+        return Inception(os.fspath(path) if is_file else None, option)
     if option is not None and not (option.isdecimal() and int(option) > 0):
         raise UserError(f"The size after @ in {spec!r} must be a number of pixels, such as 56.")
     if source == "pixels":
@@ -100,7 +111,10 @@ class Inception:
     @functools.cached_property
     def provenance(self) -> Provenance:
         digest = download.sha256(files.absolute(self.file)) if self.file else INCEPTION_SHA256
-        return Provenance("inception", digest, self.convention or "adm")
+        convention = self.convention or "adm"
+        return Provenance(
+            "inception", f"{self.file or 'inception'}@{convention}", digest, convention
+        )
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -145,7 +159,10 @@ class ClassToken:
 
     @functools.cached_property
     def provenance(self) -> Provenance:
-        return Provenance(self.spec.name, self._network.digest, f"bicubic-{self.spec.pixels}")
+        spec, digest = self.spec, self._network.digest
+        return Provenance(
+            spec.name, f"{spec.source}@{spec.pixels}", digest, f"bicubic-{spec.pixels}"
+        )
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -176,7 +193,7 @@ class Pixels:
 
     @property
     def provenance(self) -> Provenance:
-        return Provenance(f"pixels_{self.side}", "", f"area-{self.side}")
+        return Provenance(f"pixels_{self.side}", f"pixels@{self.side}", "", f"area-{self.side}")
 
     @property
     def outputs(self) -> tuple[str, ...]:

@@ -2,36 +2,42 @@
 
 import numpy as np
 
+_BLOCK = 1000
+
 
 def kernel_distance(
     real: np.ndarray, fake: np.ndarray, *, subsets: int = 100, subset_size: int = 1000
 ) -> float:
-    """Returns the unbiased squared MMD under (a·b/width + 1)³, averaged over seeded subsets.
+    """Returns the unbiased squared MMD under (a·b/width + 1)³, which can fall below zero.
 
-    A set no larger than a subset is used whole. Being unbiased, the estimate can fall below zero.
+    The usual average over subsets only approximates the estimate on the whole sets. So the whole
+    sets are used wherever that costs no more: by default, up to 10,000 rows each.
     """
+    if max(len(real), len(fake)) ** 2 <= subsets * subset_size**2:
+        return _squared_mmd(real, fake)
     generator = np.random.default_rng(0)
 
     def draw(features: np.ndarray) -> np.ndarray:
-        rows = generator.permutation(len(features))[:subset_size]
-        return features[np.sort(rows)].astype(np.float64)
+        return features[generator.permutation(len(features))[:subset_size]]
 
-    rounds = subsets if max(len(real), len(fake)) > subset_size else 1
-    return float(np.mean([_squared_mmd(draw(real), draw(fake)) for _ in range(rounds)]))
+    return float(np.mean([_squared_mmd(draw(real), draw(fake)) for _ in range(subsets)]))
 
 
 def _squared_mmd(x: np.ndarray, y: np.ndarray) -> float:
-    return (
-        _mean_off_diagonal(_kernel(x, x))
-        + _mean_off_diagonal(_kernel(y, y))
-        - 2 * _kernel(x, y).mean()
-    )
+    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+    return float(_mean_within(x) + _mean_within(y) - 2 * _kernel_sum(x, y) / (len(x) * len(y)))
 
 
-def _kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    base = a @ b.T / a.shape[1] + 1
+def _mean_within(x: np.ndarray) -> float:
+    diagonal = _kernel(np.einsum("ij,ij->i", x, x), x.shape[1]).sum()
+    return (_kernel_sum(x, x) - diagonal) / (len(x) * (len(x) - 1))
+
+
+def _kernel_sum(x: np.ndarray, y: np.ndarray) -> float:
+    tops = range(0, len(x), _BLOCK)
+    return sum(_kernel(x[top : top + _BLOCK] @ y.T, x.shape[1]).sum() for top in tops)
+
+
+def _kernel(products: np.ndarray, width: int) -> np.ndarray:
+    base = products / width + 1
     return base * base * base  # Many times faster than NumPy's general power.
-
-
-def _mean_off_diagonal(matrix: np.ndarray) -> float:
-    return (matrix.sum() - np.trace(matrix)) / (len(matrix) * (len(matrix) - 1))

@@ -8,6 +8,7 @@ import numpy as np
 
 # Each update passes over every covariance matrix, so small batches are gathered first.
 _ROWS_PER_UPDATE = 4096
+PARTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +51,19 @@ def deal(count: int, group_size: int) -> np.ndarray:
 class MomentStream:
     """Takes `count` rows of features in batches, and holds only the moments of `parts` groups."""
 
-    def __init__(self, count: int, parts: int = 1) -> None:
+    def __init__(self, count: int, parts: int = PARTS) -> None:
         self._groups = deal(count, math.ceil(count / parts))
         self._parts: dict[int, Moments] = {}
         self._waiting: list[np.ndarray] = []
         self._done = 0
+
+    @classmethod
+    def over(cls, features: np.ndarray) -> Moments:
+        """Streams an array that is already whole, which spares a float64 copy of it."""
+        stream = cls(len(features))
+        for start in range(0, len(features), _ROWS_PER_UPDATE):
+            stream.add(features[start : start + _ROWS_PER_UPDATE])
+        return stream.result()
 
     def add(self, features: np.ndarray) -> None:
         self._waiting.append(features)
