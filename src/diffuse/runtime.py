@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import platform
 
@@ -27,13 +28,23 @@ def keep_freed_memory() -> None:
     mallopt(_ARENA_MAX, 1)
 
 
+def add_xla_flag(name: str, value: object) -> None:
+    """Sets a flag unless the user has. XLA reads its flags when JAX first computes."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if f"--{name}" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
+
+
 @functools.cache
 def configure() -> None:
-    """Turns on the persistent compilation cache and, on a CPU, the allocator settings."""
+    """Turns on the persistent compilation cache and, on a CPU, wide vectors and memory reuse."""
+    add_xla_flag("xla_cpu_prefer_vector_width", 512)
+    # A thread keeps the arena that it starts with, so this cannot wait for JAX to name its backend.
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if not has_accelerator or os.environ.get("JAX_PLATFORMS") == "cpu":
+        keep_freed_memory()
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if jax.default_backend() == "cpu":
-        keep_freed_memory()

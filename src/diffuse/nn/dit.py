@@ -99,9 +99,8 @@ class DiT(nn.Module):
 
     @nn.nowrap
     def _block(self, heads: int, name: str) -> Block:
-        return Block(
-            heads, self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm, name=name
-        )
+        options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
+        return Block(heads, *options, forward_mode=self.few_step, name=name)
 
     @nn.nowrap
     def _dimensions(self) -> tuple[int, int, int]:

@@ -4,8 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from diffuse.nn.attention import attend
 from diffuse.nn.embeddings import rotate_by_position
-from diffuse.nn.layers import Linear, Norm
+from diffuse.nn.layers import Linear, Norm, gelu
 
 
 def _modulation(condition: jax.Array, width: int, count: int) -> list[jax.Array]:
@@ -18,21 +19,24 @@ class Attention(nn.Module):
     heads: int
     rope: bool
     qk_norm: bool
+    forward_mode: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, rows, columns, width = x.shape
         size = width // self.heads
-        qkv = Linear(3 * width, name="qkv")(x).reshape(batch, -1, 3, self.heads, size)
+        # One batch axis for images and heads both is the form that XLA's CPU backend runs fastest.
         q, k, v = (
-            qkv[:, :, i].swapaxes(1, 2).reshape(batch * self.heads, -1, size) for i in range(3)
+            part.reshape(batch, -1, self.heads, size)
+            .swapaxes(1, 2)
+            .reshape(-1, rows * columns, size)
+            for part in jnp.split(Linear(3 * width, name="qkv")(x), 3, axis=-1)
         )
         if self.qk_norm:
             q, k = Norm(rms=True, name="q_norm")(q), Norm(rms=True, name="k_norm")(k)
         if self.rope:
             q, k = rotate_by_position(q, rows, columns), rotate_by_position(k, rows, columns)
-        logits = jnp.einsum("bqd,bkd->bqk", q * size**-0.5, k, preferred_element_type=jnp.float32)
-        mixed = jnp.einsum("bqk,bkd->bqd", jax.nn.softmax(logits).astype(v.dtype), v)
+        mixed = attend(q, k, v, forward_mode=self.forward_mode)
         merged = mixed.reshape(batch, self.heads, -1, size).swapaxes(1, 2).reshape(x.shape)
         return Linear(width, name="out")(merged)
 
@@ -50,7 +54,7 @@ class MLP(nn.Module):
             gate, value = jnp.split(Linear(2 * hidden_width, name="first")(x), 2, axis=-1)
             hidden = nn.silu(gate) * value
         else:
-            hidden = nn.gelu(Linear(int(width * self.ratio), name="first")(x), approximate=True)
+            hidden = gelu(Linear(int(width * self.ratio), name="first")(x))
         return Linear(width, name="second")(hidden)
 
 
@@ -63,12 +67,13 @@ class Block(nn.Module):
     swiglu: bool
     rope: bool
     qk_norm: bool
+    forward_mode: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
         values = _modulation(condition, x.shape[-1], 6)
         branches = (
-            Attention(self.heads, self.rope, self.qk_norm, name="attention"),
+            Attention(self.heads, self.rope, self.qk_norm, self.forward_mode, name="attention"),
             MLP(self.mlp_ratio, self.swiglu, name="mlp"),
         )
         for branch, (shift, scale, gate) in zip(branches, (values[:3], values[3:]), strict=True):

@@ -1,5 +1,6 @@
 """Small layers that the transformers share."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -36,6 +37,22 @@ class Norm(nn.Module):
         if self.rms:
             y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
         return y.astype(x.dtype)
+
+
+@jax.custom_jvp
+def gelu(x: jax.Array) -> jax.Array:
+    """The tanh approximation."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # The gate is written as a sigmoid here, so that XLA computes it again in the backward pass.
+    # That is faster than storing the tanh and reading it back.
+    (x,), (tangent,) = primals, tangents
+    slope, bend = 2 * math.sqrt(2 / math.pi), 0.044715
+    gate = jax.nn.sigmoid(slope * x * (1 + bend * x * x))
+    return gelu(x), tangent * gate * (1 + x * (1 - gate) * slope * (1 + 3 * bend * x * x))
 
 
 def patchify(images: jax.Array, patch: int) -> jax.Array:
