@@ -14,7 +14,7 @@ from diffuse.nn.precision import compute_dtype
 class ViTDecoder(nn.Module):
     """Maps (N, rows, columns, width) tokens to pixels. Each token paints its own patch.
 
-    The defaults are the width, depth and heads of ViT-XL.
+    The defaults are the sizes of the paper's ViT-XL.
 
     Attributes:
         image_shape: Height, width and channels of the output. The trainer sets it from the data.
@@ -24,7 +24,7 @@ class ViTDecoder(nn.Module):
     width: int = 1152
     depth: int = 28
     heads: int = 16
-    mlp_ratio: float = 4.0
+    mlp_ratio: float = 4096 / 1152
     image_shape: tuple[int, int, int] = (256, 256, 3)
     dtype: str | None = None
 
@@ -51,7 +51,9 @@ class ViTDecoder(nn.Module):
         x = Linear(self.width, name="tokens")(tokens.astype(dtype))
         x += jnp.asarray(position_table(rows, columns, self.width), dtype)
         for index in range(self.depth):
-            attention = Attention(self.heads, rope=False, qk_norm=False, name=f"attention_{index}")
+            attention = Attention(
+                self.heads, rope=False, qk_norm=False, forward_mode=False, name=f"attention_{index}"
+            )
             x += attention(norm(f"attention_norm_{index}")(x))
             mlp = MLP(self.mlp_ratio, swiglu=False, name=f"mlp_{index}")
             x += mlp(norm(f"mlp_norm_{index}")(x))

@@ -23,13 +23,13 @@ from diffuse.errors import UserError
 
 # The start of a file from before PyTorch 1.6 is this number, pickled.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_DTYPES = {
+_STORAGE_DTYPES: dict[str, Any] = {
     "DoubleStorage": "f8", "FloatStorage": "f4", "HalfStorage": "f2",
     "BFloat16Storage": jax.dtypes.bfloat16, "LongStorage": "i8", "IntStorage": "i4",
     "ShortStorage": "i2", "CharStorage": "i1", "ByteStorage": "u1", "BoolStorage": "?",
     "ComplexFloatStorage": "c8", "ComplexDoubleStorage": "c16",
 }  # fmt: skip
-_SAFETENSORS_DTYPES = {
+_SAFETENSORS_DTYPES: dict[str, Any] = {
     "F64": "f8", "F32": "f4", "F16": "f2", "BF16": jax.dtypes.bfloat16, "I64": "i8", "I32": "i4",
     "I16": "i2", "I8": "i1", "U64": "u8", "U32": "u4", "U16": "u2", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
