@@ -14,6 +14,7 @@ SPELLINGS = {
     "utf16_tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "old_mac_lines": CLEAN.replace("\n", "\r").encode(),
     "letter_case": "File Name,LABEL\nA.PNG,cat\nb C.png,élan\nd.png,CAT\n".encode(),
+    "typing_slips": CLEAN.replace("d.png,cat", "d.png,ｃａｔ.").replace(" ", "\xa0").encode(),
     "empty_rows": ("\n,\n" + CLEAN.replace("\n", "\n,\n\n")).encode(),
     "title": ("Pets; 2024, first try\n\n" + CLEAN).encode(),
     "no_header": CLEAN.split("\n", 1)[1].encode(),
@@ -37,7 +38,7 @@ def test_tables_as_spreadsheets_save_them(labelled, pictures, assert_holds, spel
 
 
 def test_numbers_in_a_table_are_names_as_folders_are(labelled, pictures, assert_holds):
-    dataset = open_dataset(labelled(b"a.png,10\nb c.png,2.0\nd.png,2\n"))
+    dataset = open_dataset(labelled("a.png,1.0E+01\nb c.png,2.0\nd.png,２\n".encode()))
     assert_holds(dataset, pictures[:3], [1, 0, 0], ["2", "10"])
 
 
@@ -69,7 +70,7 @@ def test_each_split_may_have_its_own_table(write_folder, pictures, assert_holds)
 
 
 def test_an_image_without_a_label_stops_or_is_skipped(labelled, pictures, assert_holds, capsys):
-    folder = labelled(b"file,label\ngone.png,x\na.png,x\nb c.png,\nd.png,y\n")
+    folder = labelled(b"file,label\ngone.png,x\na.png,x\nb c.png,#REF!\nd.png,y\n")
     with pytest.raises(UserError, match=r"b c\.png has no label"):
         open_dataset(folder)
     dataset = open_dataset(folder, on_error="skip")

@@ -102,6 +102,19 @@ def test_an_interrupted_call_leaves_nothing_and_resumes(dataset, out, pictures):
     assert prepare(dataset, out, **with_codec(Ramp(fails_at=1))).info == prepared.info
 
 
+def test_a_mount_point_is_filled_in_place(dataset, out, pictures, monkeypatch):
+    out.mkdir(parents=True)
+    inode = out.stat().st_ino
+    monkeypatch.setattr("os.path.ismount", lambda path: True)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(dataset, out, **with_codec(Ramp(fails_at=6)))
+    with pytest.raises(UserError, match="Finish `diffuse prepare`"):
+        open_dataset(out)
+    prepared = prepare(dataset, out, **with_codec())
+    np.testing.assert_array_equal(prepared.read(range(12))["mean"], Ramp().encode(pictures)[0])
+    assert out.stat().st_ino == inode
+
+
 def test_unfinished_work_of_other_weights_is_not_mixed_in(dataset, out, pictures):
     with pytest.raises(KeyboardInterrupt):
         prepare(dataset, out, **with_codec(Ramp(gain=2, fails_at=6)))

@@ -106,11 +106,13 @@ def tfds(tmp_path, monkeypatch):
     """TFDS with its look-ups in Google's storage turned off."""
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", "none")
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    pytest.importorskip("importlib_resources", reason="TFDS needs it to build a data set")
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     return tfds
 
 

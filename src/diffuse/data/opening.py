@@ -62,7 +62,7 @@ def open_dataset(
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
 def _size(image_size: Any) -> tuple[int, int] | None:

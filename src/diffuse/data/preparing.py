@@ -60,6 +60,8 @@ def prepare(
     if (features is None) != (features_name is None):
         raise ValueError("Pass features and features_name together.")
     target, info = files.absolute(out), dataset.info
+    if not storage.is_remote(target):
+        target = epath.Path(os.path.realpath(target))  # A link may lead to a larger disk.
     if not len(dataset):
         raise UserError(f"{info.name} has no examples to prepare.")
     if codec is not None:
@@ -124,7 +126,7 @@ def _is_finished(target: epath.Path, plan: dict[str, Any]) -> bool:
                 "choose another folder."
             )
         return True
-    is_ours = (target / _PLAN).exists() and storage.is_remote(target)
+    is_ours = (target / _PLAN).exists() and _is_written_in_place(target)
     if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not prepared data. Choose a new folder.")
     return False
@@ -133,11 +135,11 @@ def _is_finished(target: epath.Path, plan: dict[str, Any]) -> bool:
 def _write_shards(
     target: epath.Path, plan: dict[str, Any], encoder: writing.Encoder, num_workers: int | None
 ) -> None:
-    # Object stores cannot rename a folder. There the manifest, written last, marks the end.
-    is_remote = storage.is_remote(target)
-    work = target if is_remote else target.parent / f".{target.name}.partial"
+    in_place = _is_written_in_place(target)
+    work = target if in_place else target.parent / f".{target.name}.partial"
     if work.exists() and not _has_plan(work, plan):
-        work.rmtree()
+        for stale in work.glob("shard-*.array_record"):
+            stale.unlink()
     files.write_json(work / _PLAN, plan)
     for leftover in work.glob(".*.partial"):
         leftover.unlink()
@@ -161,9 +163,14 @@ def _write_shards(
     sizes = [path.stat().length for path in paths]
     manifest = plan | {"fields": encoder.fields(), "shard_bytes": sizes}
     files.write_json(work / shards.MANIFEST, manifest)
-    if not is_remote:
+    if not in_place:
         os.replace(work, target)
     (target / _PLAN).unlink()
+
+
+def _is_written_in_place(target: epath.Path) -> bool:
+    """Where a folder cannot be renamed, only the manifest, written last, marks it complete."""
+    return storage.is_remote(target) or os.path.ismount(target)
 
 
 def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:

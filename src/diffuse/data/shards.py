@@ -55,7 +55,7 @@ def open_shards(folder: epath.Path, request: Request) -> Dataset:
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
     height, width, channels = info.image_shape
-    wanted = *(request.size or (height, width)), request.channels or channels
+    wanted = request.shape(info.image_shape)
     if wanted != info.image_shape:
         raise UserError(
             f"{request.name} was prepared at {height}x{width}x{channels}, and "

@@ -95,7 +95,7 @@ def reshape(images: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
         if image.shape[2] == shape[2] != 3:
             for channel in range(shape[2]):
                 plane = Image.fromarray(image[..., channel])
-                result[place, ..., channel] = decoding.centre_crop(plane, *shape[:2])
+                result[place, ..., channel] = np.asarray(decoding.centre_crop(plane, *shape[:2]))
         else:
             picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
             result[place] = decoding.to_array(decoding.on_white(picture), shape)

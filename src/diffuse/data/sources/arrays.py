@@ -81,7 +81,7 @@ def _dataset(
     stated = str(extras["layout"]).upper() if "layout" in extras else None
     layout = array_pixels.find_layout(stored.shape, stated, request.channels, name)
     height, width, channels = array_pixels.to_nhwc(stored.take(np.arange(1)), layout).shape[1:]
-    shape = *(request.size or (height, width)), request.channels or channels
+    shape = request.shape((height, width, channels))
     array_pixels.check_channels(channels, shape[2], name)
     count = stored.shape[0]
     labels, class_names = _classes(extras, count, name)

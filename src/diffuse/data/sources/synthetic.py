@@ -18,7 +18,7 @@ def open_synthetic(spec: str, request: Request) -> Dataset:
         raise UserError(f"Cannot read {spec!r}. Write it as in synthetic:32x32x3:10.")
     splits.require_train(request.split, spec)
     height, width, channels, class_count = (int(number or 0) for number in match.groups())
-    shape = *(request.size or (height, width)), request.channels or channels
+    shape = request.shape((height, width, channels))
     labels = np.arange(max(_COUNT, class_count), dtype=np.int32) % max(class_count, 1)
 
     def read_images(indices: np.ndarray) -> np.ndarray:

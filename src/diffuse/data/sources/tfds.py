@@ -84,6 +84,8 @@ def _builder(tfds: Any, source: str | epath.Path) -> Any:
         if not builder.is_prepared():
             builder.download_and_prepare()
         return builder
+    except ModuleNotFoundError as error:
+        raise UserError(f"TFDS needs the module {error.name} for {source}. Install it.") from error
     except Exception as error:  # TFDS has no common error type, and its messages run to pages.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(
