@@ -14,7 +14,7 @@ SPELLINGS = {
     "utf16_tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "old_mac_lines": CLEAN.replace("\n", "\r").encode(),
     "letter_case": "File Name,LABEL\nA.PNG,cat\nb C.png,élan\nd.png,CAT\n".encode(),
-    "typing_slips": CLEAN.replace("d.png,cat", "d.png,ｃａｔ.").replace(" ", "\xa0").encode(),
+    "typing_slips": CLEAN.replace("a.png,cat", "a.png,ｃａｔ.").replace(" ", "\xa0").encode(),
     "empty_rows": ("\n,\n" + CLEAN.replace("\n", "\n,\n\n")).encode(),
     "title": ("Pets; 2024, first try\n\n" + CLEAN).encode(),
     "no_header": CLEAN.split("\n", 1)[1].encode(),

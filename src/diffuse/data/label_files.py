@@ -126,7 +126,7 @@ def _merge_spellings(labels: dict[str, Any]) -> dict[str, Any]:
     counts = collections.Counter(v for v in labels.values() if isinstance(v, str) and len(v) > 1)
     commonest: dict[str, str] = {}
     renamed = {}
-    for spelling, _ in counts.most_common():
+    for spelling in sorted(counts, key=lambda text: (-counts[text], len(text.encode()))):
         if (first := commonest.setdefault(_fold(spelling).rstrip("."), spelling)) != spelling:
             say(f"warning: The label {spelling!r} is read as {first!r}.")
             renamed[spelling] = first
