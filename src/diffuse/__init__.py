@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
-    from diffuse.configs import load_config
+    from diffuse.config.loading import load_config
     from diffuse.models.loading import load
     from diffuse.models.model import Model
 
 __all__ = ["Model", "UserError", "load", "load_config"]
 
 # Imported on first use, so that `diffuse --help` does not wait for JAX.
-_HOMES = {"Model": "models.model", "load": "models.loading", "load_config": "configs"}
+_HOMES = {"Model": "models.model", "load": "models.loading", "load_config": "config.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The one exception that commands report without a traceback."""
+"""The exceptions that commands report without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,3 +15,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     shown = ", ".join(choices[:20]) + (", …" if len(choices) > 20 else "")
     return f"Choose from: {shown}." if choices else "There are none to choose from."
+
+
+class RunFailure(RuntimeError):
+    """The input was fine and the work failed. Commands print the message and exit with 1."""

@@ -18,6 +18,11 @@ def absolute(path: epath.PathLike) -> epath.Path:
     return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
 
 
+def shortened(path: epath.PathLike) -> str:
+    """Returns a path for display: relative if it lies below the current folder."""
+    return os.fspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+
+
 def cache_dir(name: str) -> epath.Path:
     """Returns the named subfolder of the user's cache, without creating it."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

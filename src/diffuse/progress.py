@@ -1,9 +1,10 @@
 """One progress display: a bar on a terminal, and plain lines at intervals elsewhere."""
 
 import datetime
+import io
 import sys
 import time
-from typing import Self, TextIO
+from typing import Self
 
 import rich.console
 import rich.progress
@@ -22,11 +23,9 @@ class Progress:
     The clock starts at the first update, so that compilation does not count as slow work.
     """
 
-    def __init__(
-        self, title: str, total: int, *, unit: str = "images", stream: TextIO | None = None
-    ) -> None:
+    def __init__(self, title: str, total: int, *, unit: str = "images", shown: bool = True) -> None:
         self._title, self._total, self._unit = title, total, unit
-        self._stream = stream or sys.stderr
+        self._stream = sys.stderr if shown else io.StringIO()
         self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
         self._bar: rich.progress.Progress | None = None

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from diffuse.errors import UserError, suggest
+from diffuse.errors import RunFailure, UserError, suggest
 from diffuse.progress import say
 
 _COMMANDS = {
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         say(f"error: {error}")
         return 2
-    except OSError as error:
+    except (RunFailure, OSError) as error:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt:

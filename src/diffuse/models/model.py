@@ -192,6 +192,14 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
         )
 
 
+def check_by_shape(model: Description) -> None:
+    """Traces the model's own sampler, so that it raises whatever sampling would."""
+    check_sampler(model, model.sampler)
+    params = jax.eval_shape(model.init_params, jax.random.key(0))
+    first = np.zeros(1, np.uint32)
+    _draw.eval_shape(model, model.sampler, None, params, None, first[0], first, first, None)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _draw(
     model: Description,

@@ -1,7 +1,6 @@
 """Reads a network's weights from an export or a run folder, without Kauldron."""
 
 import json
-import re
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from flax import traverse_util
 from diffuse import files
 from diffuse.errors import UserError, suggest
 from diffuse.optim import post_hoc
+from diffuse.runs.layout import checkpoint_folder, checkpoint_steps
 
 FILENAME = "model.safetensors"
 NETWORK = "net"
@@ -34,21 +34,6 @@ def read_safetensors(path: epath.Path) -> Any:
         return traverse_util.unflatten_dict(safetensors.numpy.load(path.read_bytes()), sep=".")
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged ({error}). Copy or export it again.") from error
-
-
-def checkpoint_folder(run: epath.Path, step: int) -> epath.Path:
-    return run / "checkpoints" / f"ckpt_{step}"
-
-
-def checkpoint_steps(run: epath.Path) -> list[int]:
-    """Lists the finished checkpoints, oldest first."""
-    folder = run / "checkpoints"
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"ckpt_\d+", name))
-
-
-def snapshot_path(run: epath.Path, step: int, length: float) -> epath.Path:
-    return run / "snapshots" / f"{step:09d}_{length!r}.safetensors"
 
 
 def read(folder: epath.Path, step: int | None = None, ema: str | float | None = None) -> Any:

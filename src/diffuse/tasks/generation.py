@@ -9,7 +9,7 @@ import jax
 from diffuse import pixels
 from diffuse.diffusion import Batch, Codec, Denoising, Objective, Pixels, Process, Sampler
 from diffuse.models.description import Description
-from diffuse.models.model import Model
+from diffuse.models.model import Model, check_by_shape
 from diffuse.models.weights import NETWORK
 
 
@@ -19,7 +19,7 @@ class TrainingData(Protocol):
     @property
     def info(self) -> Any: ...
     @property
-    def codec(self) -> Codec: ...
+    def model_codec(self) -> Codec: ...
 
 
 class Generation(nn.Module):
@@ -67,8 +67,14 @@ class Generation(nn.Module):
             network=self.network.clone(num_classes=len(names), null_class=null_class),
             image_shape=data.info.image_shape,
             class_names=names,
-            codec=data.codec,
+            codec=data.model_codec,
         )
+
+    @nn.nowrap
+    def check(self) -> None:
+        """Refuses a sampler that cannot work with this model, before it is trained."""
+        self.to_json()
+        check_by_shape(self.description)
 
     @nn.nowrap
     def to_json(self) -> dict[str, Any]:

@@ -1,0 +1,60 @@
+"""A small class-conditional DiT, trained by flow matching. It takes minutes on a laptop's CPU."""
+
+from typing import Any
+
+from kauldron import konfig
+
+with konfig.imports(lazy=True):
+    from diffuse import diffusion, nn, optim, tasks, training
+
+
+def get_config() -> Any:
+    cfg = training.Trainer()
+    cfg.seed = 0
+    cfg.num_train_steps = 1600
+
+    # The usual knobs, as in --cfg.aux.data=~/photos. Channels and classes come from the data.
+    cfg.aux = {
+        "data": "fashion_mnist",
+        "image_size": 28,
+        "batch_size": 32,
+        "learning_rate": 6e-3,
+        "checkpoint_every": 400,
+        "solver": "euler",
+        "sample_steps": 16,
+        "guidance": 2.0,
+        "features": "dinov2-small@56",
+        "eval_samples": 1000,
+    }
+    aux = cfg.ref.aux
+
+    cfg.train_ds = training.Images(
+        source=aux.data, image_size=aux.image_size, batch_size=aux.batch_size
+    )
+
+    cfg.model = tasks.Generation(
+        network=nn.DiT(patch=4, width=96, depth=4, heads=3),
+        process=diffusion.Process(
+            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
+        ),
+        objective=diffusion.Denoising(times=diffusion.LogitNormalTimes(), label_dropout=0.1),
+        sampler=diffusion.Sampler(
+            solver=aux.solver,
+            steps=aux.sample_steps,
+            guidance=diffusion.Guidance(scale=aux.guidance),
+        ),
+    )
+
+    cfg.schedules = {
+        "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+    }
+    cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
+    cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
+
+    cfg.checkpointer = training.Checkpointer(save_interval_steps=aux.checkpoint_every)
+    cfg.evals = {
+        "samples": training.Samples(every=aux.checkpoint_every),
+        "fid": training.Scores(features=aux.features, num_samples=aux.eval_samples, num_real=2000),
+        "memorisation": training.Memorisation(),
+    }
+    return cfg

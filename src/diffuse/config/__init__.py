@@ -1,0 +1,1 @@
+"""Finding, loading, overriding and checking konfig configs. It never loads the trainer."""

@@ -1,0 +1,1 @@
+"""Scores samples against real images, for the evaluators and for `diffuse score`."""

@@ -1,0 +1,53 @@
+"""Applies JAX's flags, and checks the devices."""
+
+import importlib.util
+from typing import Any
+
+from diffuse import runtime
+from diffuse.errors import UserError, suggest
+from diffuse.launch.request import Request
+
+
+def start(request: Request) -> None:
+    if request.flags.deterministic:
+        runtime.add_xla_flag("xla_gpu_deterministic_ops", "true")
+    import jax
+
+    for name, text in request.jax_flags.items():
+        if name == "jax_backend_target" and not importlib.util.find_spec("pathwaysutils"):
+            raise UserError(
+                "No installed backend uses --jax_backend_target, so it would be ignored. "
+                "Remove it, or install the backend (pathwaysutils)."
+            )
+        if name not in jax.config.values:
+            raise UserError(f"JAX has no flag --{name}. {suggest(name, jax.config.values)}")
+        try:
+            jax.config.update(name, _value(jax.config.meta[name][0], text))
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"--{name} cannot be {text!r} ({error}).") from error
+    runtime.configure()
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        raise UserError(f"JAX cannot start its backend: {error}") from error
+    wanted = request.flags.require_platform
+    if wanted not in (None, found):
+        extra = {"gpu": "cuda"}.get(wanted, wanted)
+        fix = "Pass --jax_platforms=cpu" if wanted == "cpu" else f"Install the `{extra}` extra"
+        raise UserError(
+            f"--require_platform={wanted}, and JAX found only a {found}. {fix}, or drop the flag."
+        )
+
+
+def start_for_checks() -> None:
+    """Starts JAX on the CPU alone, which leaves the accelerators to this process's children."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    runtime.configure()
+
+
+def _value(kind: Any, text: str) -> Any:
+    if kind is bool:
+        return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+    return kind(text) if kind in (int, float) else text

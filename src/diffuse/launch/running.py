@@ -1,0 +1,120 @@
+"""Trains, evaluates, tests or prints one config."""
+
+import collections
+import contextlib
+import logging
+import os
+import shlex
+import tempfile
+from typing import Any
+
+from diffuse import files
+from diffuse.config.resolving import resolve
+from diffuse.errors import UserError
+from diffuse.launch import logs, platform
+from diffuse.launch.request import Request
+from diffuse.progress import say
+from diffuse.runs import ownership, record
+
+_logger = logging.getLogger(__name__)
+
+
+def run(request: Request) -> int:
+    flags, cfg = request.flags, request.config()
+    names = request.eval_names(cfg)
+    if not (flags.dry_run or flags.is_test):
+        check_run_folder(request, cfg)
+    if flags.is_test:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    with logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
+        platform.start(request)
+        trainer = build(cfg)
+        if flags.is_test:
+            trainer = trainer.smoke_test(stack.enter_context(tempfile.TemporaryDirectory()))
+        trainer.check()
+        if flags.dry_run:
+            trainer.trace_step()
+            print(
+                repr(cfg).removeprefix("<ConfigDict[").removesuffix("]>"),
+                _summary(trainer),
+                sep="\n",
+            )
+        elif flags.is_test:
+            state, _ = trainer.train()
+            for evaluator in (trainer.evals[name] for name in names):
+                evaluator.evaluate(state, 1)
+            say(f"The test passed: one step, and the evaluators {', '.join(names) or '(none)'}.")
+        elif request.evaluates:
+            log.keep_in(trainer.workdir / "eval.log")
+            _log_start(trainer, cfg)
+            trainer.continuous_eval(names)
+        else:
+            _train(request, trainer, log, cfg)
+    return 0
+
+
+def build(cfg: Any) -> Any:
+    trainer = resolve(cfg)
+    from diffuse.training import Trainer
+
+    if not isinstance(trainer, Trainer):
+        raise UserError(
+            f"The config builds a {type(trainer).__module__}.{type(trainer).__name__}. Start it "
+            "from diffuse's subclass of Kauldron's trainer: `cfg = training.Trainer()`."
+        )
+    return trainer
+
+
+def check_run_folder(request: Request, cfg: Any) -> None:
+    """Makes the checks that need no trainer, so that they answer at once."""
+    folder = request.weights_folder(cfg)
+    if request.evaluates and record.read(folder) is None and not ownership.is_held(folder):
+        raise UserError(
+            f"There is no run in {folder} to evaluate. Train it first, or name its folder with "
+            + ("--from_run." if request.flags.from_run else "--workdir.")
+        )
+    if not request.evaluates and ownership.is_held(folder):
+        raise UserError(ownership.taken(folder))
+
+
+def _train(request: Request, trainer: Any, log: logs.Log, cfg: Any) -> None:
+    trainer.check_resume()
+    if trainer.saved_step < trainer.last_step:
+        say(_summary(trainer))
+    log.keep_in(trainer.workdir / "train.log")
+    _log_start(trainer, cfg)
+    trainer.train(command=request.command(), show_progress=True)
+    folder = files.shortened(trainer.workdir)
+    if pictures := sorted((trainer.workdir / "samples").glob("*.png")):
+        say(f"Pictures  {files.shortened(pictures[-1])}")
+    if trainer.saved_step < trainer.num_train_steps:
+        say(f"Paused at step {trainer.saved_step}. To go on:  {request.hint(without=['stop_at'])}")
+    elif "fid" in trainer.evals:
+        say(f"Next      {request.hint('--eval_names=fid', without=['stop_at'])}")
+        say(f"          {shlex.join(['diffuse', 'sample', folder, '--out=grid.png'])}")
+
+
+def _summary(trainer: Any) -> str:
+    import jax
+
+    params = sum(leaf.size for leaf in jax.tree.leaves(trainer.state_shapes.params))
+    network = type(getattr(trainer.model, "network", trainer.model)).__name__
+    data, info = trainer.train_ds, trainer.train_ds.info
+    classes = f"{len(info.class_names)} classes" if info.class_names else "no labels"
+    skipped = f", {info.skipped} skipped" if info.skipped else ""
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""
+    return "\n".join(
+        [
+            f"Model     {network}, {params:,} parameters",
+            f"Data      {info.name}: {len(data.dataset):,} images of "
+            f"{'×'.join(map(str, info.image_shape))}, {classes}{skipped}",
+            f"Training  {trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
+            f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}",
+            f"Folder    {files.shortened(trainer.workdir)}",
+        ]
+    )
+
+
+def _log_start(trainer: Any, cfg: Any) -> None:
+    _logger.info("Commit %s\n%s\n%r", record.commit(), _summary(trainer), cfg)

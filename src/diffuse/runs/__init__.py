@@ -1,0 +1,1 @@
+"""What a run folder holds besides weights. Reading it needs neither JAX nor Kauldron."""
