@@ -11,7 +11,7 @@ with konfig.imports(lazy=True):
 def get_config() -> Any:
     cfg = training.Trainer()
     cfg.seed = 0
-    cfg.num_train_steps = 1600
+    cfg.num_train_steps = 1200
 
     # The usual knobs, as in --cfg.aux.data=~/photos. Channels and classes come from the data.
     cfg.aux = {
@@ -19,7 +19,7 @@ def get_config() -> Any:
         "image_size": 28,
         "batch_size": 32,
         "learning_rate": 6e-3,
-        "checkpoint_every": 400,
+        "checkpoint_every": 300,
         "solver": "euler",
         "sample_steps": 16,
         "guidance": 2.0,

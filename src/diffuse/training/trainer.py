@@ -60,7 +60,7 @@ class Trainer(kd.train.Trainer):
         super().__post_init__()
 
     def check(self) -> None:
-        """Raises `UserError` for what would fail later. It works from shapes, and writes nothing."""
+        """Raises `UserError` for what would fail later. It works from shapes alone."""
         for name in ("num_train_steps", "log_metrics_every", "stop_after_steps"):
             value = getattr(self, name)
             if (value is None and name != "stop_after_steps") or (value is not None and value < 1):
