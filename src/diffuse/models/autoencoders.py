@@ -5,7 +5,7 @@ import os
 from diffuse import files
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.models.description import FILENAME
-from diffuse.models.rae import RepresentationAutoencoder
+from diffuse.models.rae import DecoderDescription, RepresentationAutoencoder
 from diffuse.pretrained.vae import StableDiffusionVAE
 
 
@@ -17,7 +17,7 @@ def open_codec(spec: str) -> Codec:
     # The source is stored with models and shards, and must mean the same from any folder.
     source = os.fspath(folder) if folder.exists() else spec
     if (folder / FILENAME).exists():
-        return RepresentationAutoencoder(source)
+        return RepresentationAutoencoder(source, DecoderDescription.read(folder).encoder)
     codec = StableDiffusionVAE(source)
     codec.check()
     return codec

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any, Self
 
 import flax.linen as nn
@@ -76,11 +77,24 @@ class RepresentationAutoencoder:
 
     Attributes:
         source: The run folder of a trained decoder, its export, or a hub repository of one.
+        encoder: The DINOv2 that the decoder must have been trained on. Naming it lets a config
+            be checked before the decoder exists.
     """
 
     source: str
+    encoder: str | None = None
+
+    def __post_init__(self) -> None:
+        # The source is stored with models and shards, and must mean the same from any folder.
+        if self.source != f"./{description.BUNDLED_CODEC}" and self._is_local:
+            object.__setattr__(self, "source", os.fspath(files.absolute(self.source)))
 
     def latent_shape(self, image_shape: Shape) -> Shape:
+        if self.encoder and not self._is_local:
+            return PatchTokens(self.encoder).shape
+        return self._checked_token_shape(image_shape)
+
+    def _checked_token_shape(self, image_shape: Shape) -> Shape:
         if tuple(image_shape) != self._description.image_shape:
             trained, given = (
                 "×".join(map(str, shape)) for shape in (self._description.image_shape, image_shape)
@@ -93,7 +107,7 @@ class RepresentationAutoencoder:
 
     def encode(self, images: jax.Array) -> tuple[jax.Array, None]:
         _, height, width, channels = images.shape
-        self.latent_shape((height, width, channels))
+        self._checked_token_shape((height, width, channels))
         return self._encoder(images), None
 
     def normalise(self, latents: jax.Array) -> jax.Array:
@@ -102,12 +116,16 @@ class RepresentationAutoencoder:
 
     def decode(self, x: jax.Array) -> jax.Array:
         mean, deviation = self._mean_and_deviation
-        return _decode(self._description.network, self._params.beside(x), x * deviation + mean)
+        return draw(self._description.network, self._params.beside(x), x * deviation + mean)
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder so that it can serve as the source."""
         weights.write_safetensors(folder / weights.FILENAME, self._stored)
         files.write_json(folder / description.FILENAME, self._description.to_json())
+
+    @property
+    def _is_local(self) -> bool:
+        return (files.absolute(self.source) / description.FILENAME).exists()
 
     @functools.cached_property
     def _folder(self) -> epath.Path:
@@ -115,11 +133,17 @@ class RepresentationAutoencoder:
 
     @functools.cached_property
     def _description(self) -> DecoderDescription:
-        return DecoderDescription.read(self._folder)
+        found = DecoderDescription.read(self._folder)
+        if self.encoder and PatchTokens(self.encoder).name != PatchTokens(found.encoder).name:
+            raise UserError(
+                f"The decoder {self.source} reads the tokens of {found.encoder}, not of "
+                f"{self.encoder}. Name that encoder, or train another decoder."
+            )
+        return found
 
     @functools.cached_property
     def _encoder(self) -> PatchTokens:
-        return PatchTokens(self._description.encoder, affine=False)
+        return PatchTokens(self.encoder or self._description.encoder, affine=False)
 
     @functools.cached_property
     def _stored(self) -> Any:
@@ -136,9 +160,10 @@ class RepresentationAutoencoder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Data workers receive the description, not the loaded weights.
-        return type(self), (self.source,)
+        return type(self), (self.source, self.encoder)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _decode(network: nn.Module, params: Any, tokens: jax.Array) -> Any:
+def draw(network: nn.Module, params: Any, tokens: jax.Array) -> Any:
+    """Runs a decoder on tokens as DINOv2 gives them."""
     return network.apply({"params": params}, tokens)

@@ -1,0 +1,76 @@
+"""The model that Kauldron trains for an RAE decoder. It does not import Kauldron."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from diffuse import pixels
+from diffuse.errors import UserError
+from diffuse.models.rae import STATISTICS, DecoderDescription
+from diffuse.models.weights import NETWORK
+from diffuse.pretrained.dinov2 import PatchTokens
+
+
+class Reconstruction(nn.Module):
+    """Teaches a decoder to draw each image from its DINOv2 tokens, with the L1 loss.
+
+    It also gathers the tokens' mean and variance, with which the codec standardises its latents.
+
+    Attributes:
+        noise: Each example's tokens get noise of a deviation drawn up to this, so that the decoder
+            copes with the imperfect tokens that a diffusion model draws.
+        encoder, image_shape: The trainer fills them from the data.
+    """
+
+    network: nn.Module
+    noise: float = 0.8
+    encoder: str = ""
+    image_shape: tuple[int, int, int] = (0, 0, 0)
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        description, tokens = self.description, batch["features"].astype(jnp.float32)
+        self._gather_statistics(tokens)
+        level_key, noise_key = jax.random.split(self.make_rng("default"))
+        level = jax.random.uniform(level_key, (len(tokens), 1, 1, 1), maxval=self.noise)
+        tokens += level * jax.random.normal(noise_key, tokens.shape)
+        params = self.param(NETWORK, description.init_params)
+        drawn: Any = description.network.apply({"params": params}, tokens)
+        return {"loss": jnp.abs(drawn - pixels.to_unit_range(batch["image"])).mean(axis=(1, 2, 3))}
+
+    def _gather_statistics(self, tokens: jax.Array) -> None:
+        """Merges a batch into the moments of each position and channel, over all batches so far."""
+        count = self.variable(STATISTICS, "batches", jnp.zeros, (), jnp.int32)
+        mean = self.variable(STATISTICS, "mean", jnp.zeros, tokens.shape[1:])
+        variance = self.variable(STATISTICS, "variance", jnp.ones, tokens.shape[1:])
+        if self.is_initializing() or not self.is_mutable_collection(STATISTICS):
+            return
+        count.value += 1
+        share, shift = 1 / count.value, tokens.mean(axis=0) - mean.value
+        mean.value += share * shift
+        variance.value += share * (tokens.var(axis=0) + (1 - share) * shift**2 - variance.value)
+
+    @property
+    def description(self) -> DecoderDescription:
+        network = self.network.clone(parent=None, name=None)
+        token_shape = PatchTokens(self.encoder).shape
+        return DecoderDescription(network, self.encoder, token_shape, self.image_shape)
+
+    @nn.nowrap
+    def for_data(self, data: Any) -> Self:
+        if getattr(data.features, "affine", True):
+            raise UserError(
+                "An RAE decoder reads tokens without the last norm's gain and bias. Set "
+                "train_ds.features to PatchTokens(spec, affine=False)."
+            )
+        shape = data.info.image_shape
+        network = self.network.clone(image_shape=shape)
+        return self.clone(network=network, encoder=data.features.spec, image_shape=shape)
+
+    @nn.nowrap
+    def to_json(self) -> dict[str, Any]:
+        """Returns the content of `model.json`."""
+        return self.description.to_json()
