@@ -1,5 +1,6 @@
 """`diffuse.load_config`."""
 
+import contextvars
 import inspect
 import os
 from collections.abc import Mapping
@@ -10,6 +11,9 @@ from kauldron import konfig
 from diffuse.config.overrides import apply_overrides
 from diffuse.config.sources import Source
 from diffuse.errors import UserError
+
+# A config may build on another, which must not lend it its own run folder.
+_IS_NESTED = contextvars.ContextVar("is_nested", default=False)
 
 
 def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Any:
@@ -26,14 +30,19 @@ def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     arguments = () if source.argument is None else (source.argument,)
     if arguments and not inspect.signature(get_config).parameters:
         raise UserError(f"{source.path} takes no argument. Remove `:{source.argument}`.")
-    with source.blamed():
-        cfg = get_config(*arguments)
+    outer = _IS_NESTED.set(True)
+    try:
+        with source.blamed():
+            cfg = get_config(*arguments)
+    finally:
+        _IS_NESTED.reset(outer)
     if not isinstance(cfg, konfig.ConfigDict) or "__qualname__" not in cfg:
         raise UserError(
             f"get_config() in {source.path} returned {type(cfg).__name__}. Return a "
             "`training.Trainer()` that was imported under `konfig.imports(lazy=True)`."
         )
-    cfg.workdir = cfg.get("workdir") or default_workdir(source)
+    if not _IS_NESTED.get():
+        cfg.workdir = cfg.get("workdir") or default_workdir(source)
     apply_overrides(cfg, overrides or {})
     return cfg
 

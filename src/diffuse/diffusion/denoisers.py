@@ -75,6 +75,20 @@ class Guidance:
         return limited
 
 
+def clipped(denoise: Denoiser, process: Process) -> Denoiser:
+    """Holds the predicted image within [-1, 1]. It suits pixels, and never latents."""
+
+    def within_range(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+        prediction = denoise(x, t, end)
+        alpha, sigma = process.path.scales(t)
+        data = prediction.data.clip(-1, 1)
+        # With no noise left, x says nothing of it, and the network's own estimate stands.
+        noise = jnp.where(sigma > 0, (x - alpha * data) / sigma, prediction.noise)
+        return prediction._replace(data=data, noise=noise)
+
+    return within_range
+
+
 def _run_both(
     strong: Denoiser, weak: Denoiser, x: jax.Array, t: jax.Array, end: jax.Array | None
 ) -> tuple[Prediction, Prediction]:

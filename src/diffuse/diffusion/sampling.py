@@ -48,12 +48,18 @@ def as_solver(solver: Solver | str) -> Solver:
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """How a model is sampled. The solver is an object or a name from `SOLVERS`."""
+    """How a model is sampled.
+
+    Attributes:
+        solver: An object, or a name from `SOLVERS`.
+        clip: Holds each predicted image within [-1, 1]. For models of pixels only.
+    """
 
     solver: Solver | str = Euler()
     steps: int = 50
     grid: Grid = UniformGrid()
     guidance: Guidance = Guidance()
+    clip: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "solver", as_solver(self.solver))

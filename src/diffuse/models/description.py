@@ -46,6 +46,10 @@ class Description:
         """The shape of one example in the model's space."""
         return self.codec.latent_shape(self.image_shape)
 
+    @property
+    def channels(self) -> int:
+        return self.image_shape[-1]
+
     def init_params(self, key: jax.Array) -> Any:
         """Returns new weights. Under `jax.eval_shape` it gives their shapes at no cost."""
         inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), jnp.zeros(1, jnp.int32)

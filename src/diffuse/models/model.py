@@ -11,7 +11,8 @@ import numpy as np
 
 from diffuse import pixels
 from diffuse.diffusion import sampling
-from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
+from diffuse.diffusion.codecs import Pixels
+from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser, clipped
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError, suggest
@@ -176,6 +177,8 @@ def _label_number(label: int | str, names: tuple[str, ...]) -> int:
 def check_sampler(model: Description, sampler: Sampler, guide: Description | None = None) -> None:
     """Refuses guidance or a grid that cannot work with the model."""
     sampler.grid(model.process, sampler.steps)
+    if sampler.clip and model.codec != Pixels():
+        raise UserError("Latents do not lie within [-1, 1]. Set model.sampler.clip=False.")
     guidance = sampler.guidance
     if guide is not None:
         if guidance.scale == 1:
@@ -228,7 +231,7 @@ def _draw(
         null = jnp.full_like(labels, len(model.class_names))
         denoise = sampler.guidance.wrap(strong, dataclasses.replace(strong, labels=null))
     return sampling.sample(
-        denoise,
+        clipped(denoise, model.process) if sampler.clip else denoise,
         model.process,
         sampling.as_solver(sampler.solver),
         sampler.grid(model.process, sampler.steps),

@@ -31,6 +31,17 @@ class EMA:
 
 
 @dataclasses.dataclass(frozen=True)
+class HalfLifeEMA:
+    """EDM's average. Its half-life is `steps`, but at most `ramp` of the training so far."""
+
+    steps: float
+    ramp: float = 0.05
+
+    def rate(self, step: jax.Array) -> jax.Array:
+        return -jnp.expm1(-np.log(2) / jnp.minimum(self.steps, self.ramp * (step - 1)))
+
+
+@dataclasses.dataclass(frozen=True)
 class PowerEMA:
     """EDM2's average, whose length is a fixed share of the training so far.
 

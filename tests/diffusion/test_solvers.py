@@ -1,0 +1,196 @@
+"""Gaussian data has an exact denoiser and an exact flow, which every pairing must follow."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from diffuse import UserError, diffusion
+from diffuse.diffusion.denoisers import NetworkDenoiser, clipped
+from diffuse.diffusion.sampling import SOLVERS
+
+MEAN, DEVIATION = 0.3, 0.6
+PATHS = [
+    diffusion.LinearPath(),
+    diffusion.CosinePath(),
+    diffusion.VPPath(),
+    diffusion.DiscretePath(),
+    diffusion.EDMPath(),
+]
+TARGETS = [
+    diffusion.Velocity(),
+    diffusion.Noise(),
+    diffusion.Data(),
+    diffusion.V(),
+    diffusion.Preconditioned(),
+]
+
+
+def name(value):
+    return type(value).__name__
+
+
+def exact_denoiser(process):
+    """The best possible network, in the process's own units. A label shifts its mean."""
+
+    def network(scaled, t, labels, span=None):
+        t, mean = t[:, None], MEAN + labels[:, None]
+        x = scaled / process.parameterization.input_scale(process.path, t)
+        alpha, sigma = process.path.scales(t)
+        surprise = (x - alpha * mean) / ((alpha * DEVIATION) ** 2 + sigma**2)
+        data, noise = mean + alpha * DEVIATION**2 * surprise, sigma * surprise
+        return diffusion.Output(process.target(data, noise, t))
+
+    return lambda labels: NetworkDenoiser(network, process, labels)
+
+
+def draw(process, solver, times, noise, denoise=None):
+    def step_noise(index):
+        return jax.random.normal(jax.random.fold_in(jax.random.key(1), index), noise.shape)
+
+    denoise = denoise or exact_denoiser(process)(np.zeros(len(noise), int))
+    run = jax.jit(lambda z: diffusion.sample(denoise, process, solver, times, z, step_noise))
+    return np.asarray(run(noise))
+
+
+def fine_grid(process, steps):
+    is_edm = isinstance(process.path, diffusion.EDMPath)
+    return (diffusion.KarrasGrid() if is_edm else diffusion.UniformGrid())(process, steps)
+
+
+@pytest.mark.parametrize(("path", "target"), list(itertools.product(PATHS, TARGETS)), ids=name)
+def test_every_path_and_target_carries_each_quantile_to_the_datas(path, target):
+    process, noise = diffusion.Process(path, target), np.linspace(-2, 2, 9, dtype="f4")[:, None]
+    samples = draw(process, diffusion.Heun(), fine_grid(process, 200), noise)
+    np.testing.assert_allclose(samples, MEAN + DEVIATION * noise, atol=0.01)
+
+
+@pytest.mark.parametrize("path", [PATHS[0], PATHS[3], PATHS[4]], ids=name)
+@pytest.mark.parametrize("solver", [key for key in SOLVERS if key not in ("heun", "flow_map")])
+def test_every_solver_recovers_the_distribution(path, solver):
+    process = diffusion.Process(path)
+    noise = np.random.default_rng(0).normal(size=(20_000, 1)).astype("f4")
+    samples = draw(process, SOLVERS[solver], fine_grid(process, 400), noise)
+    assert samples.mean() == pytest.approx(MEAN, abs=0.015)
+    assert samples.std() == pytest.approx(DEVIATION, abs=0.015)
+
+
+@pytest.mark.parametrize("path", [PATHS[0], PATHS[2]], ids=name)
+@pytest.mark.parametrize(
+    ("solver", "order"), [("euler", 1), ("ddim", 1), ("heun", 2), ("dpmpp_2m", 2)]
+)
+def test_order_of_convergence(path, solver, order):
+    process, start, end = diffusion.Process(path), 0.8, 0.1
+
+    def spread(t):
+        alpha, sigma = path.scales(jnp.asarray(t))
+        return alpha * MEAN, jnp.hypot(alpha * DEVIATION, sigma)
+
+    with jax.enable_x64():
+        noise = np.array([[1.5]])
+        (mean, width), (end_mean, end_width) = spread(start), spread(end)
+        exact = end_mean + end_width * (noise * path.start_deviation(start) - mean) / width
+        coarse, fine = (
+            abs(draw(process, SOLVERS[solver], np.linspace(start, end, steps + 1), noise) - exact)
+            for steps in (128, 256)
+        )
+        assert np.log2(coarse / fine).item() == pytest.approx(order, abs=0.15)
+
+
+@pytest.mark.parametrize("solver", [diffusion.EulerMaruyama(), diffusion.DDPM()], ids=name)
+def test_stochastic_solvers_have_weak_order_one(solver):
+    # On the cosine path, Euler-Maruyama's first-order error nearly cancels for this data.
+    process = diffusion.Process(diffusion.LinearPath())
+    denoise = exact_denoiser(process)
+
+    def variance_error(steps):
+        # A step is affine in its noises, so unit inputs give the variance with no sampling error.
+        units = jnp.eye(steps + 2, dtype=jnp.float32)[..., None]
+        times = diffusion.UniformGrid()(process, steps)
+        bound = denoise(np.zeros(steps + 2, int))
+        out = diffusion.sample(bound, process, solver, times, units[0], lambda i: units[i + 1])
+        return abs(float(((out[:-1] - out[-1]) ** 2).sum()) - DEVIATION**2)
+
+    assert np.log2(variance_error(64) / variance_error(128)) == pytest.approx(1, abs=0.15)
+
+
+def test_churn_adds_the_papers_noise_only_within_its_range():
+    process, x, noise = diffusion.Process(diffusion.EDMPath()), jnp.ones(1), jnp.full(1, 2.0)
+
+    class Stay(diffusion.Solver):
+        def step(self, denoise, process, x, memory, step):
+            return x, step.t
+
+    def churned(sigma):
+        step = diffusion.Step(jnp.float32(sigma), jnp.float32(0), noise, count=10)
+        x_new, t = diffusion.Churn(Stay(), 2.5, 0.05, 50, 1.0).step(None, process, x, None, step)
+        return x_new.item(), t.item()
+
+    assert churned(4) == pytest.approx((1 + 2 * 3, 5))
+    assert churned(60) == (1, 60)
+
+
+@pytest.mark.parametrize(
+    ("guidance", "t", "scales"),
+    [
+        (diffusion.Guidance(3), 0.5, [3, 3, 3, 3]),
+        (diffusion.Guidance(3, channels=3), 0.5, [3, 3, 3, 1]),
+        (diffusion.Guidance(3, interval=(0.2, 0.6)), 0.5, [3, 3, 3, 3]),
+        (diffusion.Guidance(3, interval=(0.2, 0.6)), 0.7, [1, 1, 1, 1]),
+    ],
+)
+@pytest.mark.parametrize("same_network", [True, False])
+def test_guidance_extrapolates_from_weak_to_strong(guidance, t, scales, same_network):
+    process, t = diffusion.Process(), jnp.float32(t)
+    bind = exact_denoiser(process)
+    strong = bind(jnp.array([1, 2]))
+    weak = (bind if same_network else exact_denoiser(process))(jnp.array([0, 0]))
+    x = jnp.arange(8.0).reshape(2, 4)
+    guided, good, bad = guidance.wrap(strong, weak)(x, t), strong(x, t), weak(x, t)
+    for part in (0, 1):
+        expected = bad[part] + np.array(scales) * (good[part] - bad[part])
+        np.testing.assert_allclose(guided[part], expected, atol=1e-5)
+
+
+def test_both_branches_of_one_network_run_in_one_batch():
+    sizes = []
+
+    def network(x, time, labels, span=None):
+        sizes.append(len(x))
+        return diffusion.Output(x)
+
+    strong, weak = (NetworkDenoiser(network, diffusion.Process(), jnp.full(3, k)) for k in (0, 1))
+    diffusion.Guidance(2).wrap(strong, weak)(jnp.ones((3, 1)), jnp.float32(0.5))
+    assert sizes == [6]
+
+
+def test_clipping_keeps_the_parts_summing_to_the_input():
+    process, x, t = diffusion.Process(), jnp.array([[4.0], [0.1]]), jnp.float32(0.4)
+    denoise = exact_denoiser(process)(jnp.zeros(2, int))
+    data, noise, _ = clipped(denoise, process)(x, t)
+    np.testing.assert_allclose(data[:, 0], [1, denoise(x, t).data[1, 0]])
+    np.testing.assert_allclose(0.6 * data + 0.4 * noise, x, rtol=1e-6)
+
+
+def test_grids():
+    flow, chain = (
+        diffusion.Process(),
+        diffusion.Process(diffusion.DiscretePath(), diffusion.Noise()),
+    )
+    np.testing.assert_allclose(diffusion.UniformGrid(shift=3)(flow, 2), [1, 0.75, 0])
+    np.testing.assert_allclose(diffusion.UniformGrid(last_step=0.04)(flow, 3), [1, 0.52, 0.04, 0])
+    strided = diffusion.RespacedGrid(integer_stride=True)(chain, 4)
+    np.testing.assert_allclose(strided * 1000 - 1, [750, 500, 250, 0, -1], atol=1e-9)
+    with pytest.raises(UserError, match="DiscretePath"):
+        diffusion.RespacedGrid()(flow, 10)
+    with pytest.raises(UserError, match="1000 steps"):
+        diffusion.RespacedGrid()(chain, 1001)
+
+
+@pytest.mark.parametrize("path", PATHS, ids=name)
+def test_time_at_inverts_the_noise_ratio(path):
+    t = jnp.array([0.01, 0.3, 0.9]) * path.end
+    alpha, sigma = path.scales(t)
+    np.testing.assert_allclose(path.time_at(sigma / alpha), t, rtol=1e-4)

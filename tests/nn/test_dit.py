@@ -1,0 +1,139 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from diffuse import UserError
+from diffuse.nn import DiT
+from diffuse.nn.attention import attend
+from diffuse.nn.dit_blocks import Block
+from diffuse.nn.layers import gelu
+
+RANDOM = np.random.default_rng(0)
+
+
+def shapes(network, *inputs):
+    return jax.eval_shape(network.init, jax.random.key(0), *inputs)
+
+
+def randomised(network, *inputs):
+    """A new DiT outputs zeros, which would pass any comparison."""
+    return jax.tree.map(
+        lambda s: RANDOM.normal(0, 0.3, s.shape).astype("f4"), shapes(network, *inputs)
+    )
+
+
+def inputs(shape):
+    return RANDOM.normal(size=shape).astype("f4"), np.full(shape[0], 0.4, "f4"), np.arange(shape[0])
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [("S", 32_865_056), ("B", 130_315_808), ("L", 457_840_672), ("XL", 674_834_720)],
+)
+def test_parameter_counts_are_the_papers(size, count):
+    network = DiT(size, patch=2, learn_variance=True, num_classes=1000, null_class=True)
+    params = shapes(network, *inputs((1, 32, 32, 4)))
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
+
+
+def test_initialisation_is_the_papers():
+    network, given = DiT(patch=4, width=64, depth=1, heads=2, num_classes=50), inputs((2, 8, 8, 3))
+    output, variables = jax.jit(network.init_with_output)(jax.random.key(0), *given)
+    params = variables["params"]
+    assert not output.prediction.any()
+    assert not params["block_0"]["modulation"]["kernel"].any()
+    assert params["label"]["embedding"].std() == pytest.approx(0.02, rel=0.05)
+    assert params["patches"]["kernel"].std() == pytest.approx(np.sqrt(2 / (48 + 64)), rel=0.05)
+
+
+def test_hand_written_derivatives_equal_automatic_ones():
+    q, k, v, cotangent = RANDOM.normal(size=(4, 3, 5, 4)).astype("f4")
+
+    def plain(q, k, v):
+        return jax.nn.gelu(jax.nn.softmax(q @ k.swapaxes(1, 2) / 2) @ v * 3)
+
+    results = []
+    for function in (plain, lambda *qkv: gelu(attend(*qkv) * 3)):
+        value, pull_back = jax.vjp(function, q, k, v)
+        results.append([value, *pull_back(cotangent)])
+    np.testing.assert_allclose(*results, atol=2e-5)
+
+
+def test_lightning_block_follows_the_formulas():
+    block = Block(2, 4.0, rms_norm=True, swiglu=True, rope=True, qk_norm=True, forward_mode=False)
+    x, condition = RANDOM.normal(size=(1, 2, 3, 16)), RANDOM.normal(size=(1, 1, 1, 16))
+    variables = randomised(block, x, condition)
+    p = variables["params"]
+
+    def dense(layer, x):
+        return x @ layer["kernel"] + layer["bias"]
+
+    def rms(layer, x):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * layer["scale"]
+
+    def silu(x):
+        return x / (1 + np.exp(-x))
+
+    def rope(x):
+        rates = 10000.0 ** (-4 * np.arange(2) / 8)
+        angles = np.array([[*(r * rates), *(c * rates)] for r in range(2) for c in range(3)])
+        return (x[..., 0::2] + 1j * x[..., 1::2]) * np.exp(1j * angles)[:, None]
+
+    tokens, attention = x.reshape(6, 16), p["attention"]
+    m = dense(p["modulation"], silu(condition.ravel())).reshape(6, 16)
+    qkv = dense(attention["qkv"], rms(p["attention_norm"], tokens) * (1 + m[1]) + m[0])
+    q, k, v = qkv.reshape(6, 3, 2, 8).swapaxes(0, 1)
+    q, k = rope(rms(attention["q_norm"], q)), rope(rms(attention["k_norm"], k))
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k.conj()).real / np.sqrt(8))
+    mixed = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    tokens = tokens + m[2] * dense(attention["out"], mixed.reshape(6, 16))
+    halves = dense(p["mlp"]["first"], rms(p["mlp_norm"], tokens) * (1 + m[4]) + m[3])
+    assert halves.shape[-1] == 2 * (8 * 16 // 3)
+    tokens = tokens + m[5] * dense(p["mlp"]["second"], silu(halves[:, :42]) * halves[:, 42:])
+    actual = jax.jit(block.apply)(variables, x, condition)
+    np.testing.assert_allclose(actual.reshape(6, 16), tokens, atol=1e-4)
+
+
+def test_ddt_head_sees_the_input_afresh_and_the_trunk_only_as_its_condition():
+    network = DiT(
+        width=8, depth=1, heads=1, head_depth=1, head_width=16, head_heads=2, num_classes=2
+    )
+    x, time, labels = inputs((2, 4, 6, 1))
+    variables = randomised(network, x, time, labels)
+    predict = jax.jit(lambda *given: network.apply(*given).prediction)
+    assert (
+        np.abs(predict(variables, x, time, labels) - predict(variables, x, time, 1 - labels)).max()
+        > 1e-3
+    )
+
+    variables["params"]["head_condition"]["kernel"][:] = 0
+    cut = predict(variables, x, time, labels)
+    np.testing.assert_array_equal(cut, predict(variables, x, time + 0.3, 1 - labels))
+    # With no position table in the head, moving the patches moves the output.
+    moved = predict(variables, np.roll(x, 2, axis=2), time, labels)
+    np.testing.assert_allclose(moved, np.roll(cut, 2, axis=2), atol=1e-5)
+    assert cut.std() > 0.1
+
+
+def test_bfloat16_keeps_float32_weights_and_outputs_and_stays_close():
+    exact, given = DiT(width=16, depth=1, heads=2, dtype="float32"), inputs((2, 4, 4, 3))
+    fast = exact.clone(dtype="bfloat16")
+    variables = randomised(fast, *given)
+    assert {leaf.dtype for leaf in jax.tree.leaves(shapes(fast, *given))} == {np.dtype("f4")}
+    wanted, actual = (jax.jit(network.apply)(variables, *given) for network in (exact, fast))
+    assert (actual.prediction.dtype, actual.hidden[0].dtype) == (jnp.float32, jnp.bfloat16)
+    assert 0 < np.abs(actual.prediction - wanted.prediction).max() < 0.05 * wanted.prediction.max()
+
+
+@pytest.mark.parametrize(
+    ("network", "reason"),
+    [
+        (DiT(patch=4), r"patch size 4 does not divide .* 6×8 .*\[1, 2\]"),
+        (DiT(width=50, heads=3), "multiple of 12"),
+        (DiT("XXL"), "'XL'"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_named(network, reason):
+    with pytest.raises(UserError, match=reason):
+        shapes(network, *inputs((1, 6, 8, 1)))
