@@ -1,0 +1,48 @@
+"""EDM's class-conditional DDPM++ on CIFAR-10.
+
+Published FID (arXiv 2206.00364): 1.79 conditional, 1.97 unconditional. The paper also uses a
+geometric augmentation that the network is told of. It is left out here, so expect a somewhat
+higher figure. This config has never been trained.
+"""
+
+from typing import Any
+
+from kauldron import konfig
+
+from diffuse import load_config
+
+with konfig.imports(lazy=True):
+    import optax
+
+    from diffuse import diffusion, nn, optim, training
+
+
+def get_config() -> Any:
+    cfg = load_config("edm")
+    cfg.num_train_steps = 200_000_000 // 512
+    cfg.aux.update(
+        data="tfds:cifar10",
+        image_size=32,
+        batch_size=512,
+        learning_rate=1e-3,
+        checkpoint_every=5000,
+        sample_steps=18,
+        guidance=1.0,
+        features="inception",
+        eval_samples=50_000,
+    )
+    aux = cfg.ref.aux
+    cfg.model.network = nn.UNet()
+    cfg.model.objective = diffusion.Denoising(
+        times=diffusion.LogNormalNoise(mean=-1.2, deviation=1.2), label_dropout=0.0
+    )
+    cfg.model.sampler.grid = diffusion.KarrasGrid()
+    cfg.schedules = {
+        "learning_rate": optim.inverse_root(peak=aux.learning_rate, warm_up_steps=10_000_000 // 512)
+    }
+    cfg.optimizer = optax.adam(learning_rate=cfg.ref.schedules["learning_rate"])
+    cfg.averages = {"ema": optim.HalfLifeEMA(steps=500_000 / 512)}
+    cfg.evals.fid = training.Scores(
+        features=aux.features, num_samples=aux.eval_samples, labels="random"
+    )
+    return cfg
