@@ -1,5 +1,6 @@
 """The model that Kauldron trains for a generative method. It does not import Kauldron."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
@@ -7,10 +8,11 @@ import flax.linen as nn
 import jax
 
 from diffuse import pixels
-from diffuse.diffusion import Batch, Codec, Denoising, Objective, Pixels, Process, Sampler
+from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
 from diffuse.models.description import Description
 from diffuse.models.model import Model, check_by_shape
 from diffuse.models.weights import NETWORK
+from diffuse.progress import say
 
 
 class TrainingData(Protocol):
@@ -63,7 +65,12 @@ class Generation(nn.Module):
     def for_data(self, data: TrainingData) -> Self:
         names = data.info.class_names
         null_class = bool(names) and self.objective.label_dropout > 0
+        sampler = self.sampler
+        if not names and sampler.guidance.scale != 1:
+            say("note: The data has no labels, so its samples are not guided.")
+            sampler = dataclasses.replace(sampler, guidance=Guidance())
         return self.clone(
+            sampler=sampler,
             network=self.network.clone(num_classes=len(names), null_class=null_class),
             image_shape=data.info.image_shape,
             class_names=names,

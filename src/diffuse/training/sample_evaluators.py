@@ -27,6 +27,7 @@ class SamplingEvaluator(Evaluator):
     Attributes:
         guide: A run folder or model to guide away from (autoguidance). It may be this run.
         guide_step: The guide's checkpoint.
+        guide_scale: The guidance away from the guide. It replaces the sampler's own scale.
     """
 
     num_samples: int
@@ -34,6 +35,7 @@ class SamplingEvaluator(Evaluator):
     batch_size: int | None = None
     guide: str | None = None
     guide_step: int | None = None
+    guide_scale: float = 2.0
 
     def settings(self) -> dict[str, Any]:
         sampler = blocks.describe(self.base_cfg.model.sampler)
@@ -47,15 +49,22 @@ class SamplingEvaluator(Evaluator):
             raise UserError(f"{self.name} needs at least 2 samples, not {self.num_samples}.")
 
     def smoke_test(self) -> Self:
-        return self.replace(num_samples=8, batch_size=2 * jax.local_device_count(), ema=None)
+        batch_size = 2 * jax.local_device_count()
+        return self.replace(num_samples=8, batch_size=batch_size, ema=None, guide=None)
 
     def model(self, state: kd.train.TrainState, step: int) -> Model:
         return self.base_cfg.model.trained(self.params(state, step))
 
     def images(self, model: Model, labels: Labels = None) -> Iterator[np.ndarray]:
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
+        sampler = model.sampler(guidance=self.guide_scale if guide else None)
         for batch in model.batches(
-            self.num_samples, labels, self.seed, guide=guide, batch_size=self.batch_size
+            self.num_samples,
+            labels,
+            self.seed,
+            sampler=sampler,
+            guide=guide,
+            batch_size=self.batch_size,
         ):
             yield model.to_images(batch.x)
 
