@@ -6,6 +6,8 @@ import pdb
 import sys
 import traceback
 
+from diffuse.launch.sweeps import flags as sweep_flags
+
 TAKES_OPEN_FLAGS = True
 
 
@@ -20,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval_names", metavar="A,B", help="Evaluates the run's checkpoints, and does not train.")
     add("--mode", choices=("train", "eval"), default="train", help="eval runs every evaluator.")
     add("--from_run", metavar="DIR", help="Evaluates that run's weights, writing to --workdir.")
-    add("--sweep", metavar="FILE[:A,B]", help="Runs every point of a sweep.")
     add("--sweep_config", metavar="JSON", help='One point\'s overrides: {"path.to.field": value}.')
     add("--stop_at", type=int, metavar="N", help="Pauses after update N, and saves.")
     add("--require_platform", choices=("cpu", "gpu", "tpu"), help="Stops on any other device.")
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("catch_post_mortem", "Opens the debugger on an error, when there is a terminal."),
     ):
         add(f"--{name}", nargs="?", type=_boolean, const=True, default=False, help=summary)
+    sweep_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         request = Request.from_flags(args)
+        sweep_flags.check(args)
         return sweeping.run(request) if args.sweep else running.run(request)
     except Exception as error:
         if args.catch_post_mortem and sys.stdin.isatty():

@@ -1,68 +1,62 @@
-"""Checks every point of a sweep, then runs each in a process of its own."""
+"""`--sweep`: checks the points, runs them, and shows the results."""
 
-import json
-import subprocess
-import sys
-from typing import Any
+import dataclasses
+import tempfile
 
 from etils import epath
 
 from diffuse import files
-from diffuse.config import changes
 from diffuse.config.sources import Source
-from diffuse.errors import UserError
-from diffuse.launch import logs, platform, running
+from diffuse.errors import RunFailure, UserError
 from diffuse.launch.request import Request
-from diffuse.launch.sweeps import results
+from diffuse.launch.sweeps import display, halving, planning, slots
+from diffuse.launch.sweeps.jobs import Launcher
+from diffuse.launch.sweeps.local import LocalLauncher
 from diffuse.launch.sweeps.points import Point, read_points
-from diffuse.launch.sweeps.results import Outcome
+from diffuse.launch.sweeps.scheduling import Scheduler, Stopped
 from diffuse.progress import say
-from diffuse.runs import layout, record
+from diffuse.reports import ranking, spreadsheets
+from diffuse.reports.trials import Group
+from diffuse.runs import ownership
 
-_SET_FOR_EACH_POINT = ("sweep", "sweep_config", "workdir", "cfg.workdir", "config.workdir")
+# Building a trainer takes about half a second, and a listing should not take minutes.
+_MOST_BUILT_IN_A_DRY_RUN = 100
 
 
 def run(request: Request) -> int:
     flags = request.flags
+    by = ranking.Criterion.parse(flags.rank_by or "loss")
     source = Source.find(flags.sweep, "sweeps")
     points = read_points(source)
     folder = _sweep_folder(request, source)
-    outcomes = [Outcome(point, folder / point.name) for point in points]
-    configs = _checked_configs(request, outcomes)
+    planning.check_fields(request, points, folder)
     if flags.dry_run:
-        print("\n".join(f"{files.shortened(o.workdir)}  {o.point}" for o in outcomes))
-        return 0
+        return _list(request, points, folder)
     if flags.is_test:
-        return int(any([_launch(request, outcome) for outcome in outcomes]))
+        return _test(request, points)
+    if ownership.is_held(folder):
+        raise UserError(f"Another sweep is running in {folder}. Stop it, or wait for it.")
 
-    for outcome, cfg in zip(outcomes, configs, strict=True):
-        outcome.update("done" if _is_finished(outcome.workdir, cfg) else "pending")
-    try:
-        for number, (outcome, cfg) in enumerate(zip(outcomes, configs, strict=True), 1):
-            title = f"Point {number} of {len(outcomes)}: {outcome.point}"
-            if outcome.status == "done" and not request.evaluates:
-                say(f"{title} is done already.")
-                continue
-            say(f"\n{title}")
-            results.write_csv(folder, outcomes)
-            if _launch(request, outcome):
-                outcome.update("failed")
+    launcher = _local_launcher(request, points)
+    plans = planning.plans(request, points, folder)
+    sweep = Group(folder, [plan.trial for plan in plans], request.command(), flags.rank_by)
+    scheduler = Scheduler(sweep, launcher)
+    say(f"Sweep     {len(points):,} points in {files.shortened(folder)}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with ownership.held(folder):
+        try:
+            if flags.halving:
+                halving.run(plans, scheduler.advance, by, flags.stop_at, flags.halving)
             else:
-                is_whole = (
-                    flags.from_run or layout.saved_step(outcome.workdir) >= cfg.num_train_steps
-                )
-                outcome.update("done" if is_whole else "paused")
-    finally:
-        results.write_csv(folder, outcomes)
-    say("")
-    results.print_table(outcomes)
-    say(f"Results   {files.shortened(folder / results.FILENAME)}")
-    if not request.evaluates and "fid" in (configs[0].get("evals") or ()):
-        say(f"Next      {request.hint('--eval_names=fid')}")
-    failed = sum(outcome.status == "failed" for outcome in outcomes)
-    if failed:
-        say(f"error: {failed} of {len(outcomes)} points failed. Their messages are above.")
-    return int(failed > 0)
+                scheduler.advance(plans, flags.stop_at)
+        except Stopped as stopped:
+            say(f"Stopped. To carry on:  {request.hint()}")
+            return stopped.exit_status
+        finally:
+            scheduler.save()
+    _conclude(request, sweep)
+    _raise_failures(sweep)
+    return 0
 
 
 def _sweep_folder(request: Request, source: Source) -> epath.Path:
@@ -70,49 +64,63 @@ def _sweep_folder(request: Request, source: Source) -> epath.Path:
     if "workdir" in request.overrides:
         return files.absolute(workdir)
     parts = [source.name.replace("/", "_"), *(source.argument or "").split(",")]
-    return files.absolute("-".join([workdir, *filter(None, parts)]))
+    return files.absolute("-".join([workdir, *filter(None, map(str.strip, parts))]))
 
 
-def _checked_configs(request: Request, outcomes: list[Outcome]) -> list[Any]:
-    """Makes the quick checks on all points first, and then those that load the trainer."""
-    configs, point = [], Point({})
-    try:
-        for outcome in outcomes:
-            point = outcome.point
-            configs.append(request.config(point.overrides | {"workdir": str(outcome.workdir)}))
-            request.eval_names(configs[-1])
-        if request.evaluates and not (request.flags.dry_run or request.flags.is_test):
-            # One point that was never trained fails alone, when its turn comes.
-            trained = (cfg for cfg in configs if request.weights_folder(cfg).exists())
-            running.check_run_folder(request, next(trained, configs[-1]))
-        with logs.quiet_libraries():
-            platform.start_for_checks()
-            for outcome, cfg in zip(outcomes, configs, strict=True):
-                point = outcome.point
-                trainer = running.build(cfg)
-                trainer.check()
-                if not (request.evaluates or request.flags.is_test):
-                    trainer.check_resume()
-    except UserError as error:
-        raise UserError(f"At the sweep point {point}: {error}") from error
-    return configs
+def _local_launcher(request: Request, points: list[Point]) -> Launcher:
+    count = min(request.flags.parallel or 1, len(points))
+    return LocalLauncher(slots.of_this_machine(count, request.jax_flags.get("jax_platforms")))
 
 
-def _is_finished(workdir: epath.Path, cfg: Any) -> bool:
-    if layout.saved_step(workdir) < cfg.num_train_steps:
-        return False
-    found = changes.differences(record.read_config(workdir), changes.as_json(cfg))
-    of_the_command = ("workdir", "accept_changes", "stop_after_steps", "checkpointer.create")
-    return all(change.path in of_the_command for change in found)
+def _list(request: Request, points: list[Point], folder: epath.Path) -> int:
+    if len(points) <= _MOST_BUILT_IN_A_DRY_RUN:
+        planning.plans(request, points, folder)
+    else:
+        say(
+            f"note: Of {len(points):,} points, only the fields' names and kinds were checked. "
+            "The sweep itself builds every model before it starts."
+        )
+    shown = files.shortened(folder)
+    print("\n".join(f"{shown}/{point.name}  {point}" for point in points))
+    return 0
 
 
-def _launch(request: Request, outcome: Outcome) -> int:
-    overrides = json.loads(request.flags.sweep_config or "{}") | outcome.point.overrides
-    arguments = request.arguments(without=_SET_FOR_EACH_POINT)
-    arguments += [f"--workdir={outcome.workdir}", f"--sweep_config={json.dumps(overrides)}"]
-    with subprocess.Popen([sys.executable, "-m", "diffuse", "train", *arguments]) as process:
+def _test(request: Request, points: list[Point]) -> int:
+    """Runs each point's own `--is_test`, on this machine."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = epath.Path(temporary)
+        plans = [
+            dataclasses.replace(plan, trains=not plan.eval_names)
+            for plan in planning.plans(request, points, folder)
+        ]
+        sweep = Group(folder, [plan.trial for plan in plans])
         try:
-            return process.wait()
-        except BaseException:
-            process.terminate()
-            raise
+            Scheduler(sweep, _local_launcher(request, points)).advance(plans, None)
+        except Stopped as stopped:
+            return stopped.exit_status
+        _raise_failures(sweep)
+    say(f"The test passed at all {len(points)} points.")
+    return 0
+
+
+def _conclude(request: Request, sweep: Group) -> None:
+    flags = request.flags
+    display.print_results(sweep)
+    if flags.rank_by and ranking.criterion(sweep) != ranking.Criterion.parse(flags.rank_by):
+        say(f"warning: No point logged {flags.rank_by}, so they are not ranked by it.")
+    say(f"Results   {files.shortened(sweep.folder / spreadsheets.RESULTS_FILENAME)}")
+    statuses = {trial.status for trial in sweep.trials}
+    is_scored = any(trial.settings for trial in sweep.trials)
+    if "paused" in statuses and planning.trains(request):
+        say(f"To go on  {request.hint(without=['stop_at'])}")
+    elif "done" in statuses and not is_scored and "fid" in (request.config().get("evals") or ()):
+        unused = ["stop_at", "halving", "rank_by", "mode"]
+        say(f"Next      {request.hint('--eval_names=fid', without=unused)}")
+
+
+def _raise_failures(sweep: Group) -> None:
+    if failed := sum(trial.status == "failed" for trial in sweep.trials):
+        display.print_failures(sweep)
+        raise RunFailure(
+            f"{failed} of {len(sweep.trials)} points failed. The same command tries them again."
+        )

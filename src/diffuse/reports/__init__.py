@@ -1,0 +1,1 @@
+"""Results for people: rankings, `results.csv` and `report.html`. It loads no JAX or Kauldron."""

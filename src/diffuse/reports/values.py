@@ -1,0 +1,59 @@
+"""Config values, in konfig's JSON form, as text and as flat fields."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_CALL, _CONSTANT = "__qualname__", "__const__"
+
+
+def shown(value: Any) -> str:
+    """Returns a value as text, and a config object as the call that made it."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value))}]"
+    if not isinstance(value, dict):
+        return str(value)
+    if _CONSTANT in value:
+        return _last_name(value[_CONSTANT])
+    parts = ", ".join(
+        shown(item) if key.isdigit() and _CALL in value else f"{key}={shown(item)}"
+        for key, item in value.items()
+        if not key.startswith("__")
+    )
+    return f"{_last_name(value[_CALL])}({parts})" if _CALL in value else f"{{{parts}}}"
+
+
+def printable(text: str) -> str:
+    """Spells out line breaks and control characters, which a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns a config's leaves by path. An object's own path holds the name of its class."""
+    fields = {prefix: _last_name(node[_CALL])} if prefix and _CALL in node else {}
+    for key, value in node.items():
+        path = f"{prefix}.{key}" if prefix else key
+        if isinstance(value, dict) and _CONSTANT not in value:
+            fields |= flattened(value, path)
+        elif not key.startswith("__"):
+            fields[path] = value
+    return fields
+
+
+def all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Returns every key once, in the order first seen."""
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
+
+
+def _last_name(import_path: str) -> str:
+    return re.split("[:.]", import_path)[-1]
