@@ -1,0 +1,98 @@
+"""Trains and scores each method's small config, and prints the table of docs/methods.md.
+
+    python benchmarks/methods.py --calibrate   # the steps that cost as much as configs/dit.py
+    python benchmarks/methods.py [--pictures=docs/images/methods]
+
+Finished runs in the folder are reused. Calibration takes the least processor time of interleaved
+rounds of the real training step, so other work on the machine hardly moves it.
+"""
+
+import argparse
+import pathlib
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import diffuse
+from diffuse import diffusion, files, pixels
+from diffuse.runs import metrics
+
+CONFIGS = ("dit", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
+
+
+def stepper(config: str) -> Callable[[], float]:
+    """Returns a function that makes one update, and gives the processor time that it took."""
+    import jax
+    from kauldron import konfig
+
+    trainer = konfig.resolve(diffuse.load_config(config))
+    state, batches = trainer.init_state(), iter(trainer.train_ds)
+    batch = next(batches)
+    batches.close()
+
+    def step() -> float:
+        nonlocal state
+        start = time.process_time()
+        state, _ = jax.block_until_ready(trainer.trainstep.step(state, batch))
+        return time.process_time() - start
+
+    return step
+
+
+def calibrate(configs: list[str]) -> None:
+    steppers = {config: stepper(config) for config in dict.fromkeys(["dit", *configs])}
+    rounds = [{config: step() for config, step in steppers.items()} for _ in range(20)]
+    seconds = {config: min(times[config] for times in rounds) for config in steppers}
+    budget = seconds["dit"] * diffuse.load_config("dit").num_train_steps
+    for config, each in seconds.items():
+        print(f"{config:<14}{each * 1000:6.0f} ms a step{budget / each:7.0f} steps")
+
+
+def evaluations(model: diffuse.Model) -> int:
+    """Counts the network's calls for one sample, by running the solver."""
+    import jax
+    import jax.numpy as jnp
+
+    process, sampler, calls = model.description.process, model.description.sampler, []
+
+    def denoise(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> diffusion.Prediction:
+        calls.append(t)
+        return diffusion.Prediction(x, x)
+
+    with jax.disable_jit():
+        times, x = sampler.grid(process, sampler.steps), jnp.zeros(1)
+        diffusion.sample(denoise, process, sampler.solver, times, x, lambda _: x)
+    return len(calls) * (1 if sampler.guidance.scale == 1 else 2)
+
+
+def table(configs: list[str], folder: pathlib.Path, pictures: pathlib.Path) -> None:
+    lines = []
+    for config in configs:
+        name = config.replace(":", "-")
+        command = [sys.executable, "-m", "diffuse", "train", f"--cfg={config}"]
+        for more in ([], ["--eval_names=fid"]):
+            subprocess.run([*command, f"--workdir={folder / name}", *more], check=True)
+        model = diffuse.load(folder / name)
+        pixels.write_png(pictures / f"{name}.png", pixels.grid(model.sample(20), 10))
+        found = metrics.last_scalars(files.absolute(folder / name))
+        distance = f"{found['fd_dinov2_small_56']:.0f} ± {found['fd_dinov2_small_56_spread']:.0f}"
+        lines.append(f"| `{config}` | {found['step']:,} | {evaluations(model)} | {distance} |")
+    print("| config | updates | network evaluations | Fréchet distance |", *lines, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("configs", nargs="*", default=CONFIGS)
+    parser.add_argument("--calibrate", action="store_true")
+    parser.add_argument("--folder", type=pathlib.Path, default="runs/methods")
+    parser.add_argument("--pictures", type=pathlib.Path, default="runs/methods/pictures")
+    args = parser.parse_args()
+    if args.calibrate:
+        calibrate(args.configs)
+    else:
+        table(args.configs, args.folder, args.pictures)
+
+
+if __name__ == "__main__":
+    main()

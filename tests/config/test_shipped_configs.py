@@ -1,0 +1,55 @@
+"""Every shipped config has the common fields, resolves, and traces a step by shape alone."""
+
+import pytest
+from kauldron import konfig
+
+import diffuse
+import tiny
+from diffuse.config.sources import shipped_names
+from diffuse.runs import metrics
+
+COMMON = {"data", "image_size", "batch_size", "learning_rate", "checkpoint_every"}
+GENERATIVE = {"eval_samples", "features", "guidance", "solver", "sample_steps"}
+FULL_SIZE = ["dit", "sit", "repa", "meanflow", "lightningdit:XL/2", "rae", "rae_decoder"]
+SMALL = ["ddpm", "sit:vp,noise", "edm", "meanflow", "lightningdit", "ddt", "repa"]
+
+
+@pytest.mark.parametrize("name", shipped_names("configs"))
+def test_the_common_fields_are_there(name):
+    cfg = diffuse.load_config(name)
+    wanted = COMMON | GENERATIVE if "fid" in cfg.evals else COMMON
+    assert wanted <= set(cfg.aux)
+    assert cfg.num_train_steps > 0 and cfg.seed >= 0
+
+
+@pytest.mark.parametrize("name", [f"imagenet/{name}" for name in FULL_SIZE] + ["cifar10/edm"])
+def test_a_full_size_recipe_traces_a_step(name, tmp_path):
+    cfg = diffuse.load_config(name)
+    side = cfg.aux.image_size
+    overrides = {"aux.data": f"synthetic:{side}x{side}x3:10", "workdir": str(tmp_path)}
+    # Blocks repeat, so a few show that all fit. REPA reads the eighth.
+    if name.startswith("imagenet"):
+        overrides["model.network.depth"] = 8 if "repa" in name else 1
+    else:
+        overrides["model.network.blocks_per_level"] = 1
+    trainer = konfig.resolve(diffuse.load_config(name, overrides))
+    trainer.check()
+    state, _ = trainer.trace_step().out_info
+    assert state.step.shape == ()
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_small_method_trains_and_samples_unlabelled_oblong_images(name, tmp_path):
+    overrides = {"aux.data": "synthetic:8x12x2:0", "aux.image_size": (8, 12), "num_train_steps": 2}
+    overrides |= {"evals.samples.every": None}
+    if name == "ddt":
+        overrides |= {"model.network.head_width": 16}
+    if name == "repa":
+        overrides |= {"model.objective.block": 1}
+    trainer = tiny.trainer(tmp_path, overrides, name)
+    # The smoke test puts a stand-in where REPA's teacher would be downloaded.
+    (trainer.smoke_test(str(tmp_path)) if name == "repa" else trainer).train()
+    first = metrics.read(tmp_path)[0]
+    assert first["grad_norm"] > 0 and first["loss"] > 0
+    images = diffuse.load(tmp_path).sample(2)
+    assert images.shape == (2, 8, 12, 2) and images.std() > 10
