@@ -12,6 +12,8 @@ from diffuse.errors import UserError
 
 Batch = dict[str, np.ndarray]
 Indices = Sequence[int] | np.ndarray
+OWN_MASKS = "data"
+"""Names the masks that came with the images."""
 
 
 class UnreadableError(UserError):
@@ -33,6 +35,7 @@ class DatasetInfo:
         skipped: How many images were left out as unreadable or unlabelled.
         can_flip: False for latents or features that were prepared without their mirror images.
         codec_probe: What that codec made of a fixed pattern, for `check_codec`.
+        masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
     """
 
     name: str
@@ -45,6 +48,11 @@ class DatasetInfo:
     skipped: int = 0
     can_flip: bool = True
     codec_probe: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    masks: str | None = None
+
+    def masked(self) -> "DatasetInfo":
+        """Returns the description of the same data with masks of its own."""
+        return dataclasses.replace(self, fields=(*self.fields, "mask"), masks=OWN_MASKS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +85,12 @@ class Source(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PixelSource:
-    """Labels in memory, and a function from indices to a new uint8 NHWC array."""
+    """Labels in memory, and functions from indices to new uint8 NHWC images and uint16 masks."""
 
     images: Callable[[np.ndarray], np.ndarray]
     labels: np.ndarray
     decodes: bool
+    masks: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -92,6 +101,8 @@ class PixelSource:
             batch["image"] = mirror(self.images(indices), flipped)
         if "label" in fields:
             batch["label"] = self.labels[indices]
+        if "mask" in fields and self.masks:
+            batch["mask"] = mirror(self.masks(indices), flipped)
         return batch
 
 
@@ -145,7 +156,8 @@ class Dataset:
     def _checked_fields(self, fields: Sequence[str] | None) -> Sequence[str]:
         for field in fields or ():
             if field not in self.info.fields:
-                flag = {"image": "--keep_pixels", "features": "--features"}.get(field, "--codec")
+                flags = {"image": "--keep_pixels", "features": "--features", "mask": "--masks"}
+                flag = flags.get(field, "--codec")
                 raise UserError(
                     f"{self.info.name} holds {', '.join(self.info.fields)}, but no {field!r}. "
                     f"Run `diffuse prepare` on the original images with {flag}."
@@ -154,10 +166,10 @@ class Dataset:
 
 
 def mirror(images: np.ndarray, flipped: np.ndarray) -> np.ndarray:
-    """Mirrors the marked NHWC images from left to right, in place."""
+    """Mirrors the marked NHWC images or NHW masks from left to right, in place."""
     if flipped.any():
         # NumPy copies a channel at a time three times as fast as it copies whole pixels.
-        for channel in np.moveaxis(images, -1, 0):
+        for channel in np.moveaxis(images, -1, 0) if images.ndim == 4 else [images]:
             channel[flipped] = channel[flipped, :, ::-1]
     return images
 

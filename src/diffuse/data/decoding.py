@@ -41,6 +41,15 @@ def decode(data: bytes) -> Image.Image:
     return _plain(_open(data))
 
 
+def upright(data: bytes) -> Image.Image:
+    """Returns the first frame in its own mode, turned as its EXIF block says."""
+    return _turned(_open(data))
+
+
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8\xff")
+
+
 def inspect(data: bytes) -> tuple[tuple[int, int], bool]:
     """Proves that a file decodes. Returns its height and width, and whether it is in colour."""
     image = _open(data)
@@ -69,16 +78,25 @@ def centre_crop(image: Image.Image, height: int, width: int) -> Image.Image:
     """ADM's crop, for any rectangle: halve with a box filter, scale to cover, cut the middle."""
     while image.width >= 2 * width and image.height >= 2 * height:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    scale = max(width / image.width, height / image.height)
-    scaled = round(image.width * scale), round(image.height * scale)
-    left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
-    window = left, top, left + width, top + height
+    scaled, window = crop_window(image.size, height, width)
     if scaled[0] * scaled[1] > MAX_PIXELS:
         # A long thin strip would fill the memory if all of it were enlarged.
         x, y = image.width / scaled[0], image.height / scaled[1]
         box = window[0] * x, window[1] * y, window[2] * x, window[3] * y
         return image.resize((width, height), Image.Resampling.BICUBIC, box)
     return image.resize(scaled, Image.Resampling.BICUBIC).crop(window)
+
+
+def crop_window(
+    size: tuple[int, int], height: int, width: int
+) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+    """Returns the size that `centre_crop` scales to and the box that it cuts, in Pillow's order."""
+    while size[0] >= 2 * width and size[1] >= 2 * height:
+        size = size[0] // 2, size[1] // 2
+    scale = max(width / size[0], height / size[1])
+    scaled = round(size[0] * scale), round(size[1] * scale)
+    left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
+    return scaled, (left, top, left + width, top + height)
 
 
 def _open(data: bytes) -> Image.Image:
@@ -106,10 +124,14 @@ def _scale_colour_key(image: Image.Image, bit_depth: int) -> None:
         image.info["transparency"] = tuple(value >> 8 for value in key)
 
 
-def _plain(image: Image.Image) -> Image.Image:
+def _turned(image: Image.Image) -> Image.Image:
     image.load()
-    if (turn := _TURNS.get(_orientation(image))) is not None:
-        image = image.transpose(turn)
+    turn = _TURNS.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    image = _turned(image)
     if image.mode == "F" or image.mode.startswith("I"):
         return _from_deep_grey(image)
     is_palette, is_grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from diffuse.data import decoding, storage, threads
+from diffuse.data import decoding, masks, storage, threads
 from diffuse.data.dataset import (
     Dataset,
     DatasetInfo,
@@ -35,6 +35,7 @@ class ImageFiles:
         name: Says which file that is, for messages.
         stamp: Changes whenever the files may have.
         left_out: A message for each image that was dropped before this point.
+        read_mask: Returns the bytes of an image's mask, for data that has masks.
     """
 
     read: Callable[[int], bytes]
@@ -43,6 +44,7 @@ class ImageFiles:
     class_names: tuple[str, ...]
     stamp: str
     left_out: Sequence[str] = ()
+    read_mask: Callable[[int], bytes] | None = None
 
 
 def open_image_files(images: ImageFiles, request: Request) -> Dataset:
@@ -74,21 +76,45 @@ def open_image_files(images: ImageFiles, request: Request) -> Dataset:
                 raise UnreadableError(_complaint(images.name(row), error)) from error
         return pixels
 
+    def read_masks(indices: np.ndarray) -> np.ndarray:
+        ids = np.empty((len(indices), height, width), np.uint16)
+        for place, row in enumerate(rows[indices].tolist()):
+            try:
+                ids[place] = masks.centre_crop(_mask(images, row), height, width)
+            except Exception as error:
+                name = f"the mask of {images.name(row)}"
+                raise UnreadableError(_complaint(name, error)) from error
+        return ids
+
     labels = images.labels[rows]
     fingerprint = digest(survey["content"], labels, images.class_names, shape)
     info = DatasetInfo(request.name, shape, images.class_names, fingerprint, skipped=len(problems))
-    return Dataset(PixelSource(read_images, labels, decodes=True), info)
+    source = PixelSource(read_images, labels, decodes=True, masks=read_masks)
+    return Dataset(source, info.masked() if images.read_mask else info)
+
+
+def _mask(images: ImageFiles, row: int) -> np.ndarray:
+    assert images.read_mask
+    return masks.decode(images.read_mask(row))
 
 
 def _survey(images: ImageFiles, request: Request) -> dict[str, Any]:
     """Decodes everything now, so that a bad file cannot turn up hours into a run."""
 
     def look_at(row: int) -> tuple[bytes, tuple[int, int], bool] | str:
+        name = images.name(row)
         try:
             data = images.read(row)
-            return hashlib.sha256(data).digest(), *decoding.inspect(data)
+            hashed, (size, colour) = hashlib.sha256(data), decoding.inspect(data)
+            if images.read_mask:
+                name = f"the mask of {name}"
+                if (ids := _mask(images, row)).shape != size:
+                    sizes = ("x".join(map(str, sides)) for sides in (ids.shape, size))
+                    raise ValueError("it is {}, and the image is {}".format(*sizes))
+                hashed.update(ids.tobytes())
+            return hashed.digest(), size, colour
         except Exception as error:  # Damaged files raise errors of almost every type.
-            return _complaint(images.name(row), error)
+            return _complaint(name, error)
 
     count, done, deadline = len(images.labels), 0, math.inf
     content, colour = hashlib.sha256(), False

@@ -49,6 +49,7 @@ def find_images(tree: Tree, request: Request, training_labels: Sequence[Any] = (
             f"{request.name} holds no images. Point at a folder or archive of JPEG, PNG, WebP, "
             "BMP, GIF or TIFF files."
         )
+    images, mask_of = _pair_with_masks(paths, images)
     groups = _group_by_split(paths, images)
     chosen = splits.choose(groups, request.split, request.name)
     training = splits.choose(groups, "train", request.name)
@@ -84,14 +85,43 @@ def find_images(tree: Tree, request: Request, training_labels: Sequence[Any] = (
         numbers, class_names = classes.number_classes(
             labels, request.name, training_labels=training_labels
         )
+    masks = [mask_of[i] for i in rows if i in mask_of]
+
+    def read_mask(index: int) -> bytes:
+        if rows[index] not in mask_of:
+            raise ValueError("`masks/` has no file of that name")
+        return tree.read(mask_of[rows[index]], None)
+
     return ImageFiles(
         read=lambda index: tree.read(rows[index], None),
         name=lambda index: f"{tree.paths[rows[index]]} in {request.name}",
         labels=numbers,
         class_names=class_names,
-        stamp=digest(tree.stamp(rows), [paths[i] for i in rows]),
+        stamp=digest(tree.stamp(rows + masks), [paths[i] for i in rows + masks]),
         left_out=left_out,
+        read_mask=read_mask if masks else None,
     )
+
+
+def _pair_with_masks(paths: Sequence[str], files: list[int]) -> tuple[list[int], dict[int, int]]:
+    """Sets apart each `masks/` that lies beside an `images/`. Returns the rest, and their masks."""
+
+    def below(folder: str) -> dict[int, tuple[str, str]]:
+        pieces = ((i, f"/{paths[i]}".partition(f"/{folder}/")) for i in files)
+        return {i: (top, posixpath.splitext(rest)[0]) for i, (top, found, rest) in pieces if found}
+
+    masks = below("masks")
+    images = below("images") if masks else {}
+    parents = {parent for parent, _ in images.values()}
+    masks = {i: place for i, place in masks.items() if place[0] in parents and i not in images}
+    by_place = {place: i for i, place in masks.items()}
+    mask_of = {i: by_place[place] for i, place in images.items() if place in by_place}
+    if masks and not mask_of:
+        raise UserError(
+            f"No file in `images/` has the name of one in `masks/`, such as {paths[min(masks)]}. "
+            "Name each mask as its image; only the ending may differ."
+        )
+    return [i for i in files if i not in masks], mask_of
 
 
 def _tidy(path: str) -> str:

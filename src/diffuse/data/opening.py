@@ -11,10 +11,10 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import classes, decoding, layout, shards, splits, storage
+from diffuse.data import classes, decoding, layout, segmenting, shards, splits, storage
 from diffuse.data.dataset import Dataset, Request
 from diffuse.data.encoded import ImageFiles, open_image_files
-from diffuse.data.sources import arrays, folders, synthetic, tars, tfds
+from diffuse.data.sources import arrays, folders, multi_object, scenes, synthetic, tars, tfds
 from diffuse.errors import UserError
 
 _EMBEDDED = {"fashion_mnist": "fashion_mnist_10k.npz"}
@@ -29,17 +29,20 @@ def open_dataset(
     channels: int | None = None,
     split: str = "train",
     on_error: str = "stop",
+    masks: str | None = None,
 ) -> Dataset:
     """Opens a data set, after checking that all of it can be read.
 
     Args:
-        spec: A path, a pattern of shards, `fashion_mnist`, `tfds:NAME` or
+        spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `tfds:NAME` or
             `synthetic:HxWxC:CLASSES`.
         image_size: A side, or (height, width), for ADM's centre crop. By default the images' own
             size, if they all have the same.
         channels: By default 1 for grey files, 3 if any is in colour, and an array's own count.
         split: `val` opens the held-out part, or raises `MissingSplitError`.
         on_error: `stop` at an unreadable image, or `skip` it.
+        masks: Where the `mask` field comes from: `data`, `grid:N`, `felzenszwalb[:SCALE:MIN_SIZE]`,
+            or `auto`, which is the data's own if it has any and else `felzenszwalb`.
     """
     spec = os.fspath(spec)
     if not spec:
@@ -49,10 +52,19 @@ def open_dataset(
     if channels is not None and not _is_count(channels):
         raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
     request = Request(spec, _size(image_size), channels, split, on_error == "skip")
+    if masks is None:
+        return _open(spec, request)
+    segmenting.check_recipe(masks)
+    return segmenting.with_masks(_open(spec, request), masks)
+
+
+def _open(spec: str, request: Request) -> Dataset:
     if spec in _EMBEDDED:
         return arrays.open_arrays(
             epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], request
         )
+    if spec.partition(":")[0] == scenes.NAME:
+        return scenes.open_scenes(spec, request)
     if spec.startswith("synthetic:"):
         return synthetic.open_synthetic(spec, request)
     if spec.startswith("tfds:"):
@@ -89,6 +101,8 @@ def _open_path(path: epath.Path, request: Request) -> Dataset | ImageFiles:
         raise UserError(f"There is no data at {path}. Give {_KINDS}.")
     if name.endswith((".npz", ".npy")):
         return arrays.open_arrays(path, request)
+    if name.endswith(multi_object.SUFFIXES):
+        return multi_object.open_multi_object(path, request)
     if name.endswith(".zip"):
         return layout.find_images(folders.zip_tree(path), request)
     if name.endswith(_SHARD_SUFFIXES):
@@ -118,7 +132,8 @@ def _open_folder(folder: epath.Path, request: Request) -> Dataset | ImageFiles:
     # Shards may come with a preview picture, and images with the archive that they came from.
     if shard_files and image_count <= len(shard_files):
         return _open_shard_files(folder, shard_files, request)
-    nearby = prepared + [path for path in paths if layout.suffix(path) in ("zip", "npz", "npy")]
+    whole_sets = (".zip", ".npz", ".npy", *multi_object.SUFFIXES)
+    nearby = prepared + [path for path in paths if path.lower().endswith(whole_sets)]
     if nearby and not image_count:
         raise UserError(f"{request.name} holds no images. Did you mean {folder / min(nearby)}?")
     if not image_count and any(path.endswith(".array_record") for path in paths):

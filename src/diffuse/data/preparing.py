@@ -76,6 +76,7 @@ def prepare(
         "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
         "codec": codec_description or info.codec,
         "features": features_name or info.features,
+        "masks": info.masks,
         "flips": flips and not is_plain and info.can_flip,
         "examples_per_shard": max(_FEWEST_PER_SHARD, math.ceil(len(dataset) / _MOST_SHARDS)),
     }

@@ -51,6 +51,7 @@ def open_shards(folder: epath.Path, request: Request) -> Dataset:
             fields=tuple(field["name"] for field in manifest["fields"]),
             skipped=manifest["skipped"],
             can_flip=manifest["flips"] or not (manifest["codec"] or manifest["features"]),
+            masks=manifest.get("masks"),
         )
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
@@ -89,8 +90,9 @@ class _ShardSource:
             record = np.frombuffer(self._shards[number].read(position), self._type)
             for field, values in batch.items():
                 values[place] = record[field][0]
-        if self._views == 1 and "image" in batch:
-            mirror(batch["image"], flipped)
+        if self._views == 1:
+            for field in batch.keys() & {"image", "mask"}:
+                mirror(batch[field], flipped)
         return batch
 
 

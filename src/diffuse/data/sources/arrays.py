@@ -1,5 +1,6 @@
 """Data sets in `.npz` and `.npy` files."""
 
+import dataclasses
 import hashlib
 import math
 import zipfile
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from diffuse.data import classes, splits, storage, threads
+from diffuse.data import classes, masks, splits, storage, threads
 from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Request, digest
 from diffuse.data.sources import array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
@@ -27,8 +28,10 @@ def open_arrays(path: epath.Path, request: Request) -> Dataset:
         with folders.open_zip(path) as archive:
             key, extra_keys = _choose_keys(archive, request)
             images = StoredArray(path, archive, key)
+            mask_key = extra_keys.pop("masks", None)
+            ids = StoredArray(path, archive, mask_key) if mask_key else None
             extras = {role: _load(archive, name) for role, name in extra_keys.items()}
-        return _dataset(path, key, images, extras, request)
+        return _dataset(path, key, images, extras, request, ids)
     except UserError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -68,12 +71,18 @@ def _choose_keys(archive: zipfile.ZipFile, request: Request) -> tuple[str, dict[
         "training_labels": find("train", _LABEL_KEYS) if request.split != "train" else None,
         "class_names": find("train", ("class_names", "classes")),
         "layout": find("train", ("layout",)),
+        "masks": find(request.split, ("masks",)),
     }
     return images, {role: key for role, key in extras.items() if key}
 
 
 def _dataset(
-    path: epath.Path, key: str, stored: StoredArray, extras: dict[str, np.ndarray], request: Request
+    path: epath.Path,
+    key: str,
+    stored: StoredArray,
+    extras: dict[str, np.ndarray],
+    request: Request,
+    ids: StoredArray | None = None,
 ) -> Dataset:
     name = request.name
     if stored.dtype.kind not in "buif":
@@ -98,7 +107,21 @@ def _dataset(
         images = np.concatenate([read_images(rows) for rows in _blocks(stored)])
         source = PixelSource(images.__getitem__, labels, decodes=False)
     fingerprint = digest(survey["content"], stored.shape, layout, labels, class_names, shape)
-    return Dataset(source, DatasetInfo(name, shape, class_names, fingerprint))
+    if ids is None:
+        return Dataset(source, DatasetInfo(name, shape, class_names, fingerprint))
+    if ids.shape != (count, height, width) or ids.dtype.kind not in "bui":
+        raise UserError(
+            f"The masks of {name} are {ids.dtype} of shape {ids.shape}. Save whole numbers of "
+            f"shape {count, height, width}: an id for each pixel."
+        )
+    found = storage.remembered(("masks", storage.stamp([path]), key), lambda: _survey(ids))
+    masks.as_ids(np.array([found["low"], found["high"]], np.int64))
+
+    def read_masks(indices: np.ndarray) -> np.ndarray:
+        return masks.centre_crop(ids.take(indices), *shape[:2]).astype(np.uint16)
+
+    info = DatasetInfo(name, shape, class_names, digest(fingerprint, found["content"]))
+    return Dataset(dataclasses.replace(source, masks=read_masks), info.masked())
 
 
 def _blocks(stored: StoredArray) -> list[np.ndarray]:

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", help="a folder, zip, tar or Parquet files, .npz, .npy or tfds:NAME")
+    add("source", help="a folder, zip, tar or Parquet files, .npz, .npy, .tfrecords or tfds:NAME")
     add("out", help="a new folder for shards, or a .npz")
     add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the images' own size)")
     add("--channels", type=_count, help="1 or 3 (default: from the data)")
     add("--split", default="train", help="train, val or test (default: train)")
     add("--on_error", choices=("stop", "skip"), default="stop", help="at an unreadable image")
+    add("--masks", help="store these masks: grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
     add("--codec", help="store this autoencoder's latents: a folder or hub name")
     add("--features", help="store this DINOv2's patch tokens, for REPA: NAME_OR_FOLDER[@PIXELS]")
     add("--keep_pixels", action="store_true", help="store the pixels beside the latents")
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> None:
         channels=args.channels,
         split=args.split,
         on_error=args.on_error,
+        masks=args.masks,
     )
     prepared = data.prepare(
         dataset,

@@ -1,0 +1,91 @@
+"""Gives a data set masks that need no labels: Felzenszwalb's segments, or a grid."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from diffuse.data import masks
+from diffuse.data.dataset import OWN_MASKS, Batch, Dataset, digest, mirror
+from diffuse.errors import UserError
+
+# DetCon's scale and smallest segment, both 1000, are for photos of about this side.
+_PHOTO_SIDE = 400
+_RECIPES = "auto, data, grid:N, felzenszwalb or felzenszwalb:SCALE:MIN_SIZE"
+_PATTERN = r"auto|data|grid:[1-9]\d?|felzenszwalb(:[1-9]\d*:[1-9]\d*)?"
+
+
+def check_recipe(recipe: str) -> None:
+    if not isinstance(recipe, str) or not re.fullmatch(_PATTERN, recipe):
+        raise UserError(f"There are no masks called {recipe!r}. Choose {_RECIPES}, as in grid:4.")
+
+
+def with_masks(dataset: Dataset, recipe: str) -> Dataset:
+    """Returns the data with the masks of a checked recipe. Stored ones serve if they match."""
+    info = dataset.info
+    if recipe in ("auto", OWN_MASKS) and info.masks:
+        return dataset
+    if recipe == OWN_MASKS:
+        raise UserError(
+            f"{info.name} has no masks. Put its images in `images/` and their masks in `masks/` "
+            "beside it, or choose felzenszwalb or grid:N."
+        )
+    if recipe in ("auto", "felzenszwalb"):
+        ratio = math.sqrt(info.image_shape[0] * info.image_shape[1]) / _PHOTO_SIDE
+        recipe = f"felzenszwalb:{math.ceil(1000 * ratio)}:{math.ceil(1000 * ratio**2)}"
+    if recipe == info.masks:
+        return dataset
+    dataset.read([], fields=["image"])  # Refuses data that has only latents.
+    method, *numbers = recipe.split(":")
+    segment = functools.partial(_grid if method == "grid" else _felzenszwalb, *map(int, numbers))
+    info = dataclasses.replace(
+        info,
+        masks=recipe,
+        fields=tuple(dict.fromkeys((*info.fields, "mask"))),
+        fingerprint=digest(info.fingerprint, recipe),
+    )
+    return Dataset(_Segmented(dataset, segment, method != "grid" or dataset._source.decodes), info)
+
+
+def segments_as_it_reads(dataset: Dataset) -> bool:
+    return isinstance(dataset._source, _Segmented)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Segmented:
+    dataset: Dataset
+    segment: Callable[[np.ndarray], np.ndarray]
+    decodes: bool
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+        if "mask" not in fields:
+            return self.dataset.read(indices, fields=fields, flipped=flipped)
+        wanted = {"image", *fields} - {"mask"}
+        batch = self.dataset.read(indices, fields=list(wanted), flipped=flipped)
+        # Segmenting a mirror image gives other segments than the mirrored ones that shards give.
+        images = mirror(batch["image"].copy(), flipped)
+        found = np.empty(images.shape[:3], np.uint16)
+        for place, image in enumerate(images):
+            found[place] = self.segment(image)
+        batch["mask"] = mirror(found, flipped)
+        return {field: batch[field] for field in fields}
+
+
+def _grid(cells: int, image: np.ndarray) -> np.ndarray:
+    rows, columns = (np.arange(side) * cells // side for side in image.shape[:2])
+    return rows[:, None] * cells + columns
+
+
+def _felzenszwalb(scale: int, min_size: int, image: np.ndarray) -> np.ndarray:
+    from skimage import segmentation  # It is slow to import.
+
+    try:
+        return masks.as_ids(segmentation.felzenszwalb(image, scale, min_size=min_size))
+    except ValueError as error:
+        raise UserError(f"Cannot segment an image: {error}. Raise MIN_SIZE.") from error
