@@ -22,6 +22,7 @@ class Encoding:
 
     codec: Codec
     teacher: PatchTokens | None
+    masks: bool = False
 
     def fields(self, image_shape: Shape) -> dict[str, tuple[tuple[int, ...], Any]]:
         """Returns the shape and dtype of each field of a finished example."""
@@ -32,6 +33,8 @@ class Encoding:
             fields["latent"] = self.codec.latent_shape(image_shape), np.float32
         if self.teacher:
             fields["features"] = self.teacher.shape, np.float16
+        if self.masks:
+            fields["mask"] = image_shape[:2], np.uint16
         return fields
 
     def stored_fields(self, info: DatasetInfo) -> list[str]:
@@ -45,7 +48,7 @@ class Encoding:
                     "Change train_ds.features, or prepare the images again."
                 )
             wanted = [*wanted, "features" if info.features == self.teacher.name else "image"]
-        return ["label", *dict.fromkeys(wanted)]
+        return ["label", *dict.fromkeys(wanted), *(["mask"] if self.masks else [])]
 
     def identity(self, image_shape: Shape) -> list[Any]:
         """Returns values that change when the networks do, even under the same names."""
@@ -53,7 +56,7 @@ class Encoding:
         return [np.round(codec, 2).tolist(), self.teacher and self.teacher.name]
 
     def finish(self, stored: dict[str, Any], seed: int, step: int) -> dict[str, Any]:
-        batch = {"label": stored["label"]}
+        batch = {field: stored[field] for field in ("label", "mask") if field in stored}
         if self.codec == Pixels():
             batch["image"] = stored["image"]
         else:

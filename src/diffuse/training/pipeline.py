@@ -12,6 +12,7 @@ from kauldron.data import iterators
 
 from diffuse import data, files
 from diffuse.data.dataset import digest
+from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.errors import UserError
 from diffuse.models import blocks
@@ -30,10 +31,13 @@ class Images(kd.data.Pipeline):
         channels: By default the data's own.
         flip: Mirrors each example with probability one half.
         on_error: `stop` at an unreadable image, or `skip` it.
-        hold_out: Keeps this many examples from training, for data with no `val` split.
+        hold_out: Keeps this many examples from training, for data with no `val` split. `None`
+            uses that split if there is one, and else keeps a tenth, up to 1,000.
+        limit: Trains on only this many examples, evenly spaced.
+        masks: Adds `mask` to the batch: `auto`, `data`, `grid:N` or `felzenszwalb`.
         codec: An autoencoder's folder or hub name, or a codec object.
         features: A DINOv2, such as `dinov2-base`, whose tokens join the batch for REPA.
-        cache: Encodes the data once, into the cache folder, and not at every step.
+        cache: Encodes and segments the data once, into the cache folder, and not at every step.
         num_workers: Threads that read ahead.
     """
 
@@ -43,7 +47,9 @@ class Images(kd.data.Pipeline):
     channels: int | None = None
     flip: bool = False
     on_error: str = "stop"
-    hold_out: int = 0
+    hold_out: int | None = 0
+    limit: int | None = None
+    masks: str | None = None
     codec: Codec | str = "pixels"
     features: PatchTokens | str | None = None
     cache: bool = False
@@ -57,12 +63,17 @@ class Images(kd.data.Pipeline):
     @functools.cached_property
     def dataset(self) -> data.Dataset:
         """The examples that are trained on."""
-        return self._split()[0] if self.hold_out else self._open("train")
+        rest = self._split()[0] if self._held_out_count else self._open("train")
+        if self.limit is not None and self.limit < 1:
+            raise UserError(f"train_ds.limit is {self.limit}. It must be at least 1, or None.")
+        if self.limit is None or self.limit >= len(rest):
+            return rest
+        return rest.subset(np.arange(self.limit) * len(rest) // self.limit)
 
     @property
     def held_out(self) -> data.Dataset:
         try:
-            return self._split()[1] if self.hold_out else self._open("val")
+            return self._split()[1] if self._held_out_count else self._open("val")
         except data.MissingSplitError as error:
             raise UserError(
                 f"{self.source} has no validation split. Set train_ds.hold_out to the number of "
@@ -88,7 +99,7 @@ class Images(kd.data.Pipeline):
             shape = self.info.image_shape
             codec = codec if codec == Pixels() else ResizedPixels(codec.latent_shape(shape), shape)
             teacher = teacher and ResizedPixels(teacher.shape, shape)
-        return Encoding(codec, teacher)
+        return Encoding(codec, teacher, masks=self.masks is not None)
 
     @functools.cached_property
     def element_spec(self) -> dict[str, enp.ArraySpec]:
@@ -141,21 +152,32 @@ class Images(kd.data.Pipeline):
             "channels": self.channels,
             "split": split,
             "on_error": self.on_error,
+            "masks": self.masks,
         }
         key = (self.source, *options.values())
         if key not in self._opened:
             self._opened[key] = data.open_dataset(self.source, **options)
         return self._opened[key]
 
+    @functools.cached_property
+    def _held_out_count(self) -> int:
+        if self.hold_out is not None:
+            return self.hold_out
+        try:
+            self._open("val")
+        except data.MissingSplitError:
+            return min(max(len(self._open("train")) // 10, 1), 1000)
+        return 0
+
     def _split(self) -> tuple[data.Dataset, data.Dataset]:
-        whole = self._open("train")
-        if not 0 < self.hold_out < len(whole):
+        whole, count = self._open("train"), self._held_out_count
+        if not 0 < count < len(whole):
             raise UserError(
-                f"hold_out is {self.hold_out}, and {self.source} has {len(whole)} examples. "
+                f"hold_out is {count}, and {self.source} has {len(whole)} examples. "
                 "Hold out fewer than that."
             )
         # Evenly spaced, so that each class of sorted data gives its share, whatever the seed.
-        kept_out = np.arange(self.hold_out) * len(whole) // self.hold_out
+        kept_out = np.arange(count) * len(whole) // count
         return whole.subset(np.delete(np.arange(len(whole)), kept_out)), whole.subset(kept_out)
 
     def _cached(self) -> data.Dataset:
@@ -165,7 +187,7 @@ class Images(kd.data.Pipeline):
             options |= {"codec": codec, "codec_description": blocks.describe(codec)}
         if teacher and self.info.features != teacher.name:
             options |= {"features": teacher, "features_name": teacher.name}
-        if not options:
+        if not options and not segments_as_it_reads(self.dataset):
             return self.dataset
         probe = self.encoding.identity(self.info.image_shape)
         folder = files.cache_dir("prepared") / digest(self.info.fingerprint, self.flip, probe)
