@@ -35,7 +35,7 @@ def with_masks(dataset: Dataset, recipe: str) -> Dataset:
         )
     if recipe in ("auto", "felzenszwalb"):
         ratio = math.sqrt(info.image_shape[0] * info.image_shape[1]) / _PHOTO_SIDE
-        recipe = f"felzenszwalb:{math.ceil(1000 * ratio)}:{math.ceil(1000 * ratio**2)}"
+        recipe = f"felzenszwalb:{max(round(1000 * ratio), 1)}:{max(round(1000 * ratio**2), 1)}"
     if recipe == info.masks:
         return dataset
     dataset.read([], fields=["image"])  # Refuses data that has only latents.

@@ -5,6 +5,7 @@ import functools
 import math
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class _Scenes:
         return self.options.count
 
     def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
-        labels = indices % len(_SHAPES) if self.options.one_shape else np.zeros_like(indices)
+        labels = _shape_of(indices) if self.options.one_shape else np.zeros_like(indices)
         batch = {"label": labels.astype(np.int32)}
         if "image" in fields or "mask" in fields:
             images = np.zeros((len(indices), *self.size, 3), np.uint8)
@@ -109,7 +110,7 @@ class _Scenes:
     def _draw(self, index: int, image: np.ndarray, mask: np.ndarray) -> None:
         # Python promises the same `random()` for a seed in every release, but not `choice()`.
         chance = random.Random(f"{self.options.seed}/{self.split}/{index}")
-        shapes = [index % len(_SHAPES)] if self.options.one_shape else range(len(_SHAPES))
+        shapes = [_shape_of(index)] if self.options.one_shape else range(len(_SHAPES))
         pieces = [cells for shape in shapes for cells in _orientations(shape)]
         for _ in range(_ATTEMPTS):
             numbers = range(1, self.options.objects + 1)
@@ -149,6 +150,11 @@ class _Scenes:
                 image[window][covered] = np.rint(shade[covered, None] * colour)
                 return True
         return False
+
+
+def _shape_of(index: Any) -> Any:
+    """Steps by the golden ratio, since classes in turn would bias an evenly spaced subset."""
+    return index * 2654435769 % 2**32 * len(_SHAPES) // 2**32
 
 
 @functools.cache
