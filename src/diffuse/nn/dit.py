@@ -30,6 +30,7 @@ class DiT(nn.Module):
             embeds the input afresh, and the trunk's tokens are its condition.
         num_classes, null_class: The trainer sets them from the data and the objective.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
+        remat: Computes each block again in the backward pass, to save memory.
     """
 
     size: str = "S"
@@ -50,6 +51,7 @@ class DiT(nn.Module):
     num_classes: int = 0
     null_class: bool = False
     dtype: str | None = None
+    remat: bool = False
 
     @nn.compact
     def __call__(
@@ -100,7 +102,8 @@ class DiT(nn.Module):
     @nn.nowrap
     def _block(self, heads: int, name: str) -> Block:
         options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
-        return Block(heads, *options, forward_mode=self.few_step, name=name)
+        block = nn.remat(Block) if self.remat else Block
+        return block(heads, *options, forward_mode=self.few_step, name=name)
 
     @nn.nowrap
     def _dimensions(self) -> tuple[int, int, int]:

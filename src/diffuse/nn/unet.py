@@ -28,6 +28,7 @@ class UNet(nn.Module):
         num_classes: Number of labels, or 0 to ignore them.
         null_class: Whether the label `num_classes` is accepted, and means no label.
         dtype: Precision of the computation. Parameters are always float32.
+        remat: Computes each block again in the backward pass, to save memory.
     """
 
     width: int = 128
@@ -38,6 +39,7 @@ class UNet(nn.Module):
     num_classes: int = 0
     null_class: bool = False
     dtype: str | None = None
+    remat: bool = False
 
     @nn.compact
     def __call__(
@@ -46,7 +48,8 @@ class UNet(nn.Module):
         self._check(*x.shape[1:3])
         dtype = compute_dtype(self.dtype)
         condition = self._condition(time, labels, dtype)
-        block = functools.partial(_Block, dropout=self.dropout if train else 0.0, dtype=dtype)
+        kind = nn.remat(_Block) if self.remat else _Block
+        block = functools.partial(kind, dropout=self.dropout if train else 0.0, dtype=dtype)
         levels = list(enumerate(self.width * multiplier for multiplier in self.multipliers))
 
         h = _convolution(self.width, dtype, "stem")(x)

@@ -19,6 +19,7 @@ class ViTDecoder(nn.Module):
     Attributes:
         image_shape: Height, width and channels of the output. The trainer sets it from the data.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
+        remat: Computes each branch again in the backward pass, to save memory.
     """
 
     width: int = 1152
@@ -27,6 +28,7 @@ class ViTDecoder(nn.Module):
     mlp_ratio: float = 4096 / 1152
     image_shape: tuple[int, int, int] = (256, 256, 3)
     dtype: str | None = None
+    remat: bool = False
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -50,12 +52,14 @@ class ViTDecoder(nn.Module):
 
         x = Linear(self.width, name="tokens")(tokens.astype(dtype))
         x += jnp.asarray(position_table(rows, columns, self.width), dtype)
+        attend = nn.remat(Attention) if self.remat else Attention
+        mix = nn.remat(MLP) if self.remat else MLP
         for index in range(self.depth):
-            attention = Attention(
+            attention = attend(
                 self.heads, rope=False, qk_norm=False, forward_mode=False, name=f"attention_{index}"
             )
             x += attention(norm(f"attention_norm_{index}")(x))
-            mlp = MLP(self.mlp_ratio, swiglu=False, name=f"mlp_{index}")
+            mlp = mix(self.mlp_ratio, swiglu=False, name=f"mlp_{index}")
             x += mlp(norm(f"mlp_norm_{index}")(x))
 
         patch = (height // rows, width // columns, channels)
