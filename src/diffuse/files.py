@@ -1,21 +1,36 @@
 """Paths, the cache folder, and writes that are either whole or absent."""
 
 import contextlib
+import errno
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
-from diffuse.errors import UserError
+from diffuse.errors import RunFailure, UserError
+
+# Otherwise epath reaches object stores through TensorFlow, which takes seconds to load and whose
+# errors are not OSErrors. epath reads this once, at its first use.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
 
 
 def absolute(path: epath.PathLike) -> epath.Path:
     """Expands `~` and anchors relative paths. Addresses such as `gs://…` pass unchanged."""
-    text = os.fspath(path)
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if is_remote(path):
+        import fsspec.config
+
+        # A cached listing would hide what other processes write.
+        fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+        return epath.Path(path)
+    return epath.Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def shortened(path: epath.PathLike) -> str:
@@ -46,8 +61,60 @@ def replacing(path: epath.PathLike) -> Iterator[epath.Path]:
 
 
 def write_text(path: epath.PathLike, text: str) -> None:
+    if is_remote(path):  # An object appears only when it is whole.
+        absolute(path).write_bytes(text.encode())
+        return
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(text.encode())
+        flush(partial)
+
+
+def flush(path: epath.PathLike) -> None:
+    """Makes a local file, or a folder's list of names, outlast a power cut."""
+    if is_remote(path):
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """Lists a folder, which need not exist."""
+    try:
+        return sorted(filter(None, (path.name for path in folder.iterdir() if path != folder)))
+    except FileNotFoundError:
+        return []
+
+
+def files_below(folder: epath.Path) -> list[str]:
+    """Returns the relative path of each file, at any depth."""
+    found = []
+    for name in names_in(folder):
+        is_folder = (folder / name).is_dir()
+        found += [f"{name}/{n}" for n in files_below(folder / name)] if is_folder else [name]
+    return found
+
+
+@contextlib.contextmanager
+def writing(what: str, errors: Any = OSError) -> Iterator[None]:
+    """Reports a failed write to a run folder in one message. Each library has its own `errors`."""
+    try:
+        yield
+    except (UserError, RunFailure):
+        raise
+    except errors as error:
+        # TensorStore follows its cause with a page of source lines and settings.
+        cause = re.search(r"OS error \d+: \w+ ([^]]+)|$", str(error))
+        text = (cause and cause[1]) or str(error).strip().partition("\n")[0][:300]
+        raise RunFailure(
+            f"Cannot write {what}: {text or type(error).__name__}. Earlier checkpoints are whole. "
+            "Free some space or repair the storage, and run the same command again."
+        ) from error
 
 
 def write_json(path: epath.PathLike, value: Any) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,22 +10,46 @@ from typing import IO
 
 from etils import epath
 
-_STDERR = 2
+from diffuse import files
+from diffuse.runs import metrics, staging
+
+_STDOUT, _STDERR = 1, 2
 
 
 class Log:
     """Holds the output in a temporary file until there is a run folder to keep it in."""
 
-    def __init__(self, held: IO[bytes]) -> None:
-        self._held = held
+    def __init__(self, held: IO[bytes], stack: contextlib.ExitStack) -> None:
+        self._held, self._stack, self._is_kept = held, stack, True
 
     def keep_in(self, path: epath.Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._held.seek(0)
-        with open(path, "ab") as file:
-            shutil.copyfileobj(self._held, file)
-            file.flush()
-            os.dup2(file.fileno(), _STDERR)
+        if not self._is_kept:
+            return
+        local = staging.folder(path.parent) / path.name
+        with files.writing(str(path)):
+            local.parent.mkdir(parents=True, exist_ok=True)
+            if local != path and path.exists():
+                local.write_bytes(path.read_bytes())
+            self._held.seek(0)
+            with open(local, "ab") as file:
+                file.write(self._held.read())
+                file.flush()
+                os.dup2(file.fileno(), _STDERR)
+        self._stack.callback(_upload, path.parent)
+
+    def discard_all(self) -> None:
+        """For each process but the first. A command prints its error after this has ended."""
+        self._is_kept = False
+        nowhere = self._stack.enter_context(open(os.devnull, "w"))  # noqa: SIM115
+        self._stack.enter_context(contextlib.redirect_stdout(nowhere))
+        self._stack.enter_context(contextlib.redirect_stderr(nowhere))
+        _divert(_STDOUT, nowhere, self._stack)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(Exception):  # A full disk is reported by the writes that matter.
+            os.write(_STDERR, f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
 
 @contextlib.contextmanager
@@ -38,15 +61,25 @@ def quiet_libraries() -> Iterator[Log]:
         if sys.stderr is sys.__stderr__:
             stack.enter_context(contextlib.redirect_stderr(terminal))
         held = stack.enter_context(tempfile.TemporaryFile("a+b"))
-        os.dup2(held.fileno(), _STDERR)
-        stack.callback(os.dup2, terminal.fileno(), _STDERR)
+        _divert(_STDERR, held, stack)
 
-        stream = stack.enter_context(open(_STDERR, "w", errors="backslashreplace", closefd=False))
-        handler = logging.StreamHandler(stream)
+        handler = _Handler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         logging.root.addHandler(handler)
         stack.callback(logging.root.removeHandler, handler)
         logging.getLogger("diffuse").setLevel(logging.INFO)
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
-        yield Log(held)
+        yield Log(held, stack)
+
+
+def _divert(descriptor: int, file: IO[bytes] | IO[str], stack: contextlib.ExitStack) -> None:
+    earlier = os.dup(descriptor)
+    stack.callback(os.close, earlier)
+    stack.callback(os.dup2, earlier, descriptor)
+    os.dup2(file.fileno(), descriptor)
+
+
+def _upload(run: epath.Path) -> None:
+    with contextlib.suppress(Exception):  # It must not hide the error that ended the command.
+        metrics.publish(run)

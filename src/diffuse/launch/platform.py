@@ -1,16 +1,21 @@
 """Applies JAX's flags, and checks the devices."""
 
 import importlib.util
+import os
 from typing import Any
 
 from diffuse import runtime
 from diffuse.errors import UserError, suggest
+from diffuse.launch import cluster
 from diffuse.launch.request import Request
 
 
 def start(request: Request) -> None:
     if request.flags.deterministic:
         runtime.add_xla_flag("xla_gpu_deterministic_ops", "true")
+    if request.flags.mode == "train_eval":
+        # The trainer and the evaluator share the GPUs, so neither may take most of their memory.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
     for name, text in request.jax_flags.items():
@@ -26,6 +31,7 @@ def start(request: Request) -> None:
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"--{name} cannot be {text!r} ({error}).") from error
     runtime.configure()
+    cluster.join(request.flags)
     try:
         found = jax.default_backend()
     except RuntimeError as error:

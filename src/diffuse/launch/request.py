@@ -14,6 +14,7 @@ from diffuse import files
 from diffuse.config.loading import load_config
 from diffuse.config.overrides import Typed
 from diffuse.errors import UserError, suggest
+from diffuse.runs import numbering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +46,31 @@ class Request:
         request = cls(flags, overrides | _sweep_config(flags.sweep_config), jax_flags)
         if flags.from_run and not request.evaluates:
             raise UserError("--from_run only supplies weights to evaluate. Add --eval_names.")
+        if flags.all_checkpoints and not (request.evaluates or flags.mode == "train_eval"):
+            raise UserError("--all_checkpoints chooses what to evaluate. Add --eval_names.")
+        if flags.prefix and flags.bucket is None:
+            raise UserError("--prefix is a folder within --bucket. Add --bucket.")
         return request
 
     @property
     def evaluates(self) -> bool:
-        return self.flags.eval_names is not None or self.flags.mode == "eval"
+        """Whether it only evaluates."""
+        mode = self.flags.mode
+        return mode == "eval" or (mode == "train" and self.flags.eval_names is not None)
+
+    def placed(self, workdir: str) -> str:
+        """Returns the run folder of that name, within `--bucket` if there is one."""
+        if self.flags.bucket is None:
+            return workdir
+        return str(numbering.numbered(self.flags.bucket, self.flags.prefix, workdir))
 
     def config(self, point: Mapping[str, Any] | None = None) -> Any:
         """Returns the config with every override applied, and a sweep point's last."""
         cfg = load_config(self.flags.cfg, self.overrides | dict(point or {}))
         if not cfg.workdir:
             raise UserError("The run folder has an empty name. Give --workdir one.")
+        if not self.flags.sweep:  # A sweep names and places its own folder.
+            cfg.workdir = self.placed(cfg.workdir)
         workdir = files.absolute(cfg.workdir)
         if workdir.exists() and not workdir.is_dir():
             raise UserError(f"The run folder {cfg.workdir} is a file. Choose another --workdir.")

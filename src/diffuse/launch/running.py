@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 import os
+import re
 import shlex
 import tempfile
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 from diffuse import files
 from diffuse.config.resolving import resolve
 from diffuse.errors import UserError
-from diffuse.launch import logs, platform
+from diffuse.launch import beside, cluster, logs, platform
 from diffuse.launch.request import Request
 from diffuse.progress import say
 from diffuse.runs import ownership, record
 
 _logger = logging.getLogger(__name__)
+_NO_BEST = "warning: No checkpoint has a score named {!r}, so keep_best has kept none."
 
 
 def run(request: Request) -> int:
@@ -26,19 +28,26 @@ def run(request: Request) -> int:
         check_run_folder(request, cfg)
     if flags.is_test:
         os.environ["HF_HUB_OFFLINE"] = "1"
-    with logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
+    # In this order, so that a process's error reaches the terminal.
+    with cluster.leaving(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
         platform.start(request)
+        from diffuse.training import processes
+
+        if not processes.is_first():
+            log.discard_all()
+        # Another run may take the next number between two processes' looks at a bucket.
+        cfg.workdir = processes.on_first(lambda: cfg.workdir)
         trainer = build(cfg)
         if flags.is_test:
-            trainer = trainer.smoke_test(stack.enter_context(tempfile.TemporaryDirectory()))
+            folder = processes.on_first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+            trainer = trainer.smoke_test(folder)
         trainer.check()
         if flags.dry_run:
-            trainer.trace_step()
-            print(
-                repr(cfg).removeprefix("<ConfigDict[").removesuffix("]>"),
-                _summary(trainer),
-                sep="\n",
-            )
+            from diffuse.training import planning
+
+            config = repr(cfg).removeprefix("<ConfigDict[").removesuffix("]>")
+            print(config, _summary(trainer), sep="\n", flush=True)
+            print(planning.plan(trainer))
         elif flags.is_test:
             state, _ = trainer.train()
             for evaluator in (trainer.evals[name] for name in names):
@@ -47,9 +56,9 @@ def run(request: Request) -> int:
         elif request.evaluates:
             log.keep_in(trainer.workdir / "eval.log")
             _log_start(trainer, cfg)
-            trainer.continuous_eval(names)
+            trainer.continuous_eval(names, all_checkpoints=flags.all_checkpoints)
         else:
-            _train(request, trainer, log, cfg)
+            return _train(request, trainer, log, cfg)
     return 0
 
 
@@ -73,25 +82,51 @@ def check_run_folder(request: Request, cfg: Any) -> None:
             f"There is no run in {folder} to evaluate. Train it first, or name its folder with "
             + ("--from_run." if request.flags.from_run else "--workdir.")
         )
-    if not request.evaluates and ownership.is_held(folder):
-        raise UserError(ownership.taken(folder))
+    if not request.evaluates:
+        ownership.check_free(folder)
 
 
-def _train(request: Request, trainer: Any, log: logs.Log, cfg: Any) -> None:
-    trainer.check_resume()
-    if trainer.saved_step < trainer.last_step:
-        say(_summary(trainer))
-    log.keep_in(trainer.workdir / "train.log")
-    _log_start(trainer, cfg)
-    trainer.train(command=request.command(), show_progress=True)
+def _train(request: Request, trainer: Any, log: logs.Log, cfg: Any) -> int:
+    from diffuse.training import Interrupted, processes
+
+    has_evaluator = request.flags.mode == "train_eval" and processes.is_first()
+    with beside.Evaluation(request, trainer, request.eval_names(cfg)) as evaluation:
+
+        def begin(step: int) -> None:
+            if step < trainer.last_step:
+                say(_summary(trainer))
+            log.keep_in(trainer.workdir / "train.log")
+            _log_start(trainer, cfg)
+            if has_evaluator:
+                evaluation.start()
+
+        try:
+            trainer.train(command=request.command(), show_progress=True, on_start=begin)
+        except Interrupted as stop:
+            say(f"{stop} To go on:  {request.hint()}")
+            evaluation.stop()
+            return 128 + stop.number
+    _say_what_is_next(request, trainer)
+    return 0
+
+
+def _say_what_is_next(request: Request, trainer: Any) -> None:
     folder = files.shortened(trainer.workdir)
-    if pictures := sorted((trainer.workdir / "samples").glob("*.png")):
-        say(f"Pictures  {files.shortened(pictures[-1])}")
+    samples = trainer.workdir / "samples"
+    if pictures := [name for name in files.names_in(samples) if re.fullmatch(r"\d+\.png", name)]:
+        say(f"Pictures  {files.shortened(samples / pictures[-1])}")
+    if name := trainer.checkpointer.keep_best:
+        best = trainer.checkpointer.best_step
+        say(f"Best      step {best}, by {name}" if best else _NO_BEST.format(name))
     if trainer.saved_step < trainer.num_train_steps:
         say(f"Paused at step {trainer.saved_step}. To go on:  {request.hint(without=['stop_at'])}")
     elif "fid" in trainer.evals:
-        say(f"Next      {request.hint('--eval_names=fid', without=['stop_at'])}")
-        say(f"          {shlex.join(['diffuse', 'sample', folder, '--out=grid.png'])}")
+        sample = shlex.join(["diffuse", "sample", folder, "--out=grid.png"])
+        if request.flags.mode == "train_eval":
+            say(f"Next      {sample}")
+        else:
+            say(f"Next      {request.hint('--eval_names=fid', without=['stop_at'])}")
+            say(f"          {sample}")
 
 
 def _summary(trainer: Any) -> str:

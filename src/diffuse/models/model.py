@@ -104,10 +104,12 @@ class Model:
         guide: "Model | None" = None,
         noise: np.ndarray | None = None,
         batch_size: int | None = None,
+        share: tuple[int, int] = (0, 1),
     ) -> Iterator[Samples]:
         """Checks the request, and returns exactly `num` samples as a stream.
 
         `noise` replaces the start noise. It is read a batch at a time, so it may be a memory map.
+        `share=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
         """
         sampler = sampler or self.description.sampler
         weak = guide and guide.description
@@ -130,9 +132,9 @@ class Model:
             params = jax.device_put(
                 (self.params, guide and guide.params), split.update(spec=jax.P())
             )
-            size = min(batch_size or _IMAGES_PER_DEVICE * len(devices), num)
+            size = min(batch_size or _IMAGES_PER_DEVICE * len(devices), -(-num // share[1]))
             size += -size % len(devices)
-            for start in range(0, num, size):
+            for start in range(share[0] * size, num, share[1] * size):
                 # The last batch is padded, so that one compilation serves them all.
                 indices = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
                 chosen = cycle[indices % len(cycle)]

@@ -1,6 +1,5 @@
 """Reads a network's weights from an export or a run folder, without Kauldron."""
 
-import json
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from flax import traverse_util
 from diffuse import files
 from diffuse.errors import UserError, suggest
 from diffuse.optim import post_hoc
+from diffuse.runs import checkpoints, checksums
 from diffuse.runs.layout import checkpoint_folder, checkpoint_steps
 
 FILENAME = "model.safetensors"
@@ -52,21 +52,28 @@ def read(folder: epath.Path, step: int | None = None, ema: str | float | None = 
     length = _as_length(ema)
     if length is not None:
         return _rebuild(folder, step, length)
-    return _read_checkpoint(_chosen_checkpoint(folder, step), ema)
+    return _read_checkpoint(checked_checkpoint(folder, step), ema)
 
 
 def read_collection(run: epath.Path, step: int | None, name: str) -> Any:
     """Returns a Flax collection that the task keeps beside its parameters."""
-    return _read_checkpoint(_chosen_checkpoint(run, step), None, ("collections", name))
+    return _read_checkpoint(checked_checkpoint(run, step), None, ("collections", name))
 
 
-def _chosen_checkpoint(folder: epath.Path, step: int | None) -> epath.Path:
+def checked_checkpoint(folder: epath.Path, step: int | None) -> epath.Path:
+    """Returns the folder of that checkpoint or the newest, if its checksums agree."""
     steps = checkpoint_steps(folder)
     if not steps:
         raise UserError(f"{folder} has no checkpoint yet. Train it, or wait for the first save.")
     if step is not None and step not in steps:
         raise UserError(f"{folder} has no checkpoint of step {step}. It has {steps}.")
-    return checkpoint_folder(folder, steps[-1] if step is None else step)
+    checkpoint = checkpoint_folder(folder, steps[-1] if step is None else step)
+    if damage := checksums.damage(checkpoint):
+        raise UserError(
+            f"The checkpoint {checkpoint} is damaged and cannot be read: {damage}. "
+            f"Choose another with --step. The run has {steps}."
+        )
+    return checkpoint
 
 
 def _as_length(ema: str | float | None) -> float | None:
@@ -81,11 +88,8 @@ def _read_checkpoint(
 ) -> Any:
     import orbax.checkpoint as ocp  # It takes seconds to load, and exports do not need it.
 
-    contents = checkpoint / "contents" / "metadata"
     try:
-        record = json.loads(contents.read_bytes())
-        files.check_format_version(record, 1, checkpoint)
-        names = [*record["averages"], RAW]
+        names = [*checkpoints.contents(checkpoint)["averages"], RAW]
         name = names[0] if ema is None else str(ema)
         if name not in names:
             raise UserError(f"This run has no average {name!r}. {suggest(name, names)}")

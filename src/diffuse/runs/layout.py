@@ -4,20 +4,29 @@ import re
 
 from etils import epath
 
+from diffuse import files
+
+CHECKPOINTS = "checkpoints"
+SNAPSHOTS = "snapshots"
+CHECKSUMS = "checksums.json"
+
 
 def checkpoint_folder(run: epath.Path, step: int) -> epath.Path:
-    return run / "checkpoints" / f"ckpt_{step}"
+    return run / CHECKPOINTS / f"ckpt_{step}"
 
 
 def checkpoint_steps(run: epath.Path) -> list[int]:
     """Lists the finished checkpoints, oldest first."""
-    folder = run / "checkpoints"
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"ckpt_\d+", name))
+    names = files.names_in(run / CHECKPOINTS)
+    steps = sorted(int(name[5:]) for name in names if re.fullmatch(r"ckpt_\d+", name))
+    if files.is_remote(run):
+        # An object store cannot rename a folder, so there the last file written marks the end.
+        return [step for step in steps if (checkpoint_folder(run, step) / CHECKSUMS).exists()]
+    return steps
 
 
 def snapshot_path(run: epath.Path, step: int, length: float) -> epath.Path:
-    return run / "snapshots" / f"{step:09d}_{length!r}.safetensors"
+    return run / SNAPSHOTS / f"{step:09d}_{length!r}.safetensors"
 
 
 def saved_step(run: epath.Path) -> int:

@@ -1,7 +1,17 @@
-"""`metrics.jsonl`: one object a line, with `step`, `collection` and scalars by name."""
+"""`metrics.jsonl`: one object a line, with `step`, `collection` and scalars by name.
 
+On a disk, writers take turns to append. On an object store each process has a file of its own in
+`metrics.parts/`, and `publish` merges them.
+"""
+
+import contextlib
 import json
+import logging
 import math
+import os
+import threading
+import time
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,39 +19,80 @@ import filelock
 from etils import epath
 
 from diffuse import files
+from diffuse.runs import staging
 
 FILENAME = "metrics.jsonl"
 TRAIN = "train"
 Row = dict[str, Any]
 
+_PARTS = "metrics.parts"
+_OWN_PART = f"{_PARTS}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
+_SECONDS_BETWEEN_UPLOADS = 30.0
+_UPLOADING = threading.Lock()
+
 
 def read(run: epath.Path) -> list[Row]:
-    path = run / FILENAME
-    rows = []
-    for line in path.read_text().splitlines() if path.exists() else []:
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue  # A killed writer leaves half a line.
-    return rows
+    """Returns the rows. Of those with the same `key`, only the last written counts."""
+    return _merged(_sources(run))
+
+
+def key(row: Row) -> tuple[int, str, str]:
+    return row["step"], row["collection"], json.dumps(row.get("settings"), sort_keys=True)
 
 
 def find(run: epath.Path, step: int, collection: str, settings: Mapping[str, Any]) -> Row | None:
     """Returns the row that an evaluator has already written with these settings."""
-    key = step, collection, json.loads(json.dumps(settings))
-    rows = read(run)
-    return next((r for r in rows if (r["step"], r["collection"], r.get("settings")) == key), None)
+    wanted = key({"step": step, "collection": collection, "settings": settings})
+    return next((row for row in read(run) if key(row) == wanted), None)
 
 
 def append(run: epath.Path, row: Row) -> None:
-    with _lock(run), (run / FILENAME).open("ab") as file:
-        file.write(_lines([row]).encode())
+    path = _own_file(run)
+    with _lock(run):
+        # The trainer never repeats a step, and should not read the whole file at each one.
+        if row["collection"] != TRAIN or _is_torn(path):
+            others = [other for other in _rows(path) if key(other) != key(row)]
+            files.write_text(path, _lines([*others, row]))
+        else:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a") as file:
+                file.write(_lines([row]))
+
+
+def publish(run: epath.Path) -> None:
+    """Makes the rows so far outlast this machine."""
+    if not files.is_remote(run):
+        with contextlib.suppress(FileNotFoundError):
+            files.flush(run / FILENAME)
+        return
+    staging.upload(run)
+    # Another writer's merge may miss these rows and land after this one. Each looks once more.
+    while (merged := _lines(_merged(_uploaded(run)))) != _lines(_rows(run / FILENAME)):
+        files.write_text(run / FILENAME, merged)
+
+
+def publish_in_background(run: epath.Path) -> None:
+    """Keeps an object store nearly up to date, without holding the trainer up."""
+
+    def attempt() -> None:
+        try:
+            publish(run)
+        except Exception:  # The next checkpoint publishes too, and then it is an error.
+            logging.getLogger(__name__).exception("The logs were not uploaded.")
+        time.sleep(_SECONDS_BETWEEN_UPLOADS)
+        _UPLOADING.release()
+
+    if files.is_remote(run) and _UPLOADING.acquire(blocking=False):
+        threading.Thread(target=attempt, name="upload", daemon=True).start()
 
 
 def forget_after(run: epath.Path, step: int) -> None:
     """Drops the rows of updates that were lost with a stopped trainer, and will be made again."""
     with _lock(run):
-        files.write_text(run / FILENAME, _lines(row for row in read(run) if row["step"] <= step))
+        for path in _sources(run):
+            rows = _rows(path)
+            if any(row["step"] > step for row in rows):
+                files.write_text(path, _lines(row for row in rows if row["step"] <= step))
 
 
 def last_scalars(run: epath.Path) -> dict[str, float]:
@@ -50,6 +101,47 @@ def last_scalars(run: epath.Path) -> dict[str, float]:
     for row in sorted(read(run), key=lambda row: (row["collection"] == TRAIN, row["step"])):
         scalars |= {name: value for name, value in row.items() if isinstance(value, int | float)}
     return scalars
+
+
+def _own_file(run: epath.Path) -> epath.Path:
+    return staging.folder(run) / (_OWN_PART if files.is_remote(run) else FILENAME)
+
+
+def _sources(run: epath.Path) -> list[epath.Path]:
+    return [*_uploaded(run), _own_file(run)] if files.is_remote(run) else [run / FILENAME]
+
+
+def _uploaded(run: epath.Path) -> list[epath.Path]:
+    return [run / FILENAME, *(run / _PARTS / name for name in files.names_in(run / _PARTS))]
+
+
+def _merged(paths: Iterable[epath.Path]) -> list[Row]:
+    rows: dict[Any, Row] = {}
+    for path in paths:
+        for row in _rows(path):
+            rows.pop(key(row), None)
+            rows[key(row)] = row
+    return list(rows.values())
+
+
+def _rows(path: epath.Path) -> list[Row]:
+    try:
+        lines = path.read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    rows = []
+    for line in lines:
+        with contextlib.suppress(ValueError):  # A killed writer leaves half a line.
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and {"step", "collection"} <= row.keys()]
+
+
+def _is_torn(path: epath.Path) -> bool:
+    if not (path.exists() and os.path.getsize(path)):
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() != b"\n"
 
 
 def _lines(rows: Iterable[Row]) -> str:
@@ -62,4 +154,4 @@ def _lines(rows: Iterable[Row]) -> str:
 
 
 def _lock(run: epath.Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(run / ".metrics.lock")
+    return filelock.FileLock(staging.folder(run) / ".metrics.lock")

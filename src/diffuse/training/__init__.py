@@ -14,6 +14,7 @@ from diffuse.training.held_out import HeldOutLoss
 from diffuse.training.pipeline import Images
 from diffuse.training.reconstructions import Reconstructions
 from diffuse.training.sample_evaluators import Memorisation, Samples, Scores
+from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
 
 # TensorFlow only writes event files here, and would otherwise claim the memory that JAX needs.
@@ -25,6 +26,7 @@ __all__ = [
     "FromModel",
     "HeldOutLoss",
     "Images",
+    "Interrupted",
     "Memorisation",
     "Reconstructions",
     "Result",

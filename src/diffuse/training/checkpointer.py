@@ -1,61 +1,56 @@
-"""Kauldron's checkpointer, writing checkpoints that can be read without Kauldron."""
+"""Saves Orbax checkpoints in the background, with checksums, and chooses which ones stay."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 from kauldron import kd
+from kauldron.checkpoints import checkpointer
 from kauldron.utils import config_util
 
 from diffuse import files
 from diffuse.errors import RunFailure, UserError
 from diffuse.models import weights
 from diffuse.optim.averages import PowerEMA
-from diffuse.runs import layout
-from diffuse.training.pipeline import Batches
+from diffuse.runs import checkpoints, layout, metrics, retention
+from diffuse.training import processes, restoring
 from diffuse.training.step import AVERAGES
 
-FORMAT_VERSION = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class _Contents(kd.ckpts.items.CheckpointItem):
-    """The format version, and the averages' names with the default one first."""
-
-    averages: tuple[str, ...]
-
-    def __kd_ocp_handlers__(self) -> ocp.CheckpointHandler:
-        return ocp.JsonCheckpointHandler()
-
-    def __kd_ocp_save_args__(self) -> ocp.args.CheckpointArgs:
-        return ocp.args.JsonSave({"format_version": FORMAT_VERSION, "averages": self.averages})
-
-    def __kd_ocp_restore_args__(self) -> ocp.args.CheckpointArgs:
-        return ocp.args.JsonRestore()
-
-    def __kd_ocp_restore_post__(self, value: Any) -> Self:
-        files.check_format_version(value, FORMAT_VERSION, "The checkpoint")
-        return type(self)(tuple(value["averages"]))
-
-
-class _Items(NamedTuple):
-    train_state: Any
-    timer: Any
-    contents: _Contents
-
-
-class _Checkpoint(_Items, kd.ckpts.items.TopLevelCheckpointItem):
-    DEFAULT_ITEM = "train_state"
+_SECONDS_FOR_A_SAVE = 30 * 60
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
-class Checkpointer(kd.ckpts.Checkpointer):
-    """Saves every `save_interval_steps` updates, in the background, and keeps `max_to_keep`."""
+class Checkpointer(checkpointer.BaseCheckpointer):
+    """Kauldron's own cannot check a checkpoint, or keep the best by another process's score.
 
+    Attributes:
+        save_interval_steps: Updates between checkpoints. The last update is always saved.
+        save_interval_minutes: Also saves when the last checkpoint is this old.
+        save_on_steps: Also saves after these updates.
+        max_to_keep: How many of the newest stay. `None` keeps all.
+        keep_period: Those at multiples of this step stay too.
+        keep_best: The best by this scalar stays too. An evaluator's name means its first scalar.
+        best_mode: Whether the best is the `min` or the `max`.
+        create: False in a process that only evaluates, which then cannot save.
+    """
+
+    workdir: epath.PathLike = config_util.ROOT_CFG_REF.workdir
+    save_interval_steps: int = 1000
+    save_interval_minutes: float | None = None
+    save_on_steps: Sequence[int] | None = None
+    max_to_keep: int | None = 3
+    keep_period: int | None = None
+    keep_best: str | None = None
+    best_mode: str = "min"
+    create: bool = True
     averages: Mapping[str, Any] = config_util.ROOT_CFG_REF.averages
 
     def __post_init__(self) -> None:
@@ -64,62 +59,156 @@ class Checkpointer(kd.ckpts.Checkpointer):
                 f"Checkpoints are {self.save_interval_steps} steps apart. "
                 "Set aux.checkpoint_every to at least 1."
             )
+        for name in ("save_interval_minutes", "max_to_keep", "keep_period"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise UserError(f"checkpointer.{name} is {value}. It must be above 0, or None.")
+        if self.best_mode not in ("min", "max"):
+            raise UserError(f"checkpointer.best_mode is 'min' or 'max', not {self.best_mode!r}.")
 
     @property
     def run(self) -> epath.Path:
         return files.absolute(self.workdir)
 
+    @property
+    def all_steps(self) -> list[int]:
+        return layout.checkpoint_steps(self.run)
+
+    @property
+    def latest_step(self) -> int | None:
+        return layout.saved_step(self.run) or None
+
+    @property
+    def best_step(self) -> int | None:
+        """The best of the kept checkpoints by `keep_best`, if any has that score."""
+        if self.keep_best is None:
+            return None
+        return retention.best_step(self.run, self.all_steps, self.keep_best, self.best_mode)
+
     def should_save(self, step: int) -> bool:
         is_due = step % self.save_interval_steps == 0 or step in (self.save_on_steps or ())
-        return is_due and step > (self.latest_step or 0)
+        return is_due and step > 0
 
-    def save(self, state: Any, *, step: int, force: bool = False, metrics: Any = None) -> bool:
-        """Saves a (train state, timer, batches) triple."""
-        train_state, timer, _ = state
-        with jax.transfer_guard("allow"):
-            if not _is_finite(train_state.params):
-                raise RunFailure(diverged(step))
-            self._save_snapshots(train_state, step)
-        saved = _Checkpoint(train_state, timer, _Contents(tuple(self.averages)))
-        return super().save(saved, step=step, force=True, metrics=metrics)
+    def maybe_save(self, state: Any, *, step: int, force: bool = False) -> bool:
+        return (force or self.should_save(step)) and self.save(state, step=step)
 
-    def restore(self, state: Any, *, step: int = -1, **options: Any) -> Any:
-        """Restores such a triple, or a train state alone."""
-        if isinstance(state, kd.train.TrainState):
-            return self.read(state, self.latest_step if step == -1 else step)
-        train_state, timer, batches = state
-        wanted = _Checkpoint(train_state, timer, _Contents(()))
-        train_state, timer, _ = super().restore(wanted, step=step, **options)
-        if isinstance(batches, Batches):
-            batches.seek(int(train_state.step))
-        return type(state)(train_state, timer, batches)
-
-    def read(self, like: kd.train.TrainState, step: int | None) -> kd.train.TrainState:
-        """Reads the parts of a checkpoint that `like` has. It may hold only shapes."""
-        if step is None:
-            raise UserError(f"{self.run} has no checkpoint yet. Train it first.")
-        parts = {name: part for name, part in vars(like).items() if jax.tree.leaves(part)}
-        arguments = ocp.args.PyTreeRestore(
-            item=parts,
-            restore_args=ocp.checkpoint_utils.construct_restore_args(parts),
-            partial_restore=True,
+    def save(
+        self,
+        state: kd.train.TrainState,
+        *,
+        step: int,
+        force: bool = False,
+        metrics: Any = None,
+        notes: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Copies the state from the devices, and starts to write it. `notes` are JSON."""
+        if not self.create:
+            raise UserError("This checkpointer only reads. Set checkpointer.create=True to train.")
+        self.wait_until_finished()
+        contents = {"format_version": checkpoints.FORMAT_VERSION, "averages": list(self.averages)}
+        items = ocp.args.Composite(
+            default=ocp.args.StandardSave(state),
+            contents=ocp.args.JsonSave(json.loads(json.dumps({**contents, **(notes or {})}))),
         )
-        folder = layout.checkpoint_folder(self.run, step) / "default"
-        return like.replace(**ocp.PyTreeCheckpointer().restore(folder, args=arguments))
+        with jax.transfer_guard("allow"):
+            if not _is_finite(state):
+                raise RunFailure(diverged(f"the weights are not finite at step {step}"))
+            snapshots = {
+                layout.snapshot_path(self.run, step, average.length): _on_host(
+                    state.collections[AVERAGES][name][weights.NETWORK]
+                )
+                for name, average in self.averages.items()
+                if isinstance(average, PowerEMA) and average.snapshots
+            }
+            with self._writing(step):
+                self._orbax.save(checkpoints.unfinished_folder(self.run, step), args=items)
+        thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._saves.append(thread.submit(self._finish, step, snapshots))
+        thread.shutdown(wait=False)
+        return True
 
-    def _save_snapshots(self, state: kd.train.TrainState, step: int) -> None:
-        for name, average in self.averages.items():
-            if isinstance(average, PowerEMA) and average.snapshots:
-                path = layout.snapshot_path(self.run, step, average.length)
-                weights.write_safetensors(path, state.collections[AVERAGES][name][weights.NETWORK])
+    def restore(
+        self, state: Any, *, step: int = -1, noop_if_missing: bool = False, donate: bool = True
+    ) -> kd.train.TrainState:
+        """Reads the parts of a checkpoint that `state` has. It may hold only shapes."""
+        chosen = processes.on_first(lambda: self.latest_step) if step == -1 else step
+        if chosen is None and noop_if_missing:
+            return state
+        folder = processes.on_first(lambda: weights.checked_checkpoint(self.run, chosen))
+        return restoring.read(folder, state, donate=donate)
+
+    def check_for_errors(self) -> None:
+        """Raises the error of a save that has failed. It does not wait."""
+        if self._saves and self._saves[0].done():
+            self._saves.pop().result()
+
+    def wait_until_finished(self) -> None:
+        if self._saves:
+            self._saves.pop().result()
+
+    def close(self) -> None:
+        self.wait_until_finished()
+
+    @functools.cached_property
+    def _saves(self) -> list[concurrent.futures.Future[None]]:
+        """The save under way, if there is one."""
+        return []
+
+    @functools.cached_property
+    def _orbax(self) -> ocp.AsyncCheckpointer:
+        # Made in the background, a folder that fails is noticed only by a timeout.
+        options = ocp.AsyncOptions(_SECONDS_FOR_A_SAVE, create_directories_asynchronously=False)
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=ocp.CompositeOptions(async_options=options)
+        )
+        return ocp.AsyncCheckpointer(handler, async_options=options)
+
+    def _finish(self, step: int, snapshots: Mapping[epath.Path, Any]) -> None:
+        with self._writing(step):
+            self._orbax.wait_until_finished()
+            if processes.is_first():
+                # A resumed run makes neither again, so both come before the checkpoint counts.
+                for path, params in snapshots.items():
+                    weights.write_safetensors(path, params)
+                metrics.publish(self.run)
+                checkpoints.finish(self.run, step)
+                self._remove_old()
+
+    def _remove_old(self) -> None:
+        old = self.all_steps[: -self.max_to_keep] if self.max_to_keep else []
+        # In this order, since a claim ends only after its score is written.
+        kept = {*retention.claimed_steps(self.run), self.best_step} if old else set()
+        for step in old:
+            if step not in kept and not (self.keep_period and step % self.keep_period == 0):
+                checkpoints.remove(self.run, step)
+
+    @contextlib.contextmanager
+    def _writing(self, step: int) -> Any:
+        try:
+            with files.writing(f"the checkpoint of step {step} to {self.run}", Exception):
+                yield
+        except RunFailure:
+            if processes.is_first():
+                with contextlib.suppress(OSError):  # The next start tries again.
+                    checkpoints.remove_unfinished(self.run)
+            raise
 
 
-def _is_finite(params: Any) -> bool:
-    return all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params))
+@jax.jit
+def _is_finite(state: kd.train.TrainState) -> jax.Array:
+    # An optimiser may rightly hold an infinity, such as the best loss so far.
+    leaves = jax.tree.leaves((state.params, state.collections))
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
-def diverged(step: int) -> str:
+def _on_host(tree: Any) -> Any:
+    """On a CPU, `device_get` returns a view of the buffer that the next update overwrites."""
+    return jax.tree.map(lambda x: x.copy(), jax.device_get(processes.whole(tree)))
+
+
+def diverged(what: str) -> str:
     return (
-        f"Training diverged: values are not finite at step {step}. Earlier checkpoints are kept. "
-        "Lower aux.learning_rate, or clip the gradients."
+        f"Training diverged: {what}. No checkpoint holds such values. The likely causes are too "
+        "high a learning rate (lower aux.learning_rate, or clip the gradients), bfloat16 (set "
+        "model.network.dtype=float32), and values in the data that are not finite. To go on from "
+        "the last checkpoint with a change, add --accept_changes."
     )

@@ -11,6 +11,7 @@ from kauldron.evals import run_strategies
 from diffuse.errors import UserError, suggest
 from diffuse.models import weights
 from diffuse.runs import metrics
+from diffuse.training import processes
 from diffuse.training.step import AVERAGES
 
 
@@ -78,30 +79,46 @@ class Evaluator(kd.evals.EvaluatorBase):
         if isinstance(self.ema, float):
             return {weights.NETWORK: weights.read(self.base_cfg.checkpointer.run, step, self.ema)}
         name = self.ema or next(iter(self.base_cfg.averages), weights.RAW)
-        return state.params if name == weights.RAW else state.collections[AVERAGES][name]
+        return processes.whole(
+            state.params if name == weights.RAW else state.collections[AVERAGES][name]
+        )
 
     def maybe_eval(self, *, step: int, state: kd.train.TrainState) -> None:
         # Kauldron's loop takes any result for its own kind of metric states.
         if self.run.should_eval_in_train(step):
             self.evaluate(state, step)
 
+    def recorded(self, step: int) -> metrics.Row | None:
+        """Returns the row of `metrics.jsonl` for this step and these settings, if there is one."""
+        run = self.base_cfg.workdir
+        row = metrics.find(run, step, self.name, self.settings())
+        if row and "picture" in row:
+            # Other settings draw to the same file.
+            rows = [r for r in metrics.read(run) if metrics.key(r)[:2] == (step, self.name)]
+            return row if row == rows[-1] and (run / row["picture"]).exists() else None
+        return row
+
     def evaluate(self, state: kd.train.TrainState, step: int) -> dict[str, Any]:
         """Returns the row of `metrics.jsonl`. It measures only what is not there yet."""
-        settings = self.settings()
-        row = metrics.find(self.base_cfg.workdir, step, self.name, settings)
+        row = processes.on_first(lambda: self.recorded(step))
         if row is None:
             with jax.transfer_guard("allow"):
                 result = self.measure(state, step)
-            row = {"step": step, "collection": self.name, **result.scalars, **result.notes}
-            if result.picture is not None:
-                self.writer.write_picture(step, result.picture)
-            if result.scalars:
-                self.writer.write_scalars(step, result.scalars, **result.notes, settings=settings)
-            self.writer.flush()
-        shown = {k: v for k, v in row.items() if k not in ("step", "collection", "settings")}
-        if shown:
-            values = (
-                f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in shown.items()
-            )
+            row = processes.on_first(lambda: self._record(result, step))
+        unshown = ("step", "collection", "settings", "picture")
+        values = [
+            f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}"
+            for name, value in row.items()
+            if name not in unshown
+        ]
+        if values:
             print(f"step {step}, {self.name}: {', '.join(values)}", flush=True)
         return row
+
+    def _record(self, result: Result, step: int) -> metrics.Row:
+        notes: dict[str, Any] = {**result.notes, "settings": self.settings()}
+        if result.picture is not None:
+            path = self.writer.write_picture(step, result.picture)
+            notes["picture"] = f"{path.parent.name}/{path.name}"
+        self.writer.write_scalars(step, result.scalars, **notes)
+        return {"step": step, "collection": self.name, **result.scalars, **notes}

@@ -1,23 +1,27 @@
 """Refuses to go on from a checkpoint that another config or other data made."""
 
+import copy
 from typing import Any
 
 from etils import epath
 
 from diffuse.config import changes
 from diffuse.errors import UserError
-from diffuse.progress import say
-from diffuse.runs import record
+from diffuse.runs import checkpoints, record
 
-# These change nothing that is trained. `aux` counts where it is used, and the data by its content.
+# These leave the experiment the same. `aux` counts where it is used, and the data by its content.
 _FREE = (
     "accept_changes",
     "aux",
     "checkpointer",
     "evals",
+    "fsdp",
     "init_transform",
     "log_metrics_every",
+    "log_metrics_seconds",
     "log_summaries_every",
+    "microbatches",
+    "model.network.remat",
     "model.sampler",
     "num_train_steps",
     "profiler",
@@ -34,26 +38,30 @@ _FREE = (
 _MEANING_OF_WEIGHTS = ("model", "averages", "train_ds.image_size", "train_ds.channels")
 
 
-def check_resume(run: epath.Path, config: dict[str, Any], data: dict[str, Any]) -> None:
-    before = record.read_config(run) or config
-    steps = before.get("num_train_steps"), config.get("num_train_steps")
-    found = _differences(before, config)
-    following = [change for change in found if change[1:] == steps]
-    lines = _described([change for change in found if change not in following], before, config)
-    stored = (record.read(run) or {}).get("data", data)
-    if stored["fingerprint"] != data["fingerprint"]:
-        lines.append(f"the data: {stored['name']} then; {data['name']} now, with other content")
+def check_resume(run: epath.Path, cfg: Any, data: dict[str, Any]) -> str | None:
+    """Returns a notice if the run's new length changes a schedule."""
+    stored, config = _stored(run), changes.as_json(cfg)
+    before = stored["config"] or config
+    at_old_length = _at_length(cfg, before.get("num_train_steps"))
+    lines = _described(_differences(before, at_old_length), before, at_old_length)
+    trained_on = stored["data"] or data
+    if trained_on["fingerprint"] != data["fingerprint"]:
+        lines.append(f"the data: {trained_on['name']} then; {data['name']} now, with other content")
     if lines:
         raise UserError(
             f"{run} was trained with other settings.\n  " + "\n  ".join(lines) + "\n"
             "Choose another --workdir, or pass --accept_changes to go on from its checkpoint."
         )
-    if following:
-        say(f"note: The run is now {steps[1]} steps long, which changes its schedule from here on.")
+    if not _differences(at_old_length, config):
+        return None
+    return (
+        f"The run is now {config['num_train_steps']} steps long, which changes its schedule from "
+        "here on. To pause a run without that, use --stop_at."
+    )
 
 
 def check_evaluation(run: epath.Path, config: dict[str, Any]) -> None:
-    before = record.read_config(run) or config
+    before = _stored(run)["config"] or config
     found = _differences(before, config)
     found = [change for change in found if changes.within(change.path, _MEANING_OF_WEIGHTS)]
     if lines := _described(found, before, config):
@@ -61,6 +69,21 @@ def check_evaluation(run: epath.Path, config: dict[str, Any]) -> None:
             f"{run} holds another model than this config builds.\n  " + "\n  ".join(lines) + "\n"
             "Pass the overrides that it was trained with."
         )
+
+
+def _stored(run: epath.Path) -> dict[str, Any]:
+    """`config.json` may be that of a later start, which never reached a save."""
+    contents = checkpoints.newest_contents(run)
+    if "data" in contents:
+        return contents
+    return {"config": record.read_config(run), "data": (record.read(run) or {}).get("data")}
+
+
+def _at_length(cfg: Any, steps: int | None) -> dict[str, Any]:
+    """Returns the config as it is for that many steps, with every field that follows from it."""
+    copied = copy.deepcopy(cfg)
+    copied.num_train_steps = steps
+    return changes.as_json(copied)
 
 
 def _differences(before: dict[str, Any], config: dict[str, Any]) -> list[changes.Change]:

@@ -18,6 +18,7 @@ from diffuse.models import blocks, loading
 from diffuse.models.model import Labels, Model
 from diffuse.pretrained.extractors import open_extractor
 from diffuse.progress import say
+from diffuse.training import processes
 from diffuse.training.evaluator import Evaluator, Result
 
 
@@ -58,15 +59,16 @@ class SamplingEvaluator(Evaluator):
     def images(self, model: Model, labels: Labels = None) -> Iterator[np.ndarray]:
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
         sampler = model.sampler(guidance=self.guide_scale if guide else None)
-        for batch in model.batches(
+        batches = model.batches(
             self.num_samples,
             labels,
             self.seed,
             sampler=sampler,
             guide=guide,
             batch_size=self.batch_size,
-        ):
-            yield model.to_images(batch.x)
+            share=(jax.process_index(), jax.process_count()),
+        )
+        yield from processes.in_turn(model.to_images(batch.x) for batch in batches)
 
     def reference(self, spec: str | None) -> Dataset | Statistics:
         """Opens the real images: the training data, unless `spec` names others."""

@@ -1,18 +1,24 @@
-"""Kauldron's training step, with weight averages and the gradient norm added."""
+"""Kauldron's training step, with weight averages, accumulation, and a guard against NaN."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from kauldron import kd
+from kauldron.train import auxiliaries, train_step
 from kauldron.utils import config_util
 
 from diffuse.optim import averages
 
 AVERAGES = "averages"
 """The collection of the train state that holds each average by name."""
+SKIPPED = "skipped_updates"
+"""The collection that counts updates that were not finite: `total` and `in_a_row`."""
+MOST_SKIPPED_IN_A_ROW = 5
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, frozen=True)
@@ -20,11 +26,20 @@ class TrainStep(kd.train.TrainStep):
     """Keeps the averages beside the optimiser's state, where they can be read without it."""
 
     averages: Mapping[str, Any] = config_util.ROOT_CFG_REF.averages
+    microbatches: int = config_util.ROOT_CFG_REF.microbatches
 
     def init(self, elem_spec: Any, **options: Any) -> kd.train.TrainState:
-        state = super().init(elem_spec, **options)
-        started = {name: _start_average(state.params) for name in self.averages}
-        return state.replace(collections={**state.collections, AVERAGES: started})
+        return self._add_collections(super().init(elem_spec, **options))
+
+    @functools.partial(jax.jit, static_argnames="self", donate_argnames="state")
+    def _add_collections(self, state: kd.train.TrainState) -> kd.train.TrainState:
+        added = {
+            AVERAGES: {name: averages.start(state.params) for name in self.averages},
+            SKIPPED: {"total": jnp.int32(0), "in_a_row": jnp.int32(0)},
+        }
+        # A restored step is not weakly typed, and should need no compilation of its own.
+        state = state.replace(step=jnp.int32(state.step), collections=state.collections | added)
+        return kd.sharding.with_sharding_constraint(state, self.sharding.state)
 
     def step(self, state: kd.train.TrainState, batch: Any, **options: Any) -> tuple[Any, Any]:
         # Kauldron compiles the step again for each choice of outputs. The scalars cost nothing,
@@ -40,20 +55,98 @@ class TrainStep(kd.train.TrainStep):
 
     def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[Any, Any]:
         collections = dict(state.collections)
-        before = collections.pop(AVERAGES)
-        state, context = super()._step(state.replace(collections=collections), batch)
-        after = {
-            name: averages.update(average, before[name], state.params, state.step)
+        averaged, skipped = collections.pop(AVERAGES), collections.pop(SKIPPED)
+        context = kd.train.Context.from_state_and_batch(
+            state=state.replace(collections=collections), batch=batch
+        )
+        if self.microbatches == 1:
+            context = self._differentiate(context, state.step)
+        else:
+            context = self._accumulate(context)
+        updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
+        params, step = optax.apply_updates(state.params, updates), state.step + 1
+        moved = {
+            name: averages.update(average, averaged[name], params, step)
             for name, average in self.averages.items()
         }
-        logs = {"grad_norm": optax.tree.norm(context.grads)}
+
+        # The host looks only when it logs or saves. Until then, a run that has diverged stays so.
+        grad_norm = optax.tree.norm(context.grads)
+        is_sound = jnp.isfinite(context.loss_total) & jnp.isfinite(grad_norm)
+        is_sound &= skipped["in_a_row"] < MOST_SKIPPED_IN_A_ROW
+        params, opt_state, collections = jax.tree.map(
+            functools.partial(jnp.where, is_sound),
+            (params, opt_state, {**context.collections, AVERAGES: moved}),
+            (state.params, state.opt_state, {**collections, AVERAGES: averaged}),
+        )
+        collections[SKIPPED] = {
+            "total": skipped["total"] + ~is_sound,
+            "in_a_row": jnp.where(is_sound, 0, skipped["in_a_row"] + 1),
+        }
+
+        context = self.aux.update_context(context.replace(updates=updates))
+        logs = {"grad_norm": grad_norm, SKIPPED: collections[SKIPPED]["total"].astype(jnp.float32)}
         if isinstance(context.preds, Mapping):
             logs |= {k: v for k, v in context.preds.items() if k != "loss" and v.ndim <= 1}
         means = {name: kd.metrics.AverageState.from_values(v) for name, v in logs.items()}
         return (
-            state.replace(collections={**state.collections, AVERAGES: after}),
+            state.replace(step=step, params=params, opt_state=opt_state, collections=collections),
             context.replace(metric_states={**context.metric_states, **means}),
         )
 
+    def _differentiate(self, context: kd.train.Context, draw: jax.Array) -> kd.train.Context:
+        """Adds the model's outputs and the gradients. `draw` chooses the random numbers."""
 
-_start_average = jax.jit(averages.start)
+        def loss(params: Any) -> tuple[Any, kd.train.Context]:
+            return train_step.forward_with_loss(
+                context.replace(params=params),
+                model=self.model,
+                losses=self.aux.losses,
+                rngs=self.rng_streams.train_rngs(draw),
+                is_training=True,
+            )
+
+        grads, filled = jax.grad(loss, has_aux=True, allow_int=True)(context.params)
+        return filled.replace(grads=grads)
+
+    def _accumulate(self, context: kd.train.Context) -> kd.train.Context:
+        """Does the same in microbatches. Each is every n-th row, so no row changes its device."""
+        count = self.microbatches
+        rows = len(jax.tree.leaves(context.batch)[0]) // count
+
+        def add(carry: Any, inputs: Any) -> tuple[Any, Any]:
+            (total, collections), (index, batch) = carry, inputs
+            batch = kd.sharding.with_sharding_constraint(batch, self.sharding.batch)
+            part = context.replace(batch=batch, collections=collections)
+            part = self._differentiate(part, context.step * count + index)
+            total = jax.tree.map(lambda a, g: a + g / count, total, part.grads)
+            total = kd.sharding.with_sharding_constraint(total, self.sharding.params)
+            outputs = part.preds, part.interms, part.loss_total
+            return (total, part.collections), (outputs, part.loss_states)
+
+        def joined(stacked: jax.Array) -> jax.Array:
+            if stacked.shape[1:2] == (rows,):
+                return stacked.swapaxes(0, 1).reshape(-1, *stacked.shape[2:])
+            return stacked.mean(axis=0)
+
+        parts = jax.tree.map(
+            lambda x: x.reshape(rows, count, *x.shape[1:]).swapaxes(0, 1), context.batch
+        )
+        (grads, collections), (outputs, states) = jax.lax.scan(
+            add,
+            (optax.tree.zeros_like(context.params), context.collections),
+            (jnp.arange(count), parts),
+        )
+        preds, interms, loss_total = jax.tree.map(joined, outputs)
+        each = (jax.tree.map(lambda x, i=index: x[i], states) for index in range(count))
+        merged = functools.reduce(
+            lambda a, b: a | b, (auxiliaries.AuxiliariesState(loss_states=s) for s in each)
+        )
+        return context.replace(
+            grads=grads,
+            collections=collections,
+            preds=preds,
+            interms=interms,
+            loss_total=loss_total,
+            loss_states=merged.loss_states,
+        )

@@ -1,19 +1,22 @@
-"""Writes scalars to `metrics.jsonl` and TensorBoard, and moves the progress display."""
+"""Writes scalars to `metrics.jsonl` and TensorBoard. Only the first process writes."""
 
+import contextlib
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+import tensorflow as tf
+from clu import metric_writers
 from etils import epath
 from kauldron.train import metric_writer
 
-from diffuse import pixels
-from diffuse.errors import RunFailure
-from diffuse.runs import metrics
-from diffuse.training.checkpointer import diverged
+from diffuse import files, pixels
+from diffuse.runs import metrics, staging
+from diffuse.training import processes
+from diffuse.training.step import SKIPPED
 
 _RENAMED = {
     "losses/total": "loss",
@@ -23,62 +26,75 @@ _RENAMED = {
 }
 
 
-@dataclasses.dataclass
-class Cadence:
-    """Says which updates are logged, and tells a listener of each update and the latest loss."""
+class Listener(Protocol):
+    def after_update(self, step: int, aux: Any) -> bool:
+        """Says whether the update is logged."""
 
-    every: int
-    last: int
-    listener: Callable[[int, float], None]
-    loss: float = math.nan
-
-    def is_due(self, step: int) -> bool:
-        return step % self.every == 0 or step in (1, self.last)
+    def note_loss(self, loss: float) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Writer(metric_writer.KDMetricWriter):
     """Here `step` counts finished updates. Kauldron's training loop counts from 0."""
 
-    cadence: Cadence | None = dataclasses.field(default=None, compare=False, repr=False)
+    listener: Listener | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def write_step_metrics(self, *, step: int, **values: Any) -> None:
-        cadence = self.cadence if self.collection == metrics.TRAIN else None
-        if cadence is None:
+        if self.listener is None or self.collection != metrics.TRAIN:
             super().write_step_metrics(step=step, **values)
             return
-        if cadence.is_due(step + 1) or (values["log_summaries"] and values["aux"].summary_states):
+        aux = values["aux"]
+        if self.listener.after_update(step + 1, aux) or (
+            values["log_summaries"] and aux.summary_states
+        ):
             # Waiting first keeps the queued steps within the time that the speed is taken over.
             with jax.transfer_guard("allow"):
-                jax.block_until_ready(values["aux"])
-            # A rate is logged with the update that used it.
-            schedules = {k: _lagged(schedule) for k, schedule in values["schedules"].items()}
-            super().write_step_metrics(step=step + 1, **values | {"schedules": schedules})
-        cadence.listener(step + 1, cadence.loss)
+                jax.block_until_ready(aux)
+                lag = 1 + int(aux.metric_states[SKIPPED].compute())
+            # A rate is logged with the update that used it. The optimiser counts no skipped one.
+            schedules = {k: _lagged(schedule, lag) for k, schedule in values["schedules"].items()}
+            with self._writing():
+                super().write_step_metrics(step=step + 1, **values | {"schedules": schedules})
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any], **notes: Any) -> None:
         """Writes one row. `notes` are for `metrics.jsonl` alone, and need not be numbers."""
+        if not processes.is_first():
+            return
         with jax.transfer_guard("allow"):
             named = {_short(name): np.asarray(value).item() for name, value in scalars.items()}
         named = {name: value for name, value in named.items() if not name.startswith("perf_stats/")}
-        row = {"step": step, "collection": self.collection, **named, **notes}
-        metrics.append(epath.Path(self.workdir), row)
-        super().write_scalars(step, named)
-        if self.cadence and self.collection == metrics.TRAIN:
-            self.cadence.loss = named["loss"]
-            if not math.isfinite(named["loss"]):
-                raise RunFailure(diverged(step))
+        if SKIPPED in named:
+            named[SKIPPED] = int(named[SKIPPED])
+        run = files.absolute(self.workdir)
+        with self._writing():
+            metrics.append(run, {"step": step, "collection": self.collection, **named, **notes})
+            super().write_scalars(step, named)
+            if self.listener and self.collection == metrics.TRAIN:
+                self.listener.note_loss(named["loss"])
+                metrics.publish_in_background(run)
+            else:
+                self.flush()
+                metrics.publish(run)
+
+    def picture_path(self, step: int) -> epath.Path:
+        return files.absolute(self.workdir) / self.collection / f"{step:09d}.png"
 
     def write_picture(self, step: int, picture: np.ndarray) -> epath.Path:
         """Writes a uint8 HWC picture to `<collection>/<step>.png` and to TensorBoard."""
-        path = epath.Path(self.workdir) / self.collection / f"{step:09d}.png"
-        pixels.write_png(path, picture)
-        self.write_images(step, {self.collection: pixels.displayable(picture[None])})
-        return path
+        if processes.is_first():
+            with self._writing():
+                pixels.write_png(self.picture_path(step), picture)
+                self.write_images(step, {self.collection: pixels.displayable(picture[None])})
+        return self.picture_path(step)
+
+    def write_element_spec(self, step: int, element_spec: Any) -> None:
+        with self._writing():
+            super().write_element_spec(step, element_spec)
 
     def write_config(self, config: Any) -> None:
         # The trainer writes config.json itself, since Kauldron would not update it on resume.
-        self.write_texts(0, {"config": f"```python\n{config!r}\n```"})
+        with self._writing():
+            self.write_texts(0, {"config": f"```python\n{config!r}\n```"})
 
     # Each of these traces or compiles the model once more, which costs seconds at every start.
     def write_param_overview(self, step: int, params: Any) -> None:
@@ -87,9 +103,19 @@ class Writer(metric_writer.KDMetricWriter):
     def write_context_structure(self, step: int, trainer: Any) -> None:
         pass
 
+    @functools.cached_property
+    def _tf_summary_writer(self) -> metric_writers.MetricWriter:
+        if not processes.is_first():
+            return metric_writers.MultiWriter([])
+        folder = staging.folder(files.absolute(self.workdir)) / self.collection
+        return metric_writers.SummaryWriter(str(folder))
 
-def _lagged(schedule: Callable[[int], Any]) -> Callable[[int], Any]:
-    return lambda step: schedule(step - 1)
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return files.writing(f"the logs of {self.workdir}", (OSError, tf.errors.OpError))
+
+
+def _lagged(schedule: Callable[[int], Any], lag: int) -> Callable[[int], Any]:
+    return lambda step: schedule(max(step - lag, 0))
 
 
 def _short(name: str) -> str:

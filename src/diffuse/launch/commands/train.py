@@ -20,13 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cfg", "--config", metavar="FILE[:ARG]", help="A config file, or a shipped one's name.")
     add("--workdir", help="The run folder. By default, runs/<config>.")
     add("--eval_names", metavar="A,B", help="Evaluates the run's checkpoints, and does not train.")
-    add("--mode", choices=("train", "eval"), default="train", help="eval runs every evaluator.")
+    add(
+        "--mode",
+        choices=("train", "eval", "train_eval"),
+        default="train",
+        help="eval runs every evaluator. train_eval trains with an evaluator process beside it.",
+    )
     add("--from_run", metavar="DIR", help="Evaluates that run's weights, writing to --workdir.")
     add("--sweep_config", metavar="JSON", help='One point\'s overrides: {"path.to.field": value}.')
     add("--stop_at", type=int, metavar="N", help="Pauses after update N, and saves.")
     add("--require_platform", choices=("cpu", "gpu", "tpu"), help="Stops on any other device.")
+    add("--bucket", metavar="B", help="The run folder is B/P/NNN_<workdir>. A bare B is gs://B.")
+    add("--prefix", metavar="P", default="", help="A folder within --bucket.")
+    add("--coordinator_address", metavar="HOST:PORT", help="Where the first process listens.")
+    add("--num_processes", type=int, metavar="N", help="How many processes share the run.")
+    add("--process_id", type=int, metavar="I", help="This one's number, from 0.")
     for name, summary in (
         ("accept_changes", "Resumes even if the config or the data have changed."),
+        ("all_checkpoints", "Evaluates every kept checkpoint, and not only the newest."),
         ("deterministic", "Asks XLA for repeatable GPU kernels."),
         ("dry_run", "Checks and prints the config or the sweep, and writes nothing."),
         ("is_test", "One step and one small pass of each evaluator, in a temporary folder."),

@@ -62,9 +62,9 @@ def run(request: Request) -> int:
 def _sweep_folder(request: Request, source: Source) -> epath.Path:
     workdir = request.config().workdir
     if "workdir" in request.overrides:
-        return files.absolute(workdir)
+        return files.absolute(request.placed(workdir))
     parts = [source.name.replace("/", "_"), *(source.argument or "").split(",")]
-    return files.absolute("-".join([workdir, *filter(None, map(str.strip, parts))]))
+    return files.absolute(request.placed("-".join([workdir, *filter(None, map(str.strip, parts))])))
 
 
 def _local_launcher(request: Request, points: list[Point]) -> Launcher:
