@@ -22,7 +22,7 @@ def get_config() -> Any:
         "checkpoint_every": 300,
         "solver": "euler",
         "sample_steps": 16,
-        "guidance": 2.0,
+        "guidance": 3.0,
         "features": "dinov2-small@56",
         "eval_samples": 1000,
     }

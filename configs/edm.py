@@ -15,7 +15,7 @@ def get_config(network: str = "dit") -> Any:
     if network not in ("dit", "unet"):
         raise ValueError("The network is dit or unet.")
     if network == "unet":
-        cfg.num_train_steps = 600
+        cfg.num_train_steps = 300
         cfg.model.network = nn.UNet(
             width=16, multipliers=(1, 2, 4), blocks_per_level=1, attention_levels=(), dropout=0.0
         )

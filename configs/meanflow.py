@@ -12,7 +12,7 @@ with konfig.imports(lazy=True):
 
 def get_config() -> Any:
     cfg = load_config("dit")
-    cfg.num_train_steps = 800
+    cfg.num_train_steps = 700
     cfg.aux.solver = "flow_map"
     cfg.aux.sample_steps = 1
     cfg.aux.guidance = 1.0

@@ -12,6 +12,7 @@ with konfig.imports(lazy=True):
 
 def get_config() -> Any:
     cfg = load_config("dit")
+    cfg.num_train_steps = 1100
     cfg.aux.teacher = "dinov2-small@56"
     cfg.train_ds.features = cfg.ref.aux.teacher
     # The teacher costs several times more than the student, so it reads the data only once.
