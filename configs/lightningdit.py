@@ -1,4 +1,8 @@
-"""LightningDiT, small: RMSNorm, SwiGLU, 2-D RoPE, QK-norm, and a loss on the direction."""
+"""LightningDiT, small: RMSNorm, SwiGLU, 2-D RoPE and QK-norm.
+
+The paper's loss on the direction along channels (`model.objective.direction_weight`) is left off,
+since a grey pixel has no direction.
+"""
 
 from typing import Any
 
@@ -9,5 +13,4 @@ def get_config() -> Any:
     cfg = load_config("dit")
     cfg.num_train_steps = 1100
     cfg.model.network.update(rms_norm=True, swiglu=True, rope=True, qk_norm=True)
-    cfg.model.objective.direction_weight = 1.0
     return cfg
