@@ -24,7 +24,7 @@ RAW = "none"
 def write_safetensors(path: epath.Path, params: Any) -> None:
     """Stores a tree of weights under dotted names."""
     flat = traverse_util.flatten_dict(params, sep=".")
-    arrays = {name: np.ascontiguousarray(value) for name, value in flat.items()}
+    arrays = {name: np.asarray(value, order="C") for name, value in flat.items()}
     with files.replacing(path) as partial:
         partial.write_bytes(safetensors.numpy.save(arrays, metadata={"format_version": "1"}))
 

@@ -27,6 +27,7 @@ class TrainStep(kd.train.TrainStep):
 
     averages: Mapping[str, Any] = config_util.ROOT_CFG_REF.averages
     microbatches: int = config_util.ROOT_CFG_REF.microbatches
+    num_train_steps: int = config_util.ROOT_CFG_REF.num_train_steps
 
     def init(self, elem_spec: Any, **options: Any) -> kd.train.TrainState:
         return self._add_collections(super().init(elem_spec, **options))
@@ -65,6 +66,10 @@ class TrainStep(kd.train.TrainStep):
             context = self._accumulate(context)
         updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
         params, step = optax.apply_updates(state.params, updates), state.step + 1
+        if hasattr(self.model, "after_update"):
+            progress = state.step / self.num_train_steps
+            followed = self.model.after_update(params, context.collections, progress)
+            context = context.replace(collections=followed)
         moved = {
             name: averages.update(average, averaged[name], params, step)
             for name, average in self.averages.items()

@@ -29,7 +29,8 @@ class Trainer(kd.train.Trainer):
 
     The model maps a batch to a dict with each example's `loss`; its other entries with one value
     an example are logged. If it has `for_data(train_ds)`, `check()` or `to_json()`, they fit it to
-    the data, refuse bad settings, and give `model.json`.
+    the data, refuse bad settings, and give `model.json`. With
+    `after_update(params, collections, progress)`, it returns its collections after each update.
 
     Attributes:
         averages: Weight averages by name. The first is the one that is sampled and scored.
