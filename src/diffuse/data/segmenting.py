@@ -40,7 +40,8 @@ def with_masks(dataset: Dataset, recipe: str) -> Dataset:
         return dataset
     dataset.read([], fields=["image"])  # Refuses data that has only latents.
     method, *numbers = recipe.split(":")
-    segment = functools.partial(_grid if method == "grid" else _felzenszwalb, *map(int, numbers))
+    function: Any = _grid if method == "grid" else _felzenszwalb
+    segment = functools.partial(function, *map(int, numbers))
     info = dataclasses.replace(
         info,
         masks=recipe,

@@ -56,7 +56,7 @@ class Encoding:
         return [np.round(codec, 2).tolist(), self.teacher and self.teacher.name]
 
     def finish(self, stored: dict[str, Any], seed: int, step: int) -> dict[str, Any]:
-        batch = {field: stored[field] for field in ("label", "mask") if field in stored}
+        batch = {field: stored[field] for field in stored.keys() & {"label", "mask"}}
         if self.codec == Pixels():
             batch["image"] = stored["image"]
         else:

@@ -67,7 +67,7 @@ def open_scenes(spec: str, request: Request) -> Dataset:
 
 def _parse(spec: str) -> _Options:
     defaults = dataclasses.asdict(_Options())
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for item in filter(None, spec.partition(":")[2].split(",")):
         name, has_value, text = item.strip().partition("=")
         if name not in defaults:
