@@ -41,6 +41,11 @@ _BLOCKS = {
     "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
     "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
     "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",
+    "resnet": "diffuse.nn.resnet:ResNet",
+    "slot_autoencoder": "diffuse.nn.slot_autoencoder:SlotAutoencoder",
+    "conv_encoder": "diffuse.nn.slot_autoencoder:ConvEncoder",
+    "slot_attention": "diffuse.nn.slot_attention:SlotAttention",
+    "broadcast_decoder": "diffuse.nn.slot_autoencoder:BroadcastDecoder",
 }
 _NAMES = {location: name for name, location in _BLOCKS.items()}
 _FLAX_FIELDS = ("parent", "name")

@@ -47,6 +47,23 @@ _PREPARE = """\
 ```sh
 diffuse prepare IMAGES SHARDS --codec=MODEL
 ```"""
+_TORCHVISION = """\
+The tensors have torchvision's names, and there is no classifier. For a ResNet-50:
+
+```python
+import safetensors.torch
+import torch
+import torchvision
+
+model = torchvision.models.resnet50()
+model.fc = torch.nn.Identity()
+model.load_state_dict(safetensors.torch.load_file("MODEL/model.safetensors"))
+```
+
+It reads pixels in [0, 1] with ImageNet's normalisation."""
+_SLOTS = """\
+`model.safetensors` holds the parameters of a `diffuse.nn.SlotAutoencoder`, and `model.json` its
+settings. It reads NHWC pixels in [0, 1], and draws from the random stream `slots`."""
 _OWN_ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
 _IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
 
@@ -75,14 +92,42 @@ def for_generator(record: Mapping[str, Any], params: Any, name: str, *, imported
     )
 
 
-def for_decoder(record: Mapping[str, Any], params: Any, name: str) -> str:
+def for_decoder(record: Mapping[str, Any], tree: Any, name: str) -> str:
     """Returns the card of the RAE decoder whose `model.json` is `record`."""
     return _CARD.format(
         tag="autoencoder",
         name=_as_text(name),
         summary="The decoder of a representation autoencoder: it draws DINOv2's tokens as pixels.",
-        table=_table({**_common_facts(record, params), "Encoder": record["encoder"]}),
+        table=_table({**_common_facts(record, tree["params"]), "Encoder": record["encoder"]}),
         use=_PREPARE,
+        advice=_OWN_ADVICE,
+    )
+
+
+def for_backbone(record: Mapping[str, Any], tensors: Mapping[str, Any], name: str) -> str:
+    """Returns the card of the DetCon backbone whose `model.json` is `record`."""
+    params = [value for key, value in tensors.items() if key.endswith((".weight", ".bias"))]
+    blocks = ", ".join(map(str, record["network"]["blocks"]))
+    return _CARD.format(
+        tag="image-feature-extraction",
+        name=_as_text(name),
+        summary="An image encoder, trained without labels by DetCon-B.",
+        table=_table({**_common_facts(record, params), "Blocks": blocks}),
+        use=_TORCHVISION,
+        advice=_OWN_ADVICE,
+    )
+
+
+def for_slots(record: Mapping[str, Any], params: Any, name: str) -> str:
+    """Returns the card of the slot autoencoder whose `model.json` is `record`."""
+    attention = record["network"]["attention"]
+    slots = {"Slots": str(attention["num_slots"]), "Invariance": attention["invariance"]}
+    return _CARD.format(
+        tag="image-segmentation",
+        name=_as_text(name),
+        summary="An autoencoder that splits images into objects, by Slot Attention.",
+        table=_table(_common_facts(record, params) | slots),
+        use=_SLOTS,
         advice=_OWN_ADVICE,
     )
 

@@ -1,14 +1,21 @@
 """Writes a model as a folder that can be shared: weights, description and model card."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from etils import epath
 
 from diffuse import files
-from diffuse.models import cards, folders, loading, rae, weights
-from diffuse.models.description import BUNDLED_CODEC, FILENAME
+from diffuse.models import backbones, cards, folders, loading, rae, slots, weights
+from diffuse.models.description import BUNDLED_CODEC, FILENAME, read_record
 from diffuse.models.model import Model
+
+_OTHER_TASKS: dict[str, tuple[Callable[..., Any], Callable[..., str]]] = {
+    rae.TASK: (rae.read_weights, cards.for_decoder),
+    backbones.TASK: (backbones.read_weights, cards.for_backbone),
+    slots.TASK: (weights.read, cards.for_slots),
+}
 
 
 def export(
@@ -19,16 +26,17 @@ def export(
     ema: str | None = None,
     allow_imports: bool = False,
 ) -> None:
-    """Exports a generative model or an RAE decoder. The arguments are those of `diffuse.load`."""
+    """Exports the network of any task. The arguments are those of `diffuse.load`."""
     folder = loading.locate(source)
     record = files.read_json(folder / FILENAME) if (folder / FILENAME).exists() else None
-    if isinstance(record, dict) and record.get("task") == rae.TASK:
-        tree = rae.read_weights(folder, step, ema)
-        with folders.filling(out) as partial:
-            _store(partial, record, tree, cards.for_decoder(record, tree["params"], _name(out)))
-    else:
-        model = loading.load(folder, step=step, ema=ema, allow_imports=allow_imports)
-        write(model, out)
+    task = str(record.get("task")) if isinstance(record, dict) else ""
+    if task not in _OTHER_TASKS:
+        write(loading.load(folder, step=step, ema=ema, allow_imports=allow_imports), out)
+        return
+    read_weights, card = _OTHER_TASKS[task]
+    record, tree = read_record(folder, task), read_weights(folder, step, ema)
+    with folders.filling(out) as partial:
+        _store(partial, record, tree, card(record, tree, _name(out)))
 
 
 def write(model: Model, out: epath.PathLike, *, imported: bool = False) -> None:

@@ -1,7 +1,19 @@
 """Networks, in Flax linen."""
 
 from diffuse.nn.dit import DiT
+from diffuse.nn.resnet import ResNet
+from diffuse.nn.slot_attention import SlotAttention
+from diffuse.nn.slot_autoencoder import BroadcastDecoder, ConvEncoder, SlotAutoencoder
 from diffuse.nn.unet import UNet
 from diffuse.nn.vit_decoder import ViTDecoder
 
-__all__ = ["DiT", "UNet", "ViTDecoder"]
+__all__ = [
+    "BroadcastDecoder",
+    "ConvEncoder",
+    "DiT",
+    "ResNet",
+    "SlotAttention",
+    "SlotAutoencoder",
+    "UNet",
+    "ViTDecoder",
+]

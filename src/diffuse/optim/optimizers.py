@@ -1,4 +1,4 @@
-"""The optimiser and schedule of the small configs, put together from Optax."""
+"""Optimisers and schedules, put together from Optax."""
 
 from typing import Any
 
@@ -30,6 +30,28 @@ def muon(
         adam_b2=0.99,
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(layout, params),
+    )
+
+
+def lars(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: float = 1.5e-6,
+    momentum: float = 0.9,
+    trust: float = 0.001,
+) -> optax.GradientTransformation:
+    """LARS as BYOL has it: each gradient is scaled to `trust` times the norm of its weights.
+
+    Biases and gains get plain SGD with momentum. The rate multiplies the momentum, where
+    `optax.lars` multiplies what goes into it.
+    """
+
+    def is_matrix(params: Any) -> Any:
+        return jax.tree.map(lambda weights: weights.ndim > 1, params)
+
+    return optax.chain(
+        optax.add_decayed_weights(weight_decay, is_matrix),
+        optax.masked(optax.scale_by_trust_ratio(trust_coefficient=trust), is_matrix),
+        optax.sgd(learning_rate, momentum),
     )
 
 

@@ -13,7 +13,10 @@ from diffuse.reports.trials import Group, Trial
 from diffuse.reports.values import all_keys
 
 _DISTANCE = re.compile(r"fid|fd_.*(?<!_spread)(?<!_spatial)")
-_HIGHER_IS_BETTER = ("is", "precision", "recall", "density", "coverage", "psnr")
+_HIGHER_IS_BETTER = (
+    *("is", "precision", "recall", "density", "coverage", "psnr"),
+    *("fg_ari", "probe_accuracy", "knn_accuracy"),
+)
 _OTHER_SCORES = ("kid", *_HIGHER_IS_BETTER, "held_out_loss", "loss")
 
 

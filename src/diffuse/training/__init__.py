@@ -12,8 +12,10 @@ from diffuse.training.evaluator import Evaluator, Result
 from diffuse.training.finetuning import FromModel, description_of
 from diffuse.training.held_out import HeldOutLoss
 from diffuse.training.pipeline import Images
+from diffuse.training.probing import LinearProbe, NearestNeighbours
 from diffuse.training.reconstructions import Reconstructions
 from diffuse.training.sample_evaluators import Memorisation, Samples, Scores
+from diffuse.training.segmentation import Segmentation
 from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
 
@@ -27,11 +29,14 @@ __all__ = [
     "HeldOutLoss",
     "Images",
     "Interrupted",
+    "LinearProbe",
     "Memorisation",
+    "NearestNeighbours",
     "Reconstructions",
     "Result",
     "Samples",
     "Scores",
+    "Segmentation",
     "Trainer",
     "description_of",
 ]

@@ -1,0 +1,42 @@
+"""The model that Kauldron trains for Slot Attention. It does not import Kauldron."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from diffuse.models.slots import SlotsDescription
+from diffuse.models.weights import NETWORK
+
+
+class ObjectDiscovery(nn.Module):
+    """Teaches a `SlotAutoencoder` to redraw images. It never sees their masks.
+
+    The loss is the squared error on [0, 1] pixels, summed over each image. The trainer fills
+    `image_shape` from the data.
+    """
+
+    network: nn.Module
+    image_shape: tuple[int, int, int] = (0, 0, 0)
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        description, images = self.description, batch["image"]
+        params = self.param(NETWORK, description.init_params)
+        drawn = description.decompose(params, images, self.make_rng("default")).reconstruction
+        return {"loss": jnp.square(drawn - images / 255).sum(axis=(1, 2, 3))}
+
+    @property
+    def description(self) -> SlotsDescription:
+        return SlotsDescription(self.network.clone(parent=None, name=None), self.image_shape)
+
+    @nn.nowrap
+    def for_data(self, data: Any) -> Self:
+        return self.clone(image_shape=data.info.image_shape)
+
+    @nn.nowrap
+    def to_json(self) -> dict[str, Any]:
+        """Returns the content of `model.json`."""
+        return self.description.to_json()

@@ -1,0 +1,14 @@
+"""Plain against translation-invariant slots on 256 training scenes. For configs/isa.py."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def sweep() -> Iterator[dict[str, Any]]:
+    for seed in range(3):
+        for invariance in ("none", "translation"):
+            yield {
+                "model.network.attention.invariance": invariance,
+                "seed": seed,
+                "train_ds.limit": 256,
+            }
