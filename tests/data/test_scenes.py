@@ -77,6 +77,13 @@ def test_sizes_and_angles_vary_only_when_asked():
     assert len({shape.tobytes() for shape in turned}) > 50
 
 
+def test_a_folder_of_the_same_name_gets_a_note(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scenes").mkdir()
+    assert len(open_dataset("scenes")) == 60_000
+    assert "write ./scenes" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "spec, message",
     [

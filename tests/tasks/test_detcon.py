@@ -171,6 +171,7 @@ def test_the_imagenet_recipe(tmp_path):
     [
         ("aux.epochs", -1, "number of epochs"),
         ("aux.masks", None, "needs masks"),
+        ("train_ds.codec", "sd-vae-ft-ema", "trains on pixels"),
         ("model.view_size", 9, "shorter side, 8"),
         ("model.temperature", 0, "above 0"),
     ],

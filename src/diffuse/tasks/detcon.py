@@ -172,6 +172,8 @@ class DetCon(nn.Module):
     def for_data(self, data: Any) -> Self:
         if data.masks is None:
             raise UserError("DetCon needs masks. Set train_ds.masks, for example to 'auto'.")
+        if data.codec != "pixels":
+            raise UserError("DetCon trains on pixels. Leave train_ds.codec unset.")
         return self.clone(image_shape=data.info.image_shape)
 
     @nn.nowrap

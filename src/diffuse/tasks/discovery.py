@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from diffuse.errors import UserError
 from diffuse.models.slots import SlotsDescription
 from diffuse.models.weights import NETWORK
 
@@ -34,6 +35,8 @@ class ObjectDiscovery(nn.Module):
 
     @nn.nowrap
     def for_data(self, data: Any) -> Self:
+        if data.codec != "pixels":
+            raise UserError("Slot Attention trains on pixels. Leave train_ds.codec unset.")
         return self.clone(image_shape=data.info.image_shape)
 
     @nn.nowrap

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from diffuse.data import splits
 from diffuse.data.dataset import Batch, Dataset, DatasetInfo, Request, digest, mirror
 from diffuse.errors import UserError, suggest
+from diffuse.progress import say
 
 NAME = "scenes"
 # Raise this with any change to what is drawn, so that runs refuse to resume on other scenes.
@@ -41,6 +43,8 @@ def open_scenes(spec: str, request: Request) -> Dataset:
     """Opens `scenes` or `scenes:OPTION,OPTION=NUMBER`, drawn at the size that is asked for."""
     options = _parse(spec)
     split = splits.choose(["train", "test"], request.split, spec)
+    if split == "train" and os.path.isdir(spec):
+        say(f"note: {spec} means generated scenes. For the folder of that name, write ./{spec}.")
     shape = request.shape((_SIDE, _SIDE, 3))
     if shape[2] != 3:
         raise UserError(f"Scenes have 3 channels, not {shape[2]}. Leave the channels unset.")
