@@ -1,7 +1,8 @@
 """A program that leaves what a trainer leaves, in no time, so that scheduling is cheap to test.
 
 Its loss at a step is `floor + early / step + seed`, from the point's overrides. `wait_for` holds
-it until a file exists, `exit` fails it, and `signal` kills it. SIGTERM makes it save and exit.
+it until a file exists, `exit` fails it, and `signal` kills it. At SIGTERM it saves one more
+step, and exits.
 """
 
 import json
@@ -40,7 +41,8 @@ def train(flags):
     deadline = time.monotonic() + 300
     while "wait_for" in point and not os.path.exists(point["wait_for"]):
         if signals and not point.get("is_deaf"):
-            save(1)
+            time.sleep(point.get("seconds_to_save", 0))
+            save(len(list(folder.glob("checkpoints/*"))) + 1)
             sys.exit(143)
         if time.monotonic() > deadline:
             sys.exit("Nothing released this point.")

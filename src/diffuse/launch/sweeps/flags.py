@@ -3,6 +3,7 @@
 import argparse
 
 from diffuse.errors import UserError
+from diffuse.launch.sweeps import slurm_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,7 @@ def check(flags: argparse.Namespace) -> None:
         raise UserError(f"--parallel must be at least 1, not {flags.parallel}.")
     if flags.slurm is not None and flags.launcher != "slurm":
         raise UserError("--slurm holds options for the cluster. Add --launcher=slurm.")
+    slurm_options.parse(flags.slurm or "")
     if flags.halving is None:
         return
     if flags.halving < 2:

@@ -37,7 +37,7 @@ def run(request: Request) -> int:
     if ownership.is_held(folder):
         raise UserError(f"Another sweep is running in {folder}. Stop it, or wait for it.")
 
-    launcher = _local_launcher(request, points)
+    launcher = _launcher(request, points, folder)
     plans = planning.plans(request, points, folder)
     sweep = Group(folder, [plan.trial for plan in plans], request.command(), flags.rank_by)
     scheduler = Scheduler(sweep, launcher)
@@ -65,6 +65,14 @@ def _sweep_folder(request: Request, source: Source) -> epath.Path:
         return files.absolute(request.placed(workdir))
     parts = [source.name.replace("/", "_"), *(source.argument or "").split(",")]
     return files.absolute(request.placed("-".join([workdir, *filter(None, map(str.strip, parts))])))
+
+
+def _launcher(request: Request, points: list[Point], folder: epath.Path) -> Launcher:
+    if request.flags.launcher == "local":
+        return _local_launcher(request, points)
+    from diffuse.launch.sweeps.slurm import SlurmLauncher
+
+    return SlurmLauncher(folder, request.flags.slurm, request.flags.parallel)
 
 
 def _local_launcher(request: Request, points: list[Point]) -> Launcher:

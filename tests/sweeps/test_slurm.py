@@ -1,0 +1,107 @@
+import os
+import signal
+import time
+
+import pytest
+from etils import epath
+from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
+
+from diffuse.errors import UserError
+from diffuse.launch.sweeps import slurm_options
+from diffuse.launch.sweeps.jobs import Job
+from diffuse.launch.sweeps.scheduling import Stopped
+from diffuse.launch.sweeps.slurm import SlurmLauncher
+
+
+def on_slurm(folder, points, options=None, parallel=None):
+    return ToySweep(folder, points, SlurmLauncher(epath.Path(folder), options, parallel))
+
+
+def jobs_in(slurm, state):
+    options = "--array", "--noheader", "--partition=usual", "--format=%i"
+    return slurm("squeue", *options, f"--states={state}").split()
+
+
+def release_requeued(slurm, count):
+    """Slurm makes a requeued job wait two minutes, unless it is told otherwise."""
+    wait_until(lambda: len(jobs_in(slurm, "PENDING")) == count)
+    time.sleep(2)  # A node turns away a job that comes back in the second in which it left.
+    for job in jobs_in(slurm, "PENDING"):
+        slurm("scontrol", "update", f"jobid={job}", "starttime=now")
+
+
+def test_points_run_as_one_array_and_a_failure_is_reported(slurm, tmp_path):
+    folder = tmp_path / "my sweep"
+    points = [{"floor": 1, "note": "$(touch never); 'a\"\n"}, {"exit": 3}]
+    sweep = on_slurm(folder, points, "time=10 --comment='two words'", parallel=2).run()
+    assert [row["status"] for row in results(folder)] == ["done", "failed"]
+    assert [sweep.launches(index)[0]["array_task"] for index in (0, 1)] == ["0", "1"]
+    assert "It broke" in (sweep.plans[1].trial.folder / "output.log").read_text()
+    (script,) = (folder / "slurm").glob("*_submission.sh")
+    assert {"#SBATCH --array=0-1%2", "#SBATCH --time=10"} <= set(script.read_text().splitlines())
+
+
+def test_a_point_saves_and_goes_on_after_a_preemption_and_after_a_time_limit(slurm, tmp_path):
+    gate = tmp_path / "gate"
+    sweep = on_slurm(tmp_path, [{"wait_for": str(gate), "seconds_to_save": 1.5}])
+
+    def disturb():
+        try:
+            wait_until(lambda: sweep.launch_counts == [1])
+            urgent = "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null"
+            slurm("sbatch", *urgent, "--wrap=true")
+            release_requeued(slurm, 1)
+            assert sweep.plans[0].saved_step == 1
+            wait_until(lambda: sweep.launch_counts == [2])
+            # What Slurm sends 90 seconds before the limit.
+            slurm("scancel", "--signal=USR2", *jobs_in(slurm, "RUNNING"))
+            release_requeued(slurm, 1)
+            assert sweep.plans[0].saved_step == 2
+        finally:
+            gate.touch()
+
+    with meanwhile(disturb):
+        sweep.run()
+    assert (sweep.statuses, sweep.launch_counts) == (["done"], [3])
+    assert sweep.plans[0].saved_step == STEPS
+
+
+def test_jobs_outlive_the_terminal_and_ctrl_c_cancels_them(slurm, tmp_path):
+    points = [{"floor": floor, "wait_for": str(tmp_path / "never")} for floor in (1, 2)]
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    for number in (signal.SIGHUP, signal.SIGINT):
+        sweep = on_slurm(tmp_path, points, parallel=1)
+
+        def interrupt(sweep=sweep, number=number):
+            wait_until(lambda: sweep.statuses == ["running", "queued"] and sweep.launches(0))
+            os.kill(os.getpid(), number)
+
+        with meanwhile(interrupt), pytest.raises(Stopped):
+            sweep.run()
+        left = jobs_in(slurm, "RUNNING,PENDING")
+        assert len(left) == (2 if number == signal.SIGHUP else 0)
+    signal.signal(signal.SIGHUP, before)
+    assert len(list((tmp_path / "slurm").glob("*_submission.sh"))) == 1
+    assert (sweep.statuses, sweep.launch_counts) == (["interrupted"] * 2, [1, 0])
+    assert sweep.plans[0].saved_step == 1
+
+
+def test_a_point_asks_for_several_nodes_which_this_cluster_lacks(slurm, tmp_path):
+    launcher = SlurmLauncher(epath.Path(tmp_path), "nodes=2", None)
+    with pytest.raises(UserError, match=r"(?s)Slurm refused the sweep.*[Nn]ode"):
+        launcher.submit([Job("point", ["true"], str(tmp_path / "log"))])
+    (script,) = (tmp_path / "slurm").glob(".submission_file_*")
+    assert "#SBATCH --nodes=2\n" in script.read_text()
+    assert "\nsrun " in script.read_text()
+
+
+def test_a_machine_without_slurm_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="There is no sbatch here"):
+        SlurmLauncher(epath.Path(tmp_path), None, None)
+
+
+@pytest.mark.parametrize("text", ["-p gpu", "comment='a\ntouch b'", "array=1-3", "comment='a"])
+def test_bad_options_are_refused(text):
+    with pytest.raises(UserError, match="--slurm"):
+        slurm_options.parse(text)
