@@ -25,7 +25,7 @@ class ToySweep:
     def __init__(self, folder, points, launcher=None):
         self.folder = epath.Path(folder)
         self.plans = [self._plan(overrides) for overrides in points]
-        self.group = Group(self.folder, [plan.trial for plan in self.plans])
+        self.group = Group(self.folder, [plan.trial for plan in self.plans], ["toy"])
         self.scheduler = Scheduler(
             self.group,
             launcher or LocalLauncher([Slot()] * 9),
@@ -35,7 +35,7 @@ class ToySweep:
     def _plan(self, overrides):
         folder = self.folder / Point(overrides).name
         arguments = [f"--workdir={folder}", f"--sweep_config={json.dumps(overrides)}"]
-        return Plan(Trial(folder, overrides).refresh(), arguments, STEPS, folder, True, [])
+        return Plan(Trial(folder, overrides).refresh(), arguments, STEPS, folder)
 
     def run(self, stop_at=None):
         self.scheduler.advance(self.plans, stop_at)

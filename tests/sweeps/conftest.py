@@ -69,7 +69,7 @@ def slurm():
         environment.setenv("SLURM_CONF", str(root / "slurm.conf"))
 
         def serve(name, *arguments):
-            log = stack.enter_context(open(root / f"{name}.log", "w"))  # noqa: SIM115
+            log = stack.enter_context(open(root / f"{name}.log", "w"))
             server = subprocess.Popen([programs[name], *arguments], stdout=log, stderr=log)
             stack.callback(server.wait)
             stack.callback(server.terminate)

@@ -2,52 +2,113 @@
 
 import json
 import pathlib
+import shutil
+import signal
+import subprocess
 import types
 
 import pytest
 import tiny
 from toy_sweep import results
 
-RATES = """
+from diffuse.launch.sweeps import worker
+from diffuse.runs import ownership
+
+SCORE = "fd_pixels_2"
+SNAPSHOTS = "--cfg.averages.ema.snapshots=True", "--cfg.aux.checkpoint_every=2"
+SWEEPS = """
 def sweep():
     yield {"aux.learning_rate": 1e-5}
     yield {"aux.learning_rate": 6e-3}
+
+def sweep_sampling():
+    yield {"aux.guidance": 30.0}
+    yield {"evals.fid.ema": 0.2}
 """
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def paused(tmp_path_factory):
+    """Two points, trained side by side to step 4 of 6 and scored there."""
     root = tmp_path_factory.mktemp("sweep")
-    (root / "rates.py").write_text(RATES)
-    flags = [f"--sweep={root}/rates.py", "--parallel=2"]
+    (root / "grid.py").write_text(SWEEPS)
+    sweep = f"--sweep={root}/grid.py"
+    flags = [sweep, *SNAPSHOTS, "--parallel=2", "--mode=train_eval", "--eval_names=fid"]
+    flags.append("--stop_at=4")
     done = tiny.run(root / "runs", *flags)
     assert done.returncode == 0, done.stderr
-    return types.SimpleNamespace(folder=root / "runs", flags=flags, output=done.stdout)
+    return types.SimpleNamespace(folder=root / "runs", sweep=sweep, flags=flags, output=done.stdout)
 
 
 def logs_of(folder):
     return {log: log.read_text() for log in folder.glob("*/output.log")}
 
 
+def read(row, name):
+    return json.loads((pathlib.Path(row["workdir"]) / name).read_text())
+
+
 @pytest.mark.end_to_end
-def test_a_sweep_trains_each_point_with_its_overrides(trained):
-    rows = results(trained.folder)
-    assert [(row["status"], row["step"]) for row in rows] == [("done", "6")] * 2
+def test_one_command_trains_scores_ranks_and_reports(paused):
+    rows = results(paused.folder)
+    assert [(row["status"], row["step"]) for row in rows] == [("paused", "4")] * 2
     for row, rate in zip(rows, (1e-5, 6e-3), strict=True):
-        config = json.loads((pathlib.Path(row["workdir"]) / "config.json").read_text())
+        config = read(row, "config.json")
         assert config["aux"]["learning_rate"] == float(row["aux.learning_rate"]) == rate
-    assert float(rows[1]["loss"]) < float(rows[0]["loss"])
-    table = [line.split()[0] for line in trained.output.strip().splitlines()]
-    assert table == ["aux.learning_rate", "0.006", "1e-05"]
+    assert rows[0][SCORE] != rows[1][SCORE]
+    ranked = [row["aux.learning_rate"] for row in sorted(rows, key=lambda r: float(r[SCORE]))]
+    table = [line.split()[0] for line in paused.output.strip().splitlines()]
+    assert table == ["aux.learning_rate", *ranked]
+    (report,) = paused.folder.rglob("report.html")
+    assert f"{SCORE} against aux.learning_rate" in report.read_text()
 
 
-def test_running_again_starts_nothing(trained):
-    before = logs_of(trained.folder)
-    assert tiny.launch(trained.folder, *trained.flags) == 0
-    assert logs_of(trained.folder) == before
-    assert [row["status"] for row in results(trained.folder)] == ["done", "done"]
+def test_running_again_starts_nothing(paused):
+    before = logs_of(paused.folder), results(paused.folder)
+    assert tiny.launch(paused.folder, *paused.flags) == 0
+    assert (logs_of(paused.folder), results(paused.folder)) == before
 
 
-def test_a_changed_config_is_not_taken_for_finished(trained, capsys):
-    assert tiny.launch(trained.folder, *trained.flags, "--cfg.seed=5") == 2
+def test_a_changed_config_is_not_taken_for_the_same(paused, capsys):
+    assert tiny.launch(paused.folder, *paused.flags, "--cfg.seed=5") == 2
     assert "seed: 0 then, 5 now" in capsys.readouterr().err
+
+
+def test_a_second_sweep_in_the_same_folder_is_refused(paused, capsys):
+    with ownership.held(paused.folder):
+        assert tiny.launch(paused.folder, *paused.flags) == 2
+    assert "Another sweep is running" in capsys.readouterr().err
+
+
+def test_a_sampling_sweep_scores_one_run_and_trains_nothing(paused, tmp_path, capsys):
+    source = results(paused.folder)[1]
+    flags = [f"--from_run={source['workdir']}", *SNAPSHOTS, "--eval_names=fid", "--parallel=2"]
+    assert tiny.launch(tmp_path, f"{paused.sweep}:sampling", *flags) == 0
+    rows = results(tmp_path)
+    assert [(row["status"], row["step"]) for row in rows] == [("done", "4")] * 2
+    assert len({row[SCORE] for row in (source, *rows)}) == 3
+    assert not list(tmp_path.rglob("checkpoints"))
+
+    assert tiny.launch(tmp_path / "rates", paused.sweep, *flags) == 2
+    assert "would score the same" in capsys.readouterr().err
+
+
+def test_halving_resumes_the_better_point_on_slurm_in_two_processes(paused, slurm, tmp_path):
+    folder = shutil.copytree(paused.folder, tmp_path / "runs")
+    on_slurm = "--launcher=slurm", "--slurm=ntasks-per-node=2"
+    assert tiny.launch(folder, *paused.flags, "--halving", f"--rank_by={SCORE}", *on_slurm) == 0
+    pairs = zip(results(paused.folder), results(folder), strict=True)
+    (before, winner), (_, loser) = sorted(pairs, key=lambda pair: float(pair[0][SCORE]))
+    assert (winner["status"], winner["step"]) == ("done", "6")
+    assert (loser["status"], loser["step"]) == ("dropped", "4")
+    assert winner[SCORE] != before[SCORE]
+    assert len(read(winner, "run.json")["devices"]) == 2
+
+
+def test_a_point_does_not_outlive_a_killed_sweep(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\nprint('started')\ntime.sleep(240)")
+    command = worker.command([[f"--cfg={tmp_path}/slow.py"]])
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as point:
+        assert point.stdout.readline() == b"started\n"
+        point.stdin.close()
+        assert point.wait() == -signal.SIGTERM

@@ -16,6 +16,7 @@ _COMMANDS = {
     "prepare": "Decode, crop and optionally encode a data set once.",
     "import": "Read an official DiT or SiT checkpoint.",
     "export": "Write a model as safetensors, with its description and a model card.",
+    "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
 _USAGE = "\n".join(
     ["usage: diffuse COMMAND [--help] ...", ""]

@@ -72,6 +72,10 @@ class Repeats:
         best = min(map(_standing, self.trials))
         return [t for t in self.trials if _standing(t) == best and t.status != "failed"]
 
+    @property
+    def is_finished(self) -> bool:
+        return any(trial.status == "done" for trial in self.trials)
+
     def summary(self, name: str) -> tuple[float | None, float | None]:
         """Returns a scalar's mean and its sample standard deviation, where they exist."""
         values = [trial.scalars[name] for trial in self.counted if name in trial.scalars]

@@ -29,15 +29,15 @@ def differing(trials: Sequence[Trial]) -> list[str]:
     ]
 
 
-def label(trial: Trial, paths: Sequence[str]) -> str:
-    """Names a trial by the given fields, each by its last name unless that is ambiguous."""
+def label(fields: dict[str, Any], paths: Sequence[str]) -> str:
+    """Spells out the given fields, each by its last name unless that is ambiguous."""
     names = [path.rpartition(".")[2] for path in paths]
     words = (
-        f"{name if names.count(name) == 1 else path}={shown(trial.fields[path])}"
+        f"{name if names.count(name) == 1 else path}={shown(fields[path])}"
         for name, path in zip(names, paths, strict=True)
-        if path in trial.fields
+        if path in fields
     )
-    return " ".join(words) or trial.folder.name
+    return " ".join(words)
 
 
 def of_trials(group: Group, trials: Sequence[Trial]) -> Table:

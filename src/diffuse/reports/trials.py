@@ -21,7 +21,7 @@ class Trial:
 
     Attributes:
         fields: Values by path that tell it from the others: a point's overrides.
-        status: pending, queued, running, done, paused, dropped, interrupted or failed.
+        status: pending, queued, running, done, paused, dropped, interrupted, failed or unreadable.
         command: Repeats it alone.
         settings: By evaluator, the settings that count when it has been scored with several.
         scalars: Each scalar's newest value.
@@ -53,7 +53,7 @@ class Trial:
                 self.scalars.pop(name, None)
             numbers = {name: value for name, value in row.items() if is_number(value)}
             self.scalars |= numbers
-            self.steps |= dict.fromkeys(numbers, row["step"])
+            self.steps |= dict.fromkeys(numbers, int(row["step"]))
         return self
 
     def scalars_at(self, step: int) -> dict[str, float]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _CALL, _CONSTANT = "__qualname__", "__const__"
+# Fields that differ between two commands on the same experiment.
+OF_THE_COMMAND = ("workdir", "accept_changes", "stop_after_steps", "checkpointer.create")
 
 
 def shown(value: Any) -> str:
@@ -28,6 +30,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def shortened(text: str, length: int = 80) -> str:
+    """Leaves out the middle, since paths and lists often differ only at their ends."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return ""
@@ -48,6 +55,10 @@ def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         elif not key.startswith("__"):
             fields[path] = value
     return fields
+
+
+def experiment_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: v for path, v in flattened(config).items() if path not in OF_THE_COMMAND}
 
 
 def all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -14,7 +14,7 @@ from diffuse import files
 from diffuse.progress import say
 from diffuse.reports import ranking, tables, trials
 from diffuse.reports.trials import Group, Trial
-from diffuse.reports.values import figure, printable
+from diffuse.reports.values import figure, printable, shortened
 
 _SECONDS_BETWEEN_LINES = 30.0
 _MOST_ROWS, _MOST_FAILURES, _LOG_LINES = 50, 5, 6
@@ -82,7 +82,7 @@ def print_failures(sweep: Group) -> None:
 
 
 def _label(trial: Trial, paths: list[str]) -> str:
-    return printable(tables.label(trial, paths))
+    return shortened(printable(tables.label(trial.fields, paths)), 200) or trial.folder.name
 
 
 def _rendered(table: tables.Table) -> rich.table.Table:
@@ -90,6 +90,6 @@ def _rendered(table: tables.Table) -> rich.table.Table:
     headers = (rich.text.Text(printable(header)) for header in table.headers)
     rendered = rich.table.Table(*(rich.table.Column(h, overflow="fold") for h in headers), box=None)
     for row in table.rows:
-        texts = (printable(cell.text) for cell in row)
+        texts = (printable(shortened(cell.text)) for cell in row)
         rendered.add_row(*(rich.text.Text(text, _STYLES.get(text, "")) for text in texts))
     return rendered

@@ -42,5 +42,5 @@ def check(flags: argparse.Namespace) -> None:
             "--halving needs the step of its first choice and a scalar to choose by, as in "
             "--stop_at=100 --rank_by=loss."
         )
-    if flags.mode == "eval" or (flags.eval_names is not None and flags.mode != "train_eval"):
+    if flags.mode == "eval" or (flags.mode == "train" and flags.eval_names is not None):
         raise UserError("--halving trains. To choose by a score, pass --mode=train_eval.")

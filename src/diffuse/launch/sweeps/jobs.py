@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple, Protocol
 
-from etils import epath
+from diffuse import files
 
 
 class Job(NamedTuple):
@@ -34,9 +34,9 @@ class Launcher(Protocol):
 @contextlib.contextmanager
 def open_log(path: str) -> Iterator[IO[bytes]]:
     """Opens a log for a process to add to. An object store gets its copy at the end."""
-    log = epath.Path(path)
+    log = files.absolute(path)
     log.parent.mkdir(parents=True, exist_ok=True)
-    if "://" not in path:
+    if not files.is_remote(path):
         with open(path, "ab") as file:
             yield file
         return

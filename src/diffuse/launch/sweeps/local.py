@@ -63,7 +63,7 @@ def _start(job: Job, slot: Slot) -> _Started:
             stderr=subprocess.STDOUT,
             env=os.environ | slot.environment,
             # Out of the terminal's reach, so that one Ctrl-C arrives once, through `stop`.
-            start_new_session=True,
+            process_group=0,
         )
         resources.enter_context(process)
         return _Started(process, slot, resources.pop_all())

@@ -17,16 +17,15 @@ from diffuse.launch.request import Request
 from diffuse.launch.sweeps.points import Point
 from diffuse.progress import Progress
 from diffuse.reports.trials import Trial
-from diffuse.runs import layout, metrics, record
+from diffuse.reports.values import OF_THE_COMMAND
+from diffuse.runs import layout, record
 
 # Flags that the sweep acts on itself, or sets anew for each point.
 _OF_THE_SWEEP = (
     *("sweep", "parallel", "launcher", "slurm", "halving", "rank_by"),
     *("sweep_config", "workdir", "cfg.workdir", "config.workdir", "bucket", "prefix"),
 )
-_OF_THE_STAGE = ("mode", "eval_names", "stop_at")
-# Fields that differ between two commands on the same experiment.
-_OF_THE_COMMAND = ("workdir", "accept_changes", "stop_after_steps", "checkpointer.create")
+_OF_THE_STAGE = ("mode", "eval_names", "stop_at", "all_checkpoints")
 
 
 @dataclasses.dataclass
@@ -38,16 +37,20 @@ class Plan:
         steps: The length of its training.
         weights: The folder of its checkpoints.
         trains: Whether this command trains it.
-        is_changed: Whether the folder holds another config, in fields that may change.
+        evaluation: The further arguments that evaluate it, if this command does.
+        has_loose_ends: Whether the trainer has work at the saved step: a config that has changed
+            in fields that may, or an evaluation that was cut short.
+        is_evaluated: Whether the saved step has every result that was asked for.
     """
 
     trial: Trial
     arguments: list[str]
     steps: int
     weights: epath.Path
-    trains: bool
-    eval_names: list[str]
-    is_changed: bool = False
+    trains: bool = True
+    evaluation: Sequence[str] = ()
+    has_loose_ends: bool = False
+    is_evaluated: bool = False
 
     @property
     def saved_step(self) -> int:
@@ -62,27 +65,15 @@ class Plan:
         """Returns the launcher's arguments for each thing left to do up to a step."""
         saved, last = self.saved_step, min(stop_at or self.steps, self.steps)
         stages = []
-        if self.trains and (saved < last or (self.is_changed and last == self.steps)):
+        if self.trains and (saved < last or (saved == last and self.has_loose_ends)):
             stages.append(self.arguments + [f"--stop_at={last}"] * (last < self.steps))
-        if self.eval_names and (stages or not self._is_evaluated(saved)):
-            stages.append([*self.arguments, f"--eval_names={','.join(self.eval_names)}"])
+        if self.evaluation and (stages or not self.is_evaluated):
+            stages.append([*self.arguments, *self.evaluation])
         return stages
 
-    def _is_evaluated(self, step: int) -> bool:
-        """An evaluator that only draws leaves no record of its settings, so it follows the rest."""
-        rows = [row for row in metrics.read(self.trial.folder) if row["step"] == step]
-        scored = {row["collection"] for row in rows}.intersection(self.eval_names)
-        found = [(row["collection"], row.get("settings")) for row in rows]
-        return bool(scored) and all(
-            (name, self.trial.settings.get(name)) in found
-            if name in scored
-            else (self.trial.folder / name / f"{step:09d}.png").exists()
-            for name in self.eval_names
-        )
-
-
-def trains(request: Request) -> bool:
-    return request.flags.mode == "train_eval" or not request.evaluates
+    def note_success(self) -> None:
+        self.has_loose_ends, self.is_evaluated = False, True
+        self.trial.status = self.resting_status
 
 
 def check_fields(request: Request, points: Sequence[Point], folder: epath.Path) -> None:
@@ -96,7 +87,7 @@ def check_fields(request: Request, points: Sequence[Point], folder: epath.Path) 
 def plans(request: Request, points: Sequence[Point], folder: epath.Path) -> list[Plan]:
     """Builds each point's trainer, by shape alone."""
     is_real = not (request.flags.dry_run or request.flags.is_test)
-    if is_real and not trains(request):
+    if is_real and request.evaluates:
         # A point that was never trained fails alone, when its turn comes.
         trained = (point for point in points if (folder / point.name).exists())
         running.check_run_folder(request, _config(request, next(trained, points[0]), folder))
@@ -115,36 +106,41 @@ def plans(request: Request, points: Sequence[Point], folder: epath.Path) -> list
 def _plan(request: Request, point: Point, folder: epath.Path) -> Plan:
     from diffuse.training import Evaluator, resuming
 
-    cfg = _config(request, point, folder)
+    flags, cfg = request.flags, _config(request, point, folder)
     trainer, workdir, weights = running.build(cfg), folder / point.name, request.weights_folder(cfg)
     trainer.check()
-    config = changes.as_json(cfg)
-    if trains(request):
-        trainer.check_resume()
-    else:
+    config, saved = changes.as_json(cfg), trainer.saved_step
+    if request.evaluates:
         resuming.check_evaluation(weights, config)
+    else:
+        trainer.check_resume()
 
-    evaluates = request.evaluates or request.flags.mode == "train_eval"
-    names = request.eval_names(cfg) if evaluates else []
-    settings = {n: e.settings() for n in names if isinstance(e := trainer.evals[n], Evaluator)}
-    overrides = json.loads(request.flags.sweep_config or "{}") | point.overrides
-    own = [f"--workdir={files.shortened(workdir)}", f"--sweep_config={json.dumps(overrides)}"]
-    unrepeated = _OF_THE_SWEEP + (("stop_at",) if request.flags.halving else ())
+    # Kauldron's own evaluators keep no record of what they have done.
+    own = {name: e for name, e in trainer.evals.items() if isinstance(e, Evaluator)}
+    recorded = {name for name, e in own.items() if saved and e.recorded(saved)}
+    found = changes.differences(record.read_config(workdir) or config, config)
+    is_changed = any(change.path not in OF_THE_COMMAND for change in found)
+    names = request.eval_names(cfg) if request.evaluates or flags.mode == "train_eval" else []
+    evaluation = [f"--eval_names={','.join(names)}"] + ["--all_checkpoints"] * flags.all_checkpoints
+
+    overrides = json.loads(flags.sweep_config or "{}") | point.overrides
+    placed = [f"--workdir={files.shortened(workdir)}", f"--sweep_config={json.dumps(overrides)}"]
+    unrepeated = _OF_THE_SWEEP + (("stop_at",) if flags.halving else ())
     trial = Trial(
         workdir,
         point.overrides,
-        command=request.command(without=unrepeated) + own,
-        settings=json.loads(json.dumps(settings)),
+        command=request.command(without=unrepeated) + placed,
+        settings=json.loads(json.dumps({n: own[n].settings() for n in names if n in own})),
     )
-    found = changes.differences(record.read_config(workdir) or config, config)
     return Plan(
         trial.refresh(),
-        request.arguments(without=_OF_THE_SWEEP + _OF_THE_STAGE) + own,
+        request.arguments(without=_OF_THE_SWEEP + _OF_THE_STAGE) + placed,
         trainer.num_train_steps,
         weights,
-        trains(request),
-        names,
-        is_changed=any(change.path not in _OF_THE_COMMAND for change in found),
+        trains=not request.evaluates,
+        evaluation=evaluation if names else (),
+        has_loose_ends=is_changed or any(e.every and n not in recorded for n, e in own.items()),
+        is_evaluated=recorded.issuperset(names) and not flags.all_checkpoints,
     )
 
 

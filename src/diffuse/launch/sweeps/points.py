@@ -77,7 +77,7 @@ def _generators(source: Source) -> dict[str, Any]:
 
 def _yielded(name: str, generator: Any) -> list[Mapping[str, Any]]:
     # A copy of each, since a generator may change one dict and yield it again.
-    found = []
+    found: list[Mapping[str, Any]] = []
     for given in itertools.islice(generator() or (), MOST_POINTS + 1):
         if not (isinstance(given, Mapping) and all(isinstance(path, str) for path in given)):
             raise UserError(f"{name}() must yield dicts such as {_EXAMPLE}, not {given!r}.")

@@ -15,7 +15,7 @@ from diffuse.launch.sweeps.local import LocalLauncher
 from diffuse.launch.sweeps.points import Point, read_points
 from diffuse.launch.sweeps.scheduling import Scheduler, Stopped
 from diffuse.progress import say
-from diffuse.reports import ranking, spreadsheets
+from diffuse.reports import ending, ranking, spreadsheets
 from diffuse.reports.trials import Group
 from diffuse.runs import ownership
 
@@ -50,6 +50,7 @@ def run(request: Request) -> int:
             else:
                 scheduler.advance(plans, flags.stop_at)
         except Stopped as stopped:
+            ending.report(folder)
             say(f"Stopped. To carry on:  {request.hint()}")
             return stopped.exit_status
         finally:
@@ -98,7 +99,7 @@ def _test(request: Request, points: list[Point]) -> int:
     with tempfile.TemporaryDirectory() as temporary:
         folder = epath.Path(temporary)
         plans = [
-            dataclasses.replace(plan, trains=not plan.eval_names)
+            dataclasses.replace(plan, trains=not plan.evaluation)
             for plan in planning.plans(request, points, folder)
         ]
         sweep = Group(folder, [plan.trial for plan in plans])
@@ -117,9 +118,10 @@ def _conclude(request: Request, sweep: Group) -> None:
     if flags.rank_by and ranking.criterion(sweep) != ranking.Criterion.parse(flags.rank_by):
         say(f"warning: No point logged {flags.rank_by}, so they are not ranked by it.")
     say(f"Results   {files.shortened(sweep.folder / spreadsheets.RESULTS_FILENAME)}")
+    ending.report(sweep.folder)
     statuses = {trial.status for trial in sweep.trials}
     is_scored = any(trial.settings for trial in sweep.trials)
-    if "paused" in statuses and planning.trains(request):
+    if "paused" in statuses and not request.evaluates:
         say(f"To go on  {request.hint(without=['stop_at'])}")
     elif "done" in statuses and not is_scored and "fid" in (request.config().get("evals") or ()):
         unused = ["stop_at", "halving", "rank_by", "mode"]

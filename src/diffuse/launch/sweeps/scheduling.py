@@ -91,7 +91,7 @@ def _record(plan: Plan, state: int | str, *, is_stopping: bool) -> bool:
     if isinstance(state, str):
         trial.status = state
     elif state == 0:
-        trial.status = plan.resting_status
+        plan.note_success()
     else:
         trial.status = "interrupted" if is_stopping else "failed"
         if state < 0 and not is_stopping:

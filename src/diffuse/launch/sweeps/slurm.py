@@ -107,7 +107,7 @@ class SlurmLauncher:
         self._is_stopping, self._started, self._next_look = True, time.monotonic(), 0
         if ids := [submitted.id for submitted in self._submitted.values()]:
             how = ["--signal=KILL"] if force else []
-            subprocess.run(["scancel", "--quiet", *how, *ids], start_new_session=True)
+            subprocess.run(["scancel", "--quiet", *how, *ids], process_group=0)
         if force:
             self._submitted.clear()
 
@@ -148,7 +148,7 @@ class SlurmLauncher:
             [*query, f"--user={os.getuid()}"],
             capture_output=True,
             text=True,
-            start_new_session=True,
+            process_group=0,
         )
         if answer.returncode:
             self._tell(f"squeue failed ({answer.stderr.strip()})")
@@ -185,7 +185,7 @@ class SlurmLauncher:
 
 def _slurm_folder(sweep_folder: epath.Path) -> epath.Path:
     """Slurm writes only to a file system, and reads `%` in a path as a pattern."""
-    if "://" not in (text := os.fspath(sweep_folder)) and "%" not in text:
+    if not files.is_remote(text := os.fspath(sweep_folder)) and "%" not in text:
         return sweep_folder / "slurm"
     return files.cache_dir("slurm") / hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -6,6 +6,7 @@ import subprocess
 
 import submitit
 
+from diffuse import files
 from diffuse.launch.sweeps.jobs import open_log
 
 
@@ -15,7 +16,7 @@ class Task(submitit.helpers.Checkpointable):
     def __call__(self, command: list[str], log: str) -> int:
         signals: list[int] = []
         # On an object store, each process would replace the others' log. Slurm keeps theirs.
-        is_logged = "://" not in log or os.environ.get("SLURM_PROCID", "0") == "0"
+        is_logged = not files.is_remote(log) or os.environ.get("SLURM_PROCID", "0") == "0"
         with (
             open_log(log if is_logged else os.devnull) as file,
             subprocess.Popen(

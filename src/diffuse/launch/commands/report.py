@@ -1,0 +1,14 @@
+"""`diffuse report`."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="A run, a sweep, or a folder of them.")
+
+
+def run(args: argparse.Namespace) -> None:
+    from diffuse import files
+    from diffuse.reports import page
+
+    print(files.shortened(page.write(files.absolute(args.folder))))

@@ -1,0 +1,43 @@
+"""What the page says about one run besides its numbers."""
+
+import collections
+
+from diffuse import files
+from diffuse.errors import UserError
+from diffuse.reports import failures, trials
+from diffuse.reports.trials import Trial
+from diffuse.reports.values import shown
+from diffuse.runs import record
+
+_LOG_LINES, _MOST_CLASSES = 15, 50
+
+
+def about(trial: Trial) -> dict[str, str]:
+    try:
+        ran, config = record.read(trial.folder) or {}, record.read_config(trial.folder) or {}
+        model_file = trial.folder / "model.json"
+        model = files.read_json(model_file) if model_file.exists() else {}
+    except UserError as error:
+        return {"Folder": str(trial.folder), "Fault": str(error)}
+    classes, devices = model.get("class_names") or [], collections.Counter(ran.get("devices", []))
+    more = f", and {len(classes) - _MOST_CLASSES:,} more" * (len(classes) > _MOST_CLASSES)
+    settings = (f"{name}={shown(value)}" for name, value in (config.get("aux") or {}).items())
+    facts = {
+        "Folder": str(trial.folder),
+        "Network": shown((config.get("model") or {}).get("network", "")),
+        "Settings": ", ".join(settings),
+        "Data": ran.get("data", {}).get("name"),
+        "Classes": ", ".join(map(str, classes[:_MOST_CLASSES])) + more,
+        "Devices": ", ".join(f"{count} × {kind}" for kind, count in devices.items()),
+        "Commit": ran.get("commit"),
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def last_words(trial: Trial) -> str:
+    """Returns the end of a failed run's log."""
+    if lines := trials.last_lines(trial.folder / trials.OUTPUT_FILENAME, _LOG_LINES):
+        return "\n".join(lines)
+    lines = trials.last_lines(trial.folder / "train.log", _LOG_LINES)
+    cause = failures.read(trial.folder)
+    return "\n".join(lines + ([f"error: {cause}"] if cause else []))

@@ -1,0 +1,85 @@
+"""Writes `report.html`: one file that holds its own data, pictures and scripts."""
+
+import datetime
+import importlib.resources
+import os
+import shlex
+from typing import Any
+
+import jinja2
+from etils import epath
+
+from diffuse import files
+from diffuse.reports import charts, facts, finding, galleries, ranking, tables, trials
+from diffuse.reports.trials import Group, Trial
+from diffuse.reports.values import shortened
+
+FILENAME = "report.html"
+_MOST_DRAWN = len(charts.COLOURS)
+
+
+def write(folder: epath.Path) -> epath.Path:
+    """Reports on a run, a sweep or a folder of them, and returns the page's path."""
+    sections = [_section(group, folder) for group in finding.groups(folder)]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("diffuse.reports", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"command": shlex.join, "shortened": shortened}
+    plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
+    page = templates.get_template("report.html").render(
+        title=folder.name,
+        written=datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        sections=sections,
+        plotly=plotly.read_text(encoding="utf-8"),
+    )
+    # A file's name on Linux need not be valid UTF-8.
+    files.write_text(folder / FILENAME, page.encode(errors="replace").decode())
+    return folder / FILENAME
+
+
+def _section(group: Group, root: epath.Path) -> dict[str, Any]:
+    ordered, paths = ranking.ranked(group), tables.differing(group.trials)
+    is_sweep = bool(group.command)
+    labels = [
+        (is_sweep and tables.label(trial.fields, paths)) or _name(trial.folder, root)
+        for trial in ordered
+    ]
+    drawn, drawn_labels = ordered[:_MOST_DRAWN], labels[:_MOST_DRAWN]
+    curves = charts.over_steps(drawn, drawn_labels)
+    main = [curves.pop(name) for name in ranking.headline(group) if name in curves]
+    return {
+        "title": _name(group.folder, root) if is_sweep else "Runs",
+        "is_sweep": is_sweep,
+        "command": group.command,
+        "census": trials.census(group),
+        "criterion": ranking.criterion(group),
+        "table": tables.of_trials(group, ordered),
+        "seeds": tables.of_seeds(group),
+        "over_fields": charts.over_fields(group),
+        "curves": main,
+        "other_curves": list(curves.values()),
+        "galleries": galleries.collect(drawn, drawn_labels),
+        "drawn": len(drawn),
+        "runs": [
+            _run(*each, index) for index, each in enumerate(zip(ordered, labels, strict=True))
+        ],
+    }
+
+
+def _run(trial: Trial, label: str, rank: int) -> dict[str, Any]:
+    return {
+        "label": label,
+        "colour": charts.COLOURS[rank] if rank < _MOST_DRAWN else "transparent",
+        "status": trial.status,
+        "command": trial.command,
+        "facts": facts.about(trial),
+        "log": facts.last_words(trial) if trial.status == "failed" else None,
+    }
+
+
+def _name(folder: epath.Path, root: epath.Path) -> str:
+    return root.name if folder == root else os.fspath(folder).removeprefix(f"{os.fspath(root)}/")
