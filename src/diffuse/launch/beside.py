@@ -94,6 +94,10 @@ class Evaluation:
         )
 
 
+def is_this_process() -> bool:
+    return sys.argv[0] == __file__
+
+
 def _terminal() -> int | None:
     """This process's own descriptor 2 leads to its log."""
     try:

@@ -15,6 +15,7 @@ from diffuse.errors import UserError
 from diffuse.launch import beside, cluster, logs, platform
 from diffuse.launch.request import Request
 from diffuse.progress import say
+from diffuse.reports import ending
 from diffuse.runs import ownership, record
 
 _logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ def run(request: Request) -> int:
             log.keep_in(trainer.workdir / "eval.log")
             _log_start(trainer, cfg)
             trainer.continuous_eval(names, all_checkpoints=flags.all_checkpoints)
+            if processes.is_first() and not beside.is_this_process():
+                ending.report(trainer.workdir)
         else:
             return _train(request, trainer, log, cfg)
     return 0
@@ -90,13 +93,16 @@ def _train(request: Request, trainer: Any, log: logs.Log, cfg: Any) -> int:
     from diffuse.training import Interrupted, processes
 
     has_evaluator = request.flags.mode == "train_eval" and processes.is_first()
-    with beside.Evaluation(request, trainer, request.eval_names(cfg)) as evaluation:
+    evaluation = beside.Evaluation(request, trainer, request.eval_names(cfg))
+    with contextlib.ExitStack() as at_end, evaluation:
 
         def begin(step: int) -> None:
             if step < trainer.last_step:
                 say(_summary(trainer))
             log.keep_in(trainer.workdir / "train.log")
             _log_start(trainer, cfg)
+            if processes.is_first():
+                at_end.enter_context(ending.of_training(trainer.workdir))
             if has_evaluator:
                 evaluation.start()
 
