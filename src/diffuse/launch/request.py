@@ -76,6 +76,10 @@ class Request:
             raise UserError(f"The run folder {cfg.workdir} is a file. Choose another --workdir.")
         if self.flags.accept_changes:
             cfg.accept_changes = True
+        if self.flags.wandb is not None:
+            entity, _, project = self.flags.wandb.rpartition("/")
+            writer = {"project": project, "entity": entity or None}
+            cfg.writer = {"__qualname__": "diffuse.training:WandbWriter", **writer}
         if self.evaluates and "checkpointer" in cfg:
             cfg.checkpointer.create = False
             if self.flags.from_run:

@@ -18,6 +18,7 @@ from diffuse.training.sample_evaluators import Memorisation, Samples, Scores
 from diffuse.training.segmentation import Segmentation
 from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
+from diffuse.training.weights_and_biases import WandbWriter
 
 # TensorFlow only writes event files here, and would otherwise claim the memory that JAX needs.
 tf.config.set_visible_devices([], "GPU")
@@ -38,5 +39,6 @@ __all__ = [
     "Scores",
     "Segmentation",
     "Trainer",
+    "WandbWriter",
     "description_of",
 ]

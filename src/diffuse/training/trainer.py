@@ -156,9 +156,10 @@ class Trainer(kd.train.Trainer):
                 restoring.check_fit(folder, self.state_shapes)
             processes.on_first(lambda: self._prepare_folder(start, command))
             on_start(start)
+            config = None if self.raw_cfg is None else changes.as_json(self.raw_cfg)
+            stack.enter_context(self.writer.session(config, "train"))
             if start >= self.last_step:
                 return self._finish_only(start), None
-            config = None if self.raw_cfg is None else changes.as_json(self.raw_cfg)
             notes = {"config": config, "data": self._data_record()}
             with Progress("train", self.last_step, unit="steps", shown=show_progress) as progress:
                 return Supervisor(self, start, notes, progress, checks).run()

@@ -24,8 +24,14 @@ _SECONDS_BETWEEN_REMOTE_LOOKS = 5.0
 
 def watch(trainer: "Trainer", names: list[str], all_checkpoints: bool = False) -> dict[str, Any]:
     """Returns each evaluator's result on the last checkpoint."""
-    run = trainer.checkpointer.run
     evaluators = _checked_evaluators(trainer, names)
+    config = None if trainer.raw_cfg is None else changes.as_json(trainer.raw_cfg)
+    with trainer.writer.session(config, "eval"):
+        return _follow(trainer, evaluators, all_checkpoints)
+
+
+def _follow(trainer: "Trainer", evaluators: list[Any], all_checkpoints: bool) -> dict[str, Any]:
+    run = trainer.checkpointer.run
     queue = _Queue(run, all_checkpoints)
     results: dict[int, dict[str, Any]] = {}
     has_waited = False

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -14,8 +14,8 @@ from etils import epath
 from kauldron.train import metric_writer
 
 from diffuse import files, pixels
-from diffuse.runs import metrics, staging
-from diffuse.training import processes
+from diffuse.runs import metrics, record, staging
+from diffuse.training import hyperparameters, processes
 from diffuse.training.step import SKIPPED
 
 _RENAMED = {
@@ -38,6 +38,15 @@ class Writer(metric_writer.KDMetricWriter):
     """Here `step` counts finished updates. Kauldron's training loop counts from 0."""
 
     listener: Listener | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    @contextlib.contextmanager
+    def session(self, config: dict[str, Any] | None, job: str) -> Iterator[None]:
+        """Surrounds all that one command writes. `job` is `train` or `eval`."""
+        run = files.absolute(self.workdir)
+        if config and processes.is_first() and (job == "train" or record.read(run) is None):
+            with self._writing():
+                hyperparameters.write(run, config)
+        yield
 
     def write_step_metrics(self, *, step: int, **values: Any) -> None:
         if self.listener is None or self.collection != metrics.TRAIN:
@@ -68,7 +77,7 @@ class Writer(metric_writer.KDMetricWriter):
         run = files.absolute(self.workdir)
         with self._writing():
             metrics.append(run, {"step": step, "collection": self.collection, **named, **notes})
-            super().write_scalars(step, named)
+            self._show_scalars(step, named)
             if self.listener and self.collection == metrics.TRAIN:
                 self.listener.note_loss(named["loss"])
                 metrics.publish_in_background(run)
@@ -109,6 +118,9 @@ class Writer(metric_writer.KDMetricWriter):
             return metric_writers.MultiWriter([])
         folder = staging.folder(files.absolute(self.workdir)) / self.collection
         return metric_writers.SummaryWriter(str(folder))
+
+    def _show_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        super().write_scalars(step, scalars)
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return files.writing(f"the logs of {self.workdir}", (OSError, tf.errors.OpError))

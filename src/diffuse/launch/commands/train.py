@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sweep_config", metavar="JSON", help='One point\'s overrides: {"path.to.field": value}.')
     add("--stop_at", type=int, metavar="N", help="Pauses after update N, and saves.")
     add("--require_platform", choices=("cpu", "gpu", "tpu"), help="Stops on any other device.")
+    add("--wandb", metavar="[ENTITY/]PROJECT", help="Also logs to Weights & Biases.")
     add("--bucket", metavar="B", help="The run folder is B/P/NNN_<workdir>. A bare B is gs://B.")
     add("--prefix", metavar="P", default="", help="A folder within --bucket.")
     add("--coordinator_address", metavar="HOST:PORT", help="Where the first process listens.")
