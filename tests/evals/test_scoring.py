@@ -1,3 +1,4 @@
+import concurrent.futures
 import dataclasses
 import json
 import subprocess
@@ -139,6 +140,15 @@ def test_the_cache_is_keyed_by_data_subset_and_extractor(real, extractions):
         entry.write_bytes(entry.read_bytes()[:200])
     assert is_computed(real, PIXELS)
     assert not is_computed(real, PIXELS)
+
+
+def test_scorers_that_start_together_compute_the_statistics_once(real, extractions):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: reference.real_statistics(real, PIXELS, 200, 7), range(4)))
+    together = extractions.copy()
+    extractions.clear()
+    reference.real_statistics(real, PIXELS, 200, 8)
+    assert together == extractions != []
 
 
 def test_a_huge_real_set_keeps_all_its_moments_and_some_rows(real, fake, monkeypatch):

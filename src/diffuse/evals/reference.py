@@ -1,9 +1,14 @@
 """The real side of a comparison: opened from what the user names, and cached."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
+
+import filelock
+from etils import epath
 
 from diffuse import files
 from diffuse.data import Dataset, open_dataset
@@ -37,7 +42,23 @@ def real_statistics(
         "preprocessing": provenance.preprocessing,
     }
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-    path = files.cache_dir("statistics") / f"{name}.npz"
+    with _alone(name):
+        return _cached(files.cache_dir("statistics") / f"{name}.npz", samples, extractor)
+
+
+@contextlib.contextmanager
+def _alone(name: str) -> Iterator[None]:
+    """Of a sweep's points that need the same statistics, one computes them and the rest wait."""
+    path = files.cache_dir("locks") / name
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # Then each computes its own.
+            if not files.is_remote(path):
+                stack.enter_context(filelock.FileLock(path))
+        yield
+
+
+def _cached(path: epath.Path, samples: Samples, extractor: Extractor) -> Statistics:
+    provenance = extractor.provenance
     try:
         if cached := read_statistics(path):
             # The same weights may have gone by another name when the entry was made.
