@@ -1,0 +1,84 @@
+"""Compares successive halving with the full grid, on nine points of a small DiT.
+
+    python benchmarks/halving.py [--workdir=runs/halving] [--parallel=2]
+
+This file is also the config and the sweep that it launches. The noise is the spread of the full
+grid's best point over three seeds.
+"""
+
+import argparse
+import csv
+import json
+import pathlib
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from kauldron import konfig
+
+import diffuse
+
+with konfig.imports(lazy=True):
+    from diffuse import training
+
+STEPS, FIRST_STEP, FACTOR = 900, 100, 3
+SCALAR = "held_out_loss"
+FIELDS = ("aux.learning_rate", "model.network.width", "model.network.depth")
+
+
+def get_config() -> Any:
+    small = {"aux.image_size": 16, "model.network.heads": 2, "train_ds.hold_out": 256}
+    cfg = diffuse.load_config("dit", small | {"num_train_steps": STEPS})
+    cfg.evals["held_out"] = training.HeldOutLoss(every=STEPS)
+    return cfg
+
+
+def sweep() -> Iterator[dict[str, Any]]:
+    """The shapes cost about the same, so that neither axis has an obvious winner."""
+    for rate in (2e-3, 1e-2, 5e-2):
+        for width, depth in ((56, 1), (40, 2), (32, 3)):
+            yield dict(zip(FIELDS, (rate, width, depth), strict=True))
+
+
+def sweep_seeds() -> Iterator[dict[str, Any]]:
+    for seed in (1, 2):
+        yield {"seed": seed}
+
+
+def launch(folder: pathlib.Path, parallel: int, *flags: str) -> list[dict[str, str]]:
+    command = [sys.executable, "-m", "diffuse", "train", f"--cfg={__file__}", f"--workdir={folder}"]
+    subprocess.run([*command, f"--parallel={parallel}", *flags], check=True)
+    with open(folder / "results.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def winner(rows: list[dict[str, str]]) -> dict[str, str]:
+    return min((row for row in rows if row["status"] == "done"), key=lambda row: float(row[SCALAR]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workdir", type=pathlib.Path, default="runs/halving")
+    parser.add_argument("--parallel", type=int, default=2)
+    args = parser.parse_args()
+
+    halving = f"--halving={FACTOR}", f"--stop_at={FIRST_STEP}", f"--rank_by={SCALAR}"
+    halved = launch(args.workdir / "halved", args.parallel, f"--sweep={__file__}", *halving)
+    full = launch(args.workdir / "full", args.parallel, f"--sweep={__file__}")
+    best = json.dumps({field: json.loads(winner(full)[field]) for field in FIELDS})
+    seeds = launch(
+        args.workdir / "seeds", args.parallel, f"--sweep={__file__}:seeds", f"--sweep_config={best}"
+    )
+
+    for name, rows in (("full grid", full), ("halving", halved)):
+        found, steps = winner(rows), sum(int(row["step"]) for row in rows)
+        point = " ".join(f"{field}={found[field]}" for field in FIELDS)
+        print(f"{name:<10} {steps:>5} steps  {SCALAR} {float(found[SCALAR]):.4f}  {point}")
+    noise = statistics.stdev(float(row[SCALAR]) for row in (winner(full), *seeds))
+    print(f"standard deviation of the best point over 3 seeds: {noise:.4f}")
+
+
+if __name__ == "__main__":
+    main()
