@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import codec_identity, shards, storage, threads, writing
+from diffuse.data import codec_identity, shards, threads, writing
 from diffuse.data.dataset import Batch, Dataset, Request, digest
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
@@ -60,7 +60,7 @@ def prepare(
     if (features is None) != (features_name is None):
         raise ValueError("Pass features and features_name together.")
     target, info = files.absolute(out), dataset.info
-    if not storage.is_remote(target):
+    if not files.is_remote(target):
         target = epath.Path(os.path.realpath(target))  # A link may lead to a larger disk.
     if not len(dataset):
         raise UserError(f"{info.name} has no examples to prepare.")
@@ -171,7 +171,7 @@ def _write_shards(
 
 def _is_written_in_place(target: epath.Path) -> bool:
     """Where a folder cannot be renamed, only the manifest, written last, marks it complete."""
-    return storage.is_remote(target) or os.path.ismount(target)
+    return files.is_remote(target) or os.path.ismount(target)
 
 
 def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:
@@ -185,7 +185,7 @@ def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:
 @contextlib.contextmanager
 def _only_writer(target: epath.Path) -> Iterator[None]:
     """The points of a sweep may all ask for the same cache. One writes it, and the rest wait."""
-    if storage.is_remote(target):
+    if files.is_remote(target):
         yield
         return
     target.parent.mkdir(parents=True, exist_ok=True)

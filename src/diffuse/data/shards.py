@@ -5,14 +5,16 @@ A record is one view of one example: the raw bytes of its fields, in the manifes
 """
 
 import os
+import shutil
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from etils import epath
 
 from diffuse import files
+from diffuse.data import storage
 from diffuse.data.dataset import Batch, Dataset, DatasetInfo, Request, UnreadableError, mirror
 from diffuse.errors import UserError
 
@@ -117,9 +119,20 @@ class RecordFile:
 
                     options = "readahead_buffer_size:0,max_parallelism:0"
                     self._reader = ArrayRecordReader(
-                        self._path, options, file_reader_buffer_size=4096
+                        self._local_path(), options, file_reader_buffer_size=4096
                     )
                 return self._reader.read([position])[0]
             except (RuntimeError, IndexError, ValueError) as error:
                 self._reader = None  # A reader that has failed once fails for every record.
                 raise UnreadableError(f"Record {position} of {self._path} is damaged.") from error
+
+    def _local_path(self) -> str:
+        """A request for each record would be too slow, so a remote file is copied to the cache."""
+        if not files.is_remote(self._path):
+            return self._path
+
+        def download(copy: IO[bytes]) -> None:
+            with storage.open_binary(self._path) as file:
+                shutil.copyfileobj(file, copy, 16 * 2**20)
+
+        return os.fspath(storage.unpacked(storage.stamp([self._path]), download))

@@ -11,15 +11,12 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data.dataset import digest
+from diffuse.files import is_remote
 
 MAX_ENTRY_BYTES = 256 * 2**20
 _SECONDS_WORTH_REMEMBERING = 0.5
 # Raise this when a change to the code makes earlier findings wrong.
 _CACHE_VERSION = 1
-
-
-def is_remote(path: epath.PathLike) -> bool:
-    return "://" in os.fspath(path)
 
 
 def open_binary(path: epath.PathLike) -> IO[bytes]:

@@ -131,7 +131,7 @@ def _as_os_error(path: epath.Path) -> Iterator[None]:
 def _local_then_moved(path: epath.Path) -> Iterator[str]:
     """Yields a local name, since ArrayRecord and zipfile cannot write to object stores."""
     with files.replacing(path) as partial:
-        if storage.is_remote(path):
+        if files.is_remote(path):
             with tempfile.TemporaryDirectory() as folder:
                 yield f"{folder}/file"
                 epath.Path(f"{folder}/file").copy(partial)

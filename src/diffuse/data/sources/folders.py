@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from diffuse import files
 from diffuse.data import storage
 from diffuse.data.layout import Tree
 from diffuse.errors import UserError
@@ -38,7 +39,7 @@ def folder_tree(folder: epath.Path, paths: Sequence[str]) -> Tree:
 
 def open_zip(path: epath.Path) -> zipfile.ZipFile:
     try:
-        return zipfile.ZipFile(storage.open_binary(path) if storage.is_remote(path) else path)
+        return zipfile.ZipFile(storage.open_binary(path) if files.is_remote(path) else path)
     except zipfile.BadZipFile as error:
         raise UserError(f"{path} is damaged or cut short. Copy or download it again.") from error
 
