@@ -11,6 +11,7 @@ import multiprocessing.forkserver
 import os
 import pathlib
 import re
+import runpy
 import signal
 import sys
 import tempfile
@@ -20,12 +21,15 @@ from unittest import mock
 
 import psutil
 
-PATIENCE = 600
+PATIENCE = 300
 # Read while the libraries are imported. No process may look for a cloud's metadata server.
 _SERVER_ENVIRONMENT = {
     "TQDM_DISABLE": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "NO_GCE_CHECK": "true",
+    "EPATH_USE_TF": "0",
+    "FSSPEC_GCS_TOKEN": "anon",
+    "GCSFS_NO_TELEMETRY": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
 }
 
@@ -48,13 +52,41 @@ class Trap:
                 signal.raise_signal(self.action)
 
 
+class Call:
+    """A function of a test file. pytest gives those files names that cannot be imported."""
+
+    def __init__(self, function, *arguments):
+        self._file, self._name = function.__code__.co_filename, function.__name__
+        self._arguments = arguments
+
+    def __call__(self):
+        return runpy.run_path(self._file)[self._name](*self._arguments)
+
+
+@dataclasses.dataclass
+class Gate:
+    """As a trap's action, it holds one thread until the test opens it."""
+
+    folder: pathlib.Path
+
+    def __call__(self):
+        (self.folder / "reached").touch()
+        wait_for((self.folder / "opened").exists)
+
+    def is_reached(self):
+        return (self.folder / "reached").exists()
+
+    def open(self):
+        (self.folder / "opened").touch()
+
+
 def at_row(number, action):
     """Strikes as the process is about to log its n-th row of training."""
     return Trap("open", r"(metrics|\d+-\w+)\.jsonl a$", action, number)
 
 
 class Process:
-    """Runs `diffuse` with these arguments, or else a function. Use it in a `with` block."""
+    """Runs `diffuse` with these arguments, or else a `Call`. Use it in a `with` block."""
 
     def __init__(self, work, *traps, environment=None):
         self._folder = tempfile.TemporaryDirectory()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import re
@@ -100,6 +101,21 @@ def files_below(folder: epath.Path) -> list[str]:
     return found
 
 
+@functools.cache
+def check_bucket(path: epath.PathLike) -> None:
+    """Takes a first look at an object store, whose client has error types of its own."""
+    if not is_remote(path):
+        return
+    place = "/".join(os.fspath(path).split("/")[:3])
+    try:
+        next(absolute(place).iterdir(), None)
+    except Exception as error:
+        cause = "there is no such bucket" if isinstance(error, FileNotFoundError) else _brief(error)
+        raise UserError(
+            f"Cannot reach {place}: {cause}. Check the name, the network and your credentials."
+        ) from error
+
+
 @contextlib.contextmanager
 def writing(what: str, errors: Any = OSError) -> Iterator[None]:
     """Reports a failed write to a run folder in one message. Each library has its own `errors`."""
@@ -110,11 +126,15 @@ def writing(what: str, errors: Any = OSError) -> Iterator[None]:
     except errors as error:
         # TensorStore follows its cause with a page of source lines and settings.
         cause = re.search(r"OS error \d+: \w+ ([^]]+)|$", str(error))
-        text = (cause and cause[1]) or str(error).strip().partition("\n")[0][:300]
+        text = (cause and cause[1]) or _brief(error)
         raise RunFailure(
-            f"Cannot write {what}: {text or type(error).__name__}. Earlier checkpoints are whole. "
+            f"Cannot write {what}: {text}. Earlier checkpoints are whole. "
             "Free some space or repair the storage, and run the same command again."
         ) from error
+
+
+def _brief(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def write_json(path: epath.PathLike, value: Any) -> None:

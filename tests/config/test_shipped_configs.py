@@ -1,10 +1,10 @@
 """Every shipped config has the common fields, resolves, and traces a step by shape alone."""
 
 import pytest
+import tiny
 from kauldron import konfig
 
 import diffuse
-import tiny
 from diffuse.config.sources import shipped_names
 from diffuse.runs import metrics
 

@@ -9,9 +9,9 @@ import subprocess
 import numpy as np
 import PIL.Image
 import pytest
+import tiny
 
 import diffuse
-import tiny
 from diffuse.launch.cli import main
 from diffuse.runs import layout, metrics
 

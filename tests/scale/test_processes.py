@@ -2,8 +2,9 @@
 
 import argparse
 import contextlib
+import shutil
 import socket
-from signal import SIGTERM
+from signal import SIGKILL, SIGTERM
 
 import forked
 import numpy as np
@@ -76,6 +77,12 @@ def test_two_processes_resume_stop_together_sample_and_score_as_one_does(tmp_pat
     pictures = [PIL.Image.open(folder / "samples/000000006.png") for folder in (run, alone)]
     np.testing.assert_allclose(*(np.asarray(picture, int) for picture in pictures), atol=1)
     assert len(list(run.glob("samples/events.*"))) == 1
+
+    shutil.rmtree(run / "checkpoints/ckpt_6")
+    killed = forked.Trap("open", r"ckpt_4/contents/metadata", SIGKILL)
+    first, _ = run_pair(command, second_traps=[killed])
+    assert first.status == 1
+    assert first.output.endswith("has ended. Start them all again to resume.\n")
 
     for process in run_pair([*command, "--cfg.seed=1"]):
         assert process.status == 2

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import PIL.Image
 import pytest
+import tiny
 from kauldron import kd, konfig
+from tiny_vae import write_tiny_vae
 
 import diffuse
-import tiny
 from diffuse import data, diffusion, training
 from diffuse.launch.cli import main
 from diffuse.runs import metrics
-from tiny_vae import write_tiny_vae
 
 with konfig.imports(lazy=True):
     from diffuse import optim as lazy_optim

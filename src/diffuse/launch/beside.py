@@ -87,7 +87,7 @@ class Evaluation:
             arguments += ["--jax_platforms=cpu"]
         # In a session of its own it gets no Ctrl-C, and this process alone decides when it ends.
         return subprocess.Popen(
-            [sys.executable, "-m", __name__, *arguments],
+            [sys.executable, "-P", "-m", __name__, *arguments],
             stdin=subprocess.PIPE,
             stderr=_terminal(),
             start_new_session=True,

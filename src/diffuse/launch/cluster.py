@@ -60,30 +60,40 @@ def join(flags: argparse.Namespace) -> None:
         raise RunFailure(f"The processes did not join: {cause}") from error
 
 
+def leave() -> None:
+    """Waits until every process leaves too."""
+    import jax
+
+    with contextlib.suppress(RuntimeError):  # One has died, and the caller has an error already.
+        jax.distributed.shutdown()
+
+
 @contextlib.contextmanager
-def leaving() -> Iterator[None]:
-    """A process that fails alone ends at once. JAX would wait for the others, which wait for it."""
+def leaving_on_error() -> Iterator[None]:
+    """A process that fails alone ends itself. JAX would wait for the others, which wait for it."""
     try:
         yield
     except BaseException as error:
         jax = sys.modules.get("jax")
         if jax and jax.distributed.is_initialized():
-            farewell = threading.Thread(target=_leave, daemon=True)
-            is_expected = isinstance(error, UserError | RunFailure | OSError | KeyboardInterrupt)
-            if is_expected:
+            if isinstance(error, UserError | RunFailure):  # All may have met it.
+                farewell = threading.Thread(target=leave, daemon=True)
                 farewell.start()
                 farewell.join(_SECONDS_TO_LEAVE)
             if jax.distributed.is_initialized():
-                say(f"error: {error}" if is_expected else traceback.format_exc())
+                say(_last_words(error))
                 os._exit(2 if isinstance(error, UserError) else 1)
         raise
 
 
-def _leave() -> None:
-    import jax
-
-    with contextlib.suppress(RuntimeError):
-        jax.distributed.shutdown()
+def _last_words(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    if isinstance(error, UserError | RunFailure | OSError):
+        return f"error: {error}"
+    if re.search(r"Gloo .*Connection (closed|reset)", str(error)):
+        return "error: Another process of this run has ended. Start them all again to resume."
+    return "".join(traceback.format_exception(error))
 
 
 def _from_slurm(environment: Mapping[str, str]) -> dict[str, Any]:

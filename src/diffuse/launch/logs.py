@@ -47,8 +47,10 @@ class Log:
 
 
 class _Handler(logging.Handler):
+    """It has no buffer, which on a full disk would fail again at the end."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(Exception):  # A full disk is reported by the writes that matter.
+        with contextlib.suppress(Exception):
             os.write(_STDERR, f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
 
@@ -68,6 +70,9 @@ def quiet_libraries() -> Iterator[Log]:
         logging.root.addHandler(handler)
         stack.callback(logging.root.removeHandler, handler)
         logging.getLogger("diffuse").setLevel(logging.INFO)
+        # A full disk is reported once, by the write that matters, and not by every handler.
+        stack.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
+        logging.raiseExceptions = False
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
         yield Log(held, stack)

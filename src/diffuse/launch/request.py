@@ -72,6 +72,7 @@ class Request:
         if not self.flags.sweep:  # A sweep names and places its own folder.
             cfg.workdir = self.placed(cfg.workdir)
         workdir = files.absolute(cfg.workdir)
+        files.check_bucket(workdir)
         if workdir.exists() and not workdir.is_dir():
             raise UserError(f"The run folder {cfg.workdir} is a file. Choose another --workdir.")
         if self.flags.accept_changes:

@@ -30,7 +30,7 @@ def run(request: Request) -> int:
     if flags.is_test:
         os.environ["HF_HUB_OFFLINE"] = "1"
     # In this order, so that a process's error reaches the terminal.
-    with cluster.leaving(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
+    with cluster.leaving_on_error(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
         platform.start(request)
         from diffuse.training import processes
 
@@ -112,6 +112,8 @@ def _train(request: Request, trainer: Any, log: logs.Log, cfg: Any) -> int:
             say(f"{stop} To go on:  {request.hint()}")
             evaluation.stop()
             return 128 + stop.number
+        if request.flags.mode == "train_eval":
+            cluster.leave()  # The other processes must not wait for the last score.
     _say_what_is_next(request, trainer)
     return 0
 

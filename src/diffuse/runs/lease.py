@@ -88,10 +88,13 @@ def _write(run: epath.Path, owner: str) -> None:
 
 
 def _read(run: epath.Path) -> dict[str, Any]:
-    try:
-        return json.loads((run / FILENAME).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
+    """A read that meets a beat may fail, which must not pass for a free folder."""
+    for _ in range(3):
+        if not (run / FILENAME).exists():
+            break
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return json.loads((run / FILENAME).read_bytes())
+    return {}
 
 
 def _is_live(lease: dict[str, Any]) -> bool:

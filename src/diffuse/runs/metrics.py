@@ -5,6 +5,7 @@ On a disk, writers take turns to append. On an object store each process has a f
 """
 
 import contextlib
+import functools
 import json
 import logging
 import math
@@ -26,7 +27,6 @@ TRAIN = "train"
 Row = dict[str, Any]
 
 _PARTS = "metrics.parts"
-_OWN_PART = f"{_PARTS}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
 _SECONDS_BETWEEN_UPLOADS = 30.0
 _UPLOADING = threading.Lock()
 
@@ -104,7 +104,13 @@ def last_scalars(run: epath.Path) -> dict[str, float]:
 
 
 def _own_file(run: epath.Path) -> epath.Path:
-    return staging.folder(run) / (_OWN_PART if files.is_remote(run) else FILENAME)
+    return staging.folder(run) / (_own_part() if files.is_remote(run) else FILENAME)
+
+
+@functools.cache
+def _own_part() -> str:
+    """Names sort by the time that their writers started."""
+    return f"{_PARTS}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
 
 
 def _sources(run: epath.Path) -> list[epath.Path]:

@@ -22,6 +22,7 @@ def numbered(bucket: str, prefix: str, workdir: str) -> epath.Path:
     name = os.path.normpath(workdir).removeprefix("runs/").strip("./~").replace("/", "_")
     if not name:
         raise UserError(f"With --bucket, --workdir is the run's name, and cannot be {workdir!r}.")
+    files.check_bucket(parent)
     found = [m for n in files.names_in(parent) if (m := re.fullmatch(r"(\d{3,})_(.+)", n))]
     if known := [match[0] for match in found if match[2] == name]:
         return parent / known[0]

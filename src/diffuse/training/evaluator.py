@@ -77,6 +77,8 @@ class Evaluator(kd.evals.EvaluatorBase):
     def params(self, state: kd.train.TrainState, step: int) -> Any:
         """Returns the weights that `ema` chooses."""
         if isinstance(self.ema, float):
+            # This step's snapshots may still be on their way to the disk.
+            processes.together(self.base_cfg.checkpointer.wait_until_finished)
             return {weights.NETWORK: weights.read(self.base_cfg.checkpointer.run, step, self.ema)}
         name = self.ema or next(iter(self.base_cfg.averages), weights.RAW)
         return processes.whole(

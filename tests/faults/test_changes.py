@@ -1,0 +1,60 @@
+"""What may and may not differ between a checkpoint and the command that resumes it."""
+
+import json
+
+import pytest
+import reference_run
+import tiny
+from reference_run import launch, losses
+
+from diffuse.errors import UserError
+
+
+def check(overrides):
+    return tiny.trainer(reference_run.folder(), overrides).check_resume()
+
+
+def test_each_changed_field_is_named_with_the_flag_that_accepts_it():
+    # The batch goes from 8 to 6 as the steps go from 6 to 8, and neither hides the other.
+    changes = {"aux.learning_rate": 0.5, "aux.batch_size": 6, "seed": 8, "num_train_steps": 8}
+    with pytest.raises(UserError) as refusal:
+        check(changes | {"aux.data": "synthetic:8x8x1:10"})
+    lines = [line.strip() for line in str(refusal.value).splitlines()]
+    assert sorted(line.partition(":")[0] for line in lines[1:-1]) == [
+        "aux.batch_size",
+        "aux.learning_rate",
+        "seed",
+        "the data",
+    ]
+    assert "seed: 0 then, 8 now" in lines
+    assert "--accept_changes" in lines[-1]
+
+
+def test_logging_evaluators_and_the_use_of_devices_change_freely():
+    free = {"log_metrics_every": 3, "log_metrics_seconds": 9, "aux.checkpoint_every": 5}
+    free |= {"aux.eval_samples": 7, "aux.guidance": 3, "evals.memorisation.seed": 1}
+    free |= {"fsdp": True, "microbatches": 2, "model.network.remat": True, "stop_after_steps": 5}
+    assert check(free) is None
+
+
+def test_more_steps_come_with_a_notice_of_the_changed_schedule():
+    assert "changes its schedule" in check({"num_train_steps": 9})
+    assert check({"num_train_steps": 9, "schedules.learning_rate.steps": 6}) is None
+
+
+def test_an_accepted_change_is_compared_with_the_checkpoint_it_goes_on_from(tmp_path, capfd):
+    run = reference_run.copy(tmp_path / "run", up_to=4)
+    config = (run / "config.json").read_text()
+    assert launch(run, "--cfg.model.network.width=16", "--accept_changes") == 2
+    assert "does not fit this config" in capfd.readouterr().err
+    assert (run / "config.json").read_text() == config
+
+    # This start saves nothing, so the change is still a change.
+    assert launch(run, "--cfg.train_ds.flip=True", "--accept_changes", "--stop_at=4") == 0
+    assert json.loads((run / "config.json").read_text())["train_ds"]["flip"] is True
+    assert launch(run, "--cfg.train_ds.flip=True") == 2
+
+    assert launch(run, "--cfg.train_ds.flip=True", "--accept_changes") == 0
+    expected = losses(reference_run.folder())
+    assert losses(run)[:4] == expected[:4] and losses(run)[4] != expected[4]
+    assert tiny.trainer(run, {"train_ds.flip": True}).check_resume() is None

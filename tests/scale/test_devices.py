@@ -1,0 +1,143 @@
+"""Simulated devices, FSDP, microbatches, rematerialisation, and the plan of `--dry_run`."""
+
+import json
+
+import flax.linen as linen
+import forked
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference_run
+from reference_run import arguments, losses, state
+
+from diffuse import nn, optim, training
+from diffuse.errors import UserError
+from diffuse.nn.vit_decoder import ViTDecoder
+from diffuse.training import planning
+
+WIDTH, BATCH = 256, 512
+
+
+def test_a_run_that_moves_over_four_two_and_one_devices_equals_one_that_stays_on_one(tmp_path):
+    reference = reference_run.folder()
+    split = ["--jax_num_cpu_devices=4", "--cfg.fsdp=True", "--cfg.model.network.remat=True"]
+    for flags in ([*split, "--stop_at=2"], ["--jax_num_cpu_devices=2", "--stop_at=4"]):
+        trainer = forked.run(arguments(tmp_path, *flags))
+        assert trainer.status == 0, trainer.output
+        assert f"{flags[0][-1]} × cpu" in trainer.output
+    assert reference_run.launch(tmp_path) == 0
+
+    np.testing.assert_allclose(losses(tmp_path), losses(reference), rtol=0, atol=1e-5)
+    found, expected = state(tmp_path, 6), state(reference, 6)
+    kernel = "collections.averages.ema.net.final.out.kernel"
+    np.testing.assert_allclose(found[kernel], expected[kernel], atol=1e-5)
+    assert np.abs(expected[kernel]).max() > 1e-2
+
+
+class Layers(linen.Module):
+    """Its loss draws no random numbers, so it is the same however the batch is cut."""
+
+    @linen.compact
+    def __call__(self, batch):
+        x = batch["image"].reshape(-1, WIDTH) / 255
+        for _ in range(4):
+            x = jnp.tanh(linen.Dense(WIDTH)(x))
+        noise = jax.random.uniform(self.make_rng("default"), (len(x),))
+        return {"loss": jnp.mean((x - batch["label"][:, None]) ** 2, axis=1), "noise": noise}
+
+
+def layers(workdir, batch_size=BATCH, **fields):
+    return training.Trainer(
+        workdir=workdir,
+        num_train_steps=3,
+        train_ds=training.Images(source="synthetic:16x16x1:3", batch_size=batch_size),
+        model=Layers(),
+        optimizer=optax.adam(1e-3, eps=1e-3),
+        averages={"ema": optim.EMA()},
+        log_metrics_every=1,
+        **fields,
+    )
+
+
+def use_four_devices(folder):
+    jax.config.update("jax_num_cpu_devices", 4)
+    with pytest.raises(UserError, match="multiple of the number of devices, 4"):
+        layers(folder, batch_size=6).check()
+    with pytest.raises(UserError, match="microbatches times the devices, 12"):
+        layers(folder, microbatches=3).check()
+
+    last, _ = layers(folder / "four", fsdp=True, microbatches=4).train()
+    matrices = [leaf for leaf in jax.tree.leaves(last) if leaf.ndim == 2]
+    assert len(matrices) == 16  # Four layers' weights, average and two moments.
+    assert all(4 * leaf.addressable_shards[0].data.size == leaf.size for leaf in matrices)
+
+    choices = {"plain": {}, "fsdp": {"fsdp": True}, "parts": {"microbatches": 8}}
+    plans = {name: planning.plan(layers(folder, 16 * BATCH, **f)) for name, f in choices.items()}
+    (folder / "plans.json").write_text(json.dumps(plans))
+
+
+@pytest.fixture(scope="module")
+def on_four_devices(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("devices")
+    process = forked.run(forked.Call(use_four_devices, folder))
+    assert process.status == 0, process.output
+    return folder
+
+
+def test_microbatches_with_fsdp_make_the_same_updates_as_one_batch(on_four_devices, tmp_path):
+    layers(tmp_path).train()
+    np.testing.assert_allclose(losses(on_four_devices / "four"), losses(tmp_path), atol=1e-5)
+    found, expected = state(on_four_devices / "four", 3), state(tmp_path, 3)
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
+
+
+def test_no_two_microbatches_share_their_noise_and_rows_keep_their_order(tmp_path):
+    trainer = layers(tmp_path, batch_size=8, microbatches=4)
+    batches = iter(trainer.train_ds)
+    batch, step = next(batches), jax.jit(trainer.trainstep._step)
+    batches.close()
+    second, first_context = step(trainer.init_state(), batch)
+    noise = [context.preds["noise"] for context in (first_context, step(second, batch)[1])]
+    assert len(np.unique(noise)) == 16
+    rngs = {"default": jax.random.key(0)}
+    whole = jax.jit(Layers().apply)({"params": first_context.params}, batch, rngs=rngs)
+    np.testing.assert_allclose(first_context.preds["loss"], whole["loss"], rtol=1e-5)
+
+
+def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):
+    plans = json.loads((on_four_devices / "plans.json").read_text())
+    plain, fsdp, parts = (planning.Plan(*values) for values in plans.values())
+    # Three products for each layer, less the gradient of the input.
+    for plan in (plain, fsdp, parts):
+        assert plan.flops == pytest.approx(11 * 2 * 16 * BATCH * WIDTH**2, rel=0.03)
+    assert plain.state_bytes == pytest.approx(16 * 4 * WIDTH**2, rel=0.01)
+    assert fsdp.state_bytes == pytest.approx(plain.state_bytes / 4, rel=0.02)
+    activations = 4 * 4 * (16 * BATCH // 4) * WIDTH
+    assert parts.working_bytes < activations < plain.working_bytes
+
+
+IMAGES = np.zeros((8, 8, 8, 4), np.float32), np.zeros(8, np.float32), np.zeros(8, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("network", "inputs"),
+    [
+        (nn.DiT(width=16, depth=2, heads=2, patch=1), IMAGES),
+        (nn.UNet(width=8, multipliers=(1,), blocks_per_level=1, attention_levels=()), IMAGES),
+        (ViTDecoder(width=16, depth=2, heads=2, image_shape=(8, 8, 1)), IMAGES[:1]),
+    ],
+    ids=["dit", "unet", "decoder"],
+)
+def test_remat_keeps_the_weights_and_halves_what_the_backward_pass_holds(network, inputs):
+    params = jax.eval_shape(network.init, jax.random.key(0), *inputs)
+
+    def held(network):
+        backward = jax.eval_shape(
+            lambda p: jax.vjp(lambda p: network.apply(p, *inputs), p)[1], params
+        )
+        return sum(leaf.size for leaf in jax.tree.leaves(backward))
+
+    assert held(network.clone(remat=True)) < held(network) / 2
