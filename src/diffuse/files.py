@@ -124,9 +124,9 @@ def writing(what: str, errors: Any = OSError) -> Iterator[None]:
     except (UserError, RunFailure):
         raise
     except errors as error:
-        # TensorStore follows its cause with a page of source lines and settings.
-        cause = re.search(r"OS error \d+: \w+ ([^]]+)|$", str(error))
-        text = (cause and cause[1]) or _brief(error)
+        # TensorStore buries the system's reason in a page of paths and source lines.
+        number = re.search(r"(?:OS error |os_error_code=')(\d+)", str(error))
+        text = os.strerror(int(number[1])) if number else _brief(error)
         raise RunFailure(
             f"Cannot write {what}: {text}. Earlier checkpoints are whole. "
             "Free some space or repair the storage, and run the same command again."
