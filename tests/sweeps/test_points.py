@@ -113,7 +113,8 @@ def test_bad_sweeps_are_refused(points_of, text, argument, message):
 
 
 @pytest.mark.parametrize("name", shipped_names("sweeps"))
-def test_shipped_sweeps_fit_the_default_config(name):
+def test_shipped_sweeps_fit_their_config(name):
+    config = {"invariance": "isa"}.get(name, "dit")
     points = read_points(Source.find(name, "sweeps"))
-    configs = {diffuse.load_config("dit", point.overrides).to_json() for point in points}
+    configs = {diffuse.load_config(config, point.overrides).to_json() for point in points}
     assert len(configs) == len(points) > 1
