@@ -11,7 +11,6 @@ import csv
 import json
 import pathlib
 import statistics
-import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +18,11 @@ from typing import Any
 from kauldron import konfig
 
 import diffuse
+from diffuse.launch import cli
 
 with konfig.imports(lazy=True):
+    import optax
+
     from diffuse import training
 
 STEPS, FIRST_STEP, FACTOR = 900, 100, 3
@@ -31,13 +33,14 @@ FIELDS = ("aux.learning_rate", "model.network.width", "model.network.depth")
 def get_config() -> Any:
     small = {"aux.image_size": 16, "model.network.heads": 2, "train_ds.hold_out": 256}
     cfg = diffuse.load_config("dit", small | {"num_train_steps": STEPS})
-    cfg.evals["held_out"] = training.HeldOutLoss(every=STEPS)
+    cfg.optimizer = optax.adam(learning_rate=cfg.ref.schedules["learning_rate"])
+    cfg.evals = {"held_out": training.HeldOutLoss(every=STEPS)}
     return cfg
 
 
 def sweep() -> Iterator[dict[str, Any]]:
     """The shapes cost about the same, so that neither axis has an obvious winner."""
-    for rate in (2e-3, 1e-2, 5e-2):
+    for rate in (2e-3, 8e-3, 3.2e-2):
         for width, depth in ((56, 1), (40, 2), (32, 3)):
             yield dict(zip(FIELDS, (rate, width, depth), strict=True))
 
@@ -48,8 +51,9 @@ def sweep_seeds() -> Iterator[dict[str, Any]]:
 
 
 def launch(folder: pathlib.Path, parallel: int, *flags: str) -> list[dict[str, str]]:
-    command = [sys.executable, "-m", "diffuse", "train", f"--cfg={__file__}", f"--workdir={folder}"]
-    subprocess.run([*command, f"--parallel={parallel}", *flags], check=True)
+    command = ["train", f"--cfg={__file__}", f"--workdir={folder}", f"--parallel={parallel}"]
+    if status := cli.main([*command, *flags]):
+        sys.exit(status)
     with open(folder / "results.csv", newline="") as file:
         return list(csv.DictReader(file))
 
