@@ -96,7 +96,7 @@ def _read_checkpoint(
         owner = ("params",) if name == RAW else ("collections", "averages", name)
         prefix = prefix or (*owner, NETWORK)
         reader = ocp.PyTreeCheckpointer()
-        stored = reader.metadata(checkpoint / "default").item_metadata.tree
+        stored = ocp.PyTreeCheckpointHandler().metadata(checkpoint / "default").tree
         wanted = traverse_util.unflatten_dict(
             {
                 path: ocp.RestoreArgs(restore_type=np.ndarray)

@@ -31,7 +31,7 @@ def read(checkpoint: epath.Path, like: kd.train.TrainState, donate: bool = False
 
 def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
     checkpoints.contents(checkpoint)
-    stored = _shapes(ocp.PyTreeCheckpointer().metadata(checkpoint / "default").item_metadata.tree)
+    stored = _shapes(ocp.PyTreeCheckpointHandler().metadata(checkpoint / "default").tree)
     wanted = _shapes(_parts(like))
     # A network must use all its weights. An average or an optimiser's state may be left behind.
     for name in [*wanted, *(name for name in stored if name.startswith("params."))]:
