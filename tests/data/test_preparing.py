@@ -7,7 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from diffuse.data import batches, check_codec, open_dataset, prepare, preparing
+from diffuse.data import batches, open_dataset, prepare, preparing
+from diffuse.data.codec_identity import check_codec
 from diffuse.errors import UserError
 
 

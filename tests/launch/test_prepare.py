@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 from tiny_vae import write_tiny_vae
 
-from diffuse.data import check_codec, open_dataset
+from diffuse.data import open_dataset
+from diffuse.data.codec_identity import check_codec
 from diffuse.errors import UserError
 from diffuse.launch import cli
 from diffuse.models.autoencoders import open_codec

@@ -1,7 +1,6 @@
 """Data sets in any of the usual layouts, the batches drawn from them, and prepared shards."""
 
 from diffuse.data.batching import batches
-from diffuse.data.codec_identity import check_codec
 from diffuse.data.dataset import Dataset, DatasetInfo
 from diffuse.data.opening import open_dataset
 from diffuse.data.preparing import prepare
@@ -12,7 +11,6 @@ __all__ = [
     "DatasetInfo",
     "MissingSplitError",
     "batches",
-    "check_codec",
     "open_dataset",
     "prepare",
 ]

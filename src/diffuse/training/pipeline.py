@@ -11,6 +11,7 @@ from kauldron import kd
 from kauldron.data import iterators
 
 from diffuse import data, files
+from diffuse.data.codec_identity import check_codec
 from diffuse.data.dataset import digest
 from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Pixels
@@ -117,9 +118,7 @@ class Images(kd.data.Pipeline):
             )
         if not self._stand_ins:
             codec = self.model_codec
-            data.check_codec(
-                self.info, None if codec == Pixels() else blocks.describe(codec), codec
-            )
+            check_codec(self.info, None if codec == Pixels() else blocks.describe(codec), codec)
         self.dataset.read([], fields=self.encoding.stored_fields(self.info), flipped=self.flip)
 
     def smoke_test(self) -> Self:
