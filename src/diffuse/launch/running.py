@@ -29,6 +29,7 @@ def run(request: Request) -> int:
         check_run_folder(request, cfg)
     if flags.is_test:
         os.environ["HF_HUB_OFFLINE"] = "1"
+        os.environ["WANDB_MODE"] = "offline"
     # In this order, so that a process's error reaches the terminal.
     with cluster.leaving_on_error(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
         platform.start(request)

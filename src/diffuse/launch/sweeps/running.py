@@ -98,8 +98,9 @@ def _test(request: Request, points: list[Point]) -> int:
     """Runs each point's own `--is_test`, on this machine."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = epath.Path(temporary)
+        # A test trains even when it is asked to evaluate, and leaves no weights in its folder.
         plans = [
-            dataclasses.replace(plan, trains=not plan.evaluation)
+            dataclasses.replace(plan, trains=not plan.evaluation, weights=folder)
             for plan in planning.plans(request, points, folder)
         ]
         sweep = Group(folder, [plan.trial for plan in plans])

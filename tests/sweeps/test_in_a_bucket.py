@@ -1,0 +1,29 @@
+import sys
+
+import forked
+from gcs_stand_in import BUCKET, Store
+from toy_sweep import ToySweep, results
+
+from diffuse import files
+from diffuse.launch.cli import main
+from diffuse.launch.sweeps.local import LocalLauncher
+from diffuse.launch.sweeps.scheduling import Scheduler
+from diffuse.launch.sweeps.slots import Slot
+
+
+def fail_twice_and_report():
+    sweep = ToySweep(files.absolute(f"gs://{BUCKET}/team/sweep"), [{"a": 1}])
+    for attempt in ("first", "second"):
+        command = [sys.executable, "-c", f"exit('The {attempt} fault.')"]
+        scheduler = Scheduler(sweep.group, LocalLauncher([Slot()]), lambda _, c=command: c)
+        scheduler.advance(sweep.plans, None)
+    assert main(["report", f"gs://{BUCKET}/team"]) == 0
+
+
+def test_a_sweep_keeps_its_logs_results_and_report_in_a_bucket(tmp_path):
+    with Store() as store:
+        process = forked.run(forked.Call(fail_twice_and_report), environment=store.environment)
+    assert process.status == 0, process.output
+    home = store.download("team", tmp_path / "team")
+    assert [row["status"] for row in results(home / "sweep")] == ["failed"]
+    assert "The first fault.\nThe second fault." in (home / "report.html").read_text()
