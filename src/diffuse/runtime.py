@@ -45,6 +45,6 @@ def configure() -> None:
         keep_freed_memory()
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -63,7 +63,8 @@ def _matches(pattern: list[Any], place: tuple[Any, ...]) -> bool:
 
 def _assign(node: Any, parts: tuple[Any, ...], value: Any, path: str, owner: Any = None) -> Any:
     """Returns `node` with the value set below it. Only sequences are copied to do so."""
-    key, rest = parts[0], parts[1:]
+    key: Any = parts[0]
+    rest = parts[1:]
     is_call = isinstance(node, konfig.ConfigDict) and CONSTRUCTOR in node
     key = str(key) if is_call else key
     known = _keys(node)

@@ -12,12 +12,12 @@ from diffuse.diffusion.process import Process
 
 
 class Step(NamedTuple):
-    """One of `count` steps, from `t` down to `end`, with fresh unit Gaussian `noise`."""
+    """One of `total` steps, from `t` down to `end`, with fresh unit Gaussian `noise`."""
 
     t: jax.Array
     end: jax.Array
     noise: jax.Array
-    count: int
+    total: int
 
 
 class Solver(Protocol):
@@ -183,7 +183,7 @@ class Churn(Solver):
         alpha, sigma = path.scales(step.t)
         ratio = sigma / alpha
         active = (self.sigma_min <= ratio) & (ratio <= self.sigma_max) & (alpha > 0)
-        raised = path.time_at(ratio * (1 + min(self.amount / step.count, math.sqrt(2) - 1)))
+        raised = path.time_at(ratio * (1 + min(self.amount / step.total, math.sqrt(2) - 1)))
         new_alpha, new_sigma = path.scales(raised)
         added = _remaining_deviation(new_sigma, (new_alpha * ratio) ** 2)
         noisier = new_alpha / alpha * x + self.noise_scale * added * step.noise

@@ -112,7 +112,7 @@ class Model:
         `share=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
         """
         sampler = sampler or self.description.sampler
-        weak = guide and guide.description
+        weak = guide.description if guide else None
         check_sampler(self.description, sampler, weak)
         cycle = self._label_numbers(labels)
         if num < 1 or (batch_size is not None and batch_size < 1):
