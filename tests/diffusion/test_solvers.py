@@ -124,7 +124,7 @@ def test_churn_adds_the_papers_noise_only_within_its_range():
             return x, step.t
 
     def churned(sigma):
-        step = diffusion.Step(jnp.float32(sigma), jnp.float32(0), noise, count=10)
+        step = diffusion.Step(jnp.float32(sigma), jnp.float32(0), noise, total=10)
         x_new, t = diffusion.Churn(Stay(), 2.5, 0.05, 50, 1.0).step(None, process, x, None, step)
         return x_new.item(), t.item()
 
