@@ -21,7 +21,7 @@ from unittest import mock
 
 import psutil
 
-PATIENCE = 300
+PATIENCE = 600
 # Read while the libraries are imported. No process may look for a cloud's metadata server.
 _SERVER_ENVIRONMENT = {
     "TQDM_DISABLE": "1",

@@ -73,6 +73,9 @@ def quiet_libraries() -> Iterator[Log]:
         # A full disk is reported once, by the write that matters, and not by every handler.
         stack.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
         logging.raiseExceptions = False
+        # After a failed save, TensorStore's callbacks complain through this hook.
+        stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = lambda found: logging.warning("Ignored: %r", found.exc_value)
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
         yield Log(held, stack)
