@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from kauldron import konfig
+from PIL import Image
 from sklearn import linear_model, neighbors, pipeline, preprocessing
 
 import diffuse
@@ -128,6 +129,12 @@ def test_the_probes_score_held_out_features_of_the_last_and_the_first_weights(ru
             probe.fit(features(variables, train["image"]), train["label"])
             expected = probe.score(features(variables, test["image"]), test["label"])
             assert rows[name][f"{prefix}{name}_accuracy"] == expected
+
+    probe.fit(features(last, train["image"]), train["label"])
+    nearest = probe[-1].kneighbors(probe[0].transform(features(last, test["image"])))[1][0, 0]
+    picture = np.asarray(Image.open(trainer.workdir / rows["knn"]["picture"]))
+    np.testing.assert_array_equal(picture[1:9, 1:9], test["image"][0])
+    np.testing.assert_array_equal(picture[1:9, 10:18], train["image"][nearest])
 
 
 def test_the_export_is_the_online_backbone(run, tmp_path):

@@ -28,3 +28,12 @@ def neighbour_accuracy(train: Labelled, test: Labelled, k: int) -> float:
     vote = neighbors.KNeighborsClassifier(min(k, len(train.labels)), metric="cosine")
     probe = pipeline.make_pipeline(preprocessing.StandardScaler(), vote)
     return float(probe.fit(*train).score(*test))
+
+
+def nearest(train: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
+    """Returns the rows of `train` that would vote for each query, nearest first."""
+    from sklearn import neighbors, preprocessing
+
+    scale = preprocessing.StandardScaler().fit(train).transform
+    search = neighbors.NearestNeighbors(n_neighbors=min(k, len(train)), metric="cosine")
+    return search.fit(scale(train)).kneighbors(scale(queries), return_distance=False)

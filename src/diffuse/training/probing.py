@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from kauldron import kd
 
+from diffuse import pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
 from diffuse.models.backbones import STATISTICS, BackboneDescription
@@ -15,7 +16,7 @@ from diffuse.scores import probes
 from diffuse.training import processes
 from diffuse.training.evaluator import Evaluator, Result
 
-_BATCH_SIZE = 128
+_BATCH_SIZE, _SHOWN = 128, 8
 _features = jax.jit(BackboneDescription.features, static_argnums=0)
 _calibrated = jax.jit(BackboneDescription.calibrated, static_argnums=0)
 
@@ -29,6 +30,9 @@ class _Probe(Evaluator):
 
     def accuracy(self, train: probes.Labelled, test: probes.Labelled) -> float:
         raise NotImplementedError
+
+    def draw(self, train: Dataset, test: Dataset, features: list[np.ndarray]) -> np.ndarray | None:
+        return None
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"data": self.base_cfg.train_ds.held_out.info.fingerprint}
@@ -50,11 +54,6 @@ class _Probe(Evaluator):
             say(f"note: {self.name} needs examples of two classes, so it skips {train.info.name}.")
             return Result({})
 
-        def score(variables: Any) -> float:
-            features = (_extract(model, variables, part) for part in (train, test))
-            return self.accuracy(*map(probes.Labelled, features, labels))
-
-        trained = _backbone(self.params(state, step), state.collections)
         start = self.base_cfg.trainstep.init(
             data.element_spec, skip_transforms=True, skip_optimizer=True
         )
@@ -62,8 +61,16 @@ class _Probe(Evaluator):
         images = train.read(range(min(len(train), _BATCH_SIZE)), fields=["image"])["image"]
         first = _backbone(processes.whole(start.params), start.collections)
         untrained = _calibrated(model, first, images)
-        name = self.score_name
-        return Result({name: score(trained), f"untrained_{name}": score(untrained)})
+        trained = _backbone(self.params(state, step), state.collections)
+        after, before = (
+            [_extract(model, variables, part) for part in (train, test)]
+            for variables in (trained, untrained)
+        )
+        scalars = {
+            prefix + self.score_name: self.accuracy(*map(probes.Labelled, features, labels))
+            for prefix, features in {"": after, "untrained_": before}.items()
+        }
+        return Result(scalars, self.draw(train, test, after))
 
 
 class LinearProbe(_Probe):
@@ -76,7 +83,10 @@ class LinearProbe(_Probe):
 
 
 class NearestNeighbours(_Probe):
-    """`knn_accuracy` and `untrained_knn_accuracy`, of a vote among `k` on held-out data."""
+    """`knn_accuracy` and `untrained_knn_accuracy`, of a vote among `k` on held-out data.
+
+    It also draws some held-out images, each before its nearest training images.
+    """
 
     k: int = 20
     score_name = "knn_accuracy"
@@ -88,6 +98,13 @@ class NearestNeighbours(_Probe):
 
     def accuracy(self, train: probes.Labelled, test: probes.Labelled) -> float:
         return probes.neighbour_accuracy(train, test, self.k)
+
+    def draw(self, train: Dataset, test: Dataset, features: list[np.ndarray]) -> np.ndarray:
+        found = probes.nearest(features[0], features[1][:_SHOWN], _SHOWN)
+        queries = test.read(range(len(found)), fields=["image"])["image"]
+        others = train.read(found.ravel(), fields=["image"])["image"]
+        rows = np.concatenate([queries[:, None], np.split(others, len(found))], axis=1)
+        return pixels.grid(np.concatenate(rows), columns=rows.shape[1])
 
 
 def _some(dataset: Dataset, count: int) -> Dataset:
