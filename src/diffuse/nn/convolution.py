@@ -6,6 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+# A matrix product needs a copy of every window, which at full size would take gigabytes.
+_MOST_COPIED = 2**23
+
 
 class Conv(nn.Module):
     """A square convolution of odd size in the input's dtype, padded evenly as PyTorch pads."""
@@ -20,7 +23,8 @@ class Conv(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = self.size, self.size, x.shape[-1], self.features
         kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
-        convolve = _by_matmul if jax.default_backend() == "cpu" else _directly
+        fits = self.size == 1 or x.size * (self.size / self.stride) ** 2 <= _MOST_COPIED
+        convolve = _by_matmul if fits and jax.default_backend() == "cpu" else _directly
         y = convolve(x, kernel, self.stride)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
