@@ -20,7 +20,6 @@ FIELDS = {
     "aux.learning_rate": 0.02,
     "train_ds.limit": 8,
     "evals.ari.num_examples": 8,
-    "evals.ari.every": None,
     "model.network.encoder.kernels": (1,),
     "model.network.encoder.strides": (1,),
     "model.network.attention.iterations": 1,
@@ -29,16 +28,11 @@ FIELDS = {
 }
 
 
-def launch(folder, *more):
-    flags = [f"--cfg.{name}={value}" for name, value in FIELDS.items()]
-    assert cli.main(["train", "--cfg=isa", f"--workdir={folder}", *flags, *more]) == 0
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("isa") / "run"
-    launch(folder)
-    launch(folder, "--eval_names=ari")
+    flags = [f"--cfg.{name}={value}" for name, value in FIELDS.items()]
+    assert cli.main(["train", "--cfg=isa", f"--workdir={folder}", *flags]) == 0
     return folder
 
 

@@ -26,6 +26,8 @@ class ObjectDiscovery(nn.Module):
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         description, images = self.description, batch["image"]
         params = self.param(NETWORK, description.init_params)
+        if self.is_initializing():
+            return {}
         drawn = description.decompose(params, images, self.make_rng("default")).reconstruction
         return {"loss": jnp.square(drawn - images / 255).sum(axis=(1, 2, 3))}
 
