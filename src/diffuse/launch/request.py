@@ -81,7 +81,8 @@ class Request:
             entity, _, project = self.flags.wandb.rpartition("/")
             writer = {"project": project, "entity": entity or None}
             cfg.writer = {"__qualname__": "diffuse.training:WandbWriter", **writer}
-        if self.evaluates and "checkpointer" in cfg:
+        # A test trains its own step, whichever evaluators it is asked for.
+        if self.evaluates and "checkpointer" in cfg and not self.flags.is_test:
             cfg.checkpointer.create = False
             if self.flags.from_run:
                 cfg.checkpointer.workdir = str(self.weights_folder(cfg))
