@@ -131,7 +131,9 @@ def test_a_dry_run_prints_the_config_and_writes_nothing(tmp_path, capfd):
 
 def test_is_test_runs_every_evaluator_offline_and_keeps_nothing(tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # The launcher sets it. This puts it back after.
-    assert tiny.launch(tmp_path / "run", "--is_test", "--cfg.aux.features=dinov2") == 0
+    assert (
+        tiny.launch(tmp_path / "run", "--is_test", "--mode=eval", "--cfg.aux.features=dinov2") == 0
+    )
     printed = capfd.readouterr().out
     assert "fd_pixels" in printed and "near_copy_share" in printed
     assert not (tmp_path / "run").exists()

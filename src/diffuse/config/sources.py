@@ -82,7 +82,8 @@ class Source:
             lines = [(f.lineno, f.line) for f in frames if f.filename == str(self.path)]
             cause = str(error) if isinstance(error, UserError) else brief(error)
             if isinstance(error, SyntaxError):
-                lines, cause = [(error.lineno, error.text)], f"SyntaxError: {error.msg}"
+                lines = [(error.lineno, error.text)] if error.lineno else []
+                cause = f"SyntaxError: {error.msg}"
             place = f"{self.path}:{lines[-1][0]}" if lines else str(self.path)
             code = f"\n    {(lines[-1][1] or '').strip()}" if lines else ""
             raise UserError(f"{place}: {cause}{code}") from error
