@@ -16,7 +16,6 @@ from diffuse.models.rae import RepresentationAutoencoder
 from diffuse.nn import ViTDecoder
 from diffuse.pretrained.dinov2 import PatchTokens
 
-pytestmark = pytest.mark.end_to_end
 WIDTH = 16
 IMAGES = np.random.default_rng(0).integers(0, 256, (9, 2, 2, 1), np.uint8).repeat(4, 1).repeat(6, 2)
 TRAINED_ON = IMAGES[1:]
