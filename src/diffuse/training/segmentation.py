@@ -1,6 +1,6 @@
 """Scores and draws the way that a slot autoencoder splits images into objects."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,18 +8,18 @@ from kauldron import kd
 
 from diffuse import pixels
 from diffuse.data.dataset import OWN_MASKS
-from diffuse.errors import UserError
 from diffuse.models import weights
 from diffuse.models.slots import SlotsDescription
 from diffuse.progress import say
 from diffuse.scores.rand_index import foreground_ari
-from diffuse.training.evaluator import Evaluator, Result
+from diffuse.training.evaluator import Result
+from diffuse.training.held_out_evaluator import HeldOutEvaluator
 
-_BATCH_SIZE, _ROWS_SHOWN, _SMALLEST_SIDE_SHOWN = 32, 8, 64
+_ROWS_SHOWN, _SMALLEST_SIDE_SHOWN = 8, 64
 _decompose = jax.jit(SlotsDescription.decompose, static_argnums=0)
 
 
-class Segmentation(Evaluator):
+class Segmentation(HeldOutEvaluator):
     """`fg_ari` and `mse` on held-out images, and rows of input, reconstruction and slot masks.
 
     Data with no masks of its own gets no `fg_ari`.
@@ -34,27 +34,14 @@ class Segmentation(Evaluator):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"data": self.base_cfg.train_ds.held_out.info.fingerprint}
 
-    def check(self) -> None:
-        super().check()
-        if self.num_examples < 1:
-            raise UserError(f"{self.name} needs at least one example, not {self.num_examples}.")
-        _ = self.base_cfg.train_ds.held_out
-
-    def smoke_test(self) -> Self:
-        return self.replace(num_examples=2, ema=None)
-
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model, params = self.base_cfg.model.description, self.params(state, step)[weights.NETWORK]
         held_out = self.base_cfg.train_ds.held_out
         has_masks = held_out.info.masks == OWN_MASKS
         if not has_masks:
             say(f"note: {held_out.info.name} has no masks, so {self.name} gives no fg_ari.")
-        count = min(self.num_examples, len(held_out))
-        rows = np.arange(count) * len(held_out) // count
         scores: dict[str, list[float]] = {"fg_ari": [], "mse": []}
-        for start in range(0, count, _BATCH_SIZE):
-            fields = ["image", "mask"] if has_masks else ["image"]
-            batch = held_out.read(rows[start : start + _BATCH_SIZE], fields=fields)
+        for start, batch in self._batches(["image", "mask"] if has_masks else ["image"]):
             key = jax.random.fold_in(jax.random.key(self.seed), start)
             found = jax.device_get(_decompose(model, params, batch["image"], key))
             errors = np.square(found.reconstruction - batch["image"] / 255)
