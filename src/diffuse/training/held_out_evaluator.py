@@ -16,6 +16,9 @@ class HeldOutEvaluator(Evaluator):
 
     num_examples: int = 256
 
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"data": self.base_cfg.train_ds.held_out.info.fingerprint}
+
     def check(self) -> None:
         super().check()
         if self.num_examples < 1:

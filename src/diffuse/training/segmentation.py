@@ -1,7 +1,5 @@
 """Scores and draws the way that a slot autoencoder splits images into objects."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from kauldron import kd
@@ -30,9 +28,6 @@ class Segmentation(HeldOutEvaluator):
 
     num_examples: int = 1024
     seed: int = 0
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"data": self.base_cfg.train_ds.held_out.info.fingerprint}
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model, params = self.base_cfg.model.description, self.params(state, step)[weights.NETWORK]
