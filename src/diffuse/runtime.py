@@ -17,7 +17,13 @@ def keep_freed_memory() -> None:
 
     XLA's CPU backend allocates its scratch space anew on each call, and faulting those pages in
     again costs as much as a third of a small model's step.
+
+    Call it before any thread starts. That thread would open a second arena, which glibc then also
+    hands to XLA's threads. So it cannot wait for JAX to name its backend.
     """
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if has_accelerator and os.environ.get("JAX_PLATFORMS") != "cpu":
+        return
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
@@ -39,10 +45,7 @@ def add_xla_flag(name: str, value: object) -> None:
 def configure() -> None:
     """Turns on the persistent compilation cache and, on a CPU, wide vectors and memory reuse."""
     add_xla_flag("xla_cpu_prefer_vector_width", 512)
-    # A thread keeps the arena that it starts with, so this cannot wait for JAX to name its backend.
-    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if not has_accelerator or os.environ.get("JAX_PLATFORMS") == "cpu":
-        keep_freed_memory()
+    keep_freed_memory()
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from diffuse import runtime
 from diffuse.launch import cli
 
 
@@ -21,6 +22,7 @@ def command(stages: Sequence[Sequence[str]]) -> list[str]:
 def _main() -> int:
     # Slurm warns every process of a job with this signal, and it is meant for the parent.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    runtime.keep_freed_memory()
     if stat.S_ISFIFO(os.fstat(0).st_mode):
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     order = json.loads(sys.argv[1])
