@@ -137,3 +137,37 @@ def test_bfloat16_keeps_float32_weights_and_outputs_and_stays_close():
 def test_sizes_that_do_not_fit_are_named(network, reason):
     with pytest.raises(UserError, match=reason):
         shapes(network, *inputs((1, 6, 8, 1)))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_scanned_blocks_give_the_same_outputs_and_gradients_from_the_same_weights(remat):
+    plain = DiT(width=8, depth=3, heads=2, head_depth=2, head_width=16, head_heads=2, few_step=True)
+    scanned, given = plain.clone(scan=True, remat=remat), inputs((2, 4, 4, 1))
+    assert shapes(scanned, *given) == shapes(plain, *given)
+    variables = randomised(plain, *given)
+
+    def results(network):
+        def loss(variables):
+            output, change = jax.jvp(lambda x: network.apply(variables, x, *given[1:]), *tangent)
+            return (output.prediction * change.prediction).mean() + output.hidden[1].mean(), output
+
+        tangent = (given[:1],) * 2
+        return jax.tree.leaves(jax.jit(jax.grad(loss, has_aux=True))(variables))
+
+    for actual, wanted in zip(results(scanned), results(plain), strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-4 * max(np.abs(wanted).max(), 1))
+
+
+def test_a_scan_holds_one_block_however_deep_the_network():
+    def calls(depth, scan):
+        network, given = DiT(width=8, depth=depth, heads=2, scan=scan), inputs((1, 4, 4, 1))
+        lowered = jax.jit(network.apply).lower(shapes(network, *given), *given)
+        return lowered.as_text().count("call @_apply")
+
+    assert (calls(5, False), calls(5, True)) == (5, 1)
+
+
+def test_each_block_starts_from_weights_of_its_own():
+    params = jax.jit(DiT(width=8, depth=2, heads=2).init)(jax.random.key(0), *inputs((1, 4, 4, 1)))
+    first, second = (params["params"][f"block_{i}"]["mlp"]["first"]["kernel"] for i in range(2))
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.2

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 import reference_run
+import tiny
 from reference_run import arguments, losses, state
 
 from diffuse import nn, optim, training
@@ -117,6 +118,14 @@ def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):
     assert fsdp.state_bytes == pytest.approx(plain.state_bytes / 4, rel=0.02)
     activations = 4 * 4 * (16 * BATCH // 4) * WIDTH
     assert parts.working_bytes < activations < plain.working_bytes
+
+
+def test_the_plan_counts_every_block_of_a_scan(tmp_path):
+    def flops(depth, scan):
+        network = {"model.network.depth": depth, "model.network.scan": scan}
+        return planning.plan(tiny.trainer(tmp_path, network)).flops
+
+    assert flops(3, scan=True) > 1.8 * flops(1, scan=False)
 
 
 IMAGES = np.zeros((8, 8, 8, 4), np.float32), np.zeros(8, np.float32), np.zeros(8, np.int32)

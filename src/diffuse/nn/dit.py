@@ -12,9 +12,11 @@ from diffuse.nn.dit_blocks import Block, FinalLayer
 from diffuse.nn.embeddings import TimeEmbedding, position_table
 from diffuse.nn.layers import Linear, patchify, unpatchify
 from diffuse.nn.precision import compute_dtype
+from diffuse.nn.stack import block_weights, run_blocks
 
 # Width, depth and heads.
 SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
+_DEEPEST_UNROLLED = 12
 
 
 class DiT(nn.Module):
@@ -31,6 +33,7 @@ class DiT(nn.Module):
         num_classes, null_class: The trainer sets them from the data and the objective.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Computes each block again in the backward pass, to save memory.
+        scan: Compiles one block and loops over it. By default, on an accelerator past 12 blocks.
     """
 
     size: str = "S"
@@ -52,6 +55,7 @@ class DiT(nn.Module):
     null_class: bool = False
     dtype: str | None = None
     remat: bool = False
+    scan: bool | None = None
 
     @nn.compact
     def __call__(
@@ -81,17 +85,15 @@ class DiT(nn.Module):
         patches = patchify(x, self.patch).astype(dtype)
         tokens = Linear(width, name="patches")(patches)
         tokens += jnp.asarray(position_table(*tokens.shape[1:]), dtype)
-        hidden = []
-        for index in range(depth):
-            tokens = self._block(heads, f"block_{index}")(tokens, condition)
-            hidden.append(tokens)
+        hidden = self._stack("block", depth, heads, tokens, condition)
+        tokens = hidden[-1]
 
         if self.head_depth:
             summary = nn.silu(tokens + time_embedding.astype(dtype))
             condition = Linear(self.head_width, name="head_condition")(summary)
             tokens = Linear(self.head_width, name="head_patches")(patches)
-            for index in range(self.head_depth):
-                tokens = self._block(self.head_heads, f"head_block_{index}")(tokens, condition)
+            head = self._stack("head_block", self.head_depth, self.head_heads, tokens, condition)
+            tokens = head[-1]
 
         features = self.patch**2 * channels * (2 if self.learn_variance else 1)
         tokens = FinalLayer(features, self.rms_norm, name="final")(tokens, condition)
@@ -100,10 +102,22 @@ class DiT(nn.Module):
         return Output(images[..., :channels], variance, tuple(hidden))
 
     @nn.nowrap
-    def _block(self, heads: int, name: str) -> Block:
+    def is_scanned(self) -> bool:
+        if self.scan is not None:
+            return self.scan
+        _, depth, _ = self._dimensions()
+        return depth > _DEEPEST_UNROLLED and jax.default_backend() != "cpu"
+
+    @nn.nowrap
+    def _stack(
+        self, name: str, depth: int, heads: int, tokens: jax.Array, condition: jax.Array
+    ) -> list[jax.Array]:
         options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
-        block = nn.remat(Block) if self.remat else Block
-        return block(heads, *options, forward_mode=self.few_step, name=name)
+        block = Block(heads, *options, forward_mode=self.few_step, parent=None)
+        names = [f"{name}_{index}" for index in range(depth)]
+        weights = block_weights(self, block, names, tokens, condition)
+        scan = self.is_scanned()
+        return run_blocks(block, weights, tokens, condition, scan=scan, remat=self.remat)
 
     @nn.nowrap
     def _dimensions(self) -> tuple[int, int, int]:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from diffuse.nn import DiT
+
 if TYPE_CHECKING:
     from diffuse.training.trainer import Trainer
 
@@ -32,13 +34,22 @@ def plan(trainer: "Trainer") -> Plan:
     state = sum(map(_bytes_on_a_device, jax.tree.leaves(trainer.state_shapes)))
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
-    if trainer.microbatches > 1:  # The compiler counts the body of a loop once.
-        lowered = trainer.replace(microbatches=1).trace_step().lower()
+    if (unrolled := _without_loops(trainer)) is not trainer:
+        lowered = unrolled.trace_step().lower()
     if cost := lowered.cost_analysis():
         flops = cost["flops"]
     else:  # Some backends count only compiled programs, and those for one device.
-        flops = compiled.cost_analysis()["flops"] * jax.device_count() * trainer.microbatches
+        counted = compiled if unrolled is trainer else lowered.compile()
+        flops = counted.cost_analysis()["flops"] * jax.device_count()
     return Plan(flops, state, max(total - state, 0))
+
+
+def _without_loops(trainer: "Trainer") -> "Trainer":
+    """The compiler counts the body of a loop once."""
+    network = getattr(trainer.model, "network", None)
+    if isinstance(network, DiT) and network.is_scanned():
+        trainer = trainer.replace(model=trainer.model.clone(network=network.clone(scan=False)))
+    return trainer.replace(microbatches=1) if trainer.microbatches > 1 else trainer
 
 
 def _bytes_on_a_device(leaf: Any) -> int:

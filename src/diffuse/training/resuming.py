@@ -22,6 +22,7 @@ _FREE = (
     "log_summaries_every",
     "microbatches",
     "model.network.remat",
+    "model.network.scan",
     "model.sampler",
     "num_train_steps",
     "profiler",

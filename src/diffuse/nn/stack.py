@@ -1,0 +1,60 @@
+"""Runs many blocks of one shape, and traces only one.
+
+Each block keeps its own weights under its own name, so a checkpoint does not depend on whether
+the blocks were scanned.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+def block_weights(
+    owner: nn.Module, block: nn.Module, names: Sequence[str], *inputs: jax.Array
+) -> list[Any]:
+    """Returns the weights that `owner` holds under these names, and at first creates them."""
+    if owner.is_initializing():
+        keys = jax.random.split(owner.make_rng("params"), len(names))
+        stacked = jax.vmap(lambda key: block.init(key, *inputs)["params"])(keys)
+        for index, name in enumerate(names):
+            owner.put_variable("params", name, jax.tree.map(lambda x, i=index: x[i], stacked))
+    return [owner.get_variable("params", name) for name in names]
+
+
+def run_blocks(
+    block: nn.Module,
+    weights: Sequence[Any],
+    tokens: jax.Array,
+    condition: jax.Array,
+    *,
+    scan: bool,
+    remat: bool,
+) -> list[jax.Array]:
+    """Returns the tokens after each block."""
+
+    def advance(tokens: jax.Array, params: Any) -> tuple[jax.Array, jax.Array]:
+        apply = functools.partial(_apply, block)
+        if remat:
+            apply = jax.checkpoint(apply, prevent_cse=not scan)  # type: ignore[assignment]
+        tokens = apply(params, tokens, condition)
+        return tokens, tokens
+
+    if scan:
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *weights)
+        last, after_each = jax.lax.scan(advance, tokens, stacked)
+        # If only the last is used, the compiler does not store the others.
+        return [*after_each[:-1], last]
+    outputs = []
+    for params in weights:
+        tokens, _ = advance(tokens, params)
+        outputs.append(tokens)
+    return outputs
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(block: nn.Module, params: Any, tokens: jax.Array, condition: jax.Array) -> Any:
+    return block.apply({"params": params}, tokens, condition)
