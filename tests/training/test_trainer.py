@@ -66,6 +66,19 @@ def test_held_out_loss_of_a_network_that_says_zero_is_the_targets_size(trainer):
         assert result.scalars[f"loss_at_{level}"] == pytest.approx(1 + (images**2).mean(), rel=0.06)
 
 
+def test_scores_can_compare_with_the_held_out_images(trainer):
+    state, evaluator = trainer.init_state(), trainer.evals["fid"]
+    assert evaluator.measure(state, 0).scalars["real_count"] == 2000
+    assert evaluator.replace(held_out=True).measure(state, 0).scalars["real_count"] == 50
+    with pytest.raises(diffuse.UserError, match="only one"):
+        evaluator.replace(held_out=True, real="fashion_mnist").check()
+
+
+def test_a_stored_result_is_not_reused_for_other_held_out_images(trainer):
+    other = tiny.trainer(trainer.workdir, EVERY_STEP | {"train_ds.hold_out": 60})
+    assert other.evals["held_out"].settings() != trainer.evals["held_out"].settings()
+
+
 def test_an_evaluator_can_guide_away_from_an_earlier_checkpoint(trainer):
     evaluator = trainer.evals["samples"].replace(
         guide=str(trainer.workdir), guide_step=1, guide_scale=5.0, num_samples=4

@@ -102,6 +102,7 @@ class Scores(SamplingEvaluator):
         features: `inception`, `dinov2`, `dinov2-small@56`, `pixels`, or a local file or folder.
         metrics: Any of fd, sfid, kid, is, precision, recall, density and coverage.
         real: Images or saved statistics to compare with. By default, the training data.
+        held_out: Compares with the data's `val` split, or what `train_ds.hold_out` keeps.
         num_real: Uses at most this many real images.
         labels: `balanced` gives each class in turn, and `random` draws them.
         k: The neighbour that sets the radii of precision, recall, density and coverage.
@@ -114,9 +115,10 @@ class Scores(SamplingEvaluator):
     num_real: int | None = None
     labels: str = "balanced"
     k: int = 3
+    held_out: bool = False
 
     def settings(self) -> dict[str, Any]:
-        data = None if self.real else self.base_cfg.train_ds.info.fingerprint
+        data = None if self.real else self._real_images().info.fingerprint
         return super().settings() | {"data": data}
 
     def check(self) -> None:
@@ -124,6 +126,10 @@ class Scores(SamplingEvaluator):
         metrics.check_request(self.metrics, self.k)
         if self.labels not in ("balanced", "random"):
             raise UserError(f"labels is {self.labels!r}. It must be 'balanced' or 'random'.")
+        if self.held_out:
+            if self.real:
+                raise UserError(f"{self.name} has both `real` and `held_out`. Set only one.")
+            self._real_images()
         # Weights at a path need be there only when a score is asked for.
         if os.sep not in self.features or files.absolute(self.features).exists():
             open_extractor(self.features)
@@ -133,7 +139,9 @@ class Scores(SamplingEvaluator):
         small = super().smoke_test()
         has_pixels = "image" in self.base_cfg.train_ds.info.fields
         real = None if has_pixels else _synthetic(self.base_cfg.train_ds.info.image_shape)
-        return small.replace(features="pixels", metrics=offline, real=real, num_real=8, k=3)
+        return small.replace(
+            features="pixels", metrics=offline, real=real, held_out=False, num_real=8, k=3
+        )
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model, labels = self.model(state, step), None
@@ -141,7 +149,7 @@ class Scores(SamplingEvaluator):
             random = np.random.default_rng(self.seed)
             labels = random.integers(len(model.class_names), size=self.num_samples).tolist()
         scores = scoring.score(
-            self.reference(self.real),
+            self.reference(self.real) if self.real else self._real_images(),
             extraction.Samples(self.images(model, labels), self.num_samples),
             open_extractor(self.features),
             metrics=self.metrics,
@@ -152,6 +160,10 @@ class Scores(SamplingEvaluator):
             say(f"warning: {warning}")
         chosen = self.labels if model.class_names else "none"
         return Result(scores.scalars, notes={"features": str(scores.provenance), "labels": chosen})
+
+    def _real_images(self) -> Dataset:
+        data = self.base_cfg.train_ds
+        return data.held_out if self.held_out else data.dataset
 
 
 class Memorisation(SamplingEvaluator):
