@@ -32,7 +32,7 @@ FIELDS = ("aux.learning_rate", "model.network.width", "model.network.depth")
 
 def get_config() -> Any:
     small = {"aux.image_size": 16, "model.network.heads": 2, "train_ds.hold_out": 256}
-    cfg = diffuse.load_config("dit", small | {"num_train_steps": STEPS})
+    cfg = diffuse.load_config("flow", small | {"num_train_steps": STEPS})
     cfg.optimizer = optax.adam(learning_rate=cfg.ref.schedules["learning_rate"])
     cfg.evals = {"held_out": training.HeldOutLoss(every=STEPS)}
     return cfg

@@ -1,6 +1,6 @@
 """Trains and scores each method's small config, and prints the table of docs/methods.md.
 
-    python benchmarks/methods.py --calibrate   # the steps that cost as much as configs/dit.py
+    python benchmarks/methods.py --calibrate   # the steps that cost as much as configs/flow.py
     python benchmarks/methods.py [--pictures=docs/images/methods]
 
 Finished runs in the folder are reused. Calibration takes the least processor time of interleaved
@@ -18,7 +18,7 @@ import diffuse
 from diffuse import diffusion, files, pixels
 from diffuse.runs import metrics
 
-CONFIGS = ("dit", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
+CONFIGS = ("flow", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
 
 
 def stepper(config: str) -> Callable[[], float]:
@@ -41,10 +41,10 @@ def stepper(config: str) -> Callable[[], float]:
 
 
 def calibrate(configs: list[str]) -> None:
-    steppers = {config: stepper(config) for config in dict.fromkeys(["dit", *configs])}
+    steppers = {config: stepper(config) for config in dict.fromkeys(["flow", *configs])}
     rounds = [{config: step() for config, step in steppers.items()} for _ in range(20)]
     seconds = {config: min(times[config] for times in rounds) for config in steppers}
-    budget = seconds["dit"] * diffuse.load_config("dit").num_train_steps
+    budget = seconds["flow"] * diffuse.load_config("flow").num_train_steps
     for config, each in seconds.items():
         print(f"{config:<14}{each * 1000:6.0f} ms a step{budget / each:7.0f} steps")
 

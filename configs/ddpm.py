@@ -11,7 +11,7 @@ with konfig.imports(lazy=True):
 
 
 def get_config() -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     cfg.aux.solver = "ddpm"
     cfg.aux.sample_steps = 32
     cfg.model.network.learn_variance = True

@@ -11,18 +11,18 @@ with konfig.imports(lazy=True):
 def get_config() -> Any:
     cfg = training.Trainer()
     cfg.seed = 0
-    cfg.num_train_steps = 1200
+    cfg.num_train_steps = 2000
 
     # The usual knobs, as in --cfg.aux.data=~/photos. Channels and classes come from the data.
     cfg.aux = {
         "data": "fashion_mnist",
         "image_size": 28,
-        "batch_size": 32,
-        "learning_rate": 6e-3,
-        "checkpoint_every": 300,
-        "solver": "euler",
+        "batch_size": 24,
+        "learning_rate": 7e-3,
+        "checkpoint_every": 500,
+        "solver": "ddpm",
         "sample_steps": 16,
-        "guidance": 3.0,
+        "guidance": 2.0,
         "features": "dinov2-small@56",
         "eval_samples": 1000,
     }
@@ -33,11 +33,15 @@ def get_config() -> Any:
     )
 
     cfg.model = tasks.Generation(
-        network=nn.DiT(patch=4, width=96, depth=4, heads=3),
+        network=nn.DiT(patch=4, width=96, depth=3, heads=3, mlp_ratio=3.0),
         process=diffusion.Process(
-            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
+            path=diffusion.LinearPath(),
+            parameterization=diffusion.Velocity(),
+            clock=diffusion.LinearClock(scale=1000.0),
         ),
-        objective=diffusion.Denoising(times=diffusion.LogitNormalTimes(), label_dropout=0.1),
+        objective=diffusion.Denoising(
+            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+        ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
@@ -46,7 +50,9 @@ def get_config() -> Any:
     )
 
     cfg.schedules = {
-        "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+        "learning_rate": optim.trapezoid(
+            peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.9
+        )
     }
     cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}

@@ -11,7 +11,7 @@ with konfig.imports(lazy=True):
 
 
 def get_config(network: str = "dit") -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     if network not in ("dit", "unet"):
         raise ValueError("The network is dit or unet.")
     if network == "unet":

@@ -9,7 +9,7 @@ from diffuse import load_config
 
 
 def get_config() -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     cfg.aux.update(image_size=128, codec="stabilityai/sd-vae-ft-ema")
     cfg.train_ds.update(codec=cfg.ref.aux.codec, channels=3, flip=True, cache=True)
     cfg.model.network.patch = 2

@@ -10,7 +10,7 @@ from diffuse import load_config
 
 
 def get_config() -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     cfg.num_train_steps = 1100
     cfg.model.network.update(rms_norm=True, swiglu=True, rope=True, qk_norm=True)
     return cfg

@@ -11,7 +11,7 @@ with konfig.imports(lazy=True):
 
 
 def get_config() -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     cfg.num_train_steps = 700
     cfg.aux.solver = "flow_map"
     cfg.aux.sample_steps = 1

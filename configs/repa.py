@@ -11,7 +11,7 @@ with konfig.imports(lazy=True):
 
 
 def get_config() -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     cfg.num_train_steps = 1100
     cfg.aux.teacher = "dinov2-small@56"
     cfg.train_ds.features = cfg.ref.aux.teacher

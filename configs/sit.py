@@ -19,7 +19,7 @@ TARGETS = {
 
 
 def get_config(choice: str = "linear") -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     path, _, target = choice.partition(",")
     if path not in PATHS or (target or "velocity") not in TARGETS:
         raise ValueError(f"Give a path from {list(PATHS)}, then a target from {list(TARGETS)}.")

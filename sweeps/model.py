@@ -16,5 +16,5 @@ def sweep_depth() -> Iterator[dict[str, Any]]:
 
 def sweep() -> Iterator[dict[str, Any]]:
     """Wide and shallow against narrow and deep, at about the same cost."""
-    yield {"model.network.width": 132, "model.network.depth": 2}
-    yield {"model.network.width": 72, "model.network.depth": 6}
+    yield {"model.network.width": 96, "model.network.depth": 2}
+    yield {"model.network.width": 48, "model.network.depth": 6}

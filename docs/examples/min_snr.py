@@ -41,6 +41,6 @@ class MinSNR:
 
 
 def get_config() -> Any:
-    cfg = load_config("dit")
+    cfg = load_config("flow")
     cfg.model.objective = min_snr.MinSNR(cap=5.0)
     return cfg
