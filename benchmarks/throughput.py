@@ -1,180 +1,121 @@
-"""Images a second in training and sampling, beside eager PyTorch (diffusers' DiT).
+"""Images a second in training and sampling, beside the faster of eager and compiled PyTorch.
 
-    python benchmarks/throughput.py [--shapes=small,s2] [--rounds=7] [--json]
+    python benchmarks/throughput.py [--shapes=small,s2] [--rounds=7] [--peer_python=PATH] [--json]
 
-Each side runs in its own process, with the same allocator settings, and they take turns. Both
-train in float32 with AdamW and a weight average, and sample with guided Euler steps. It needs the
-`peers` extra, and does not need Kauldron.
+Both sides train the same DiT in float32 with AdamW and a weight average, and sample with guided
+Euler steps. Each runs in a process of its own, and they take turns. On a CPU the peer runs both
+with and without diffuse's allocator settings. Nothing here needs Kauldron, and the peer needs only
+PyTorch and the C++ compiler that `torch.compile` calls.
 """
 
 import argparse
+import contextlib
 import json
+import os
 import pathlib
+import shutil
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-# The peer's environment need not have diffuse installed.
-sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "src"))
+from workloads import SAMPLE_STEPS, SHAPES, product_side
 
-CLASSES, SAMPLE_STEPS, GUIDANCE, DECAY = 10, 4, 2.0, 0.999
-Work = dict[str, Callable[[], object]]
-
-
-class Shape(NamedTuple):
-    size: int
-    channels: int
-    patch: int
-    width: int
-    depth: int
-    heads: int
-    batch: int
+HERE = pathlib.Path(__file__).absolute().parent
+# What diffuse.runtime sets through mallopt.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_TOP_PAD_": str(2**24),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
-SHAPES = {"small": Shape(28, 1, 4, 128, 6, 4, 64), "s2": Shape(32, 4, 2, 384, 12, 6, 8)}
+class Side:
+    """A process that times the jobs it is given."""
+
+    def __init__(self, name: str, process: "subprocess.Popen[str]") -> None:
+        self.name, self._process = name, process
+        offer = self._answer()
+        self.platform, self.jobs = offer["platform"], offer["jobs"]
+
+    def seconds(self, job: str) -> float:
+        print(job, file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"The {self.name} side stopped, for the reason above.")
+        return json.loads(line)
 
 
-def ours(shape: Shape) -> Work:
-    from diffuse import runtime
-
-    runtime.configure()
-    import jax
-    import numpy as np
-    import optax
-
-    from diffuse import diffusion, nn
-    from diffuse.optim import averages
-    from diffuse.tasks.generation import Generation
-
-    sizes = {name: getattr(shape, name) for name in ("patch", "width", "depth", "heads")}
-    task = Generation(
-        network=nn.DiT(**sizes, num_classes=CLASSES, null_class=True, dtype="float32"),
-        sampler=diffusion.Sampler("euler", SAMPLE_STEPS, guidance=diffusion.Guidance(GUIDANCE)),
-        image_shape=(shape.size, shape.size, shape.channels),
-        class_names=tuple(map(str, range(CLASSES))),
-    )
-    images = np.random.default_rng(0).integers(256, size=(shape.batch, *task.image_shape))
-    batch = {"image": images.astype(np.uint8), "label": np.arange(shape.batch) % CLASSES}
-    optimizer = optax.adamw(1e-4, weight_decay=0)
-
-    @jax.jit
-    def start() -> tuple:
-        params = task.init(jax.random.key(0), batch)["params"]
-        return 0, params, optimizer.init(params), averages.start(params)
-
-    def update(state: tuple, batch: dict) -> tuple:
-        step, params, moments, averaged = state
-        key = jax.random.fold_in(jax.random.key(0), step)
-        rngs = {"default": key, "dropout": key}
-        gradient = jax.grad(lambda p: task.apply({"params": p}, batch, rngs=rngs)["loss"].mean())
-        updates, moments = optimizer.update(gradient(params), moments, params)
-        params = optax.apply_updates(params, updates)
-        averaged = averages.update(averages.EMA(DECAY), averaged, params, step + 1)
-        return step + 1, params, moments, averaged
-
-    state, compiled = start(), jax.jit(update, donate_argnums=0)
-
-    def train() -> None:
-        nonlocal state
-        state = jax.block_until_ready(compiled(state, batch))
-
-    def sample() -> object:
-        return task.trained(state[-1]).sample(shape.batch // 2, batch_size=shape.batch // 2)
-
-    return {"train": train, "sample": sample}
+@contextlib.contextmanager
+def started(name: str, command: list[Any], environment: dict[str, str]) -> Iterator[Side]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
+        yield Side(name, process)
 
 
-def peer(shape: Shape) -> Work:
-    import torch
-    from diffusers import DiTTransformer2DModel
-
-    from diffuse import runtime
-
-    runtime.keep_freed_memory()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = DiTTransformer2DModel(
-        num_attention_heads=shape.heads,
-        attention_head_dim=shape.width // shape.heads,
-        in_channels=shape.channels,
-        num_layers=shape.depth,
-        sample_size=shape.size,
-        patch_size=shape.patch,
-        num_embeds_ada_norm=CLASSES,
-    ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0, fused=True)
-    averaged = [weights.detach().clone() for weights in model.parameters()]
-    data = torch.rand(shape.batch, shape.channels, shape.size, shape.size, device=device)
-    labels = torch.arange(shape.batch, device=device) % CLASSES
-
-    def train() -> object:
-        t, noise = torch.randn(shape.batch, device=device).sigmoid(), torch.randn_like(data)
-        predicted = model.train()(data.lerp(noise, t[:, None, None, None]), t, labels).sample
-        optimizer.zero_grad()
-        torch.nn.functional.mse_loss(predicted, noise - data).backward()
-        optimizer.step()
-        with torch.no_grad():
-            torch._foreach_lerp_(averaged, list(model.parameters()), 1 - DECAY)
-        return averaged[-1].cpu()
-
-    @torch.inference_mode()
-    def sample() -> object:
-        half = shape.batch // 2
-        x = torch.randn_like(data[:half])
-        both = torch.cat([labels[:half], torch.full_like(labels[:half], CLASSES)])
-        for step in range(SAMPLE_STEPS):
-            t = torch.full((shape.batch,), 1 - step / SAMPLE_STEPS, device=device)
-            strong, weak = model.eval()(torch.cat([x, x]), t, both).sample.chunk(2)
-            x = x - weak.lerp(strong, GUIDANCE) / SAMPLE_STEPS
-        return x.cpu()
-
-    return {"train": train, "sample": sample}
+def median_seconds(sides: list[Side], work: str, rounds: int) -> dict[tuple[Side, str], float]:
+    jobs = [(s, job) for s in sides for job in s.jobs if job.split()[0] in (work, "product")]
+    # The first round compiles, and is dropped.
+    timings = [{(side, job): side.seconds(job) for side, job in jobs} for _ in range(rounds + 1)]
+    return {key: statistics.median(timing[key] for timing in timings[1:]) for key in jobs}
 
 
-def serve(side: str, shape: Shape) -> None:
-    """Times each piece of work that the parent names on stdin."""
-    work = {"ours": ours, "peer": peer}[side](shape)
-    for line in sys.stdin:
-        run, repeats = work[line.strip()], 0
-        started = time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < 1:
-            run()
-            repeats += 1
-        print(elapsed / repeats, flush=True)
+def compare(name: str, rounds: int, peer_python: str) -> Iterator[dict[str, Any]]:
+    shape, peer = SHAPES[name], [peer_python, HERE / "torch_side.py", name]
+    path = os.pathsep.join(filter(None, [str(HERE.parent / "src"), os.environ.get("PYTHONPATH")]))
+    # JAX would otherwise take most of a GPU's memory from the peer.
+    environment = {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, HERE / "jax_side.py", name]
+        ours = stack.enter_context(started("diffuse", command, environment))
+        sides = [ours, stack.enter_context(started("PyTorch", peer, {}))]
+        if ours.platform != sides[1].platform:
+            sys.exit(
+                f"JAX found a {ours.platform} and PyTorch a {sides[1].platform}. Give a "
+                "--peer_python whose PyTorch is built for the same device."
+            )
+        if ours.platform == "cpu":
+            kept = started("PyTorch keeping memory", peer, KEEP_FREED_MEMORY)
+            sides.append(stack.enter_context(kept))
+        for work in ("train", "sample"):
+            seconds = median_seconds(sides, work, rounds)
+            products = {s.name: seconds.pop((s, "product")) for s in sides}
+            gigaflops = {
+                k: 2e-9 * product_side(ours.platform) ** 3 / s for k, s in products.items()
+            }
+            own = seconds.pop((ours, work))
+            peers = {f"{side.name}, {job.split()[1]}": s for (side, job), s in seconds.items()}
+            best = min(peers, key=peers.__getitem__)
+            least = 1e-9 * shape.operations(work) / max(gigaflops.values())
+            yield {
+                "shape": name,
+                "work": work,
+                "ratio": peers[best] / own,
+                "platform": ours.platform,
+                "ours": shape.images(work) / own,
+                "peer": shape.images(work) / peers[best],
+                "best_peer": best,
+                "peers": {key: shape.images(work) / s for key, s in peers.items()},
+                "product_gigaflops": gigaflops,
+                "share": least / own,
+                "peer_share": least / peers[best],
+            }
 
 
-def compare(name: str, rounds: int, peer_python: str) -> list[dict]:
-    workers = {
-        side: subprocess.Popen(
-            [python, __file__, f"--serve={side}", f"--shapes={name}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for side, python in (("ours", sys.executable), ("peer", peer_python))
-    }
-
-    def seconds(side: str, work: str) -> float:
-        print(work, file=workers[side].stdin, flush=True)
-        answer = workers[side].stdout.readline()
-        if not answer:
-            sys.exit(f"The {side} side stopped. The peer needs: pip install '.[peers]'")
-        return float(answer)
-
-    results = []
-    try:
-        for work, images in (("train", SHAPES[name].batch), ("sample", SHAPES[name].batch // 2)):
-            # The first round compiles, and is dropped.
-            timings = [{side: seconds(side, work) for side in workers} for _ in range(rounds + 1)]
-            rates = {s: images / statistics.median(t[s] for t in timings[1:]) for s in workers}
-            ratio = rates["ours"] / rates["peer"]
-            results.append({"shape": name, "work": work, **rates, "ratio": ratio})
-    finally:
-        for worker in workers.values():
-            worker.communicate()
-    return results
+def show(results: list[dict[str, Any]]) -> None:
+    print(f"Images a second on a {results[0]['platform']}. A sample takes {SAMPLE_STEPS} steps.")
+    print("In brackets: the share of the best measured rate of a large matrix product.")
+    for row in results:
+        print("\n{shape} {work}: ratio {ratio:.2f}".format(**row))
+        print("  {:34}{ours:9.2f} ({share:.0%})".format("diffuse", **row))
+        for name, rate in row["peers"].items():
+            print(f"  {name:34}{rate:9.2f} ({row['share'] * rate / row['ours']:.0%})")
+        rates = (f"{name} {rate:.0f}" for name, rate in row["product_gigaflops"].items())
+        print(f"  GFLOP/s of the product: {', '.join(rates)}")
 
 
 def main() -> None:
@@ -183,20 +124,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer_python", default=sys.executable, help="A Python with PyTorch.")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     names = args.shapes.split(",")
     if not set(names) <= set(SHAPES) or args.rounds < 1:
         parser.error(f"--shapes takes any of {', '.join(SHAPES)}, and --rounds at least 1.")
-    if args.serve:
-        return serve(args.serve, SHAPES[args.shapes])
+    probe = [args.peer_python, "-c", "import torch"]
+    if not shutil.which(args.peer_python) or subprocess.run(probe, capture_output=True).returncode:
+        parser.error(f"{args.peer_python} cannot import torch. Install it, or set --peer_python.")
     results = [row for name in names for row in compare(name, args.rounds, args.peer_python)]
     if args.json:
-        return print(json.dumps(results, indent=2))
-    print(f"Images a second; a sample takes {SAMPLE_STEPS} guided steps.")
-    print(f"{'shape':8}{'work':8}{'diffuse':>10}{'PyTorch':>10}{'ratio':>8}")
-    for row in results:
-        print("{shape:8}{work:8}{ours:10.2f}{peer:10.2f}{ratio:8.2f}".format(**row))
+        print(json.dumps(results, indent=2))
+    else:
+        show(results)
 
 
 if __name__ == "__main__":

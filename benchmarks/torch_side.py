@@ -1,0 +1,129 @@
+"""The peer of throughput.py: the same DiT and the same work, with nothing but PyTorch."""
+
+import copy
+import sys
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from workloads import (
+    CLASSES,
+    DECAY,
+    GUIDANCE,
+    LEARNING_RATE,
+    SAMPLE_STEPS,
+    SHAPES,
+    Jobs,
+    Shape,
+    product_side,
+    serve,
+)
+
+
+def frequencies(count: int) -> Tensor:
+    return 10000.0 ** (-torch.arange(count) / count)
+
+
+def modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.modulation = nn.Linear(width, 6 * width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.first, self.second = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        values = self.modulation(condition).chunk(6, dim=-1)
+        qkv = self.qkv(modulated(x, *values[:2])).unflatten(-1, (3, self.heads, -1))
+        mixed = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
+        x = torch.addcmul(x, values[2], self.out(mixed.transpose(1, 2).flatten(2)))
+        hidden = functional.gelu(self.first(modulated(x, *values[3:5])), approximate="tanh")
+        return torch.addcmul(x, values[5], self.second(hidden))
+
+
+class DiT(nn.Module):
+    """Maps NHWC images to NHWC images."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width, values = shape.width, shape.patch**2 * shape.channels
+        self.patch, self.side = shape.patch, shape.size // shape.patch
+        self.time = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
+        self.label, self.patches = nn.Embedding(CLASSES + 1, width), nn.Linear(values, width)
+        self.blocks = nn.ModuleList(Block(width, shape.heads) for _ in range(shape.depth))
+        self.modulation, self.out = nn.Linear(width, 2 * width), nn.Linear(width, values)
+        places = torch.cartesian_prod(torch.arange(self.side), torch.arange(self.side))
+        row, column = places.T[..., None] * frequencies(width // 4)
+        waves = [column.sin(), column.cos(), row.sin(), row.cos()]
+        self.register_buffer("positions", torch.cat(waves, dim=-1), persistent=False)
+        self.register_buffer("rates", frequencies(128), persistent=False)
+
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
+        angles = t[:, None] * self.rates
+        time = self.time(torch.cat([angles.cos(), angles.sin()], dim=-1))
+        condition = functional.silu(time + self.label(labels))[:, None]
+        batch, side, patch = len(x), self.side, self.patch
+        split = x.reshape(batch, side, patch, side, patch, -1).transpose(2, 3)
+        tokens = self.patches(split.reshape(batch, side**2, -1)) + self.positions
+        for block in self.blocks:
+            tokens = block(tokens, condition)
+        tokens = self.out(modulated(tokens, *self.modulation(condition).chunk(2, dim=-1)))
+        return tokens.reshape(batch, side, side, patch, patch, -1).transpose(2, 3).reshape(x.shape)
+
+
+def work(model: DiT, shape: Shape, device: str) -> Jobs:
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(weights, LEARNING_RATE, weight_decay=0, fused=True)
+    averaged = [tensor.detach().clone() for tensor in weights]
+    images = torch.randint(256, (shape.batch, shape.size, shape.size, shape.channels)).byte()
+    labels = torch.arange(shape.batch, device=device) % CLASSES
+
+    def train() -> object:
+        data = images.to(device) / 127.5 - 1
+        t, noise = torch.randn(shape.batch, device=device).sigmoid(), torch.randn_like(data)
+        shown = labels.masked_fill(torch.rand_like(t) < 0.1, CLASSES)
+        predicted = model(data.lerp(noise, t[:, None, None, None]), t, shown)
+        optimizer.zero_grad()
+        functional.mse_loss(predicted, noise - data).backward()
+        optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(averaged, weights, 1 - DECAY)
+        return averaged[-1].cpu()
+
+    @torch.inference_mode()
+    def sample() -> object:
+        half = shape.images("sample")
+        x = torch.randn(half, *images.shape[1:], device=device)
+        both = torch.cat([labels[:half], torch.full_like(labels[:half], CLASSES)])
+        for step in range(SAMPLE_STEPS):
+            t = torch.full((shape.batch,), 1 - step / SAMPLE_STEPS, device=device)
+            strong, weak = model(torch.cat([x, x]), t, both).chunk(2)
+            x = x - weak.lerp(strong, GUIDANCE) / SAMPLE_STEPS
+        return (127.5 * x + 128).clamp(0, 255).byte().cpu()
+
+    return {"train": train, "sample": sample}
+
+
+def main(shape: Shape) -> None:
+    device, platform = ("cuda", "gpu") if torch.cuda.is_available() else ("cpu", "cpu")
+    if platform == "gpu":
+        # JAX multiplies float32 matrices in TensorFloat-32 too.
+        torch.set_float32_matmul_precision("high")
+    eager = DiT(shape).to(device)
+    compiled = copy.deepcopy(eager)
+    # The blocks do nearly all the work, and share one compilation.
+    for block in compiled.blocks:
+        block.compile(dynamic=False)
+    square = torch.rand((product_side(platform),) * 2, device=device)
+    jobs: Jobs = {"product": lambda: (square @ square)[0, 0].item()}
+    for mode, model in (("eager", eager), ("compiled", compiled)):
+        jobs |= {f"{name} {mode}": job for name, job in work(model, shape, device).items()}
+    serve(platform, jobs)
+
+
+if __name__ == "__main__":
+    main(SHAPES[sys.argv[1]])

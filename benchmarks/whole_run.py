@@ -1,0 +1,111 @@
+"""Measures what the launcher adds: to each step, and to the start of each command.
+
+    python benchmarks/whole_run.py [--rounds=3] [--only=rate|start]
+
+The rate is that of a real `kd_main.py` run with its logging and checkpoints, against the bare step.
+The run is stopped and continued by signals, so that the two take turns every few seconds.
+"""
+
+import argparse
+import pathlib
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from step_times import stepper
+
+import diffuse
+from diffuse import files
+from diffuse.runs import metrics
+
+DIFFUSE = [sys.executable, "-m", "diffuse"]
+TRAIN = [sys.executable, str(pathlib.Path(__file__).parents[1] / "kd_main.py"), "--cfg=dit"]
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+TURN_SECONDS = 2.0
+
+
+def logged_step(process: "subprocess.Popen[bytes]", run: str) -> int:
+    rows = metrics.read(files.absolute(run))
+    if not rows and process.poll() is not None:
+        sys.exit(f"This failed: {' '.join(process.args)}")
+    return max((row["step"] for row in rows if row["collection"] == metrics.TRAIN), default=0)
+
+
+def rate_share(folder: str) -> float:
+    """Covers one whole checkpoint interval, with its save and its picture, after the first."""
+    cfg, run = diffuse.load_config("dit"), f"{folder}/rate"
+    every, logs = cfg.aux.checkpoint_every, 50
+    # By then the sampler has been compiled too.
+    first, last = every + logs, 2 * every + logs
+    bare = stepper(cfg)
+    steps_in_a_turn = max(round(TURN_SECONDS / 2 / bare(5)), 1)
+    spent, bare_seconds = 0.0, []
+    with subprocess.Popen([*TRAIN, f"--workdir={run}"], **QUIET) as process:
+        try:
+            while logged_step(process, run) < first:
+                time.sleep(0.05)
+            done = False
+            while not done:
+                start = time.perf_counter()
+                while not done and time.perf_counter() - start < TURN_SECONDS:
+                    time.sleep(0.1)
+                    done = logged_step(process, run) >= last or process.poll() is not None
+                process.send_signal(signal.SIGSTOP)
+                spent += time.perf_counter() - start
+                bare_seconds.append(bare(steps_in_a_turn))
+                process.send_signal(signal.SIGCONT)
+            if logged_step(process, run) < last:
+                sys.exit(f"The run ended before step {last}.")
+        finally:
+            process.kill()
+    return (last - first) / spent / statistics.mean(1 / each for each in bare_seconds)
+
+
+def first_step_seconds(run: str) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen([*TRAIN, f"--workdir={run}", "--stop_at=1"], **QUIET) as process:
+        while not logged_step(process, run):
+            time.sleep(0.1)
+        return time.perf_counter() - start
+
+
+def command_seconds(*arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([*DIFFUSE, *arguments], check=True, **QUIET)
+    return time.perf_counter() - start
+
+
+def start_times(folder: str, rounds: int) -> dict[str, float]:
+    turns = []
+    for index in range(rounds + 1):  # The first round fills the caches.
+        run = f"{folder}/{index}"
+        turns.append(
+            {
+                "first step": first_step_seconds(run),
+                "diffuse --help": command_seconds("--help"),
+                "diffuse sample": command_seconds("sample", run, f"--out={run}.png"),
+            }
+        )
+    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in turns[0]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=3, help="For the start times.")
+    parser.add_argument("--only", choices=("rate", "start"))
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1.")
+    with tempfile.TemporaryDirectory() as folder:
+        if args.only != "rate":
+            for name, seconds in start_times(folder, args.rounds).items():
+                print(f"{name}: {seconds:.2f} s", flush=True)
+        if args.only != "start":
+            print(f"A whole run keeps {rate_share(folder):.1%} of the bare step's rate.")
+
+
+if __name__ == "__main__":
+    main()
