@@ -56,7 +56,8 @@ def _make_plain_flow(cfg: Any) -> None:
 
 
 def _make_ddpm(cfg: Any) -> None:
-    cfg.aux.update(learning_rate=3.6e-3, solver="ddpm")
+    # The paper samples with 250 DDPM steps. Cut to 16, they leave much of their noise behind.
+    cfg.aux.update(learning_rate=3.6e-3, solver="ddim")
     cfg.model.network.learn_variance = True
     cfg.model.process = diffusion.Process(
         path=diffusion.DiscretePath(),
