@@ -92,15 +92,18 @@ def plot(curves: dict[str, list[Point]], title: str, path: pathlib.Path) -> None
     from matplotlib import figure, ticker
 
     picture = figure.Figure(figsize=(5.5, 3.8), layout="constrained")
-    axes = picture.add_subplot(xscale="log", xlabel="training seconds", ylabel=DISTANCE)
+    axes = picture.add_subplot(
+        xscale="log", yscale="log", xlabel="training seconds", ylabel=DISTANCE
+    )
     for recipe, curve in curves.items():
         seconds, _, distances, spreads = zip(*curve, strict=True)
         bars = axes.errorbar(seconds, distances, spreads, marker="o", label=RECIPES[recipe])
         if recipe in TARGETS:
             axes.axhline(distances[-1], color=bars[0].get_color(), linestyle=":", linewidth=1)
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(ticker.NullFormatter())
     axes.set_title(title, parse_math=False)
     axes.legend()
     picture.savefig(path, dpi=110)
