@@ -1,10 +1,14 @@
 """Process-wide settings that make JAX fast. Commands apply them before any work."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import importlib.util
 import os
 import platform
+import sys
+from collections.abc import Iterator
 
 from diffuse import files
 
@@ -32,6 +36,20 @@ def keep_freed_memory() -> None:
     mallopt(_TOP_PAD, 2**24)
     # Only the main arena can grow past 64 MiB without mapping and unmapping.
     mallopt(_ARENA_MAX, 1)
+
+
+@contextlib.contextmanager
+def loading_libraries() -> Iterator[None]:
+    """Spares the garbage collector the objects that imports make, now and from now on."""
+    if "diffuse.training" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def add_xla_flag(name: str, value: object) -> None:

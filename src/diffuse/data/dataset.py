@@ -165,6 +165,11 @@ class Dataset:
         return self.info.fields if fields is None else fields
 
 
+def evenly_spaced(count: int, total: int) -> np.ndarray:
+    """Returns `count` of the first `total` row numbers, from 0 on."""
+    return np.arange(count) * total // count
+
+
 def mirror(images: np.ndarray, flipped: np.ndarray) -> np.ndarray:
     """Mirrors the marked NHWC images or NHW masks from left to right, in place."""
     if flipped.any():

@@ -9,7 +9,7 @@ import shlex
 import tempfile
 from typing import Any
 
-from diffuse import files
+from diffuse import files, runtime
 from diffuse.config.resolving import resolve
 from diffuse.errors import UserError
 from diffuse.launch import beside, cluster, logs, platform
@@ -32,8 +32,9 @@ def run(request: Request) -> int:
         os.environ["WANDB_MODE"] = "offline"
     # In this order, so that a process's error reaches the terminal.
     with cluster.leaving_on_error(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
-        platform.start(request)
-        from diffuse.training import processes
+        with runtime.loading_libraries():
+            platform.start(request)
+            from diffuse.training import processes
 
         if not processes.is_first():
             log.discard_all()
@@ -43,19 +44,21 @@ def run(request: Request) -> int:
         if flags.is_test:
             folder = processes.on_first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
             trainer = trainer.smoke_test(folder)
-        trainer.check()
         if flags.dry_run:
             from diffuse.training import planning
 
+            trainer.check()
             config = repr(cfg).removeprefix("<ConfigDict[").removesuffix("]>")
             print(config, _summary(trainer), sep="\n", flush=True)
             print(planning.plan(trainer))
         elif flags.is_test:
             state, _ = trainer.train()
-            for evaluator in (trainer.evals[name] for name in names):
-                evaluator.evaluate(state, 1)
+            done = trainer.evaluators_due(1)
+            for name in (n for n in names if all(n != evaluator.name for evaluator in done)):
+                trainer.evals[name].evaluate(state, 1)
             say(f"The test passed: one step, and the evaluators {', '.join(names) or '(none)'}.")
         elif request.evaluates:
+            trainer.check()
             log.keep_in(trainer.workdir / "eval.log")
             _log_start(trainer, cfg)
             trainer.continuous_eval(names, all_checkpoints=flags.all_checkpoints)

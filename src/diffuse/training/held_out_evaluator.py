@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import numpy as np
-
+from diffuse.data.dataset import evenly_spaced
 from diffuse.errors import UserError
 from diffuse.training.evaluator import Evaluator
 
@@ -32,6 +31,6 @@ class HeldOutEvaluator(Evaluator):
         """Yields evenly spaced examples in batches, each with the number read before it."""
         held_out = self.base_cfg.train_ds.held_out
         count = min(self.num_examples, len(held_out))
-        rows = np.arange(count) * len(held_out) // count
+        rows = evenly_spaced(count, len(held_out))
         for start in range(0, count, _BATCH_SIZE):
             yield start, held_out.read(rows[start : start + _BATCH_SIZE], fields=fields)

@@ -12,7 +12,7 @@ from kauldron.data import iterators
 
 from diffuse import data, files
 from diffuse.data.codec_identity import check_codec
-from diffuse.data.dataset import digest
+from diffuse.data.dataset import digest, evenly_spaced
 from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.errors import UserError
@@ -69,7 +69,7 @@ class Images(kd.data.Pipeline):
             raise UserError(f"train_ds.limit is {self.limit}. It must be at least 1, or None.")
         if self.limit is None or self.limit >= len(rest):
             return rest
-        return rest.subset(np.arange(self.limit) * len(rest) // self.limit)
+        return rest.subset(evenly_spaced(self.limit, len(rest)))
 
     @property
     def held_out(self) -> data.Dataset:
@@ -176,7 +176,7 @@ class Images(kd.data.Pipeline):
                 "Hold out fewer than that."
             )
         # Evenly spaced, so that each class of sorted data gives its share, whatever the seed.
-        kept_out = np.arange(count) * len(whole) // count
+        kept_out = evenly_spaced(count, len(whole))
         return whole.subset(np.delete(np.arange(len(whole)), kept_out)), whole.subset(kept_out)
 
     def _cached(self) -> data.Dataset:

@@ -72,13 +72,16 @@ class SamplingEvaluator(Evaluator):
 
     def reference(self, spec: str | None) -> Dataset | Statistics:
         """Opens the real images: the training data, unless `spec` names others."""
-        data = self.base_cfg.train_ds
         if spec is None:
-            return data.dataset
+            return self._own_images()
+        data = self.base_cfg.train_ds
         height, width, channels = data.info.image_shape
         return reference.open_reference(
             spec, image_size=(height, width), channels=channels, on_error=data.on_error
         )
+
+    def _own_images(self) -> Dataset:
+        return self.base_cfg.train_ds.dataset
 
 
 class Samples(SamplingEvaluator):
@@ -118,7 +121,7 @@ class Scores(SamplingEvaluator):
     held_out: bool = False
 
     def settings(self) -> dict[str, Any]:
-        data = None if self.real else self._real_images().info.fingerprint
+        data = None if self.real else self._own_images().info.fingerprint
         return super().settings() | {"data": data}
 
     def check(self) -> None:
@@ -129,7 +132,7 @@ class Scores(SamplingEvaluator):
         if self.held_out:
             if self.real:
                 raise UserError(f"{self.name} has both `real` and `held_out`. Set only one.")
-            self._real_images()
+            self._own_images()
         # Weights at a path need be there only when a score is asked for.
         if os.sep not in self.features or files.absolute(self.features).exists():
             open_extractor(self.features)
@@ -149,7 +152,7 @@ class Scores(SamplingEvaluator):
             random = np.random.default_rng(self.seed)
             labels = random.integers(len(model.class_names), size=self.num_samples).tolist()
         scores = scoring.score(
-            self.reference(self.real) if self.real else self._real_images(),
+            self.reference(self.real or None),
             extraction.Samples(self.images(model, labels), self.num_samples),
             open_extractor(self.features),
             metrics=self.metrics,
@@ -161,9 +164,8 @@ class Scores(SamplingEvaluator):
         chosen = self.labels if model.class_names else "none"
         return Result(scores.scalars, notes={"features": str(scores.provenance), "labels": chosen})
 
-    def _real_images(self) -> Dataset:
-        data = self.base_cfg.train_ds
-        return data.held_out if self.held_out else data.dataset
+    def _own_images(self) -> Dataset:
+        return self.base_cfg.train_ds.held_out if self.held_out else super()._own_images()
 
 
 class Memorisation(SamplingEvaluator):
