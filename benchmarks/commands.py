@@ -1,12 +1,15 @@
-"""Runs a `diffuse` command as a child and says what it cost. It works on Linux and macOS."""
+"""Runs `diffuse` commands as children, and says what they cost. It works on Linux and macOS."""
 
+import csv
 import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 import time
 from typing import NamedTuple
 
+DIFFUSE = [sys.executable, "-m", "diffuse"]
 # Made in a process of its own, because a child's peak starts from its parent's memory.
 _MAKE_MODEL = """
 import sys, jax
@@ -32,14 +35,30 @@ def write_micro_model(folder: pathlib.Path) -> None:
     subprocess.run([sys.executable, "-c", _MAKE_MODEL, folder], check=True)
 
 
-def cost(arguments: list[str], cache: pathlib.Path) -> Cost:
-    command = [sys.executable, "-m", "diffuse", *arguments]
-    environment = {**os.environ, "DIFFUSE_CACHE": str(cache)}
-    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
-    start = time.perf_counter()
-    child = os.posix_spawn(sys.executable, command, environment, file_actions=quiet)
-    _, status, usage = os.wait4(child, 0)
-    if status:
-        sys.exit(f"This failed: diffuse {' '.join(arguments)}")
+def cost(arguments: list[str], cache: pathlib.Path | None = None) -> Cost:
+    """Shows the command's output only if it fails. `cache` replaces the user's cache folder."""
+    environment = os.environ | ({"DIFFUSE_CACHE": str(cache)} if cache else {})
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        held = [(os.POSIX_SPAWN_DUP2, output.fileno(), stream) for stream in (1, 2)]
+        start = time.perf_counter()
+        child = os.posix_spawn(DIFFUSE[0], [*DIFFUSE, *arguments], environment, file_actions=held)
+        _, status, usage = os.wait4(child, 0)
+        if status:
+            output.seek(0)
+            sys.exit(f"{output.read()}This failed: diffuse {' '.join(arguments)}")
     unit = 1 if sys.platform == "darwin" else 1024
     return Cost(time.perf_counter() - start, usage.ru_maxrss * unit / 1e6)
+
+
+def train(config: str, folder: os.PathLike[str], *flags: str) -> None:
+    """Shows the launcher's output on stderr, and exits if it fails."""
+    command = [*DIFFUSE, "train", f"--cfg={config}", f"--workdir={folder}", *flags]
+    if status := subprocess.call(command, stdout=sys.stderr):
+        sys.exit(status)
+
+
+def sweep_rows(config: str, folder: pathlib.Path, *flags: str) -> list[dict[str, str]]:
+    """Runs the sweep that `flags` name, and returns its results."""
+    train(config, folder, *flags)
+    with open(folder / "results.csv", newline="") as file:
+        return list(csv.DictReader(file))

@@ -7,18 +7,15 @@ grid's best point over three seeds.
 """
 
 import argparse
-import csv
 import json
 import pathlib
 import statistics
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from kauldron import konfig
 
 import diffuse
-from diffuse.launch import cli
 
 with konfig.imports(lazy=True):
     import optax
@@ -50,31 +47,26 @@ def sweep_seeds() -> Iterator[dict[str, Any]]:
         yield {"seed": seed}
 
 
-def launch(folder: pathlib.Path, parallel: int, *flags: str) -> list[dict[str, str]]:
-    command = ["train", f"--cfg={__file__}", f"--workdir={folder}", f"--parallel={parallel}"]
-    if status := cli.main([*command, *flags]):
-        sys.exit(status)
-    with open(folder / "results.csv", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def winner(rows: list[dict[str, str]]) -> dict[str, str]:
     return min((row for row in rows if row["status"] == "done"), key=lambda row: float(row[SCALAR]))
 
 
 def main() -> None:
+    from commands import sweep_rows
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", type=pathlib.Path, default="runs/halving")
     parser.add_argument("--parallel", type=int, default=2)
     args = parser.parse_args()
 
+    def launch(name: str, *flags: str) -> list[dict[str, str]]:
+        return sweep_rows(__file__, args.workdir / name, f"--parallel={args.parallel}", *flags)
+
     halving = f"--halving={FACTOR}", f"--stop_at={FIRST_STEP}", f"--rank_by={SCALAR}"
-    halved = launch(args.workdir / "halved", args.parallel, f"--sweep={__file__}", *halving)
-    full = launch(args.workdir / "full", args.parallel, f"--sweep={__file__}")
+    halved = launch("halved", f"--sweep={__file__}", *halving)
+    full = launch("full", f"--sweep={__file__}")
     best = json.dumps({field: json.loads(winner(full)[field]) for field in FIELDS})
-    seeds = launch(
-        args.workdir / "seeds", args.parallel, f"--sweep={__file__}:seeds", f"--sweep_config={best}"
-    )
+    seeds = launch("seeds", f"--sweep={__file__}:seeds", f"--sweep_config={best}")
 
     for name, rows in (("full grid", full), ("halving", halved)):
         found, steps = winner(rows), sum(int(row["step"]) for row in rows)

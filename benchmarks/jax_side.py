@@ -1,9 +1,11 @@
 """diffuse's side of throughput.py: its own loss, weight average and sampler, without Kauldron."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from workloads import (
@@ -64,11 +66,30 @@ def work(shape: Shape) -> Jobs:
     return {"train": train, "sample": sample}
 
 
+def dense_products(shape: Shape) -> Jobs:
+    """The products of the blocks' dense layers alone. They bound what else could be saved."""
+    rows, width = shape.batch * (shape.size // shape.patch) ** 2, shape.width
+    layers = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    pairs = [(jnp.ones((rows, layer[0])), jnp.ones(layer)) for layer in layers]
+    block = jax.jit(lambda pairs: [tokens @ weights for tokens, weights in pairs])
+
+    def passes(count: int) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(count * shape.depth):
+                jax.block_until_ready(block(pairs))
+
+        return run
+
+    # The backward pass has two products for each one of the forward pass.
+    return {"train products": passes(3), "sample products": passes(SAMPLE_STEPS)}
+
+
 def main(shape: Shape) -> None:
     runtime.configure()
     platform = jax.default_backend()
     square = jax.random.uniform(jax.random.key(0), (product_side(platform),) * 2)
-    serve(platform, {"product": lambda: (square @ square).block_until_ready(), **work(shape)})
+    jobs: Jobs = {"product": lambda: (square @ square).block_until_ready()}
+    serve(platform, jobs | work(shape) | dense_products(shape))
 
 
 if __name__ == "__main__":

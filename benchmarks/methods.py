@@ -9,10 +9,10 @@ rounds of the real training step, so other work on the machine hardly moves it.
 
 import argparse
 import pathlib
-import subprocess
-import sys
 import time
-from collections.abc import Callable
+
+from commands import train
+from step_times import stepper
 
 import diffuse
 from diffuse import diffusion, files, pixels
@@ -21,28 +21,12 @@ from diffuse.runs import metrics
 CONFIGS = ("flow", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
 
 
-def stepper(config: str) -> Callable[[], float]:
-    """Returns a function that makes one update, and gives the processor time that it took."""
-    import jax
-    from kauldron import konfig
-
-    trainer = konfig.resolve(diffuse.load_config(config))
-    state, batches = trainer.init_state(), iter(trainer.train_ds)
-    batch = next(batches)
-    batches.close()
-
-    def step() -> float:
-        nonlocal state
-        start = time.process_time()
-        state, _ = jax.block_until_ready(trainer.trainstep.step(state, batch))
-        return time.process_time() - start
-
-    return step
-
-
 def calibrate(configs: list[str]) -> None:
-    steppers = {config: stepper(config) for config in dict.fromkeys(["flow", *configs])}
-    rounds = [{config: step() for config, step in steppers.items()} for _ in range(20)]
+    steppers = {
+        config: stepper(diffuse.load_config(config), time.process_time)
+        for config in dict.fromkeys(["flow", *configs])
+    }
+    rounds = [{config: step(1) for config, step in steppers.items()} for _ in range(20)]
     seconds = {config: min(times[config] for times in rounds) for config in steppers}
     budget = seconds["flow"] * diffuse.load_config("flow").num_train_steps
     for config, each in seconds.items():
@@ -70,9 +54,8 @@ def table(configs: list[str], folder: pathlib.Path, pictures: pathlib.Path) -> N
     lines = []
     for config in configs:
         name = config.replace(":", "-")
-        command = [sys.executable, "-m", "diffuse", "train", f"--cfg={config}"]
-        for more in ([], ["--eval_names=fid"]):
-            subprocess.run([*command, f"--workdir={folder / name}", *more], check=True)
+        train(config, folder / name)
+        train(config, folder / name, "--eval_names=fid")
         model = diffuse.load(folder / name)
         pixels.write_png(pictures / f"{name}.png", pixels.grid(model.sample(20), 10))
         found = metrics.last_scalars(files.absolute(folder / name))

@@ -10,7 +10,7 @@ from diffuse import runtime
 _STEPS_IN_A_TURN = 4
 
 
-def stepper(cfg: Any) -> Callable[[int], float]:
+def stepper(cfg: Any, clock: Callable[[], float] = time.perf_counter) -> Callable[[int], float]:
     """Returns a function that makes some updates on one batch, and gives the seconds of each."""
     runtime.configure()
     import jax
@@ -23,11 +23,11 @@ def stepper(cfg: Any) -> Callable[[int], float]:
 
     def run(steps: int) -> float:
         nonlocal state
-        start = time.perf_counter()
+        start = clock()
         for _ in range(steps):
             state, _ = trainer.trainstep.step(state, batch)
         jax.block_until_ready(state)
-        return (time.perf_counter() - start) / steps
+        return (clock() - start) / steps
 
     run(2)
     return run

@@ -87,7 +87,7 @@ def compare(name: str, rounds: int, peer_python: str) -> Iterator[dict[str, Any]
             gigaflops = {
                 k: 2e-9 * product_side(ours.platform) ** 3 / s for k, s in products.items()
             }
-            own = seconds.pop((ours, work))
+            own, dense = seconds.pop((ours, work)), seconds.pop((ours, f"{work} products"))
             peers = {f"{side.name}, {job.split()[1]}": s for (side, job), s in seconds.items()}
             best = min(peers, key=peers.__getitem__)
             least = 1e-9 * shape.operations(work) / max(gigaflops.values())
@@ -95,6 +95,7 @@ def compare(name: str, rounds: int, peer_python: str) -> Iterator[dict[str, Any]
                 "shape": name,
                 "work": work,
                 "ratio": peers[best] / own,
+                "ceiling": peers[best] / dense,
                 "platform": ours.platform,
                 "ours": shape.images(work) / own,
                 "peer": shape.images(work) / peers[best],
@@ -109,8 +110,9 @@ def compare(name: str, rounds: int, peer_python: str) -> Iterator[dict[str, Any]
 def show(results: list[dict[str, Any]]) -> None:
     print(f"Images a second on a {results[0]['platform']}. A sample takes {SAMPLE_STEPS} steps.")
     print("In brackets: the share of the best measured rate of a large matrix product.")
+    print("The ceiling is the ratio if all but XLA's products for the dense layers took no time.")
     for row in results:
-        print("\n{shape} {work}: ratio {ratio:.2f}".format(**row))
+        print("\n{shape} {work}: ratio {ratio:.2f}, ceiling {ceiling:.2f}".format(**row))
         print("  {:34}{ours:9.2f} ({share:.0%})".format("diffuse", **row))
         for name, rate in row["peers"].items():
             print(f"  {name:34}{rate:9.2f} ({row['share'] * rate / row['ours']:.0%})")

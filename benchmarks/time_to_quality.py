@@ -11,10 +11,10 @@ times and all that has finished.
 import argparse
 import math
 import pathlib
-import subprocess
 import sys
 from typing import Any, NamedTuple
 
+from commands import train
 from recipes import DISTANCE, RECIPES
 from step_times import step_seconds
 
@@ -58,10 +58,8 @@ def run(recipe: str, steps: int, folder: pathlib.Path, overrides: dict[str, Any]
     settings["evals.memorisation.every"] = steps
     workdir = files.absolute(folder / f"{recipe}-{steps}")
     if not any("near_copy_share" in row for row in metrics.read(workdir)):
-        command = [sys.executable, "-m", "diffuse", "train", f"--cfg={CONFIG}:{recipe}"]
         flags = [f"--cfg.{path}={value}" for path, value in settings.items()]
-        if status := subprocess.call([*command, *flags, f"--workdir={workdir}"], stdout=sys.stderr):
-            sys.exit(status)
+        train(f"{CONFIG}:{recipe}", workdir, *flags)
     return metrics.read(workdir)
 
 

@@ -7,6 +7,7 @@ The run is stopped and continued by signals, so that the two take turns every fe
 """
 
 import argparse
+import functools
 import pathlib
 import signal
 import statistics
@@ -15,22 +16,30 @@ import sys
 import tempfile
 import time
 
+from commands import cost
 from step_times import stepper
 
 import diffuse
 from diffuse import files
 from diffuse.runs import metrics
 
-DIFFUSE = [sys.executable, "-m", "diffuse"]
 TRAIN = [sys.executable, str(pathlib.Path(__file__).parents[1] / "kd_main.py"), "--cfg=dit"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 TURN_SECONDS = 2.0
 
 
 def logged_step(process: "subprocess.Popen[bytes]", run: str) -> int:
-    rows = metrics.read(files.absolute(run))
-    if not rows and process.poll() is not None:
+    log = pathlib.Path(run, "metrics.jsonl")
+    step = last_step(run, log.stat().st_size if log.exists() else 0)
+    if not step and process.poll() is not None:
         sys.exit(f"This failed: {' '.join(process.args)}")
+    return step
+
+
+@functools.cache
+def last_step(run: str, log_size: int) -> int:
+    """Reads the log only when it has grown, so that watching takes no time from the run."""
+    rows = metrics.read(files.absolute(run))
     return max((row["step"] for row in rows if row["collection"] == metrics.TRAIN), default=0)
 
 
@@ -72,12 +81,6 @@ def first_step_seconds(run: str) -> float:
         return time.perf_counter() - start
 
 
-def command_seconds(*arguments: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([*DIFFUSE, *arguments], check=True, **QUIET)
-    return time.perf_counter() - start
-
-
 def start_times(folder: str, rounds: int) -> dict[str, float]:
     turns = []
     for index in range(rounds + 1):  # The first round fills the caches.
@@ -85,8 +88,8 @@ def start_times(folder: str, rounds: int) -> dict[str, float]:
         turns.append(
             {
                 "first step": first_step_seconds(run),
-                "diffuse --help": command_seconds("--help"),
-                "diffuse sample": command_seconds("sample", run, f"--out={run}.png"),
+                "diffuse --help": cost(["--help"]).seconds,
+                "diffuse sample": cost(["sample", run, f"--out={run}.png"]).seconds,
             }
         )
     return {name: statistics.median(turn[name] for turn in turns[1:]) for name in turns[0]}
