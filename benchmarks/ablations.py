@@ -1,4 +1,4 @@
-"""Changes one thing at a time in a small recipe, and prints the table of docs/speed.md.
+"""Changes one thing at a time in the default recipe, and prints the table of docs/speed.md.
 
     python benchmarks/ablations.py [--workdir=runs/ablations] [--parallel=1]
 
@@ -7,16 +7,13 @@ updates as fit in the same time, and the table gives the seconds that they take.
 """
 
 import argparse
-import csv
 import pathlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from kauldron import konfig
 
 import diffuse
-from diffuse.launch import cli
 
 with konfig.imports(lazy=True):
     import optax
@@ -24,7 +21,7 @@ with konfig.imports(lazy=True):
     from diffuse import diffusion, optim
 
 RECIPE = f"{pathlib.Path(__file__).with_name('recipes.py')}:ours"
-STEPS = 800
+STEPS = 700
 
 
 def network(**fields: Any) -> dict[str, Any]:
@@ -32,7 +29,7 @@ def network(**fields: Any) -> dict[str, Any]:
 
 
 def adamw(steps: int) -> dict[str, Any]:
-    rate = optim.trapezoid(peak=6e-3, steps=steps)
+    rate = optim.trapezoid(peak=6e-3, steps=steps, cool_down=0.9)
     return {"optimizer": optax.adamw(rate, b2=0.99, weight_decay=0.01), "num_train_steps": steps}
 
 
@@ -43,21 +40,24 @@ def repa() -> dict[str, Any]:
     return {"model.objective": aligned, **teacher}
 
 
-LIGHTNING = network(rms_norm=True, swiglu=True, rope=True, qk_norm=True)
+PLAIN_BLOCKS = network(rms_norm=False, swiglu=False, rope=False)
+PLAIN_MUON = {"optimizer.turbo": False, "optimizer.weight_decay": 0.0}
 TRAINING = {
     "None": {"seed": 0},
     "Another seed": {"seed": 1},
-    "AdamW in place of Muon": adamw(900),
-    "LightningDiT's four options": LIGHTNING | {"num_train_steps": 700},
+    "No pixel margin": {"model.pixel_margin": 0.0},
+    "AdamW in place of Muon": adamw(770),
+    "Muon without `turbo` and decay": PLAIN_MUON | {"num_train_steps": 670},
+    "Without RMSNorm, SwiGLU and RoPE": PLAIN_BLOCKS | {"num_train_steps": 720},
     "Predicting the image": {"model.process.parameterization": diffusion.Data()},
     "Uniform times": {"model.objective.times": diffusion.UniformTimes()},
-    "Batch 16": {"aux.batch_size": 16, "num_train_steps": 1400},
-    "Width 96, depth 2": network(width=96, depth=2, heads=3) | {"num_train_steps": 850},
-    "Width 48, depth 6": network(width=48, depth=6) | {"num_train_steps": 750},
-    "REPA": repa() | {"num_train_steps": 720},
+    "Batch 48": {"aux.batch_size": 48, "num_train_steps": 400},
+    "Width 64, depth 5": network(width=64, depth=5, heads=2) | {"num_train_steps": 700},
+    "REPA": repa() | {"num_train_steps": 620},
 }
 SAMPLING = {
     "Euler's solver": {"aux.solver": "euler"},
+    "The `ddpm` solver": {"aux.solver": "ddpm"},
     "No weight average": {"evals.fid.ema": "none"},
     "An average of length 0.15": {"evals.fid.ema": "long"},
 }
@@ -65,8 +65,6 @@ SAMPLING = {
 
 def get_config() -> Any:
     cfg = diffuse.load_config(RECIPE, {"num_train_steps": STEPS})
-    cfg.aux.update(batch_size=32, learning_rate=8e-3)
-    cfg.model.network.update(width=64, depth=4, heads=2)
     cfg.averages["long"] = optim.PowerEMA(length=0.15)
     cfg.evals = {"fid": cfg.evals["fid"]}
     return cfg
@@ -80,16 +78,8 @@ def sweep_sampling() -> Iterator[dict[str, Any]]:
     yield from SAMPLING.values()
 
 
-def launch(sweep: str, args: argparse.Namespace, *flags: str) -> list[dict[str, str]]:
-    folder = args.workdir / sweep
-    command = ["train", f"--cfg={__file__}", f"--sweep={__file__}:{sweep}", f"--workdir={folder}"]
-    if status := cli.main([*command, f"--parallel={args.parallel}", *flags]):
-        sys.exit(status)
-    with open(folder / "results.csv", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def main() -> None:
+    from commands import sweep_rows
     from recipes import DISTANCE
     from step_times import step_seconds
 
@@ -98,8 +88,12 @@ def main() -> None:
     parser.add_argument("--parallel", type=int, default=1)
     args = parser.parse_args()
 
-    rows = launch("training", args)
-    rows += launch("sampling", args, f"--from_run={rows[0]['workdir']}", "--eval_names=fid")
+    def launch(sweep: str, *flags: str) -> list[dict[str, str]]:
+        chosen = f"--sweep={__file__}:{sweep}", f"--parallel={args.parallel}"
+        return sweep_rows(__file__, args.workdir / sweep, *chosen, *flags)
+
+    rows = launch("training")
+    rows += launch("sampling", f"--from_run={rows[0]['workdir']}", "--eval_names=fid")
     seconds = step_seconds({k: diffuse.load_config(__file__, v) for k, v in TRAINING.items()}, 9)
     print("| change | updates | seconds | distance |\n|---|---|---|---|")
     for name, row in zip([*TRAINING, *SAMPLING], rows, strict=True):

@@ -44,6 +44,7 @@ def get_config(recipe: str = "ours") -> Any:
 def _make_plain_flow(cfg: Any) -> None:
     cfg.aux.update(batch_size=32, learning_rate=4e-3, solver="euler")
     cfg.model.network = nn.DiT(patch=4, width=96, depth=4, heads=3)
+    cfg.model.pixel_margin = 0.0
     cfg.model.process = diffusion.Process(clock=diffusion.LinearClock(scale=1000.0))
     cfg.model.objective = diffusion.Denoising(times=diffusion.UniformTimes())
     cfg.model.sampler.grid = diffusion.UniformGrid()

@@ -20,7 +20,7 @@ def get_config() -> Any:
         "batch_size": 24,
         "learning_rate": 7e-3,
         "checkpoint_every": 500,
-        "solver": "ddpm",
+        "solver": "dpmpp_2m_sde",
         "sample_steps": 16,
         "guidance": 2.0,
         "features": "dinov2-small@56",
@@ -33,7 +33,16 @@ def get_config() -> Any:
     )
 
     cfg.model = tasks.Generation(
-        network=nn.DiT(patch=4, width=96, depth=3, heads=3, mlp_ratio=3.0),
+        network=nn.DiT(
+            patch=4,
+            width=96,
+            depth=3,
+            heads=3,
+            mlp_ratio=3.0,
+            rms_norm=True,
+            swiglu=True,
+            rope=True,
+        ),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
             parameterization=diffusion.Velocity(),
@@ -45,8 +54,10 @@ def get_config() -> Any:
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
+            grid=diffusion.UniformGrid(shift=0.7),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
+        pixel_margin=0.15,
     )
 
     cfg.schedules = {
@@ -54,7 +65,9 @@ def get_config() -> Any:
             peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.9
         )
     }
-    cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
+    cfg.optimizer = optim.muon(
+        learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.1, turbo=True
+    )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
 
     cfg.checkpointer = training.Checkpointer(save_interval_steps=aux.checkpoint_every)

@@ -116,6 +116,34 @@ def test_stochastic_solvers_have_weak_order_one(solver):
     assert np.log2(variance_error(64) / variance_error(128)) == pytest.approx(1, abs=0.15)
 
 
+def test_dpm_solvers_sde_has_weak_order_two():
+    process, start, end = diffusion.Process(), 0.8, 0.1
+
+    def variance(t):
+        return ((1 - t) * DEVIATION) ** 2 + t**2
+
+    def variance_error(steps):
+        units = jnp.eye(steps + 2)[..., None]
+        first = units[0] * variance(start) ** 0.5 / process.path.start_deviation(start)
+        bound, times = exact_denoiser(process)(np.zeros(steps + 2, int)), (start, end, steps + 1)
+        solver = SOLVERS["dpmpp_2m_sde"]
+        out = diffusion.sample(
+            bound, process, solver, np.linspace(*times), first, lambda i: units[i + 1]
+        )
+        return abs(float(((out[:-1] - out[-1]) ** 2).sum()) - variance(end))
+
+    with jax.enable_x64():
+        assert np.log2(variance_error(128) / variance_error(256)) == pytest.approx(2, abs=0.15)
+
+
+@pytest.mark.parametrize("path", PATHS, ids=name)
+def test_the_first_step_of_dpm_solvers_sde_is_ddpms(path):
+    process, noise = diffusion.Process(path), np.linspace(-2, 2, 9, dtype="f4")[:, None]
+    times = process.time_range[1] * np.array([1, 0.6])
+    actual, wanted = (draw(process, SOLVERS[key], times, noise) for key in ("dpmpp_2m_sde", "ddpm"))
+    np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
+
+
 def test_churn_adds_the_papers_noise_only_within_its_range():
     process, x, noise = diffusion.Process(diffusion.EDMPath()), jnp.ones(1), jnp.full(1, 2.0)
 

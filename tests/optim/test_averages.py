@@ -64,10 +64,11 @@ def test_schedules():
     assert [edm2(step) for step in (4, 50, 400)] == pytest.approx([0.5, 1, 0.5])
 
 
-def test_muon_evens_out_hidden_matrices_and_leaves_embeddings_to_adam():
+@pytest.mark.parametrize("turbo", [False, True])
+def test_muon_evens_out_hidden_matrices_and_leaves_embeddings_to_adam(turbo):
     gradient = jnp.diag(jnp.array([1.0, 0.3, 0.1, 0.05])) @ jnp.linalg.qr(jnp.eye(4) + 0.5)[0]
     tree = {"block_0": {"kernel": gradient}, "label": {"embedding": gradient}}
-    optimizer = optim.muon(1.0)
+    optimizer = optim.muon(1.0, turbo=turbo)
     updates, _ = jax.jit(optimizer.update)(tree, optimizer.init(tree), tree)
     singular = np.linalg.svd(updates["block_0"]["kernel"], compute_uv=False)
     assert singular.max() / singular.min() < 2

@@ -33,6 +33,7 @@ SOLVERS: dict[str, Solver] = {
     "ddim": DDIM(),
     "ddpm": DDPM(),
     "dpmpp_2m": DPMSolverPP2M(),
+    "dpmpp_2m_sde": DPMSolverPP2M(eta=1.0),
     "flow_map": FlowMap(),
     "churn": Churn(),
 }

@@ -129,7 +129,12 @@ class DDPM(Solver):
 
 @dataclasses.dataclass(frozen=True)
 class DPMSolverPP2M(Solver):
-    """DPM-Solver++(2M): second order from one evaluation a step, by reusing the one before."""
+    """DPM-Solver++(2M): second order from one evaluation a step, by reusing the one before.
+
+    `eta` runs from deterministic (0) to the paper's SDE (1), which renews as much noise as DDPM.
+    """
+
+    eta: float = 0.0
 
     def init(self, x: jax.Array) -> Any:
         # An endless previous step makes the first step first order.
@@ -145,8 +150,12 @@ class DPMSolverPP2M(Solver):
         size = jnp.log(end_alpha * sigma) - jnp.log(alpha * end_sigma)
         lead = jnp.where(jnp.isfinite(size), size / (2 * previous_size), 0)
         extrapolated = data + lead * (data - previous_data)
-        shrink = end_sigma / sigma
-        return shrink * x + (end_alpha - shrink * alpha) * extrapolated, (data, size)
+        kept = jnp.exp(-self.eta * size) if self.eta else 1.0
+        shrink = kept * end_sigma / sigma
+        x = shrink * x + (end_alpha - shrink * alpha) * extrapolated
+        if self.eta:
+            x += _remaining_deviation(end_sigma, (kept * end_sigma) ** 2) * step.noise
+        return x, (data, size)
 
 
 @dataclasses.dataclass(frozen=True)

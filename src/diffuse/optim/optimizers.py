@@ -11,11 +11,16 @@ _ADAM_LAYERS = {"label", "time", "span", "modulation", "patches", "head_patches"
 
 
 def muon(
-    learning_rate: optax.ScalarOrSchedule, momentum: float = 0.9, weight_decay: float = 0.0
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float = 0.9,
+    weight_decay: float = 0.0,
+    turbo: bool = False,
 ) -> optax.GradientTransformation:
     """Muon for the hidden matrices and kernels, and Adam for the rest, at one learning rate.
 
-    Muon's updates are scaled to the size of Adam's, so rates carry over between the two.
+    Muon's updates are scaled to the size of Adam's, so rates carry over between the two. Only
+    Muon's weights decay. With `turbo`, Turbo-Muon's rescaling of the columns stands in for two of
+    the five rounds that make an update orthogonal.
     """
 
     def layout(path: Any, weights: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
@@ -25,6 +30,8 @@ def muon(
 
     return optax.contrib.muon(
         learning_rate,
+        ns_steps=3 if turbo else 5,
+        preconditioning="aol" if turbo else "frobenius",
         beta=momentum,
         weight_decay=weight_decay,
         adam_b2=0.99,

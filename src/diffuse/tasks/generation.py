@@ -9,6 +9,7 @@ import jax
 
 from diffuse import pixels
 from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
+from diffuse.errors import UserError
 from diffuse.models.description import Description
 from diffuse.models.model import Model, check_by_shape
 from diffuse.models.weights import NETWORK
@@ -28,6 +29,10 @@ class Generation(nn.Module):
     """Maps a batch to each example's `loss`, and other values to log.
 
     The trainer fills `image_shape`, `class_names` and `codec` from the data.
+
+    Attributes:
+        pixel_margin: Trains with values of 0 and 255 this far outside [-1, 1]. A sample that misses
+            them by less is then clipped to exactly black or white. Latents are left as they are.
     """
 
     network: nn.Module
@@ -37,6 +42,7 @@ class Generation(nn.Module):
     image_shape: tuple[int, int, int] = (0, 0, 0)
     class_names: tuple[str, ...] = ()
     codec: Codec = Pixels()
+    pixel_margin: float = 0.0
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -51,7 +57,11 @@ class Generation(nn.Module):
 
     @nn.nowrap
     def examples(self, batch: Mapping[str, jax.Array]) -> Batch:
-        data = batch["latent"] if "latent" in batch else pixels.to_unit_range(batch["image"])
+        if "latent" in batch:
+            data = batch["latent"]
+        else:
+            ends = (batch["image"] == 255).astype("float32") - (batch["image"] == 0)
+            data = pixels.to_unit_range(batch["image"]) + self.pixel_margin * ends
         return Batch(data, batch["label"], len(self.class_names), batch.get("features"))
 
     @property
@@ -80,6 +90,8 @@ class Generation(nn.Module):
     @nn.nowrap
     def check(self) -> None:
         """Refuses a sampler that cannot work with this model, before it is trained."""
+        if not 0 <= self.pixel_margin <= 1:
+            raise UserError(f"model.pixel_margin must be from 0 to 1, not {self.pixel_margin}.")
         self.to_json()
         check_by_shape(self.description)
 

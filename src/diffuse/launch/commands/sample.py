@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch_size", type=int, help="images drawn at once (default: 32 for each device)")
 
     add = parser.add_argument_group("sampler (default: the model's own)").add_argument
-    add("--solver", help="euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, flow_map or churn")
+    solvers = "euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, dpmpp_2m_sde, flow_map or churn"
+    add("--solver", help=solvers)
     add("--steps", type=int, help="solver steps")
     add("--guidance", type=float, help="guidance scale; 1 is none")
     add("--guidance_channels", type=int, metavar="N", help="guide only the first N channels")
