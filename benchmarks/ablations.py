@@ -21,7 +21,7 @@ with konfig.imports(lazy=True):
     from diffuse import diffusion, optim
 
 RECIPE = f"{pathlib.Path(__file__).with_name('recipes.py')}:ours"
-STEPS = 700
+STEPS = 900
 
 
 def network(**fields: Any) -> dict[str, Any]:
@@ -46,14 +46,14 @@ TRAINING = {
     "None": {"seed": 0},
     "Another seed": {"seed": 1},
     "No pixel margin": {"model.pixel_margin": 0.0},
-    "AdamW in place of Muon": adamw(770),
-    "Muon without `turbo` and decay": PLAIN_MUON | {"num_train_steps": 670},
-    "Without RMSNorm, SwiGLU and RoPE": PLAIN_BLOCKS | {"num_train_steps": 720},
+    "AdamW in place of Muon": adamw(1040),
+    "Muon without `turbo` and decay": PLAIN_MUON | {"num_train_steps": 830},
+    "Without RMSNorm, SwiGLU and RoPE": PLAIN_BLOCKS | {"num_train_steps": 930},
     "Predicting the image": {"model.process.parameterization": diffusion.Data()},
     "Uniform times": {"model.objective.times": diffusion.UniformTimes()},
-    "Batch 48": {"aux.batch_size": 48, "num_train_steps": 400},
-    "Width 64, depth 5": network(width=64, depth=5, heads=2) | {"num_train_steps": 700},
-    "REPA": repa() | {"num_train_steps": 620},
+    "Batch 32": {"aux.batch_size": 32, "num_train_steps": 520},
+    "Width 64, depth 5": network(width=64, depth=5, heads=2) | {"num_train_steps": 850},
+    "REPA": repa() | {"num_train_steps": 800},
 }
 SAMPLING = {
     "Euler's solver": {"aux.solver": "euler"},

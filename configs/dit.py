@@ -11,15 +11,15 @@ with konfig.imports(lazy=True):
 def get_config() -> Any:
     cfg = training.Trainer()
     cfg.seed = 0
-    cfg.num_train_steps = 2000
+    cfg.num_train_steps = 2400
 
     # The usual knobs, as in --cfg.aux.data=~/photos. Channels and classes come from the data.
     cfg.aux = {
         "data": "fashion_mnist",
         "image_size": 28,
-        "batch_size": 24,
-        "learning_rate": 7e-3,
-        "checkpoint_every": 500,
+        "batch_size": 16,
+        "learning_rate": 8e-3,
+        "checkpoint_every": 800,
         "solver": "dpmpp_2m_sde",
         "sample_steps": 16,
         "guidance": 2.0,
