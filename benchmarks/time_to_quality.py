@@ -98,12 +98,13 @@ def plot(curves: dict[str, list[Point]], title: str, path: pathlib.Path) -> None
         bars = axes.errorbar(seconds, distances, spreads, marker="o", label=RECIPES[recipe])
         if recipe in TARGETS:
             axes.axhline(distances[-1], color=bars[0].get_color(), linestyle=":", linewidth=1)
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=(1, 2, 5)))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(ticker.NullFormatter())
     axes.set_title(title, parse_math=False)
-    axes.legend()
+    picture.legend(loc="outside lower center", ncols=3, frameon=False, columnspacing=1)
     picture.savefig(path, dpi=110)
 
 

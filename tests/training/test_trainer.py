@@ -61,6 +61,7 @@ def test_an_average_follows_the_weights(trainer):
 def test_held_out_loss_of_a_network_that_says_zero_is_the_targets_size(trainer):
     result = trainer.evals["held_out"].measure(trainer.init_state(), 0)
     images = trainer.train_ds.held_out.read(range(50))["image"] / 127.5 - 1
+    images[abs(images) == 1] *= 1 + trainer.model.pixel_margin
     assert len(trainer.train_ds.dataset) == 9950
     for level in ("0.5", "3"):
         assert result.scalars[f"loss_at_{level}"] == pytest.approx(1 + (images**2).mean(), rel=0.06)
