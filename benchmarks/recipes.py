@@ -73,7 +73,7 @@ def _make_ddpm(cfg: Any) -> None:
 
 
 def sweep_paper() -> Iterator[dict[str, Any]]:
-    for rate in (4e-4, 1.2e-3, 3.6e-3):
+    for rate in (4e-4, 1.2e-3, 3.6e-3, 1e-2):
         yield {"aux.learning_rate": rate}
 
 
