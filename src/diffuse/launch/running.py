@@ -53,8 +53,8 @@ def run(request: Request) -> int:
             print(planning.plan(trainer))
         elif flags.is_test:
             state, _ = trainer.train()
-            done = trainer.evaluators_due(1)
-            for name in (n for n in names if all(n != evaluator.name for evaluator in done)):
+            done = {evaluator.name for evaluator in trainer.evaluators_due(1)}
+            for name in (name for name in names if name not in done):
                 trainer.evals[name].evaluate(state, 1)
             say(f"The test passed: one step, and the evaluators {', '.join(names) or '(none)'}.")
         elif request.evaluates:

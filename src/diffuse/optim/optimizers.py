@@ -19,8 +19,8 @@ def muon(
     """Muon for the hidden matrices and kernels, and Adam for the rest, at one learning rate.
 
     Muon's updates are scaled to the size of Adam's, so rates carry over between the two. Only
-    Muon's weights decay. With `turbo`, Turbo-Muon's rescaling of the columns stands in for two of
-    the five rounds that make an update orthogonal.
+    Muon's weights decay. With `turbo`, Turbo-Muon's rescaling stands in for two of the five
+    rounds that make an update orthogonal.
     """
 
     def layout(path: Any, weights: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
