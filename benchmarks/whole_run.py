@@ -29,7 +29,7 @@ TURN_SECONDS = 2.0
 
 
 def logged_step(process: "subprocess.Popen[bytes]", run: str) -> int:
-    log = pathlib.Path(run, "metrics.jsonl")
+    log = pathlib.Path(run, metrics.FILENAME)
     step = last_step(run, log.stat().st_size if log.exists() else 0)
     if not step and process.poll() is not None:
         sys.exit(f"This failed: {' '.join(process.args)}")

@@ -99,19 +99,22 @@ def test_order_of_convergence(path, solver, order):
         assert np.log2(coarse / fine).item() == pytest.approx(order, abs=0.15)
 
 
+def final_variance(process, solver, times, start_scale=1.0):
+    """A step is affine in its noises, so unit inputs give the variance with no sampling error."""
+    units = jnp.eye(len(times) + 1)[..., None]
+    bound, first = exact_denoiser(process)(np.zeros(len(units), int)), start_scale * units[0]
+    out = diffusion.sample(bound, process, solver, times, first, lambda i: units[i + 1])
+    return float(((out[:-1] - out[-1]) ** 2).sum())
+
+
 @pytest.mark.parametrize("solver", [diffusion.EulerMaruyama(), diffusion.DDPM()], ids=name)
 def test_stochastic_solvers_have_weak_order_one(solver):
     # On the cosine path, Euler-Maruyama's first-order error nearly cancels for this data.
     process = diffusion.Process(diffusion.LinearPath())
-    denoise = exact_denoiser(process)
 
     def variance_error(steps):
-        # A step is affine in its noises, so unit inputs give the variance with no sampling error.
-        units = jnp.eye(steps + 2, dtype=jnp.float32)[..., None]
         times = diffusion.UniformGrid()(process, steps)
-        bound = denoise(np.zeros(steps + 2, int))
-        out = diffusion.sample(bound, process, solver, times, units[0], lambda i: units[i + 1])
-        return abs(float(((out[:-1] - out[-1]) ** 2).sum()) - DEVIATION**2)
+        return abs(final_variance(process, solver, times) - DEVIATION**2)
 
     assert np.log2(variance_error(64) / variance_error(128)) == pytest.approx(1, abs=0.15)
 
@@ -123,14 +126,9 @@ def test_dpm_solvers_sde_has_weak_order_two():
         return ((1 - t) * DEVIATION) ** 2 + t**2
 
     def variance_error(steps):
-        units = jnp.eye(steps + 2)[..., None]
-        first = units[0] * variance(start) ** 0.5 / process.path.start_deviation(start)
-        bound, times = exact_denoiser(process)(np.zeros(steps + 2, int)), (start, end, steps + 1)
-        solver = SOLVERS["dpmpp_2m_sde"]
-        out = diffusion.sample(
-            bound, process, solver, np.linspace(*times), first, lambda i: units[i + 1]
-        )
-        return abs(float(((out[:-1] - out[-1]) ** 2).sum()) - variance(end))
+        scale = variance(start) ** 0.5 / process.path.start_deviation(start)
+        times = np.linspace(start, end, steps + 1)
+        return abs(final_variance(process, SOLVERS["dpmpp_2m_sde"], times, scale) - variance(end))
 
     with jax.enable_x64():
         assert np.log2(variance_error(128) / variance_error(256)) == pytest.approx(2, abs=0.15)
