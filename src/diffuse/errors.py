@@ -17,5 +17,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {shown}." if choices else "There are none to choose from."
 
 
+def how_to_install(extra: str) -> str:
+    """Returns the end of a sentence. `uv run --extra` would not do, as pyproject.toml explains."""
+    return (
+        f"install the `{extra}` extra. In diffuse's folder, run one of:\n"
+        f"  pip install '.[{extra}]'\n  uv pip install --no-config --editable '.[{extra}]'"
+    )
+
+
 class RunFailure(RuntimeError):
     """The input was fine and the work failed. Commands print the message and exit with 1."""

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from diffuse import runtime
-from diffuse.errors import UserError, suggest
+from diffuse.errors import UserError, how_to_install, suggest
 from diffuse.launch import cluster
 from diffuse.launch.request import Request
 
@@ -39,9 +39,9 @@ def start(request: Request) -> None:
     wanted = request.flags.require_platform
     if wanted not in (None, found):
         extra = {"gpu": "cuda"}.get(wanted, wanted)
-        fix = "Pass --jax_platforms=cpu" if wanted == "cpu" else f"Install the `{extra}` extra"
+        fix = "pass --jax_platforms=cpu." if wanted == "cpu" else how_to_install(extra)
         raise UserError(
-            f"--require_platform={wanted}, and JAX found only a {found}. {fix}, or drop the flag."
+            f"--require_platform={wanted}, and JAX found only a {found}. Drop the flag, or {fix}"
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files, pixels
-from diffuse.errors import RunFailure, UserError
+from diffuse.errors import RunFailure, UserError, how_to_install
 from diffuse.progress import say
 from diffuse.training import hyperparameters, processes
 from diffuse.training.writer import Writer
@@ -35,7 +35,7 @@ class WandbWriter(Writer):
 
     def __post_init__(self) -> None:
         if not importlib.util.find_spec("wandb"):
-            raise UserError("Weights & Biases is not installed. Install the `wandb` extra.")
+            raise UserError(f"To log to Weights & Biases, {how_to_install('wandb')}")
 
     @contextlib.contextmanager
     def session(self, config: dict[str, Any] | None, job: str) -> Iterator[None]:
