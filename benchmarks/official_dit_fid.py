@@ -23,7 +23,7 @@ import sys
 
 import numpy as np
 
-from diffuse.launch import cli
+from diffuse.cli.main import main as diffuse_main
 
 # The settings and the result for DiT-XL/2-G at 256×256, in arXiv 2212.09748.
 _SAMPLER = {"solver": "ddpm", "steps": 250, "guidance": 1.5, "guidance_channels": 3}
@@ -32,7 +32,7 @@ _PAPER_FID, _PAPER_COUNT = 2.27, 50_000
 
 def diffuse(*arguments: object, **flags: object) -> None:
     given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    if status := cli.main([*map(str, arguments), *given]):
+    if status := diffuse_main([*map(str, arguments), *given]):
         sys.exit(status)
 
 

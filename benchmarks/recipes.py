@@ -14,62 +14,68 @@ from diffuse import load_config
 with konfig.imports(lazy=True):
     import optax
 
-    from diffuse import diffusion, nn, optim, training
+    from diffuse import diffusion, nn, optim, tasks
 
 RECIPES = {"paper": "The DiT paper's", "flow": "Flow matching, AdamW", "ours": "configs/dit.py"}
 DISTANCE = "fd_dinov2_small_56"
 
 
-def get_config(recipe: str = "ours") -> Any:
+def get_config(recipe: str = "ours") -> konfig.ConfigDict:
     if recipe not in RECIPES:
         raise ValueError(f"The recipe is one of {', '.join(RECIPES)}.")
-    cfg = load_config("dit")
-    cfg.aux.update(guidance=1.0, sample_steps=16, checkpoint_every=10**6)
+    cfg = {"paper": _paper, "flow": _flow, "ours": lambda: load_config("dit")}[recipe]()
+    cfg.aux.update(guidance=1.0, sample_steps=16, checkpoint_every=10**6, eval_samples=1000)
     cfg.train_ds.hold_out = 1000
-    every = cfg.ref.aux.checkpoint_every
-    cfg.evals = {
-        "samples": training.Samples(every=every),
-        "fid": training.Scores(
-            features="dinov2-small@56", num_samples=1000, held_out=True, every=every
-        ),
-        "memorisation": training.Memorisation(),
-    }
-    if recipe != "ours":
-        _make_plain_flow(cfg)
-    if recipe == "paper":
-        _make_ddpm(cfg)
+    cfg.evals.fid.update(num_real=None, held_out=True, every=cfg.ref.aux.checkpoint_every)
     return cfg
 
 
-def _make_plain_flow(cfg: Any) -> None:
-    cfg.aux.update(batch_size=32, learning_rate=4e-3, solver="euler")
-    cfg.model.network = nn.DiT(patch=4, width=96, depth=4, heads=3)
-    cfg.model.pixel_margin = 0.0
-    cfg.model.process = diffusion.Process(clock=diffusion.LinearClock(scale=1000.0))
-    cfg.model.objective = diffusion.Denoising(times=diffusion.UniformTimes())
-    cfg.model.sampler.grid = diffusion.UniformGrid()
-    cfg.schedules["learning_rate"] = optim.trapezoid(
-        peak=cfg.ref.aux.learning_rate, steps=cfg.ref.num_train_steps, warm_up=0.03, cool_down=0.6
+def _flow() -> konfig.ConfigDict:
+    cfg = _baseline(learning_rate=4e-3, solver="euler")
+    cfg.model = tasks.Generation(
+        network=nn.DiT(patch=4, width=96, depth=4, heads=3),
+        process=diffusion.Process(clock=diffusion.LinearClock(scale=1000.0)),
+        objective=diffusion.Denoising(times=diffusion.UniformTimes()),
+        sampler=_sampler(cfg, grid=diffusion.UniformGrid()),
     )
+    steps = cfg.ref.num_train_steps
+    cfg.schedules = {"learning_rate": optim.trapezoid(peak=cfg.ref.aux.learning_rate, steps=steps)}
     cfg.optimizer = optax.adamw(cfg.ref.schedules["learning_rate"], b2=0.99, weight_decay=0.01)
+    return cfg
+
+
+def _paper() -> konfig.ConfigDict:
+    # The paper samples with 250 DDPM steps. Cut to 16, they leave much of their noise behind.
+    cfg = _baseline(learning_rate=3.6e-3, solver="ddim")
+    cfg.model = tasks.Generation(
+        network=nn.DiT(patch=4, width=96, depth=4, heads=3, learn_variance=True),
+        process=diffusion.Process(
+            path=diffusion.DiscretePath(),
+            parameterization=diffusion.Noise(),
+            clock=diffusion.LinearClock(scale=1000.0, offset=-1.0),
+        ),
+        objective=diffusion.Hybrid(),
+        sampler=_sampler(cfg, grid=diffusion.RespacedGrid(), clip=True),
+    )
+    cfg.optimizer = optax.adamw(cfg.ref.aux.learning_rate, weight_decay=0.0)
+    return cfg
+
+
+def _baseline(**aux: float | str) -> konfig.ConfigDict:
+    cfg = load_config("base")
+    cfg.num_train_steps = 2400
+    cfg.aux.update(aux)
     # Without its warm-up, the paper's average would still be mostly the first weights.
     cfg.averages = {"ema": optim.EMA(decay=0.9999, warm_up=True)}
+    return cfg
 
 
-def _make_ddpm(cfg: Any) -> None:
-    # The paper samples with 250 DDPM steps. Cut to 16, they leave much of their noise behind.
-    cfg.aux.update(learning_rate=3.6e-3, solver="ddim")
-    cfg.model.network.learn_variance = True
-    cfg.model.process = diffusion.Process(
-        path=diffusion.DiscretePath(),
-        parameterization=diffusion.Noise(),
-        clock=diffusion.LinearClock(scale=1000.0, offset=-1.0),
+def _sampler(cfg: konfig.ConfigDict, **options: object) -> konfig.ConfigDict:
+    aux = cfg.ref.aux
+    guidance = diffusion.Guidance(scale=aux.guidance)
+    return diffusion.Sampler(
+        solver=aux.solver, steps=aux.sample_steps, guidance=guidance, **options
     )
-    cfg.model.objective = diffusion.Hybrid()
-    cfg.model.sampler.grid = diffusion.RespacedGrid()
-    cfg.model.sampler.clip = True
-    cfg.schedules = {}
-    cfg.optimizer = optax.adamw(cfg.ref.aux.learning_rate, weight_decay=0.0)
 
 
 def sweep_paper() -> Iterator[dict[str, Any]]:

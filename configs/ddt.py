@@ -1,11 +1,38 @@
 """A small DiT with the DDT head: a narrow trunk conditions one wide block."""
 
-from typing import Any
+from kauldron import konfig
 
 from diffuse import load_config
 
+with konfig.imports(lazy=True):
+    from diffuse import diffusion, nn, optim, tasks
 
-def get_config() -> Any:
-    cfg = load_config("flow")
-    cfg.model.network.update(width=64, depth=3, heads=2, head_depth=1, head_width=128, head_heads=4)
+
+def get_config() -> konfig.ConfigDict:
+    cfg = load_config("base")
+    cfg.num_train_steps = 1200
+    cfg.aux.update(learning_rate=6e-3, solver="euler", sample_steps=16, guidance=3.0)
+    aux = cfg.ref.aux
+
+    cfg.model = tasks.Generation(
+        network=nn.DiT(
+            patch=4, width=64, depth=3, heads=2, head_depth=1, head_width=128, head_heads=4
+        ),
+        process=diffusion.Process(
+            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
+        ),
+        objective=diffusion.Denoising(times=diffusion.LogitNormalTimes(), label_dropout=0.1),
+        sampler=diffusion.Sampler(
+            solver=aux.solver,
+            steps=aux.sample_steps,
+            grid=diffusion.UniformGrid(),
+            guidance=diffusion.Guidance(scale=aux.guidance),
+        ),
+    )
+
+    cfg.schedules = {
+        "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+    }
+    cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
+    cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
     return cfg

@@ -1,7 +1,5 @@
 """DetCon-B learns features of generated scenes without their labels. It takes minutes on a CPU."""
 
-from typing import Any
-
 from kauldron import konfig
 
 from diffuse.config import epochs
@@ -10,7 +8,7 @@ with konfig.imports(lazy=True):
     from diffuse import nn, optim, tasks, training
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
 

@@ -6,8 +6,6 @@ The network, process, codec and sampling grid are the base model's. `finetune.py
 all else from that config: `ddpm` for an imported DiT, `imagenet/sit` for a full-size SiT.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 from diffuse import load_config
@@ -16,7 +14,7 @@ with konfig.imports(lazy=True):
     from diffuse import training
 
 
-def get_config(recipe: str = "dit") -> Any:
+def get_config(recipe: str = "dit") -> konfig.ConfigDict:
     cfg = load_config(recipe)
     cfg.aux.base = "runs/dit"
     cfg.aux.learning_rate /= 4
@@ -25,9 +23,7 @@ def get_config(recipe: str = "dit") -> Any:
     cfg.model.network = training.description_of(base, "network")
     cfg.model.process = training.description_of(base, "process")
     cfg.model.sampler.grid = training.description_of(base, "sampler.grid")
-    with cfg.model.sampler.ignore_type():
-        cfg.model.sampler.clip = training.description_of(base, "sampler.clip")
+    cfg.model.sampler.clip = training.description_of(base, "sampler.clip")
     cfg.train_ds.channels = training.description_of(base, "channels")
-    with cfg.train_ds.ignore_type():
-        cfg.train_ds.codec = training.description_of(base, "codec")
+    cfg.train_ds.codec = training.description_of(base, "codec")
     return cfg

@@ -1,25 +1,36 @@
-"""Flow matching on a DiT of the usual proportions. The other small methods start from it."""
-
-from typing import Any
+"""Flow matching on a DiT of the usual proportions. The other small methods compare with it."""
 
 from kauldron import konfig
 
 from diffuse import load_config
 
 with konfig.imports(lazy=True):
-    from diffuse import diffusion, nn, optim
+    from diffuse import diffusion, nn, optim, tasks
 
 
-def get_config() -> Any:
-    cfg = load_config("dit")
+def get_config() -> konfig.ConfigDict:
+    cfg = load_config("base")
     cfg.num_train_steps = 1200
-    cfg.aux.update(batch_size=32, learning_rate=6e-3, checkpoint_every=300)
-    cfg.aux.update(solver="euler", guidance=3.0)
-    cfg.model.network = nn.DiT(patch=4, width=96, depth=4, heads=3)
-    cfg.model.pixel_margin = 0.0
-    cfg.model.sampler.grid = diffusion.UniformGrid()
-    cfg.model.process.clock = diffusion.LinearClock()
-    cfg.model.objective.times = diffusion.LogitNormalTimes()
-    cfg.schedules["learning_rate"].cool_down = 0.6
+    cfg.aux.update(learning_rate=6e-3, solver="euler", sample_steps=16, guidance=3.0)
+    aux = cfg.ref.aux
+
+    cfg.model = tasks.Generation(
+        network=nn.DiT(patch=4, width=96, depth=4, heads=3),
+        process=diffusion.Process(
+            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
+        ),
+        objective=diffusion.Denoising(times=diffusion.LogitNormalTimes(), label_dropout=0.1),
+        sampler=diffusion.Sampler(
+            solver=aux.solver,
+            steps=aux.sample_steps,
+            grid=diffusion.UniformGrid(),
+            guidance=diffusion.Guidance(scale=aux.guidance),
+        ),
+    )
+
+    cfg.schedules = {
+        "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+    }
     cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
+    cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
     return cfg

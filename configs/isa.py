@@ -1,7 +1,5 @@
 """Invariant Slot Attention finds the objects in generated scenes. It takes minutes on a CPU."""
 
-from typing import Any
-
 from kauldron import konfig
 
 with konfig.imports(lazy=True):
@@ -10,7 +8,7 @@ with konfig.imports(lazy=True):
     from diffuse import nn, optim, tasks, training
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 5000

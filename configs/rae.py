@@ -1,7 +1,5 @@
 """A small DiT with the DDT head, in the space of DINOv2's tokens. Train rae_decoder.py first."""
 
-from typing import Any
-
 from kauldron import konfig
 
 with konfig.imports(lazy=True):
@@ -11,7 +9,7 @@ with konfig.imports(lazy=True):
     from diffuse.models import rae
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 1200

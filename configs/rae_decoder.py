@@ -1,7 +1,5 @@
 """A small decoder from frozen DINOv2 tokens to pixels. Train it before configs/rae.py."""
 
-from typing import Any
-
 from kauldron import konfig
 
 with konfig.imports(lazy=True):
@@ -11,7 +9,7 @@ with konfig.imports(lazy=True):
     from diffuse.pretrained import dinov2
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 1500

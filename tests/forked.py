@@ -158,14 +158,14 @@ def is_gone(pid):
 @functools.cache
 def _server():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["diffuse.training", "diffuse.launch.running", "pytest"])
+    context.set_forkserver_preload(["diffuse.training", "diffuse.cli.running", "pytest"])
     with mock.patch.dict(os.environ, _SERVER_ENVIRONMENT):
         multiprocessing.forkserver.ensure_running()
     return context
 
 
 def _main(work, traps, environment, output):
-    from diffuse.launch.cli import main
+    from diffuse.cli.main import main
 
     os.environ.update(environment)
     with open(output, "a") as file:

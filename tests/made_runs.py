@@ -5,9 +5,8 @@ import json
 from etils import epath
 from PIL import Image
 
-from diffuse.reports import trials
-from diffuse.reports.trials import Group, Trial
-from diffuse.runs import layout
+from diffuse.runs import layout, trials
+from diffuse.runs.trials import Group, Trial
 
 
 def make_run(folder, *, saved=30, loss=1.0, score=None, config=None, classes=("cat", "dog")):

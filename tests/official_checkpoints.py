@@ -3,7 +3,7 @@
 import numpy as np
 import safetensors.numpy
 
-from diffuse.launch import cli
+from diffuse.cli.main import main
 from diffuse.nn.embeddings import position_table
 
 
@@ -36,7 +36,5 @@ def import_micro_model(folder, *flags, **sizes):
     """Makes a model of three classes with `diffuse import`, and returns its folder."""
     file = folder.with_suffix(".safetensors")
     safetensors.numpy.save_file(official_tensors(**sizes), file)
-    assert (
-        cli.main(["import", str(file), str(folder), "--format=sit", "--num_heads=2", *flags]) == 0
-    )
+    assert main(["import", str(file), str(folder), "--format=sit", "--num_heads=2", *flags]) == 0
     return folder

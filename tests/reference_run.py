@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tiny
 
-from diffuse.launch.cli import main
+from diffuse.cli.main import main
 
 _FLAGS = (
     "--cfg.log_metrics_every=1",

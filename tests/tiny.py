@@ -7,7 +7,7 @@ import sys
 from kauldron import konfig
 
 import diffuse
-from diffuse.launch.cli import main
+from diffuse.cli.main import main
 
 ROOT = pathlib.Path(__file__).parent.parent
 # Tests that keep these shapes share their compiled steps through the session's cache.

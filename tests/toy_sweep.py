@@ -10,12 +10,12 @@ import time
 
 from etils import epath
 
-from diffuse.launch.sweeps.local import LocalLauncher
-from diffuse.launch.sweeps.planning import Plan
-from diffuse.launch.sweeps.points import Point
-from diffuse.launch.sweeps.scheduling import Scheduler
-from diffuse.launch.sweeps.slots import Slot
-from diffuse.reports.trials import Group, Trial
+from diffuse.cli.sweeping.planning import Plan
+from diffuse.runs.trials import Group, Trial
+from diffuse.sweeps.local import LocalLauncher
+from diffuse.sweeps.points import Point
+from diffuse.sweeps.scheduling import Scheduler
+from diffuse.sweeps.shares import Slot
 
 STEPS = 18
 _TRAINER = pathlib.Path(__file__).parent / "sweeps" / "toy_trainer.py"

@@ -5,8 +5,6 @@ geometric augmentation that the network is told of. It is left out here, so expe
 higher figure. This config has never been trained.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 from diffuse import load_config
@@ -14,35 +12,39 @@ from diffuse import load_config
 with konfig.imports(lazy=True):
     import optax
 
-    from diffuse import diffusion, nn, optim, training
+    from diffuse import diffusion, nn, optim, tasks
 
 
-def get_config() -> Any:
-    cfg = load_config("edm")
+def get_config() -> konfig.ConfigDict:
+    cfg = load_config("base")
     cfg.num_train_steps = 200_000_000 // 512
-    cfg.aux.update(
-        data="tfds:cifar10",
-        image_size=32,
-        batch_size=512,
-        learning_rate=1e-3,
-        checkpoint_every=5000,
-        sample_steps=18,
-        guidance=1.0,
-        features="inception",
-        eval_samples=50_000,
-    )
+    cfg.aux.update(data="tfds:cifar10", image_size=32, batch_size=512, learning_rate=1e-3)
+    cfg.aux.update(solver="heun", sample_steps=18, guidance=1.0)
+    cfg.aux.update(checkpoint_every=5000, features="inception", eval_samples=50_000)
     aux = cfg.ref.aux
-    cfg.model.network = nn.UNet()
-    cfg.model.objective = diffusion.Denoising(
-        times=diffusion.LogNormalNoise(mean=-1.2, deviation=1.2), label_dropout=0.0
+
+    cfg.model = tasks.Generation(
+        network=nn.UNet(),
+        process=diffusion.Process(
+            path=diffusion.EDMPath(),
+            parameterization=diffusion.Preconditioned(data_deviation=0.5),
+            clock=diffusion.LogNoiseClock(),
+        ),
+        objective=diffusion.Denoising(
+            times=diffusion.LogNormalNoise(mean=-1.2, deviation=1.2), label_dropout=0.0
+        ),
+        sampler=diffusion.Sampler(
+            solver=aux.solver,
+            steps=aux.sample_steps,
+            grid=diffusion.KarrasGrid(),
+            guidance=diffusion.Guidance(scale=aux.guidance),
+        ),
     )
-    cfg.model.sampler.grid = diffusion.KarrasGrid()
+
     cfg.schedules = {
         "learning_rate": optim.inverse_root(peak=aux.learning_rate, warm_up_steps=10_000_000 // 512)
     }
     cfg.optimizer = optax.adam(learning_rate=cfg.ref.schedules["learning_rate"])
     cfg.averages = {"ema": optim.HalfLifeEMA(steps=500_000 / 512)}
-    cfg.evals.fid = training.Scores(
-        features=aux.features, num_samples=aux.eval_samples, labels="random"
-    )
+    cfg.evals.fid.update(num_real=None, labels="random")
     return cfg

@@ -3,8 +3,6 @@
 Its views are cut from each image's central square, where the paper's come from the whole image.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 with konfig.imports(lazy=True):
@@ -15,7 +13,7 @@ with konfig.imports(lazy=True):
 IMAGES = 1_281_167
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
 

@@ -4,47 +4,23 @@ Published FID (arXiv 2212.09748): 2.27 after 7M steps at guidance 1.5. Unguided 
 19.5 for XL/2 and 68.4 for B/4. This config has never been trained.
 """
 
-from typing import Any
-
 from kauldron import konfig
+
+from diffuse import load_config
 
 with konfig.imports(lazy=True):
     import optax
 
-    from diffuse import diffusion, nn, optim, tasks, training
+    from diffuse import diffusion, nn, optim, tasks
 
 
-def get_config(model: str = "XL/2") -> Any:
+def get_config(model: str = "XL/2") -> konfig.ConfigDict:
     size, _, patch = model.partition("/")
-    cfg = training.Trainer()
-    cfg.seed = 0
+    cfg = load_config("imagenet/base")
     cfg.num_train_steps = 7_000_000
-    cfg.log_metrics_every = 100
-
-    cfg.aux = {
-        "data": "data/imagenet",
-        "image_size": 256,
-        "codec": "stabilityai/sd-vae-ft-ema",
-        "batch_size": 256,
-        "learning_rate": 1e-4,
-        "checkpoint_every": 10_000,
-        "solver": "ddpm",
-        "sample_steps": 250,
-        "guidance": 1.5,
-        "features": "inception",
-        "eval_samples": 50_000,
-        # Published figures compare with ADM's VIRTUAL_imagenet256_labeled.npz. Give its path.
-        "reference": None,
-    }
+    cfg.aux.update(learning_rate=1e-4, solver="ddpm", sample_steps=250, guidance=1.5)
     aux = cfg.ref.aux
-
-    cfg.train_ds = training.Images(
-        source=aux.data,
-        image_size=aux.image_size,
-        batch_size=aux.batch_size,
-        codec=aux.codec,
-        flip=True,
-    )
+    cfg.train_ds.flip = True
 
     cfg.model = tasks.Generation(
         network=nn.DiT(size=size, patch=int(patch or 2), learn_variance=True),
@@ -64,12 +40,4 @@ def get_config(model: str = "XL/2") -> Any:
 
     cfg.optimizer = optax.adam(learning_rate=aux.learning_rate)
     cfg.averages = {"ema": optim.EMA(decay=0.9999, warm_up=False)}
-
-    cfg.checkpointer = training.Checkpointer(save_interval_steps=aux.checkpoint_every)
-    cfg.evals = {
-        "samples": training.Samples(every=aux.checkpoint_every),
-        "fid": training.Scores(
-            features=aux.features, num_samples=aux.eval_samples, real=aux.reference, labels="random"
-        ),
-    }
     return cfg

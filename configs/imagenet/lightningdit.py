@@ -7,8 +7,6 @@ default autoencoder, Stable Diffusion's, use `lightningdit.py:XL/2` and far less
 This config has never been trained.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 from diffuse import load_config
@@ -16,23 +14,37 @@ from diffuse import load_config
 with konfig.imports(lazy=True):
     import optax
 
-    from diffuse import diffusion
+    from diffuse import diffusion, nn, optim, tasks
 
 
-def get_config(model: str = "XL/1") -> Any:
-    cfg = load_config(f"imagenet/dit:{model}")
+def get_config(model: str = "XL/1") -> konfig.ConfigDict:
+    size, _, patch = model.partition("/")
+    cfg = load_config("imagenet/base")
     cfg.num_train_steps = 800 * 1_281_167 // 1024
-    cfg.aux.update(batch_size=1024, learning_rate=2e-4, solver="euler", guidance=6.7)
-    cfg.model.network.update(learn_variance=False, rms_norm=True, swiglu=True, rope=True)
-    cfg.model.process = diffusion.Process(
-        path=diffusion.LinearPath(),
-        parameterization=diffusion.Velocity(towards_data=True),
-        clock=diffusion.LinearClock(scale=-1.0, offset=1.0),
+    cfg.aux.update(batch_size=1024, learning_rate=2e-4)
+    cfg.aux.update(solver="euler", sample_steps=250, guidance=6.7)
+    aux = cfg.ref.aux
+    cfg.train_ds.flip = True
+
+    cfg.model = tasks.Generation(
+        network=nn.DiT(size=size, patch=int(patch or 2), rms_norm=True, swiglu=True, rope=True),
+        process=diffusion.Process(
+            path=diffusion.LinearPath(),
+            parameterization=diffusion.Velocity(towards_data=True),
+            # The paper's time runs from noise at 0 to data at 1.
+            clock=diffusion.LinearClock(scale=-1.0, offset=1.0),
+        ),
+        objective=diffusion.Denoising(
+            times=diffusion.LogitNormalTimes(), label_dropout=0.1, direction_weight=1.0
+        ),
+        sampler=diffusion.Sampler(
+            solver=aux.solver,
+            steps=aux.sample_steps,
+            grid=diffusion.UniformGrid(shift=1 / 0.3),
+            guidance=diffusion.Guidance(scale=aux.guidance, channels=3, interval=(0.0, 0.875)),
+        ),
     )
-    cfg.model.objective = diffusion.Denoising(
-        times=diffusion.LogitNormalTimes(), label_dropout=0.1, direction_weight=1.0
-    )
-    cfg.model.sampler.grid = diffusion.UniformGrid(shift=1 / 0.3)
-    cfg.model.sampler.guidance.interval = (0.0, 0.875)
-    cfg.optimizer = optax.adam(learning_rate=cfg.ref.aux.learning_rate, b2=0.95)
+
+    cfg.optimizer = optax.adam(learning_rate=aux.learning_rate, b2=0.95)
+    cfg.averages = {"ema": optim.EMA(decay=0.9999, warm_up=False)}
     return cfg

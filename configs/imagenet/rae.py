@@ -6,7 +6,6 @@ LPIPS and GAN losses, and the network embeds time as DiT does. It has never been
 """
 
 import math
-from typing import Any
 
 from kauldron import konfig
 
@@ -19,7 +18,7 @@ with konfig.imports(lazy=True):
 EPOCH = 1_281_167 // 1024
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 800 * EPOCH

@@ -4,8 +4,6 @@ From arXiv 2510.11690. It trains with the L1 loss alone, where the paper adds LP
 so its images will be blurrier than the paper's. It has never been trained.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 with konfig.imports(lazy=True):
@@ -17,7 +15,7 @@ with konfig.imports(lazy=True):
 EPOCH = 1_281_167 // 512
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 16 * EPOCH

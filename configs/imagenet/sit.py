@@ -5,26 +5,41 @@ official code's SDE; that it and guidance 1.5 are the settings of that figure is
 This config has never been trained.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 from diffuse import load_config
 
 with konfig.imports(lazy=True):
-    from diffuse import diffusion
+    import optax
+
+    from diffuse import diffusion, nn, optim, tasks
 
 
-def get_config(model: str = "XL/2") -> Any:
-    cfg = load_config(f"imagenet/dit:{model}")
-    cfg.aux.solver = "euler_maruyama"
-    cfg.model.network.learn_variance = False
-    # SiT's time runs from noise at 0 to data at 1.
-    cfg.model.process = diffusion.Process(
-        path=diffusion.LinearPath(),
-        parameterization=diffusion.Velocity(towards_data=True),
-        clock=diffusion.LinearClock(scale=-1.0, offset=1.0),
+def get_config(model: str = "XL/2") -> konfig.ConfigDict:
+    size, _, patch = model.partition("/")
+    cfg = load_config("imagenet/base")
+    cfg.num_train_steps = 7_000_000
+    cfg.aux.update(learning_rate=1e-4, solver="euler_maruyama", sample_steps=250, guidance=1.5)
+    aux = cfg.ref.aux
+    cfg.train_ds.flip = True
+
+    cfg.model = tasks.Generation(
+        network=nn.DiT(size=size, patch=int(patch or 2)),
+        process=diffusion.Process(
+            path=diffusion.LinearPath(),
+            parameterization=diffusion.Velocity(towards_data=True),
+            # The paper's time runs from noise at 0 to data at 1.
+            clock=diffusion.LinearClock(scale=-1.0, offset=1.0),
+        ),
+        objective=diffusion.Denoising(times=diffusion.UniformTimes(), label_dropout=0.1),
+        sampler=diffusion.Sampler(
+            solver=aux.solver,
+            steps=aux.sample_steps,
+            grid=diffusion.UniformGrid(last_step=0.04),
+            guidance=diffusion.Guidance(scale=aux.guidance, channels=3),
+        ),
     )
-    cfg.model.objective = diffusion.Denoising(times=diffusion.UniformTimes(), label_dropout=0.1)
-    cfg.model.sampler.grid = diffusion.UniformGrid(last_step=0.04)
+
+    cfg.optimizer = optax.adam(learning_rate=aux.learning_rate)
+    cfg.averages = {"ema": optim.EMA(decay=0.9999, warm_up=False)}
     return cfg

@@ -3,8 +3,6 @@
 It has never been trained. With --cfg.aux.data=scenes it needs no download.
 """
 
-from typing import Any
-
 from kauldron import konfig
 
 with konfig.imports(lazy=True):
@@ -13,7 +11,7 @@ with konfig.imports(lazy=True):
     from diffuse import nn, tasks, training
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 20_000

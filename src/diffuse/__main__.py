@@ -2,7 +2,7 @@
 
 import sys
 
-from diffuse.launch.cli import main
+from diffuse.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

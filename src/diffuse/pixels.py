@@ -11,9 +11,13 @@ from PIL import Image
 from diffuse import files
 
 
-def to_unit_range(images: Any) -> Any:
-    """Maps uint8 pixels, as NumPy or JAX arrays, to float32 in [-1, 1]."""
-    return images.astype(np.float32) / 127.5 - 1.0
+def to_unit_range(images: Any, margin: float = 0.0) -> Any:
+    """Maps uint8 pixels, as NumPy or JAX arrays, to float32 in [-1, 1].
+
+    Values of 0 and 255 go `margin` further out.
+    """
+    x = images.astype(np.float32) / 127.5 - 1.0
+    return x + margin * ((images == 255).astype(np.float32) - (images == 0)) if margin else x
 
 
 def to_bytes(images: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One progress display: a bar on a terminal, and plain lines at intervals elsewhere."""
+"""One progress display: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import datetime
 import io
@@ -28,10 +28,13 @@ class Progress:
         self._stream = sys.stderr if shown else io.StringIO()
         self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
+        # A notebook shows a carriage return as a terminal does, and needs no widget for it.
+        self._is_notebook = shown and type(sys.stderr).__module__.startswith("ipykernel.")
+        self._has_line = False
         self._bar: rich.progress.Progress | None = None
 
     def __enter__(self) -> Self:
-        if self._stream.isatty():
+        if self._stream.isatty() and not self._is_notebook:
             self._bar = rich.progress.Progress(
                 rich.progress.TextColumn("{task.description}", markup=False),
                 rich.progress.BarColumn(bar_width=20),
@@ -48,6 +51,8 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
             self._bar.stop()
+        if self._has_line:
+            print()
 
     def update(self, done: int, note: str = "") -> None:
         """Records that `done` units are finished in all."""
@@ -61,6 +66,11 @@ class Progress:
         status = "  ".join(filter(None, parts))
         if self._bar is not None:
             self._bar.update(self._task, completed=done, status=status)
+        elif self._is_notebook:
+            if now - self._last_line >= 0.5 or (self._has_line and done == self._total):
+                self._last_line, self._has_line = now, True
+                bar = "█" * (20 * done // self._total)
+                print(f"\r{self._title}  {bar:░<20}  {status:<60}", end="", flush=True)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
             print(f"{self._title}  {status}", file=self._stream, flush=True)

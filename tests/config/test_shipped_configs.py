@@ -5,7 +5,7 @@ import tiny
 from kauldron import konfig
 
 import diffuse
-from diffuse.config.sources import shipped_names
+from diffuse.config.scripts import shipped_names
 from diffuse.runs import metrics
 
 COMMON = {"data", "image_size", "batch_size", "learning_rate", "checkpoint_every"}
@@ -14,7 +14,7 @@ FULL_SIZE = ["dit", "sit", "repa", "meanflow", "lightningdit:XL/2", "rae", "rae_
 SMALL = ["ddpm", "sit:vp,noise", "edm", "meanflow", "lightningdit", "ddt", "repa"]
 
 
-@pytest.mark.parametrize("name", shipped_names("configs"))
+@pytest.mark.parametrize("name", [n for n in shipped_names("configs") if not n.endswith("base")])
 def test_the_common_fields_are_there(name):
     cfg = diffuse.load_config(name)
     wanted = COMMON | GENERATIVE if "fid" in cfg.evals else COMMON

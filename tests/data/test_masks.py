@@ -8,7 +8,7 @@ from PIL import Image
 from skimage import segmentation
 
 from diffuse import UserError, data
-from diffuse.launch import cli
+from diffuse.cli.main import main
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_prepare_stores_felzenszwalb_segments(tmp_path, monkeypatch, out):
     live = data.open_dataset(source, masks=recipe)
     np.testing.assert_array_equal(everything(live, flipped=True)["mask"], expected[..., ::-1])
 
-    assert cli.main(["prepare", str(source), str(out), f"--masks={recipe}"]) == 0
+    assert main(["prepare", str(source), str(out), f"--masks={recipe}"]) == 0
     monkeypatch.setattr(segmentation, "felzenszwalb", None)  # Stored masks need no more of it.
     stored = data.open_dataset(out, masks="auto" if out.suffix else recipe)
     np.testing.assert_array_equal(everything(stored)["mask"], expected)

@@ -10,7 +10,7 @@ import pytest
 
 from diffuse import diffusion
 from diffuse.diffusion.denoisers import NetworkDenoiser
-from diffuse.models.importing import import_checkpoint
+from diffuse.models.convert.importing import import_checkpoint
 from diffuse.optim import averages, post_hoc
 
 

@@ -14,7 +14,7 @@ from tiny_vae import write_tiny_vae
 
 import diffuse
 from diffuse import pixels
-from diffuse.launch import cli
+from diffuse.cli.main import main
 from diffuse.models import export
 from diffuse.pretrained.vae import StableDiffusionVAE
 
@@ -37,7 +37,7 @@ def latent_model(tmp_path_factory):
 
 def test_an_export_carries_all_that_it_needs(latent_model, tmp_path):
     folder, expected = latent_model
-    assert cli.main(["export", str(folder), str(tmp_path / "export")]) == 0
+    assert main(["export", str(folder), str(tmp_path / "export")]) == 0
     moved = (tmp_path / "export").rename(tmp_path / "moved")
     np.testing.assert_array_equal(diffuse.load(moved).sample(**SETTINGS), expected)
     assert sorted(os.listdir(moved)) == ["README.md", "codec", "model.json", "model.safetensors"]
@@ -47,7 +47,7 @@ def test_an_export_carries_all_that_it_needs(latent_model, tmp_path):
 
 def test_an_export_overwrites_nothing(latent_model, tmp_path, capsys):
     (tmp_path / "README.md").write_text("mine")
-    assert cli.main(["export", str(latent_model[0]), str(tmp_path)]) == 2
+    assert main(["export", str(latent_model[0]), str(tmp_path)]) == 2
     assert "not an empty folder" in capsys.readouterr().err
     assert (tmp_path / "README.md").read_text() == "mine"
 
@@ -76,9 +76,9 @@ def test_outside_code_is_imported_only_when_allowed(latent_model, tmp_path, monk
     )
     monkeypatch.syspath_prepend(tmp_path)
     arguments = ["export", str(folder), str(tmp_path / "export")]
-    assert cli.main(arguments) == 2
+    assert main(arguments) == 2
     assert "--allow_imports" in capsys.readouterr().err and "my_own_path" not in sys.modules
-    assert cli.main([*arguments, "--allow_imports"]) == 0
+    assert main([*arguments, "--allow_imports"]) == 0
 
 
 @pytest.mark.end_to_end
@@ -94,10 +94,10 @@ def test_models_and_autoencoders_come_from_a_hub(latent_model, tmp_path):
         (folder / "model.json").read_text().replace("./codec", "owner/pipeline")
     )
     script = """
-from diffuse.launch import cli
+from diffuse.cli.main import main
 for name, status in ("bundled", 0), ("named", 0), ("absent", 2):
     flags = f"--out={name}.npz --num=2 --solver=euler --steps=1".split()
-    assert cli.main(["sample", f"owner/{name}", *flags]) == status
+    assert main(["sample", f"owner/{name}", *flags]) == status
 """
     with serving(tmp_path / "served") as (address, fetched):
         environment = {

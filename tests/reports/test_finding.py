@@ -7,11 +7,11 @@ from etils import epath
 from made_runs import make_run, make_sweep
 from PIL import Image
 
+from diffuse.cli.main import main
 from diffuse.errors import RunFailure
-from diffuse.launch.cli import main
-from diffuse.reports import ending, finding, galleries
-from diffuse.reports.trials import Trial
-from diffuse.runs import ownership
+from diffuse.reports import ending, galleries
+from diffuse.runs import finding, ownership
+from diffuse.runs.trials import Trial
 
 
 def statuses(folder):
@@ -91,7 +91,7 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path, capsys)
 
 def test_a_report_loads_no_heavy_library(tmp_path):
     program = (
-        "import sys; from diffuse.launch.cli import main; assert main(sys.argv[1:]) == 0;"
+        "import sys; from diffuse.cli.main import main; assert main(sys.argv[1:]) == 0;"
         "assert not {'jax', 'kauldron', 'tensorflow'} & sys.modules.keys()"
     )
     run = make_run(tmp_path / "run")

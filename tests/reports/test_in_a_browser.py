@@ -7,7 +7,7 @@ import shutil
 import pytest
 from made_runs import make_sweep
 
-from diffuse.launch.cli import main
+from diffuse.cli.main import main
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">&amp;<b>%{y}'
 

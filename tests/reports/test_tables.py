@@ -2,7 +2,8 @@ import pytest
 from made_runs import add_rows, make_sweep
 from toy_sweep import results
 
-from diffuse.reports import charts, ranking, spreadsheets, tables
+from diffuse.reports import charts, spreadsheets, tables
+from diffuse.runs import ranking
 
 
 def texts(table):

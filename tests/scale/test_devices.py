@@ -16,7 +16,7 @@ from reference_run import arguments, losses, state
 from diffuse import nn, optim, training
 from diffuse.errors import UserError
 from diffuse.nn.vit_decoder import ViTDecoder
-from diffuse.training import planning
+from diffuse.training import cost
 
 WIDTH, BATCH = 256, 512
 
@@ -75,7 +75,7 @@ def use_four_devices(folder):
     assert all(4 * leaf.addressable_shards[0].data.size == leaf.size for leaf in matrices)
 
     choices = {"plain": {}, "fsdp": {"fsdp": True}, "parts": {"microbatches": 8}}
-    plans = {name: planning.plan(layers(folder, 16 * BATCH, **f)) for name, f in choices.items()}
+    plans = {name: cost.of_a_step(layers(folder, 16 * BATCH, **f)) for name, f in choices.items()}
     (folder / "plans.json").write_text(json.dumps(plans))
 
 
@@ -110,7 +110,7 @@ def test_no_two_microbatches_share_their_noise_and_rows_keep_their_order(tmp_pat
 
 def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):
     plans = json.loads((on_four_devices / "plans.json").read_text())
-    plain, fsdp, parts = (planning.Plan(*values) for values in plans.values())
+    plain, fsdp, parts = (cost.Plan(*values) for values in plans.values())
     # Three products for each layer, less the gradient of the input.
     for plan in (plain, fsdp, parts):
         assert plan.flops == pytest.approx(11 * 2 * 16 * BATCH * WIDTH**2, rel=0.03)
@@ -123,7 +123,7 @@ def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):
 def test_the_plan_counts_every_block_of_a_scan(tmp_path):
     def flops(depth, scan):
         network = {"model.network.depth": depth, "model.network.scan": scan}
-        return planning.plan(tiny.trainer(tmp_path, network)).flops
+        return cost.of_a_step(tiny.trainer(tmp_path, network)).flops
 
     assert flops(3, scan=True) > 1.8 * flops(1, scan=False)
 

@@ -13,8 +13,8 @@ import pytest
 import reference_run
 from reference_run import arguments, losses, rows
 
+from diffuse.cli import cluster
 from diffuse.errors import UserError
-from diffuse.launch import cluster
 from diffuse.runs import layout
 
 

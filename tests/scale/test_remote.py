@@ -14,8 +14,8 @@ from gcs_stand_in import BUCKET, FORBIDDEN_BUCKET, Store
 from reference_run import arguments, rows
 
 from diffuse import data, files
+from diffuse.cli.main import main
 from diffuse.errors import RunFailure, UserError
-from diffuse.launch.cli import main
 from diffuse.runs import lease, metrics, numbering, ownership
 
 RUN = f"gs://{BUCKET}/run"

@@ -2,9 +2,9 @@ import pytest
 from toy_sweep import STEPS, ToySweep
 
 from diffuse.errors import UserError
-from diffuse.launch.sweeps import halving
-from diffuse.reports import ranking
-from diffuse.reports.ranking import Criterion
+from diffuse.runs import ranking
+from diffuse.runs.ranking import Criterion
+from diffuse.sweeps import halving
 
 
 def halve(folder, points, by="loss", first_step=2, factor=3):

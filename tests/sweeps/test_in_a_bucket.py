@@ -5,10 +5,10 @@ from gcs_stand_in import BUCKET, Store
 from toy_sweep import ToySweep, results
 
 from diffuse import files
-from diffuse.launch.cli import main
-from diffuse.launch.sweeps.local import LocalLauncher
-from diffuse.launch.sweeps.scheduling import Scheduler
-from diffuse.launch.sweeps.slots import Slot
+from diffuse.cli.main import main
+from diffuse.sweeps.local import LocalLauncher
+from diffuse.sweeps.scheduling import Scheduler
+from diffuse.sweeps.shares import Slot
 
 
 def fail_twice_and_report():

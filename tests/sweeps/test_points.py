@@ -5,16 +5,16 @@ import pytest
 from kauldron import konfig
 
 import diffuse
-from diffuse.config.sources import Source, shipped_names
+from diffuse.config.scripts import Script, shipped_names
 from diffuse.errors import UserError
-from diffuse.launch.sweeps.points import MOST_POINTS, Point, read_points
+from diffuse.sweeps.points import MOST_POINTS, Point, read_points
 
 
 @pytest.fixture
 def points_of(tmp_path):
     def read(text, argument=""):
         (tmp_path / "grid.py").write_text(textwrap.dedent(text))
-        return read_points(Source.find(f"{tmp_path}/grid.py:{argument}", "sweeps"))
+        return read_points(Script.find(f"{tmp_path}/grid.py:{argument}", "sweeps"))
 
     return read
 
@@ -115,6 +115,6 @@ def test_bad_sweeps_are_refused(points_of, text, argument, message):
 @pytest.mark.parametrize("name", shipped_names("sweeps"))
 def test_shipped_sweeps_fit_their_config(name):
     config = {"invariance": "isa"}.get(name, "dit")
-    points = read_points(Source.find(name, "sweeps"))
+    points = read_points(Script.find(name, "sweeps"))
     configs = {diffuse.load_config(config, point.overrides).to_json() for point in points}
     assert len(configs) == len(points) > 1

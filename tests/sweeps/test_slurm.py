@@ -7,10 +7,10 @@ from etils import epath
 from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
 
 from diffuse.errors import UserError
-from diffuse.launch.sweeps import slurm_options
-from diffuse.launch.sweeps.jobs import Job
-from diffuse.launch.sweeps.scheduling import Stopped
-from diffuse.launch.sweeps.slurm import SlurmLauncher
+from diffuse.sweeps import slurm_options
+from diffuse.sweeps.jobs import Job
+from diffuse.sweeps.scheduling import Stopped
+from diffuse.sweeps.slurm import SlurmLauncher
 
 
 def on_slurm(folder, points, options=None, parallel=None):

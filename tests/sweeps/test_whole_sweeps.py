@@ -11,7 +11,7 @@ import pytest
 import tiny
 from toy_sweep import results
 
-from diffuse.launch.sweeps import worker
+from diffuse.cli.sweeping import worker
 from diffuse.runs import ownership
 
 SCORE = "fd_pixels_2"

@@ -10,7 +10,7 @@ import pytest
 PROGRAM = """
 import ctypes, threading
 from diffuse import runtime
-from diffuse.launch.sweeps import worker
+from diffuse.cli.sweeping import worker
 
 def stage(arguments):
     runtime.keep_freed_memory()

@@ -14,8 +14,8 @@ from PIL import Image
 from sklearn import linear_model, neighbors, pipeline, preprocessing
 
 import diffuse
+from diffuse.cli.main import main
 from diffuse.config.resolving import resolve
-from diffuse.launch import cli
 from diffuse.runs import layout
 from diffuse.tasks.detcon import detcon_loss
 
@@ -140,7 +140,7 @@ def test_the_probes_score_held_out_features_of_the_last_and_the_first_weights(ru
 def test_the_export_is_the_online_backbone(run, tmp_path):
     trainer, states, _ = run
     for source, out in [(trainer.workdir, tmp_path / "a"), (tmp_path / "a", tmp_path / "b")]:
-        assert cli.main(["export", str(source), str(out)]) == 0
+        assert main(["export", str(source), str(out)]) == 0
         tensors = safetensors.numpy.load_file(out / "model.safetensors")
         kernel = states[-1].params["net"]["layer1_0"]["conv2"]["kernel"]
         variance = states[-1].collections["batch_stats"]["net"]["bn1"]["var"]

@@ -9,8 +9,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import diffuse
 from diffuse import data, files
-from diffuse.launch import cli
-from diffuse.models import blocks, weights
+from diffuse.cli.main import main
+from diffuse.models import serialising, weights
 from diffuse.runs import metrics
 
 FIELDS = {
@@ -32,7 +32,7 @@ FIELDS = {
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("isa") / "run"
     flags = [f"--cfg.{name}={value}" for name, value in FIELDS.items()]
-    assert cli.main(["train", "--cfg=isa", f"--workdir={folder}", *flags]) == 0
+    assert main(["train", "--cfg=isa", f"--workdir={folder}", *flags]) == 0
     return folder
 
 
@@ -43,8 +43,8 @@ def test_it_learns_to_redraw(run):
 
 
 def test_the_evaluator_scores_and_draws_what_the_export_gives_on_test_scenes(run, tmp_path):
-    assert cli.main(["export", str(run), str(tmp_path / "out")]) == 0
-    network = blocks.build(files.read_json(tmp_path / "out/model.json")["network"])
+    assert main(["export", str(run), str(tmp_path / "out")]) == 0
+    network = serialising.build(files.read_json(tmp_path / "out/model.json")["network"])
     params = weights.read_safetensors(tmp_path / "out/model.safetensors")
     batch = data.open_dataset("scenes", image_size=8, split="test").read(range(0, 10_000, 1250))
     images, key = batch["image"] / 255, jax.random.fold_in(jax.random.key(0), 0)

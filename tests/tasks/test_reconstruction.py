@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import diffuse
 from diffuse import pixels
-from diffuse.launch import cli
+from diffuse.cli.main import main
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.rae import RepresentationAutoencoder
 from diffuse.nn import ViTDecoder
@@ -43,7 +43,7 @@ def train(root, config, **fields):
     fields |= {"aux.data": root / "images.npy", "aux.image_size": (8, 12), "aux.batch_size": 8}
     fields |= {"aux.encoder": f"{root}/dino@28", "train_ds.cache": False}
     flags = [f"--cfg.{name}={value}" for name, value in fields.items()]
-    assert cli.main(["train", f"--cfg={config}", f"--workdir={root / config}", *flags]) == 0
+    assert main(["train", f"--cfg={config}", f"--workdir={root / config}", *flags]) == 0
     return root / config
 
 
@@ -79,7 +79,7 @@ def test_the_evaluator_reports_the_held_out_psnr(decoder):
 
 
 def test_an_exported_decoder_is_the_same_codec(decoder, tmp_path):
-    assert cli.main(["export", str(decoder), str(tmp_path / "export")]) == 0
+    assert main(["export", str(decoder), str(tmp_path / "export")]) == 0
     x = np.random.default_rng(0).normal(size=(8, 2, 2, WIDTH)).astype(np.float32)
     found, expected = (open_codec(str(path)).decode(x) for path in (tmp_path / "export", decoder))
     np.testing.assert_array_equal(found, expected)
@@ -93,7 +93,7 @@ def test_a_dit_trains_in_that_space_and_its_export_stands_alone(decoder, tmp_pat
     run = train(decoder.parent, "rae", num_train_steps=2, **fields)
     expected = diffuse.load(run).sample(4)
     assert expected.shape == (4, 8, 12, 1) and expected.std() > 10
-    assert cli.main(["export", str(run), str(tmp_path / "export")]) == 0
+    assert main(["export", str(run), str(tmp_path / "export")]) == 0
     shutil.rmtree(copy)
     np.testing.assert_array_equal(diffuse.load(tmp_path / "export").sample(4), expected)
 

@@ -9,7 +9,8 @@ import pytest
 from scipy import ndimage
 
 from diffuse import UserError
-from diffuse.tasks import View, mask_pooling, views
+from diffuse.tasks import View
+from diffuse.tasks.detcon import mask_pooling, views
 
 KEY = jax.random.key(0)
 PLAIN = View(min_area=1, flip=0, jitter=0, grey=0, blur=0)

@@ -12,7 +12,7 @@ from tiny_vae import write_tiny_vae
 
 import diffuse
 from diffuse import data, diffusion, training
-from diffuse.launch.cli import main
+from diffuse.cli.main import main
 from diffuse.runs import metrics
 
 with konfig.imports(lazy=True):

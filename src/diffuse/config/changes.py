@@ -2,36 +2,49 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from kauldron import konfig
+
+from diffuse.config.objects import CONSTRUCTOR, filled
+from diffuse.trees import Json
 
 ABSENT = "(not set)"
 
 
 class Change(NamedTuple):
     path: str
-    old: Any
-    new: Any
+    old: object
+    new: object
 
     def __str__(self) -> str:
         return f"{self.path}: {self.old!r} then, {self.new!r} now"
 
 
-def as_json(cfg: Any) -> dict[str, Any]:
+def as_json(cfg: konfig.ConfigDict) -> Json:
     """Returns a config with every reference replaced by its value."""
     return json.loads(cfg.to_json())
 
 
-def differences(old: Any, new: Any) -> list[Change]:
-    before, after = dict(_leaves(old)), dict(_leaves(new))
+def differences(old: Json, new: Json) -> list[Change]:
+    """Of two objects of different classes, it names only the classes."""
+    before, after = dict(_leaves(filled(old))), dict(_leaves(filled(new)))
     changes = (Change(p, before.get(p, ABSENT), after.get(p, ABSENT)) for p in before | after)
-    return [change for change in changes if change.old != change.new]
+    found = [change for change in changes if change.old != change.new]
+    replaced = [c for c in found if c.path.endswith(f".{CONSTRUCTOR}")]
+    owners = [change.path.removesuffix(f".{CONSTRUCTOR}") for change in replaced]
+    return [
+        change._replace(path=change.path.removesuffix(f".{CONSTRUCTOR}"))
+        for change in found
+        if not within(change.path.removesuffix(f".{CONSTRUCTOR}").rpartition(".")[0], owners)
+    ]
 
 
 def within(path: str, prefixes: Sequence[str]) -> bool:
     return any(f"{path}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(node: object, path: str = "") -> Iterator[tuple[str, object]]:
     if isinstance(node, list) and any(isinstance(item, dict) for item in node):
         node = dict(enumerate(node))
     if not isinstance(node, dict):

@@ -6,9 +6,10 @@ from typing import Any
 
 from kauldron import konfig, kontext
 
+from diffuse.config.objects import CONSTRUCTOR, as_config
 from diffuse.errors import UserError, suggest
 
-CONSTRUCTOR = "__qualname__"
+Place = tuple[str | int, ...]
 # Mappings whose keys are the user's own to choose.
 _OPEN = {"evals", "averages", "schedules", "train_losses", "train_metrics", "train_summaries"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -22,10 +23,10 @@ def apply_overrides(cfg: konfig.ConfigDict, overrides: Mapping[str, Any]) -> Non
     for given, value in overrides.items():
         path = given.removeprefix("cfg.")
         for parts in _expand(cfg, path):
-            _assign(cfg, parts, value, path)
+            _assign(cfg, parts, as_config(value), path)
 
 
-def _expand(cfg: konfig.ConfigDict, path: str) -> list[tuple[Any, ...]]:
+def _expand(cfg: konfig.ConfigDict, path: str) -> list[Place]:
     """Returns the places that a path names. `*` stands for one level, and `**` for any number."""
     try:
         parts = kontext.GlobPath.from_str(path).parts
@@ -34,17 +35,30 @@ def _expand(cfg: konfig.ConfigDict, path: str) -> list[tuple[Any, ...]]:
     if "*" not in path:
         return [tuple(parts)]
     pattern = [getattr(part, "value", part) for part in parts]
-    places = list(_places(cfg))
+    places = [place for place, _ in nodes(cfg)]
     if matches := [place for place in places if _matches(pattern, place)]:
         return matches
     names = {str(place[-1]) for place in places}
     raise UserError(f"{path} matches no field of the config. {suggest(str(pattern[-1]), names)}")
 
 
-def _places(node: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+def allow_any_type(cfg: konfig.ConfigDict) -> None:
+    """Lets a field that holds 28 take (32, 48). Resolving checks the types that are read."""
+    for node in (cfg, *(node for _, node in nodes(cfg))):
+        if isinstance(node, konfig.ConfigDict):
+            # What `ignore_type()` sets, but only while a block runs.
+            vars(node)["_type_safe"] = False
+
+
+def nodes(node: Any, prefix: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Yields each field at any depth. A reference that cannot be had gives its error."""
     for key in _keys(node):
-        yield (*prefix, key)
-        yield from _places(node[key], (*prefix, key))
+        try:
+            child = node[key]
+        except Exception as error:
+            child = error
+        yield (*prefix, key), child
+        yield from nodes(child, (*prefix, key))
 
 
 def _keys(node: Any) -> list[Any]:
@@ -53,7 +67,7 @@ def _keys(node: Any) -> list[Any]:
     return list(range(len(node))) if isinstance(node, list | tuple) else []
 
 
-def _matches(pattern: list[Any], place: tuple[Any, ...]) -> bool:
+def _matches(pattern: list[Any], place: Place) -> bool:
     if not pattern or not place:
         return not pattern and not place
     if pattern[0] == "**":
@@ -61,7 +75,7 @@ def _matches(pattern: list[Any], place: tuple[Any, ...]) -> bool:
     return pattern[0] in ("*", place[0]) and _matches(pattern[1:], place[1:])
 
 
-def _assign(node: Any, parts: tuple[Any, ...], value: Any, path: str, owner: Any = None) -> Any:
+def _assign(node: Any, parts: Place, value: Any, path: str, owner: Any = None) -> Any:
     """Returns `node` with the value set below it. Only sequences are copied to do so."""
     key: Any = parts[0]
     rest = parts[1:]
@@ -83,8 +97,8 @@ def _assign(node: Any, parts: tuple[Any, ...], value: Any, path: str, owner: Any
                 node[key] = new
         except (TypeError, ValueError) as error:
             raise UserError(
-                f"{path} cannot hold {value!r}. Use numbers, text, lists, or objects imported "
-                "under konfig.imports()."
+                f"{path} cannot hold {value!r}. Use numbers, text, lists, dataclasses, functions "
+                "defined at the top of a module, or objects imported under konfig.imports()."
             ) from error
     return node
 

@@ -1,6 +1,5 @@
 """Resolves a config, with a short message for each way in which that can fail."""
 
-import functools
 import importlib
 import inspect
 import linecache
@@ -11,8 +10,10 @@ from typing import Any
 
 from kauldron import konfig
 
-from diffuse.config.overrides import CONSTRUCTOR
+from diffuse.config.objects import CONSTANT, CONSTRUCTOR, signature
+from diffuse.config.overrides import nodes
 from diffuse.errors import UserError, suggest
+from diffuse.runs import modules
 
 # What a config's value may be, for the annotations that can be checked before resolving.
 _ACCEPTED: dict[Any, tuple[type, ...]] = {
@@ -25,7 +26,9 @@ _ACCEPTED: dict[Any, tuple[type, ...]] = {
 }
 
 
-def resolve(cfg: konfig.ConfigDict) -> Any:
+def resolve(cfg: konfig.ConfigDict) -> object:
+    calls = (node for _, node in nodes(cfg) if isinstance(node, konfig.ConfigDict))
+    modules.refresh(call[key] for call in calls for key in (CONSTRUCTOR, CONSTANT) if key in call)
     for path, call in _calls(cfg, "cfg"):
         _check_call(path, call)
     try:
@@ -62,6 +65,8 @@ def _constructor(call: konfig.ConfigDict) -> Any:
         found = importlib.import_module(module_name)
     except ImportError as error:
         raise UserError(f"{error}. Install it, or correct the import.{_origin(call)}") from error
+    except SyntaxError as error:
+        raise UserError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from error
     for name in attributes.split("."):
         if not hasattr(found, name):
             hint = suggest(name, (known for known in dir(found) if not known.startswith("_")))
@@ -73,6 +78,8 @@ def _constructor(call: konfig.ConfigDict) -> Any:
 def _check_call(path: str, call: konfig.ConfigDict) -> None:
     constructor = _constructor(call)
     parameters, hints = _signature(constructor)
+    if path == "cfg" and "model" in parameters and "model" not in call:
+        raise UserError("The config has no model. Set cfg.model, as configs/flow.py does.")
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for name in call:
         if name.startswith("__") or name.isdigit() or not parameters:
@@ -89,12 +96,8 @@ def _check_call(path: str, call: konfig.ConfigDict) -> None:
             raise UserError(f"{path}.{name} must be {kind}, not {value!r}.{_origin(call)}")
 
 
-@functools.cache
 def _signature(constructor: Any) -> tuple[dict[str, inspect.Parameter], dict[str, Any]]:
-    try:
-        parameters = dict(inspect.signature(constructor).parameters)
-    except (TypeError, ValueError):
-        return {}, {}
+    parameters = signature(constructor)
     hints = {name: parameter.annotation for name, parameter in parameters.items()}
     # Kauldron's annotations are text, and its trainer's plain ones are worth checking too.
     plain = {"int": int, "Optional[int]": int | None}

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +14,9 @@ from diffuse.progress import say
 
 if TYPE_CHECKING:
     import grain
+
+Transform = Callable[[dict[str, np.ndarray], np.random.Generator], dict[str, np.ndarray]]
+"""Maps one example's fields, and a source of randomness, to fields of the same shapes and types."""
 
 
 def batches(
@@ -27,6 +30,7 @@ def batches(
     process_index: int = 0,
     process_count: int = 1,
     num_workers: int | None = None,
+    transform: Transform | None = None,
 ) -> "grain.DatasetIterator[Batch]":
     """Returns an endless iterator over this process's share of each global batch.
 
@@ -41,6 +45,8 @@ def batches(
         process_count: How many shares there are.
         num_workers: Threads that read ahead; 0 reads on demand. By default one, or one for each
             core when images must be decoded. Call `close()` on the iterator to end them.
+        transform: Changes each example after the flip. The seed and the example's place in the
+            stream alone decide its random numbers.
     """
     import grain  # It loads JAX, which commands that only read images can do without.
 
@@ -59,14 +65,35 @@ def batches(
     order, reader = _Order(len(dataset), seed), _ForgivingReader(dataset, fields)
 
     def batch_at(step: int) -> Batch:
-        indices, flipped = order.take(step * batch_size + process_index * share, share)
-        return reader.read(indices, flipped & flip)
+        first = step * batch_size + process_index * share
+        indices, flipped = order.take(first, share)
+        batch = reader.read(indices, flipped & flip)
+        return batch if transform is None else transformed(batch, transform, seed, first)
 
     if num_workers is None:
         num_workers = threads.default_count() if dataset._source.decodes else 1
     options = grain.ReadOptions(num_workers, prefetch_buffer_size=num_workers + 2)
     steps = grain.MapDataset.range(start_step, sys.maxsize)
     return steps.map(batch_at).to_iter_dataset(options).__iter__()
+
+
+def transformed(batch: Batch, transform: Transform, seed: int, first: int) -> Batch:
+    """Changes a batch in place. `first` is the place of its first example in the stream."""
+    for row in range(len(next(iter(batch.values())))):
+        random = np.random.default_rng([seed % 2**64, first + row, 1])
+        changed = transform({field: values[row].copy() for field, values in batch.items()}, random)
+        for field, values in batch.items():
+            new = np.asarray(changed.get(field) if isinstance(changed, dict) else None)
+            # Floats in place of bytes would be cut down without a word.
+            is_number = field == "label" and new.dtype.kind in "iu"
+            if new.shape != values.shape[1:] or (new.dtype != values.dtype and not is_number):
+                found = "nothing" if new.dtype == object else f"{new.dtype} {new.shape}"
+                raise UserError(
+                    f"The transform must return a dict whose {field!r} is {values.dtype} "
+                    f"{values.shape[1:]}, as it came. It gave {found}."
+                )
+            values[row] = new
+    return batch
 
 
 class _Order:

@@ -38,7 +38,7 @@ def has_image_signature(head: bytes) -> bool:
 
 def decode(data: bytes) -> Image.Image:
     """Returns the first frame, upright and opaque, in mode `L` or `RGB`."""
-    return _plain(_open(data))
+    return plain(_open(data))
 
 
 def upright(data: bytes) -> Image.Image:
@@ -57,8 +57,8 @@ def inspect(data: bytes) -> tuple[tuple[int, int], bool]:
         size = image.size if _orientation(image) in (5, 6, 7, 8) else image.size[::-1]
         # At an eighth of the size it reads the whole stream in a fraction of the time.
         image.draft(None, (1, 1))
-        return size, _plain(image).mode == "RGB"
-    image = _plain(image)
+        return size, plain(image).mode == "RGB"
+    image = plain(image)
     return (image.height, image.width), image.mode == "RGB"
 
 
@@ -130,7 +130,7 @@ def _turned(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _plain(image: Image.Image) -> Image.Image:
+def plain(image: Image.Image) -> Image.Image:
     image = _turned(image)
     if image.mode == "F" or image.mode.startswith("I"):
         return _from_deep_grey(image)

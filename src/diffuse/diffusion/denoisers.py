@@ -101,5 +101,6 @@ def _run_both(
         return strong(x, t, end), weak(x, t, end)
     # Interleaving keeps an example's two copies on the device that already holds it.
     labels = jnp.stack([strong.labels, weak.labels], axis=1).reshape(-1)
+    t = jnp.repeat(t, 2) if jnp.ndim(t) else t
     both = dataclasses.replace(strong, labels=labels)(jnp.repeat(x, 2, axis=0), t, end)
     return jax.tree.map(lambda v: v[0::2], both), jax.tree.map(lambda v: v[1::2], both)

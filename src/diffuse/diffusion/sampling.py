@@ -1,6 +1,7 @@
 """One scan that runs any solver over any grid."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, UniformGrid
-from diffuse.diffusion.process import Process
+from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.solvers import (
     DDIM,
     DDPM,
@@ -25,6 +26,7 @@ from diffuse.diffusion.solvers import (
 )
 from diffuse.errors import UserError, suggest
 
+_CORRECTIONS = 3
 # What `--solver` and `aux.solver` accept. Any solver object works without being listed.
 SOLVERS: dict[str, Solver] = {
     "euler": Euler(),
@@ -91,3 +93,40 @@ def sample(
     start = noise * process.path.start_deviation(grid[0])
     (x, _), _ = jax.lax.scan(advance, (start, solver.init(start)), jnp.arange(count))
     return x
+
+
+def invert(
+    denoise: Denoiser, process: Process, solver: Solver, times: np.ndarray, data: jax.Array
+) -> jax.Array:
+    """Returns the unit noise that `sample` carries to `data`, with a solver that adds no noise.
+
+    Each step is guessed by DDIM run backwards, and corrected by how far the solver then misses.
+    """
+    grid = jnp.asarray(times, data.dtype)
+    count = len(times) - 1
+
+    def retreat(goal: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+        step = Step(grid[index], grid[index + 1], jnp.zeros_like(goal), count)
+        parts = denoise(goal, jnp.maximum(step.end, process.time_range[0]))
+
+        def correct(turn: jax.Array, x: jax.Array) -> jax.Array:
+            return x + goal - solver.step(denoise, process, x, solver.init(x), step)[0]
+
+        guess = process.noised(parts.data, parts.noise, step.t)
+        return jax.lax.fori_loop(0, _CORRECTIONS, correct, guess), None
+
+    x, _ = jax.lax.scan(retreat, data, jnp.arange(count), reverse=True)
+    return x / process.path.start_deviation(grid[0])
+
+
+@functools.cache
+def adds_noise(sampler: Sampler, process: Process) -> bool:
+    """Says whether the result depends on more than the start noise, by trying it on a number."""
+
+    def halves(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+        return Prediction(x / 2, x / 2)
+
+    start, fresh = jnp.ones((2, 1, 1, 1)), jnp.arange(2.0).reshape(2, 1, 1, 1)
+    times = sampler.grid(process, sampler.steps)
+    ends = sample(halves, process, as_solver(sampler.solver), times, start, lambda index: fresh)
+    return not np.array_equal(ends[0], ends[1], equal_nan=True)

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
+
+from diffuse.runs import modules
+from diffuse.trees import Json, Params
 
 _CLASSES_SHOWN = 100
 _CARD = """\
@@ -43,38 +46,35 @@ import diffuse
 
 images = diffuse.load("MODEL").sample(num=16, seed=0)  # uint8, NHWC
 ```"""
-_PREPARE = """\
-```sh
-diffuse prepare IMAGES SHARDS --codec=MODEL
-```"""
-_TORCHVISION = """\
-The tensors have torchvision's names, and there is no classifier. For a ResNet-50:
+_OWN_CODE = """
 
-```python
-import safetensors.torch
-import torch
-import torchvision
-
-model = torchvision.models.resnet50()
-model.fc = torch.nn.Identity()
-model.load_state_dict(safetensors.torch.load_file("MODEL/model.safetensors"))
-```
-
-It reads pixels in [0, 1] with ImageNet's normalisation."""
-_SLOTS = """\
-`model.safetensors` holds the parameters of a `diffuse.nn.SlotAutoencoder`, and `model.json` its
-settings. It reads NHWC pixels in [0, 1], and draws from the random stream `slots`."""
+This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
+or `allow_imports=True` in Python."""
 _OWN_ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
 _IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
 
 
-def for_generator(record: Mapping[str, Any], params: Any, name: str, *, imported: bool) -> str:
+class Card(NamedTuple):
+    """What a model card says. `tag` is one of Hugging Face's, and `use` is Markdown."""
+
+    tag: str
+    summary: str
+    facts: Mapping[str, str]
+    use: str
+    advice: str = _OWN_ADVICE
+
+    def text(self, name: str) -> str:
+        rows = (f"| {label} | {_as_text(value)} |" for label, value in self.facts.items())
+        return _CARD.format(name=_as_text(name), table="\n".join(rows), **self._asdict())
+
+
+def for_generator(record: Json, params: Params, *, imported: bool = False) -> Card:
     """Returns the card of the generative model whose `model.json` is `record`."""
     process, sampler, classes = record["process"], record["sampler"], record["class_names"]
     listed = ", ".join(map(str, classes[:_CLASSES_SHOWN]))
     listed += ", …" if len(classes) > _CLASSES_SHOWN else ""
     facts = {
-        **_common_facts(record, params),
+        **common_facts(record, params),
         "Path": process["path"]["type"],
         "Prediction": process["parameterization"]["type"],
         "Codec": record["codec"].get("source", record["codec"]["type"]),
@@ -82,66 +82,17 @@ def for_generator(record: Mapping[str, Any], params: Any, name: str, *, imported
         f"guidance {sampler['guidance']['scale']}",
         "Classes": f"{len(classes)} ({listed})" if classes else "none",
     }
-    return _CARD.format(
-        tag="diffusion",
-        name=_as_text(name),
-        summary=f"{'A class-conditional' if classes else 'An unconditional'} image generator.",
-        table=_table(facts),
-        use=_SAMPLE,
-        advice=_IMPORTED_ADVICE if imported else _OWN_ADVICE,
-    )
+    summary = f"{'A class-conditional' if classes else 'An unconditional'} image generator."
+    use = _SAMPLE + _OWN_CODE * bool(modules.named_in(record))
+    return Card("diffusion", summary, facts, use, _IMPORTED_ADVICE if imported else _OWN_ADVICE)
 
 
-def for_decoder(record: Mapping[str, Any], tree: Any, name: str) -> str:
-    """Returns the card of the RAE decoder whose `model.json` is `record`."""
-    return _CARD.format(
-        tag="autoencoder",
-        name=_as_text(name),
-        summary="The decoder of a representation autoencoder: it draws DINOv2's tokens as pixels.",
-        table=_table({**_common_facts(record, tree["params"]), "Encoder": record["encoder"]}),
-        use=_PREPARE,
-        advice=_OWN_ADVICE,
-    )
-
-
-def for_backbone(record: Mapping[str, Any], tensors: Mapping[str, Any], name: str) -> str:
-    """Returns the card of the DetCon backbone whose `model.json` is `record`."""
-    params = [value for key, value in tensors.items() if key.endswith((".weight", ".bias"))]
-    blocks = ", ".join(map(str, record["network"]["blocks"]))
-    return _CARD.format(
-        tag="image-feature-extraction",
-        name=_as_text(name),
-        summary="An image encoder, trained without labels by DetCon-B.",
-        table=_table({**_common_facts(record, params), "Blocks": blocks}),
-        use=_TORCHVISION,
-        advice=_OWN_ADVICE,
-    )
-
-
-def for_slots(record: Mapping[str, Any], params: Any, name: str) -> str:
-    """Returns the card of the slot autoencoder whose `model.json` is `record`."""
-    attention = record["network"]["attention"]
-    slots = {"Slots": str(attention["num_slots"]), "Invariance": attention["invariance"]}
-    return _CARD.format(
-        tag="image-segmentation",
-        name=_as_text(name),
-        summary="An autoencoder that splits images into objects, by Slot Attention.",
-        table=_table(_common_facts(record, params) | slots),
-        use=_SLOTS,
-        advice=_OWN_ADVICE,
-    )
-
-
-def _common_facts(record: Mapping[str, Any], params: Any) -> dict[str, str]:
+def common_facts(record: Json, params: Params) -> dict[str, str]:
     return {
         "Network": record["network"]["type"],
         "Parameters": f"{sum(leaf.size for leaf in jax.tree.leaves(params)):,}",
         "Images": " × ".join(map(str, record["image_shape"])),
     }
-
-
-def _table(facts: Mapping[str, str]) -> str:
-    return "\n".join(f"| {label} | {_as_text(value)} |" for label, value in facts.items())
 
 
 def _as_text(text: str) -> str:

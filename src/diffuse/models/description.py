@@ -14,10 +14,14 @@ from diffuse.diffusion.codecs import Codec, Pixels, Shape
 from diffuse.diffusion.network import Network, Output
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
-from diffuse.errors import UserError
-from diffuse.models import blocks
+from diffuse.errors import UserError, suggest
+from diffuse.models import serialising
+from diffuse.nn.protocol import traits_of
+from diffuse.progress import say
+from diffuse.runs import descriptions, modules
+from diffuse.runs.descriptions import FILENAME
+from diffuse.trees import Json, Params
 
-FILENAME = "model.json"
 FORMAT_VERSION = 1
 BUNDLED_CODEC = "codec"
 """The subfolder in which an export carries its autoencoder."""
@@ -32,6 +36,7 @@ class Description:
         image_shape: Of the pixels. The codec gives the shape that the network sees.
         class_names: Empty if the model is unconditional.
         sampler: The defaults for sampling.
+        pixel_margin: How far outside [-1, 1] black and white lay in training.
     """
 
     network: nn.Module
@@ -40,6 +45,7 @@ class Description:
     class_names: tuple[str, ...] = ()
     codec: Codec = Pixels()
     sampler: Sampler = Sampler()
+    pixel_margin: float = 0.0
 
     @property
     def shape(self) -> Shape:
@@ -50,18 +56,18 @@ class Description:
     def channels(self) -> int:
         return self.image_shape[-1]
 
-    def init_params(self, key: jax.Array) -> Any:
+    def init_params(self, key: jax.Array) -> Params:
         """Returns new weights. Under `jax.eval_shape` it gives their shapes at no cost."""
         inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), jnp.zeros(1, jnp.int32)
         return self.network.init(key, *inputs)["params"]
 
-    def bind(self, params: Any, dropout_key: jax.Array | None = None) -> Network:
+    def bind(self, params: Params, dropout_key: jax.Array | None = None) -> Network:
         """Returns the network with these weights; in training mode if given a key."""
 
         def network(
             x: jax.Array, time: jax.Array, labels: jax.Array, span: jax.Array | None = None
         ) -> Output:
-            if span is not None and not getattr(self.network, "few_step", False):
+            if span is not None and not traits_of(self.network).few_step:
                 raise UserError(
                     "MeanFlow and the flow_map solver ask for the average velocity over a step, "
                     "and this network knows only single times. Choose another solver or "
@@ -72,30 +78,56 @@ class Description:
             output: Any = self.network.apply(
                 {"params": params}, *inputs, train=bool(rngs), rngs=rngs
             )
+            if isinstance(output, jax.Array) or output.prediction.shape != x.shape:
+                raise UserError(
+                    f"The network {type(self.network).__name__} must return "
+                    f"diffusion.Output(prediction), shaped as its input is, {x.shape}."
+                )
             return output
 
         return network
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {f.name: blocks.describe(getattr(self, f.name)) for f in dataclasses.fields(self)}
-        return {"format_version": FORMAT_VERSION, "task": _TASK, **fields}
+    def to_json(self) -> Json:
+        return as_record(self, _TASK)
 
     @classmethod
-    def read(cls, folder: epath.Path, *, allow_imports: bool = False) -> Self:
-        record = read_record(folder, _TASK)
-        names = [field.name for field in dataclasses.fields(cls)]
-        if missing := [name for name in names if name not in record]:
-            raise UserError(f"{folder / FILENAME} lacks {missing[0]!r}. Repair or restore it.")
-        fields = {n: blocks.build(record[n], allow_imports=allow_imports) for n in names}
-        if getattr(fields["codec"], "source", None) == f"./{BUNDLED_CODEC}":
-            source = os.fspath(folder / BUNDLED_CODEC)
-            fields["codec"] = dataclasses.replace(fields["codec"], source=source)
-        return cls(**fields)
+    def read(
+        cls, folder: epath.Path, step: int | None = None, *, allow_imports: bool = False
+    ) -> Self:
+        """Returns what the weights of that step, or the newest, were trained under."""
+        record = {"pixel_margin": 0.0} | read_record(folder, _TASK, step)
+        if (
+            isinstance(codec := record.get("codec"), dict)
+            and codec.get("source") == f"./{BUNDLED_CODEC}"
+        ):
+            codec["source"] = os.fspath(folder / BUNDLED_CODEC)
+        code = modules.read(descriptions.folder(folder, step)) if allow_imports else {}
+        with modules.imported(code):
+            return cls(**built_fields(cls, record, folder, allow_imports))
 
 
-def read_record(folder: epath.Path, task: str) -> dict[str, Any]:
-    """Reads the `model.json` of a folder, which must describe a model for `task`."""
-    path = folder / FILENAME
+def as_record(described: Any, task: str) -> Json:
+    """Returns the `model.json` that holds a dataclass's fields."""
+    fields = serialising.describe(described)
+    del fields["type"]
+    return {"format_version": FORMAT_VERSION, "task": task, **fields}
+
+
+def built_fields(
+    kind: type, record: Json, folder: epath.Path, allow_imports: bool = False
+) -> dict[str, Any]:
+    """Undoes `as_record`, for a dataclass of that kind."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    if missing := [name for name in names if name not in record]:
+        raise UserError(f"{folder / FILENAME} lacks {missing[0]!r}. Repair or restore it.")
+    for key in sorted(record.keys() - {"format_version", "task", *names}):
+        say(f"warning: Nothing reads {key!r} in {folder / FILENAME}. {suggest(key, names)}")
+    return {name: serialising.build(record[name], allow_imports=allow_imports) for name in names}
+
+
+def read_record(folder: epath.Path, task: str | None = None, step: int | None = None) -> Json:
+    """Reads the `model.json` of a folder, which must describe a model for any `task` given."""
+    path = descriptions.folder(folder, step) / FILENAME
     if not path.exists():
         raise UserError(
             f"{folder} has no {FILENAME}. Give a run folder, or a folder made by "
@@ -103,6 +135,6 @@ def read_record(folder: epath.Path, task: str) -> dict[str, Any]:
         )
     record = files.read_json(path)
     files.check_format_version(record, FORMAT_VERSION, path)
-    if record.get("task") != task:
+    if task not in (None, record.get("task")):
         raise UserError(f"{folder} holds a model for {record.get('task')}, not for {task}.")
     return record

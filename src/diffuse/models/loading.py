@@ -2,7 +2,6 @@
 
 import os
 import re
-from typing import Any
 
 import jax
 from etils import epath
@@ -13,6 +12,8 @@ from diffuse.errors import UserError
 from diffuse.models import weights
 from diffuse.models.description import BUNDLED_CODEC, FILENAME, Description
 from diffuse.models.model import Model
+from diffuse.runs import modules
+from diffuse.trees import Params
 
 
 def load(
@@ -28,10 +29,11 @@ def load(
         step: A run's checkpoint; by default the newest.
         ema: The name of a weight average, "none" for the weights as trained, or a relative
             length to rebuild from snapshots. By default, the run's first average.
-        allow_imports: Lets `model.json` name classes from outside diffuse, and imports them.
+        allow_imports: Lets `model.json` name classes from outside diffuse, and runs their code:
+            the copy in the folder's `modules/`, or else what is installed.
     """
     folder = locate(source)
-    description = Description.read(folder, allow_imports=allow_imports)
+    description = Description.read(folder, step, allow_imports=allow_imports)
     runtime.configure()
     params = weights.read(folder, step, ema)
     check_weights(params, jax.eval_shape(description.init_params, jax.random.key(0)), folder)
@@ -51,13 +53,18 @@ def locate(source: epath.PathLike) -> epath.Path:
 
     wanted = [FILENAME, weights.FILENAME]
     folder = epath.Path(hub.locate(name, wanted))
-    if (folder / FILENAME).exists() and f'"./{BUNDLED_CODEC}"' in (folder / FILENAME).read_text():
-        bundled = [f"{BUNDLED_CODEC}/*.json", f"{BUNDLED_CODEC}/*.safetensors"]
-        folder = epath.Path(hub.locate(name, wanted + bundled))
+    text = (folder / FILENAME).read_text() if (folder / FILENAME).exists() else ""
+    more = [f"{BUNDLED_CODEC}/*.json", f"{BUNDLED_CODEC}/*.safetensors"] * (
+        f'"./{BUNDLED_CODEC}"' in text
+    )
+    if text and modules.named_in(files.read_json(folder / FILENAME)):
+        more.append(f"{modules.FOLDER}/*.py")
+    if more:
+        folder = epath.Path(hub.locate(name, wanted + more))
     return folder
 
 
-def check_weights(params: Any, expected: Any, folder: epath.Path) -> None:
+def check_weights(params: Params, expected: Params, folder: epath.Path) -> None:
     found, wanted = (
         {name: value.shape for name, value in traverse_util.flatten_dict(tree, sep=".").items()}
         for tree in (params, expected)

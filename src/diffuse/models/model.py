@@ -1,28 +1,32 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from diffuse import pixels
 from diffuse.diffusion import sampling
 from diffuse.diffusion.codecs import Pixels
-from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser, clipped
+from diffuse.diffusion.denoisers import Guidance
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
-from diffuse.errors import UserError, suggest
+from diffuse.errors import UserError
+from diffuse.models import programs
 from diffuse.models.description import Description
+from diffuse.models.labels import Labels, label_numbers
+from diffuse.progress import say
+from diffuse.trees import Params
 
-Labels = Sequence[int | str] | None
 _IMAGES_PER_DEVICE = 32
+_Settings = TypeVar("_Settings", Sampler, Guidance)
 
 
-class Samples(NamedTuple):
+class Drawn(NamedTuple):
     """A batch of the solver's output, in the model's space, and the labels asked for."""
 
     x: jax.Array
@@ -34,7 +38,7 @@ class Model:
     """What `diffuse.load` returns."""
 
     description: Description
-    params: Any = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -42,7 +46,7 @@ class Model:
 
     def sample(
         self,
-        num: int = 16,
+        num: int | None = None,
         labels: Labels = None,
         seed: int = 0,
         *,
@@ -53,10 +57,13 @@ class Model:
         guidance_interval: tuple[float, float] | None = None,
         guide: "Model | None" = None,
         batch_size: int | None = None,
+        noise: npt.ArrayLike | None = None,
     ) -> np.ndarray:
         """Returns `num` uint8 NHWC images. Settings left out are the model's own.
 
         Args:
+            num: By default 16, or one for each row of `noise`.
+            noise: Unit Gaussian start noise in the model's space, such as `invert` gives.
             labels: Class numbers or names, repeated in turn. By default, every class in turn.
             seed: With its index, it alone decides an image's noise.
             guide: A weaker model to guide away from, in place of this one without its label.
@@ -68,10 +75,104 @@ class Model:
             guidance_channels=guidance_channels,
             guidance_interval=guidance_interval,
         )
+        start = None if noise is None else np.atleast_1d(noise)
+        num = (16 if start is None else len(start)) if num is None else num
         batches = self.batches(
-            num, labels, seed, sampler=sampler, guide=guide, batch_size=batch_size
+            num, labels, seed, sampler=sampler, guide=guide, noise=start, batch_size=batch_size
         )
         return np.concatenate([self.to_images(batch.x) for batch in batches])
+
+    def denoise(
+        self,
+        x: jax.typing.ArrayLike,
+        t: npt.ArrayLike,
+        labels: Labels | jax.Array = None,
+        *,
+        guidance: float = 1.0,
+    ) -> jax.Array:
+        """Returns the predicted data. It works under `jax.jit`, `jax.grad` and `jax.jvp`.
+
+        Args:
+            x: A noisy NHWC batch in the model's space, such as `add_noise` gives.
+            t: A time, or one for each example. 0 is the data.
+            labels: Repeated in turn. By default the null class, if the model has one.
+        """
+        x = self._checked_input(x)
+        count, description = len(x), self.description
+        if labels is None and description.class_names:
+            if not description.network.null_class:
+                raise UserError("This model was trained with a label on every image. Give labels.")
+            labels = jnp.array([len(self.class_names)])
+        elif not isinstance(labels, jax.core.Tracer):
+            labels = jnp.asarray(label_numbers(labels, self.class_names))
+        sampler = self.sampler(guidance=guidance)
+        programs.check_sampler(description, sampler)
+        everywhere = dataclasses.replace(sampler.guidance, interval=None)
+        inputs = x, self._checked_times(t, count), jnp.resize(labels, (count,))
+        return programs.predict_data(description, everywhere, self.params, *inputs)
+
+    def add_noise(
+        self,
+        images: npt.ArrayLike,
+        t: npt.ArrayLike,
+        *,
+        seed: int = 0,
+        noise: jax.typing.ArrayLike | None = None,
+    ) -> jax.Array:
+        """Returns α(t)·data + σ(t)·noise, in the model's space. `images` are as for `encode`."""
+        data = self.encode(images)
+        if noise is None:
+            noise = jax.random.normal(jax.random.key(seed), data.shape)
+        times = self._checked_times(t, len(data))
+        return self.description.process.noised(data, self._checked_input(noise), times)
+
+    def invert(
+        self,
+        images: npt.ArrayLike,
+        labels: Labels = None,
+        *,
+        solver: Solver | str = "heun",
+        steps: int | None = None,
+        guidance: float = 1.0,
+        batch_size: int = _IMAGES_PER_DEVICE,
+    ) -> np.ndarray:
+        """Returns the noise from which `sample`, with these same settings, draws the images.
+
+        `images` are as for `encode`, and `labels` as for `sample`. The solver must add no noise.
+        """
+        sampler = self.sampler(solver=solver, steps=steps, guidance=guidance)
+        programs.check_sampler(self.description, sampler)
+        if sampling.adds_noise(sampler, self.description.process):
+            raise UserError(
+                "A solver that adds noise cannot be undone. Choose heun, euler or ddim."
+            )
+        given, found = np.atleast_1d(images), []
+        cycle = label_numbers(labels, self.class_names)
+        if min(len(given), batch_size) < 1:
+            raise UserError("The number of images and the batch size must each be at least 1.")
+        size = min(batch_size, len(given))
+        for start in range(0, len(given), size):
+            rows = np.minimum(np.arange(start, start + size), len(given) - 1)
+            inputs = self.encode(given[rows]), cycle[rows % len(cycle)]
+            found.append(programs.invert(self.description, sampler, self.params, *inputs))
+        return np.concatenate(found)[: len(given)]
+
+    def encode(self, images: npt.ArrayLike) -> jax.Array:
+        """Maps uint8 NHWC images to the model's space. Floats are taken to be there already."""
+        batch, description = jnp.asarray(images), self.description
+        if jnp.issubdtype(batch.dtype, jnp.floating):
+            if not isinstance(batch, jax.core.Tracer) and description.codec == Pixels():
+                _check_unit_range(batch)
+            return self._checked_input(batch)
+        batch = batch[..., None] if batch.ndim == 3 and description.channels == 1 else batch
+        if batch.dtype != np.uint8 or batch.shape[1:] != description.image_shape:
+            raise UserError(
+                f"The images are {batch.dtype} {batch.shape}. This model takes a uint8 batch of "
+                f"{description.image_shape} images (NHWC)."
+            )
+        if description.codec == Pixels():
+            return pixels.to_unit_range(batch, description.pixel_margin)
+        return description.codec.normalise(description.codec.encode(batch)[0].astype(jnp.float32))
 
     def sampler(
         self,
@@ -91,8 +192,15 @@ class Model:
         return _changed(own, solver=solver, steps=steps, guidance=guided)
 
     def to_images(self, x: jax.Array) -> np.ndarray:
-        """Decodes the solver's output to uint8 pixels."""
-        return pixels.to_bytes(self.description.codec.decode(x))
+        """Decodes a batch in the model's space to uint8 pixels."""
+        decoded = np.asarray(self.description.codec.decode(x))
+        # As bytes they would pass for black or white, and get an ordinary score.
+        if not (np.isfinite(x).all() and np.isfinite(decoded).all()):
+            raise UserError(
+                "The samples hold NaN or infinity. Try less guidance, more steps or an earlier "
+                "checkpoint."
+            )
+        return pixels.to_bytes(decoded)
 
     def batches(
         self,
@@ -105,7 +213,7 @@ class Model:
         noise: np.ndarray | None = None,
         batch_size: int | None = None,
         share: tuple[int, int] = (0, 1),
-    ) -> Iterator[Samples]:
+    ) -> Iterator[Drawn]:
         """Checks the request, and returns exactly `num` samples as a stream.
 
         `noise` replaces the start noise. It is read a batch at a time, so it may be a memory map.
@@ -113,8 +221,8 @@ class Model:
         """
         sampler = sampler or self.description.sampler
         weak = guide.description if guide else None
-        check_sampler(self.description, sampler, weak)
-        cycle = self._label_numbers(labels)
+        programs.check_sampler(self.description, sampler, weak)
+        cycle = label_numbers(labels, self.class_names)
         if num < 1 or (batch_size is not None and batch_size < 1):
             raise UserError("The number of images and the batch size must each be at least 1.")
         if not 0 <= seed < 2**32:
@@ -124,8 +232,13 @@ class Model:
                 f"The noise has shape {noise.shape}, and this model needs "
                 f"{(num, *self.description.shape)} (NHWC)."
             )
+        if noise is not None and sampling.adds_noise(sampler, self.description.process):
+            say(
+                "warning: This solver adds fresh noise as it goes, so the start noise does not fix "
+                "the picture: the seed decides it too. heun, euler and ddim add none."
+            )
 
-        def stream() -> Iterator[Samples]:
+        def stream() -> Iterator[Drawn]:
             devices = jax.local_devices()
             mesh = jax.sharding.Mesh(np.array(devices), ("batch",))
             split = jax.NamedSharding(mesh, jax.P("batch"))
@@ -140,103 +253,42 @@ class Model:
                 chosen = cycle[indices % len(cycle)]
                 given = None if noise is None else np.asarray(noise[indices], np.float32)
                 inputs = jax.device_put((indices, chosen, given), split)
-                x = _draw(self.description, sampler, weak, *params, np.uint32(seed), *inputs)
-                yield Samples(x[: num - start], chosen[: num - start])
+                x = programs.draw(
+                    self.description, sampler, weak, *params, np.uint32(seed), *inputs
+                )
+                yield Drawn(x[: num - start], chosen[: num - start])
 
         return stream()
 
-    def _label_numbers(self, labels: Labels) -> np.ndarray:
-        names = self.class_names
-        if labels is None:
-            return np.arange(len(names) or 1, dtype=np.int32)
-        if not names:
-            raise UserError("This model was trained without classes, so leave out the labels.")
-        labels = [labels] if isinstance(labels, str | int) else labels
-        if not len(labels):
-            raise UserError("The list of labels is empty. Leave it out to get every class.")
-        return np.array([_label_number(label, names) for label in labels], np.int32)
+    def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:
+        x, shape = jnp.asarray(x), self.description.shape
+        if x.shape[1:] != shape or not jnp.issubdtype(x.dtype, jnp.floating):
+            raise UserError(
+                f"The input is {x.dtype} {x.shape}. The model's space is a batch of {shape} "
+                "floats (NHWC), which `encode` and `add_noise` make from images."
+            )
+        return x.astype(jnp.float32)
+
+    def _checked_times(self, t: Any, count: int) -> jax.Array:
+        times, end = jnp.asarray(t, jnp.float32), self.description.process.path.end
+        if times.shape not in ((), (1,), (count,)):
+            raise UserError(
+                f"t has shape {times.shape}. Give one time, or one for each of {count}."
+            )
+        is_known = not isinstance(times, jax.core.Tracer)
+        if is_known and not np.all((np.asarray(times) >= 0) & (np.asarray(times) <= end)):
+            raise UserError(f"This model's time runs from 0, the data, to {end:g}. t lies outside.")
+        return jnp.broadcast_to(times, (count,))
 
 
-def _changed(settings: Any, **changes: Any) -> Any:
-    return dataclasses.replace(settings, **{k: v for k, v in changes.items() if v is not None})
-
-
-def _label_number(label: int | str, names: tuple[str, ...]) -> int:
-    """Text is first taken as a name, since class folders are often called `2` or `10`."""
-    if isinstance(label, str):
-        if label in names:
-            return names.index(label)
-        folded = [name.casefold() for name in names]
-        if folded.count(label.casefold()) == 1:
-            return folded.index(label.casefold())
-        if not label.removeprefix("-").isdecimal():
-            raise UserError(f"This model has no class {label!r}. {suggest(label, names)}")
-    if not 0 <= int(label) < len(names):
-        raise UserError(f"This model's classes are numbered 0 to {len(names) - 1}, not {label}.")
-    return int(label)
-
-
-def check_sampler(model: Description, sampler: Sampler, guide: Description | None = None) -> None:
-    """Refuses guidance or a grid that cannot work with the model."""
-    sampler.grid(model.process, sampler.steps)
-    if sampler.clip and model.codec != Pixels():
-        raise UserError("Latents do not lie within [-1, 1]. Set model.sampler.clip=False.")
-    guidance = sampler.guidance
-    if guide is not None:
-        if guidance.scale == 1:
-            raise UserError("A guide does nothing at guidance 1. Ask for more, such as 2.")
-        if (guide.shape, guide.process.path) != (model.shape, model.process.path):
-            raise UserError("A guide must have the model's path and input shape. Choose another.")
-        if guide.class_names not in (model.class_names, ()):
-            raise UserError("A guide must have the model's classes, or none. Choose another.")
-    elif guidance.scale != 1 and not getattr(model.network, "null_class", False):
-        cause = "label dropping" if model.class_names else "classes"
+def _check_unit_range(images: jax.Array) -> None:
+    if (largest := np.abs(np.asarray(images)).max(initial=0)) > 8:
         raise UserError(
-            f"Guidance {guidance.scale} needs the null class, and this model is trained without "
-            f"{cause}. Set the guidance to 1, or give a weaker model as the guide."
+            f"The images are floats as large as {largest:g}, and the model's space is about "
+            "[-1, 1]. Give pixels from 0 to 255 as uint8."
         )
 
 
-def check_by_shape(model: Description) -> None:
-    """Traces the model's own sampler, so that it raises whatever sampling would."""
-    check_sampler(model, model.sampler)
-    params = jax.eval_shape(model.init_params, jax.random.key(0))
-    first = np.zeros(1, np.uint32)
-    _draw.eval_shape(model, model.sampler, None, params, None, first[0], first, first, None)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _draw(
-    model: Description,
-    sampler: Sampler,
-    guide: Description | None,
-    params: Any,
-    guide_params: Any,
-    seed: jax.Array,
-    indices: jax.Array,
-    labels: jax.Array,
-    noise: jax.Array | None,
-) -> jax.Array:
-    keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(indices)
-
-    def draw_noise(turn: jax.Array | int) -> jax.Array:
-        return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, turn), model.shape))(
-            keys
-        )
-
-    strong = NetworkDenoiser(model.bind(params), model.process, labels)
-    denoise: Denoiser = strong
-    if guide is not None:
-        weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
-        denoise = sampler.guidance.wrap(strong, weak)
-    elif sampler.guidance.scale != 1:
-        null = jnp.full_like(labels, len(model.class_names))
-        denoise = sampler.guidance.wrap(strong, dataclasses.replace(strong, labels=null))
-    return sampling.sample(
-        clipped(denoise, model.process) if sampler.clip else denoise,
-        model.process,
-        sampling.as_solver(sampler.solver),
-        sampler.grid(model.process, sampler.steps),
-        draw_noise(0) if noise is None else noise,
-        lambda index: draw_noise(index + 1),
-    )
+def _changed(settings: _Settings, **changes: object) -> _Settings:
+    given: Any = {name: value for name, value in changes.items() if value is not None}
+    return dataclasses.replace(settings, **given)

@@ -13,9 +13,10 @@ from etils import epath
 from diffuse import files
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
-from diffuse.models import blocks, description, loading, weights
+from diffuse.models import description, loading, weights
 from diffuse.pretrained import frozen
 from diffuse.pretrained.dinov2 import PatchTokens
+from diffuse.trees import Json, Params
 
 TASK = "reconstruction"
 STATISTICS = "statistics"
@@ -37,25 +38,21 @@ class DecoderDescription:
     token_shape: Shape
     image_shape: Shape
 
-    def init_params(self, key: jax.Array) -> Any:
+    def init_params(self, key: jax.Array) -> Params:
         return self.network.init(key, np.zeros((1, *self.token_shape), np.float32))["params"]
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {f.name: blocks.describe(getattr(self, f.name)) for f in dataclasses.fields(self)}
-        return {"format_version": description.FORMAT_VERSION, "task": TASK, **fields}
+    def to_json(self) -> Json:
+        return description.as_record(self, TASK)
 
     @classmethod
-    def read(cls, folder: epath.Path) -> Self:
-        record = description.read_record(folder, TASK)
-        names = [field.name for field in dataclasses.fields(cls)]
-        if missing := [name for name in names if name not in record]:
-            raise UserError(f"The model.json in {folder} lacks {missing[0]!r}. Restore it.")
-        return cls(**{name: blocks.build(record[name]) for name in names})
+    def read(cls, folder: epath.Path, step: int | None = None) -> Self:
+        record = description.read_record(folder, TASK, step)
+        return cls(**description.built_fields(cls, record, folder))
 
 
-def read_weights(folder: epath.Path, step: int | None = None, ema: str | None = None) -> Any:
+def read_weights(folder: epath.Path, step: int | None = None, ema: str | None = None) -> Params:
     """Returns a decoder's `params` and `STATISTICS`, from its run folder or its export."""
-    described, tree = DecoderDescription.read(folder), weights.read(folder, step, ema)
+    described, tree = DecoderDescription.read(folder, step), weights.read(folder, step, ema)
     if not (folder / weights.FILENAME).exists():
         statistics = weights.read_collection(folder, step, STATISTICS)
         tree = {"params": tree, STATISTICS: {key: statistics[key] for key in ("mean", "variance")}}
@@ -146,7 +143,7 @@ class RepresentationAutoencoder:
         return PatchTokens(self.encoder or self._description.encoder, affine=False)
 
     @functools.cached_property
-    def _stored(self) -> Any:
+    def _stored(self) -> Params:
         return read_weights(self._folder)
 
     @functools.cached_property
@@ -164,6 +161,6 @@ class RepresentationAutoencoder:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def draw(network: nn.Module, params: Any, tokens: jax.Array) -> Any:
+def draw(network: nn.Module, params: Params, tokens: jax.Array) -> Any:
     """Runs a decoder on tokens as DINOv2 gives them."""
     return network.apply({"params": params}, tokens)

@@ -1,6 +1,7 @@
 """Networks, in Flax linen."""
 
 from diffuse.nn.dit import DiT
+from diffuse.nn.protocol import DiffusionNetwork, Traits
 from diffuse.nn.resnet import ResNet
 from diffuse.nn.slot_attention import SlotAttention
 from diffuse.nn.slot_autoencoder import BroadcastDecoder, ConvEncoder, SlotAutoencoder
@@ -11,9 +12,11 @@ __all__ = [
     "BroadcastDecoder",
     "ConvEncoder",
     "DiT",
+    "DiffusionNetwork",
     "ResNet",
     "SlotAttention",
     "SlotAutoencoder",
+    "Traits",
     "UNet",
     "ViTDecoder",
 ]

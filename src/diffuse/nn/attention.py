@@ -1,12 +1,30 @@
 """Softmax attention on (batch, tokens, size), with the heads folded into the batch."""
 
+import contextlib
+import contextvars
 import functools
 import os
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 
 _Saved = tuple[jax.Array, ...]
+_FORWARD_MODE = contextvars.ContextVar("forward_mode", default=False)
+
+
+@contextlib.contextmanager
+def in_forward_mode() -> Iterator[None]:
+    """Networks that are traced within it work under `jax.jvp`, which the fast kernels do not."""
+    earlier = _FORWARD_MODE.set(True)
+    try:
+        yield
+    finally:
+        _FORWARD_MODE.reset(earlier)
+
+
+def is_forward_mode() -> bool:
+    return _FORWARD_MODE.get()
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, *, forward_mode: bool = False) -> jax.Array:

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from diffuse.diffusion.network import Output
 from diffuse.errors import UserError, suggest
+from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.dit_blocks import Block, FinalLayer
 from diffuse.nn.embeddings import TimeEmbedding, position_table
 from diffuse.nn.layers import Linear, patchify, unpatchify
 from diffuse.nn.precision import compute_dtype
+from diffuse.nn.protocol import Traits
 from diffuse.nn.stack import block_weights, run_blocks
 
 # Width, depth and heads.
@@ -102,6 +104,12 @@ class DiT(nn.Module):
         return Output(images[..., :channels], variance, tuple(hidden))
 
     @nn.nowrap
+    def traits(self) -> Traits:
+        inputs = {"label", "time", "span", "modulation", "patches", "head_patches"}
+        unrolled = self.clone(scan=False) if self.is_scanned() else None
+        return Traits(frozenset({*inputs, "final"}), few_step=self.few_step, unrolled=unrolled)
+
+    @nn.nowrap
     def is_scanned(self) -> bool:
         if self.scan is not None:
             return self.scan
@@ -113,7 +121,7 @@ class DiT(nn.Module):
         self, name: str, depth: int, heads: int, tokens: jax.Array, condition: jax.Array
     ) -> list[jax.Array]:
         options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
-        block = Block(heads, *options, forward_mode=self.few_step, parent=None)
+        block = Block(heads, *options, forward_mode=self.few_step or is_forward_mode(), parent=None)
         names = [f"{name}_{index}" for index in range(depth)]
         weights = block_weights(self, block, names, tokens, condition)
         scan = self.is_scanned()

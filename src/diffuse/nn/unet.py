@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from diffuse.diffusion.network import Output
 from diffuse.errors import UserError
 from diffuse.nn.precision import compute_dtype
+from diffuse.nn.protocol import Traits
 
 # The last layer of each branch starts this small, so that every block starts near the identity.
 _CLOSING_GAIN = 1e-5
@@ -77,6 +78,11 @@ class UNet(nn.Module):
         h = nn.silu(_normalise(h, "final_norm"))
         h = _convolution(x.shape[-1], dtype, "final", _CLOSING_GAIN)(h)
         return Output(prediction=h.astype(jnp.float32))
+
+    @nn.nowrap
+    def traits(self) -> Traits:
+        gain = math.sqrt(self.num_classes)
+        return Traits(frozenset({"label", "final"}), ("label", "kernel"), gain)
 
     def _check(self, height: int, width: int) -> None:
         if not self.multipliers or self.width < 4 or self.width % 2:

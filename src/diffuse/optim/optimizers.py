@@ -1,13 +1,32 @@
 """Optimisers and schedules, put together from Optax."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-# Layers whose rows are looked up, or that read a raw input or a condition, do better with Adam.
-_ADAM_LAYERS = {"label", "time", "span", "modulation", "patches", "head_patches", "final"}
+from diffuse.nn.protocol import Traits
+
+_OUTER_LAYERS: contextvars.ContextVar[Mapping[str, frozenset[str]]] = contextvars.ContextVar(
+    "outer"
+)
+
+
+@contextlib.contextmanager
+def told_of(outer_layers: Mapping[str, frozenset[str]]) -> Iterator[None]:
+    """Gives Muon the `Traits.outer_layers` of each top-level part of the weights.
+
+    Optax has no argument for it that reaches `init`, or passes through every wrapper.
+    """
+    earlier = _OUTER_LAYERS.set(outer_layers)
+    try:
+        yield
+    finally:
+        _OUTER_LAYERS.reset(earlier)
 
 
 def muon(
@@ -18,13 +37,16 @@ def muon(
 ) -> optax.GradientTransformation:
     """Muon for the hidden matrices and kernels, and Adam for the rest, at one learning rate.
 
+    The rest are vectors, and the network's `Traits.outer_layers`.
     Muon's updates are scaled to the size of Adam's, so rates carry over between the two. Only
     Muon's weights decay. With `turbo`, Turbo-Muon's rescaling stands in for two of the five
     rounds that make an update orthogonal.
     """
 
     def layout(path: Any, weights: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
-        if weights.ndim < 2 or _ADAM_LAYERS & {key.key for key in path}:
+        names = [key.key for key in path]
+        outer = _OUTER_LAYERS.get({}).get(names[0] if names else "", Traits.outer_layers)
+        if weights.ndim < 2 or outer.intersection(names):
             return None
         return optax.contrib.MuonDimensionNumbers(tuple(range(weights.ndim - 1)), weights.ndim - 1)
 

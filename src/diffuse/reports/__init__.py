@@ -1,1 +1,1 @@
-"""Results for people: rankings, `results.csv` and `report.html`. It loads no JAX or Kauldron."""
+"""Results for people: tables and `report.html`. It loads no JAX or Kauldron."""

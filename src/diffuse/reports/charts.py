@@ -7,10 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from diffuse.reports import ranking, tables
-from diffuse.reports.ranking import Repeats
-from diffuse.reports.trials import Group, Trial
-from diffuse.reports.values import all_keys, flattened, is_number, shortened, shown
+from diffuse.reports import tables
+from diffuse.runs import ranking
+from diffuse.runs.ranking import Repeats
+from diffuse.runs.trials import Group, Trial
+from diffuse.runs.values import all_keys, flattened, is_number, shortened, shown
 
 COLOURS = (
     *("#3366cc", "#e8710a", "#1e9e57", "#d93025", "#8e5bd0"),

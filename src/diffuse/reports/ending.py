@@ -9,7 +9,8 @@ from etils import epath
 from diffuse import files
 from diffuse.errors import RunFailure, UserError
 from diffuse.progress import say
-from diffuse.reports import failures, page, trials
+from diffuse.reports import page
+from diffuse.runs import failures, trials
 
 
 def report(folder: epath.Path) -> None:

@@ -4,10 +4,9 @@ import collections
 
 from diffuse import files
 from diffuse.errors import UserError
-from diffuse.reports import failures, trials
-from diffuse.reports.trials import Trial
-from diffuse.reports.values import shown
-from diffuse.runs import record
+from diffuse.runs import failures, record, trials
+from diffuse.runs.trials import Trial
+from diffuse.runs.values import shown
 
 _LOG_LINES, _MOST_CLASSES = 15, 50
 
@@ -19,7 +18,8 @@ def about(trial: Trial) -> dict[str, str]:
         model = files.read_json(model_file) if model_file.exists() else {}
     except UserError as error:
         return {"Folder": str(trial.folder), "Fault": str(error)}
-    classes, devices = model.get("class_names") or [], collections.Counter(ran.get("devices", []))
+    classes = model.get("class_names") or []
+    devices = collections.Counter[str](ran.get("devices", []))
     more = f", and {len(classes) - _MOST_CLASSES:,} more" * (len(classes) > _MOST_CLASSES)
     settings = (f"{name}={shown(value)}" for name, value in (config.get("aux") or {}).items())
     facts = {

@@ -10,7 +10,7 @@ from etils import epath
 from PIL import Image
 
 from diffuse import files
-from diffuse.reports.trials import Trial
+from diffuse.runs.trials import Trial
 
 _MOST_FRAMES = 24
 # Bounds the time that a report takes, and its size, however large the pictures are.

@@ -10,9 +10,10 @@ import jinja2
 from etils import epath
 
 from diffuse import files
-from diffuse.reports import charts, facts, finding, galleries, ranking, tables, trials
-from diffuse.reports.trials import Group, Trial
-from diffuse.reports.values import shortened
+from diffuse.reports import charts, facts, galleries, tables
+from diffuse.runs import finding, ranking, trials
+from diffuse.runs.trials import Group, Trial
+from diffuse.runs.values import shortened
 
 FILENAME = "report.html"
 _MOST_DRAWN = len(charts.COLOURS)

@@ -8,9 +8,9 @@ from typing import Any
 from etils import epath
 
 from diffuse import files
-from diffuse.reports import ranking
-from diffuse.reports.trials import Group
-from diffuse.reports.values import all_keys, shown
+from diffuse.runs import ranking
+from diffuse.runs.trials import Group
+from diffuse.runs.values import all_keys, shown
 
 RESULTS_FILENAME = "results.csv"
 SUMMARY_FILENAME = "summary.csv"

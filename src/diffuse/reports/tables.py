@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from diffuse.reports import ranking
-from diffuse.reports.trials import Group, Trial
-from diffuse.reports.values import all_keys, figure, is_number, shown
+from diffuse.runs import ranking
+from diffuse.runs.trials import Group, Trial
+from diffuse.runs.values import all_keys, figure, is_number, shown
 
 
 class Cell(NamedTuple):

@@ -1,1 +1,1 @@
-"""What a run folder holds besides weights. Reading it needs neither JAX nor Kauldron."""
+"""What a run or a sweep's folder holds. Reading it needs neither JAX nor Kauldron."""

@@ -1,16 +1,17 @@
 """`run.json`: what ran, with which code, on which data and devices."""
 
 import importlib.metadata
+import itertools
 import pathlib
 import platform
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from etils import epath
 
 from diffuse import files
+from diffuse.trees import Json
 
 FILENAME = "run.json"
 CONFIG_FILENAME = "config.json"
@@ -18,22 +19,38 @@ FORMAT_VERSION = 1
 _PACKAGES = ("diffuse", "jax", "flax", "optax", "kauldron", "orbax-checkpoint", "grain", "numpy")
 
 
-def write(
-    run: epath.Path, *, command: Sequence[str], devices: Sequence[str], data: dict[str, Any]
-) -> None:
+def of_training(
+    run: epath.Path, command: Sequence[str], start: int, devices: Sequence[str], data: Json
+) -> Json:
+    """Returns the record of a command that trains from step `start` on, after any others."""
+    earlier = (read(run) or {}) if start else {}
+    command = list(command or sys.argv)
+    stages = [s for s in earlier.get("earlier_commands", ()) if s["from_step"] < start]
+    last = {"command": earlier.get("command"), "from_step": earlier.get("from_step", 0)}
+    stages += [last] if earlier and last["from_step"] < start else []
+    if stages and stages[-1]["command"] == command:
+        start = stages.pop()["from_step"]
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    record = {
+    return {
         "format_version": FORMAT_VERSION,
-        "command": list(command or sys.argv),
+        "command": command,
+        "from_step": start,
+        "earlier_commands": stages,
         "commit": commit(),
         "packages": {"python": platform.python_version(), **versions},
         "devices": list(devices),
         "data": data,
     }
-    files.write_json(run / FILENAME, record)
 
 
-def read(run: epath.Path) -> dict[str, Any] | None:
+def commands_to_repeat(record: Json) -> list[list[str]]:
+    """Returns the commands that make the run again, in turn. Most runs have one."""
+    stages = [*record.get("earlier_commands", ()), record]
+    paused = [[*a["command"], f"--stop_at={b['from_step']}"] for a, b in itertools.pairwise(stages)]
+    return [*paused, record["command"]]
+
+
+def read(run: epath.Path) -> Json | None:
     if not (run / FILENAME).exists():
         return None
     record = files.read_json(run / FILENAME)
@@ -41,7 +58,7 @@ def read(run: epath.Path) -> dict[str, Any] | None:
     return record
 
 
-def read_config(run: epath.Path) -> dict[str, Any] | None:
+def read_config(run: epath.Path) -> Json | None:
     path = run / CONFIG_FILENAME
     return files.read_json(path) if path.exists() else None
 

@@ -1,1 +1,1 @@
-"""Scores as plain functions of feature arrays, in NumPy and float64."""
+"""The scores' maths, and the comparison of two sets of images."""

@@ -1,9 +1,10 @@
-"""The models that Kauldron trains. Each maps a batch to a loss."""
+"""The models that Kauldron trains. Each maps a batch to a loss. None imports Kauldron."""
 
-from diffuse.tasks.detcon import DetCon
-from diffuse.tasks.discovery import ObjectDiscovery
+from diffuse.models.cards import Card
+from diffuse.tasks.detcon import DetCon, View
 from diffuse.tasks.generation import Generation
+from diffuse.tasks.protocol import Task
 from diffuse.tasks.reconstruction import Reconstruction
-from diffuse.tasks.views import View
+from diffuse.tasks.slots import ObjectDiscovery
 
-__all__ = ["DetCon", "Generation", "ObjectDiscovery", "Reconstruction", "View"]
+__all__ = ["Card", "DetCon", "Generation", "ObjectDiscovery", "Reconstruction", "Task", "View"]

@@ -1,31 +1,28 @@
-"""The model that Kauldron trains for a generative method. It does not import Kauldron."""
+"""The training of any generative method."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import Self
 
 import flax.linen as nn
 import jax
+from etils import epath
 
 from diffuse import pixels
 from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
 from diffuse.errors import UserError
+from diffuse.models import export, loading
 from diffuse.models.description import Description
-from diffuse.models.model import Model, check_by_shape
+from diffuse.models.model import Model
+from diffuse.models.programs import check_by_shape
 from diffuse.models.weights import NETWORK
+from diffuse.nn.protocol import check_network
 from diffuse.progress import say
+from diffuse.tasks.protocol import Task, TrainingData
+from diffuse.trees import Json, Params
 
 
-class TrainingData(Protocol):
-    """What a task asks of the trainer's data."""
-
-    @property
-    def info(self) -> Any: ...
-    @property
-    def model_codec(self) -> Codec: ...
-
-
-class Generation(nn.Module):
+class Generation(nn.Module, Task):
     """Maps a batch to each example's `loss`, and other values to log.
 
     The trainer fills `image_shape`, `class_names` and `codec` from the data.
@@ -60,19 +57,18 @@ class Generation(nn.Module):
         if "latent" in batch:
             data = batch["latent"]
         else:
-            ends = (batch["image"] == 255).astype("float32") - (batch["image"] == 0)
-            data = pixels.to_unit_range(batch["image"]) + self.pixel_margin * ends
+            data = pixels.to_unit_range(batch["image"], self.pixel_margin)
         return Batch(data, batch["label"], len(self.class_names), batch.get("features"))
 
     @property
     def description(self) -> Description:
         network = self.network.clone(parent=None, name=None)
-        return Description(
-            network, self.process, self.image_shape, self.class_names, self.codec, self.sampler
-        )
+        parts = self.process, self.image_shape, self.class_names, self.codec, self.sampler
+        return Description(network, *parts, self.pixel_margin)
 
     @nn.nowrap
     def for_data(self, data: TrainingData) -> Self:
+        check_network(self.network)
         names = data.info.class_names
         null_class = bool(names) and self.objective.label_dropout > 0
         sampler = self.sampler
@@ -96,10 +92,21 @@ class Generation(nn.Module):
         check_by_shape(self.description)
 
     @nn.nowrap
-    def to_json(self) -> dict[str, Any]:
-        """Returns the content of `model.json`."""
+    def to_json(self) -> Json:
         return self.description.to_json()
 
     @nn.nowrap
-    def trained(self, params: Any) -> Model:
+    def trained(self, params: Params) -> Model:
         return Model(self.description, params[NETWORK])
+
+    @classmethod
+    def export(
+        cls,
+        folder: epath.Path,
+        out: epath.PathLike,
+        step: int | None,
+        ema: str | None,
+        allow_imports: bool,
+    ) -> None:
+        model = loading.load(folder, step=step, ema=ema, allow_imports=allow_imports)
+        export.write(model, out, export.modules_of(folder, step))

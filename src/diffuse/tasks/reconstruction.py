@@ -1,4 +1,4 @@
-"""The model that Kauldron trains for an RAE decoder. It does not import Kauldron."""
+"""The training of an RAE decoder. `models.rae` runs it, as a codec."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,12 +9,20 @@ import jax.numpy as jnp
 
 from diffuse import pixels
 from diffuse.errors import UserError
-from diffuse.models.rae import STATISTICS, DecoderDescription
+from diffuse.models import cards
+from diffuse.models.rae import STATISTICS, DecoderDescription, read_weights
 from diffuse.models.weights import NETWORK
 from diffuse.pretrained.dinov2 import PatchTokens
+from diffuse.tasks.protocol import Task, TrainingData
+from diffuse.trees import Json, Params
+
+_PREPARE = """\
+```sh
+diffuse prepare IMAGES SHARDS --codec=MODEL
+```"""
 
 
-class Reconstruction(nn.Module):
+class Reconstruction(nn.Module, Task):
     """Teaches a decoder to draw each image from its DINOv2 tokens, with the L1 loss.
 
     It also gathers the tokens' mean and variance, with which the codec standardises its latents.
@@ -60,8 +68,8 @@ class Reconstruction(nn.Module):
         return DecoderDescription(network, self.encoder, token_shape, self.image_shape)
 
     @nn.nowrap
-    def for_data(self, data: Any) -> Self:
-        if getattr(data.features, "affine", True):
+    def for_data(self, data: TrainingData) -> Self:
+        if not isinstance(data.features, PatchTokens) or data.features.affine:
             raise UserError(
                 "An RAE decoder reads tokens without the last norm's gain and bias. Set "
                 "train_ds.features to PatchTokens(spec, affine=False)."
@@ -71,6 +79,13 @@ class Reconstruction(nn.Module):
         return self.clone(network=network, encoder=data.features.spec, image_shape=shape)
 
     @nn.nowrap
-    def to_json(self) -> dict[str, Any]:
-        """Returns the content of `model.json`."""
+    def to_json(self) -> Json:
         return self.description.to_json()
+
+    exported_weights = staticmethod(read_weights)
+
+    @staticmethod
+    def card(record: Json, tree: Params) -> cards.Card:
+        summary = "The decoder of a representation autoencoder: it draws DINOv2's tokens as pixels."
+        facts = cards.common_facts(record, tree["params"]) | {"Encoder": record["encoder"]}
+        return cards.Card("autoencoder", summary, facts, _PREPARE)

@@ -1,21 +1,24 @@
 """Every extension of Kauldron: the trainer, its data, step, checkpoints, writer and evaluators."""
 
+import os
+
 from diffuse import runtime
 
 # The settings must come before TensorFlow and JAX start their threads.
 runtime.configure()
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import tensorflow as tf
 
 from diffuse.training.checkpointer import Checkpointer
-from diffuse.training.evaluator import Evaluator, Result
+from diffuse.training.evaluators.base import Evaluator, Result
+from diffuse.training.evaluators.held_out_loss import HeldOutLoss
+from diffuse.training.evaluators.probing import LinearProbe, NearestNeighbours
+from diffuse.training.evaluators.reconstructions import Reconstructions
+from diffuse.training.evaluators.sampling import Memorisation, Samples, Scores
+from diffuse.training.evaluators.segmentation import Segmentation
 from diffuse.training.finetuning import FromModel, description_of
-from diffuse.training.held_out import HeldOutLoss
 from diffuse.training.pipeline import Images
-from diffuse.training.probing import LinearProbe, NearestNeighbours
-from diffuse.training.reconstructions import Reconstructions
-from diffuse.training.sample_evaluators import Memorisation, Samples, Scores
-from diffuse.training.segmentation import Segmentation
 from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
 from diffuse.training.weights_and_biases import WandbWriter

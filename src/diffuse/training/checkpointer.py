@@ -5,8 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,12 @@ from kauldron.utils import config_util
 from diffuse import files
 from diffuse.errors import RunFailure, UserError
 from diffuse.models import weights
-from diffuse.optim.averages import PowerEMA
+from diffuse.optim.averages import Average, PowerEMA
 from diffuse.runs import checkpoints, layout, metrics, retention
-from diffuse.training import processes, restoring
+from diffuse.training import hosts, restoring
+from diffuse.training.divergence import diverged
 from diffuse.training.step import AVERAGES
+from diffuse.trees import Json, Params
 
 _SECONDS_FOR_A_SAVE = 30 * 60
 
@@ -51,7 +52,7 @@ class Checkpointer(checkpointer.BaseCheckpointer):
     keep_best: str | None = None
     best_mode: str = "min"
     create: bool = True
-    averages: Mapping[str, Any] = config_util.ROOT_CFG_REF.averages
+    averages: Mapping[str, Average] = config_util.ROOT_CFG_REF.averages
 
     def __post_init__(self) -> None:
         if self.save_interval_steps < 1:
@@ -88,7 +89,7 @@ class Checkpointer(checkpointer.BaseCheckpointer):
         is_due = step % self.save_interval_steps == 0 or step in (self.save_on_steps or ())
         return is_due and step > 0
 
-    def maybe_save(self, state: Any, *, step: int, force: bool = False) -> bool:
+    def maybe_save(self, state: kd.train.TrainState, *, step: int, force: bool = False) -> bool:
         return (force or self.should_save(step)) and self.save(state, step=step)
 
     def save(
@@ -97,8 +98,8 @@ class Checkpointer(checkpointer.BaseCheckpointer):
         *,
         step: int,
         force: bool = False,
-        metrics: Any = None,
-        notes: Mapping[str, Any] | None = None,
+        metrics: object = None,
+        notes: Json | None = None,
     ) -> bool:
         """Copies the state from the devices, and starts to write it. `notes` are JSON."""
         if not self.create:
@@ -109,31 +110,35 @@ class Checkpointer(checkpointer.BaseCheckpointer):
             default=ocp.args.StandardSave(state),
             contents=ocp.args.JsonSave(json.loads(json.dumps({**contents, **(notes or {})}))),
         )
-        with jax.transfer_guard("allow"):
-            if not _is_finite(state):
-                raise RunFailure(diverged(f"the weights are not finite at step {step}"))
-            snapshots = {
-                layout.snapshot_path(self.run, step, average.length): _on_host(
-                    state.collections[AVERAGES][name][weights.NETWORK]
-                )
-                for name, average in self.averages.items()
-                if isinstance(average, PowerEMA) and average.snapshots
-            }
-            with self._writing(step):
-                self._orbax.save(checkpoints.unfinished_folder(self.run, step), args=items)
+        if not _is_finite(state):
+            raise RunFailure(diverged(f"the weights are not finite at step {step}"))
+        snapshots = {
+            layout.snapshot_path(self.run, step, average.length): _on_host(
+                state.collections[AVERAGES][name][weights.NETWORK]
+            )
+            for name, average in self.averages.items()
+            if isinstance(average, PowerEMA) and average.snapshots
+        }
+        with self._writing(step):
+            self._orbax.save(checkpoints.unfinished_folder(self.run, step), args=items)
         thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._saves.append(thread.submit(self._finish, step, snapshots))
         thread.shutdown(wait=False)
         return True
 
     def restore(
-        self, state: Any, *, step: int = -1, noop_if_missing: bool = False, donate: bool = True
+        self,
+        state: kd.train.TrainState,
+        *,
+        step: int = -1,
+        noop_if_missing: bool = False,
+        donate: bool = True,
     ) -> kd.train.TrainState:
         """Reads the parts of a checkpoint that `state` has. It may hold only shapes."""
-        chosen = processes.on_first(lambda: self.latest_step) if step == -1 else step
+        chosen = hosts.on_first(lambda: self.latest_step) if step == -1 else step
         if chosen is None and noop_if_missing:
             return state
-        folder = processes.on_first(lambda: weights.checked_checkpoint(self.run, chosen))
+        folder = hosts.on_first(lambda: weights.checked_checkpoint(self.run, chosen))
         return restoring.read(folder, state, donate=donate)
 
     def check_for_errors(self) -> None:
@@ -162,10 +167,10 @@ class Checkpointer(checkpointer.BaseCheckpointer):
         )
         return ocp.AsyncCheckpointer(handler, async_options=options)
 
-    def _finish(self, step: int, snapshots: Mapping[epath.Path, Any]) -> None:
+    def _finish(self, step: int, snapshots: Mapping[epath.Path, Params]) -> None:
         with self._writing(step):
             self._orbax.wait_until_finished()
-            if processes.is_first():
+            if hosts.is_first():
                 # A resumed run makes neither again, so both come before the checkpoint counts.
                 for path, params in snapshots.items():
                     weights.write_safetensors(path, params)
@@ -182,12 +187,12 @@ class Checkpointer(checkpointer.BaseCheckpointer):
                 checkpoints.remove(self.run, step)
 
     @contextlib.contextmanager
-    def _writing(self, step: int) -> Any:
+    def _writing(self, step: int) -> Iterator[None]:
         try:
             with files.writing(f"the checkpoint of step {step} to {self.run}", Exception):
                 yield
         except RunFailure:
-            if processes.is_first():
+            if hosts.is_first():
                 with contextlib.suppress(OSError):  # The next start tries again.
                     checkpoints.remove_unfinished(self.run)
             raise
@@ -200,15 +205,6 @@ def _is_finite(state: kd.train.TrainState) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
-def _on_host(tree: Any) -> Any:
+def _on_host(tree: Params) -> Params:
     """On a CPU, `device_get` returns a view of the buffer that the next update overwrites."""
-    return jax.tree.map(lambda x: x.copy(), jax.device_get(processes.whole(tree)))
-
-
-def diverged(what: str) -> str:
-    return (
-        f"Training diverged: {what}. No checkpoint holds such values. The likely causes are too "
-        "high a learning rate (lower aux.learning_rate, or clip the gradients), bfloat16 (set "
-        "model.network.dtype=float32), and values in the data that are not finite. To go on from "
-        "the last checkpoint with a change, add --accept_changes."
-    )
+    return jax.tree.map(lambda x: x.copy(), jax.device_get(hosts.whole(tree)))

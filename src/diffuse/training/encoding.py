@@ -15,6 +15,9 @@ from diffuse.diffusion.codecs import Codec, Pixels, Shape
 from diffuse.errors import UserError
 from diffuse.pretrained.dinov2 import PatchTokens
 
+Examples = dict[str, jax.Array | np.ndarray]
+"""A batch, by field."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
@@ -24,9 +27,9 @@ class Encoding:
     teacher: PatchTokens | None
     masks: bool = False
 
-    def fields(self, image_shape: Shape) -> dict[str, tuple[tuple[int, ...], Any]]:
+    def fields(self, image_shape: Shape) -> dict[str, tuple[tuple[int, ...], type]]:
         """Returns the shape and dtype of each field of a finished example."""
-        fields: dict[str, tuple[tuple[int, ...], Any]] = {"label": ((), np.int32)}
+        fields: dict[str, tuple[tuple[int, ...], type]] = {"label": ((), np.int32)}
         if self.codec == Pixels():
             fields["image"] = image_shape, np.uint8
         else:
@@ -50,12 +53,12 @@ class Encoding:
             wanted = [*wanted, "features" if info.features == self.teacher.name else "image"]
         return ["label", *dict.fromkeys(wanted), *(["mask"] if self.masks else [])]
 
-    def identity(self, image_shape: Shape) -> list[Any]:
+    def identity(self, image_shape: Shape) -> list[object]:
         """Returns values that change when the networks do, even under the same names."""
         codec = probe(self.codec, image_shape)
         return [np.round(codec, 2).tolist(), self.teacher and self.teacher.name]
 
-    def finish(self, stored: dict[str, Any], seed: int, step: int) -> dict[str, Any]:
+    def finish(self, stored: dict[str, Any], seed: int, step: int) -> Examples:
         batch = {field: stored[field] for field in stored.keys() & {"label", "mask"}}
         if self.codec == Pixels():
             batch["image"] = stored["image"]

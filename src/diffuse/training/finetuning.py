@@ -12,9 +12,9 @@ from kauldron.utils import config_util
 from diffuse.errors import UserError
 from diffuse.models import loading, weights
 from diffuse.models.description import Description
+from diffuse.nn.protocol import traits_of
 from diffuse.progress import say
-
-_LABEL_TABLE = ("label", "embedding")
+from diffuse.tasks import Generation
 
 
 def description_of(source: str, part: str, allow_imports: bool = False) -> Any:
@@ -37,20 +37,23 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
     step: int | None = None
     ema: str | float | None = None
     allow_imports: bool = False
-    model: Any = config_util.ROOT_CFG_REF.model
+    model: Generation = config_util.ROOT_CFG_REF.model
 
-    def transform(self, state: Any) -> Any:
+    def transform(self, state: kd.train.TrainState) -> kd.train.TrainState:
         base = loading.load(
             self.source, step=self.step, ema=self.ema, allow_imports=self.allow_imports
         )
         fresh = traverse_util.flatten_dict(state.params[weights.NETWORK])
         stored = traverse_util.flatten_dict(base.params)
-        table = stored.pop(_LABEL_TABLE, None)
-        if table is not None and _LABEL_TABLE in fresh:
-            rows = len(fresh[_LABEL_TABLE])
-            stored[_LABEL_TABLE] = _relabelled(
-                table, base.class_names, self.model.class_names, rows
+        path = traits_of(base.description.network).class_table
+        if (table := stored.pop(path, None)) is None:
+            self._check_same_classes(base.class_names)
+        elif path in fresh:
+            stored[path] = _relabelled(
+                table, base.description, self.model.description, len(fresh[path])
             )
+        else:  # The data has no classes.
+            stored = {p: v for p, v in stored.items() if p in fresh or p[:-1] != path[:-1]}
         for path, value in stored.items():
             if path in fresh and fresh[path].shape != value.shape:
                 raise UserError(
@@ -68,10 +71,22 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
         network = traverse_util.unflatten_dict(copied)
         return state.replace(params={**state.params, weights.NETWORK: network})
 
+    def _check_same_classes(self, names: tuple[str, ...]) -> None:
+        if names and self.model.class_names not in (names, ()):
+            say(
+                f"warning: The network of {self.source} does not say where its classes are, so "
+                "they are matched by position and not by name. Give it `traits()` with a "
+                "`class_table`."
+            )
 
-def _relabelled(
-    table: np.ndarray, old: tuple[str, ...], new: tuple[str, ...], rows: int
-) -> np.ndarray:
-    neutral = table[len(old)] if len(table) > len(old) else table.mean(axis=0)
-    known = dict(zip(old, table, strict=False))
-    return np.stack([known.get(name, neutral) for name in new] + [neutral] * (rows - len(new)))
+
+def _relabelled(table: np.ndarray, old: Description, new: Description, rows: int) -> np.ndarray:
+    count = len(old.class_names)
+    if len(table) > count:
+        neutral = table[count]
+    else:  # A null class with no row adds nothing.
+        neutral = np.zeros_like(table[0]) if old.network.null_class else table.mean(axis=0)
+    known = dict(zip(old.class_names, table, strict=False))
+    chosen = [known.get(name, neutral) for name in new.class_names]
+    gain = traits_of(old.network).class_gain / traits_of(new.network).class_gain
+    return gain * np.stack(chosen + [neutral] * (rows - len(chosen)))

@@ -1,26 +1,25 @@
 """A config as flat hyper-parameters, and their file for TensorBoard's HParams tab."""
 
-from typing import Any
-
 import tensorflow as tf
 from etils import epath
 from tensorboard.plugins.hparams import api as hparams
 
 from diffuse import files
-from diffuse.reports.values import experiment_fields, shown
 from diffuse.runs import staging
+from diffuse.runs.values import experiment_fields, shown
+from diffuse.trees import Json
 
 _SUFFIX = ".hparams"
 
 
-def of(config: dict[str, Any]) -> dict[str, bool | int | float | str]:
+def of(config: Json) -> dict[str, bool | int | float | str]:
     return {
         path: value if isinstance(value, int | float) else shown(value)
         for path, value in experiment_fields(config).items()
     }
 
 
-def write(run: epath.Path, config: dict[str, Any]) -> None:
+def write(run: epath.Path, config: Json) -> None:
     """TensorBoard joins them to the scalars in every folder below theirs, so they go at the top."""
     # Of several such files it would read the oldest.
     for name in files.names_in(run):

@@ -1,25 +1,27 @@
 """Feeds Kauldron from a data set. Each batch is a pure function of the seed and the step."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Generator
 from typing import Any, Self
 
 import jax
 import numpy as np
 from etils import enp
 from kauldron import kd
-from kauldron.data import iterators
 
 from diffuse import data, files
+from diffuse.data.batching import Transform, transformed
 from diffuse.data.codec_identity import check_codec
 from diffuse.data.dataset import digest, evenly_spaced
 from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.errors import UserError
-from diffuse.models import blocks
+from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.training.encoding import Encoding, ResizedPixels
+from diffuse.training.encoding import Encoding, Examples, ResizedPixels
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=True)
@@ -39,6 +41,8 @@ class Images(kd.data.Pipeline):
         codec: An autoencoder's folder or hub name, or a codec object.
         features: A DINOv2, such as `dinov2-base`, whose tokens join the batch for REPA.
         cache: Encodes and segments the data once, into the cache folder, and not at every step.
+        transform: Maps an example and a NumPy generator to an example of the same shapes, for
+            augmentation. The generator follows from the seed, the step and the row.
         num_workers: Threads that read ahead.
     """
 
@@ -55,6 +59,7 @@ class Images(kd.data.Pipeline):
     features: PatchTokens | str | None = None
     cache: bool = False
     num_workers: int | None = None
+    transform: Transform | None = None
     # Kauldron copies a pipeline several times, and opening a large folder is slow.
     _opened: dict[Any, data.Dataset] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
@@ -118,8 +123,19 @@ class Images(kd.data.Pipeline):
             )
         if not self._stand_ins:
             codec = self.model_codec
-            check_codec(self.info, None if codec == Pixels() else blocks.describe(codec), codec)
-        self.dataset.read([], fields=self.encoding.stored_fields(self.info), flipped=self.flip)
+            check_codec(
+                self.info, None if codec == Pixels() else serialising.describe(codec), codec
+            )
+        fields = self.encoding.stored_fields(self.info)
+        self.dataset.read([], fields=fields, flipped=self.flip)
+        if self.transform is not None:
+            is_encoded = self.encoding.teacher or self.model_codec != Pixels()
+            if (self.cache and is_encoded) or not {"mean", "features"}.isdisjoint(fields):
+                raise UserError(
+                    "Stored latents and features cannot follow a transform of the pixels. Train "
+                    "on the images with train_ds.cache=False, or leave out train_ds.transform."
+                )
+            transformed(self.dataset.read([0], fields=fields), self.transform, 0, 0)
 
     def smoke_test(self) -> Self:
         """Returns a copy with a small batch, and no frozen network to download."""
@@ -127,23 +143,27 @@ class Images(kd.data.Pipeline):
             self, batch_size=2 * jax.device_count(), cache=False, _stand_ins=True
         )
 
-    def __iter__(self) -> "Batches":
-        return Batches(source=self)
+    def __iter__(self) -> Generator[Examples, None, None]:
+        return self.batches(0)
 
-    def starting_at(self, step: int) -> Any:
-        """Returns this process's stored examples, from the batch of that update on."""
+    def batches(self, start: int) -> Generator[Examples, None, None]:
+        """Yields this process's share of each batch, from the one after that many updates on."""
         dataset = self._cached() if self.cache else self.dataset
-        return data.batches(
+        stream = data.batches(
             dataset,
             batch_size=self.batch_size,
             seed=self.seed,
-            start_step=step,
+            start_step=start,
             flip=self.flip,
             fields=self.encoding.stored_fields(dataset.info),
+            transform=self.transform,
             process_index=jax.process_index(),
             process_count=jax.process_count(),
             num_workers=self.num_workers,
         )
+        with contextlib.closing(stream):
+            for step, stored in enumerate(stream, start):
+                yield self.encoding.finish(stored, self.seed, step)
 
     def _open(self, split: str) -> data.Dataset:
         options: dict[str, Any] = {
@@ -183,7 +203,7 @@ class Images(kd.data.Pipeline):
         codec, teacher = self.encoding.codec, self.encoding.teacher
         options: dict[str, Any] = {}
         if codec != Pixels() and not self.info.codec:
-            options |= {"codec": codec, "codec_description": blocks.describe(codec)}
+            options |= {"codec": codec, "codec_description": serialising.describe(codec)}
         if teacher and self.info.features != teacher.name:
             options |= {"features": teacher, "features_name": teacher.name}
         if not options and not segments_as_it_reads(self.dataset):
@@ -191,33 +211,3 @@ class Images(kd.data.Pipeline):
         probe = self.encoding.identity(self.info.image_shape)
         folder = files.cache_dir("prepared") / digest(self.info.fingerprint, self.flip, probe)
         return data.prepare(self.dataset, folder, flips=self.flip, **options)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Batches(iterators.Iterator):
-    """Its only state is the step, so checkpoints hold nothing of it."""
-
-    source: Images
-    _position: dict[str, Any] = dataclasses.field(default_factory=lambda: {"step": 0})
-
-    def seek(self, step: int) -> None:
-        self.close()
-        self._position["step"] = step
-
-    def close(self) -> None:
-        if (stream := self._position.pop("stream", None)) is not None:
-            stream.close()
-
-    def __next__(self) -> dict[str, Any]:
-        position, source = self._position, self.source
-        with jax.transfer_guard("allow"):
-            if "stream" not in position:
-                position["stream"] = source.starting_at(position["step"])
-            batch = source.encoding.finish(next(position["stream"]), source.seed, position["step"])
-        position["step"] += 1
-        return batch
-
-    def __kd_ocp_handlers__(self) -> Any:
-        raise UserError("This data needs diffuse's checkpointer. Use training.Checkpointer.")
-
-    __kd_ocp_save_args__ = __kd_ocp_restore_args__ = __kd_ocp_handlers__

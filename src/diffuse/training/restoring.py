@@ -11,7 +11,9 @@ from diffuse.errors import UserError
 from diffuse.runs import checkpoints
 
 
-def read(checkpoint: epath.Path, like: kd.train.TrainState, donate: bool = False) -> Any:
+def read(
+    checkpoint: epath.Path, like: kd.train.TrainState, donate: bool = False
+) -> kd.train.TrainState:
     """Reads the parts that `like` has. `donate` frees its arrays first."""
     check_fit(checkpoint, like)
     parts = _parts(like)

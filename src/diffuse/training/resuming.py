@@ -1,13 +1,15 @@
-"""Refuses to go on from a checkpoint that another config or other data made."""
+"""Refuses to go on from a checkpoint that another config, other code or other data made."""
 
 import copy
-from typing import Any
 
 from etils import epath
+from kauldron import konfig
 
+from diffuse import files
 from diffuse.config import changes
 from diffuse.errors import UserError
-from diffuse.runs import checkpoints, record
+from diffuse.runs import checkpoints, descriptions, modules, record
+from diffuse.trees import Json
 
 # These leave the experiment the same. `aux` counts where it is used, and the data by its content.
 _FREE = (
@@ -39,19 +41,21 @@ _FREE = (
 _MEANING_OF_WEIGHTS = ("model", "averages", "train_ds.image_size", "train_ds.channels")
 
 
-def check_resume(run: epath.Path, cfg: Any, data: dict[str, Any]) -> str | None:
+def check_resume(run: epath.Path, cfg: konfig.ConfigDict, data: Json) -> str | None:
     """Returns a notice if the run's new length changes a schedule."""
     stored, config = _stored(run), changes.as_json(cfg)
     before = stored["config"] or config
     at_old_length = _at_length(cfg, before.get("num_train_steps"))
     lines = _described(_differences(before, at_old_length), before, at_old_length)
+    lines += _edited(run, {k: v for k, v in config.items() if k not in _FREE})
     trained_on = stored["data"] or data
     if trained_on["fingerprint"] != data["fingerprint"]:
         lines.append(f"the data: {trained_on['name']} then; {data['name']} now, with other content")
     if lines:
         raise UserError(
             f"{run} was trained with other settings.\n  " + "\n  ".join(lines) + "\n"
-            "Choose another --workdir, or pass --accept_changes to go on from its checkpoint."
+            f"To go on as it was, pass --resume={files.shortened(run)} alone. To go on with these "
+            "changes, add --accept_changes. Or choose another --workdir."
         )
     if not _differences(at_old_length, config):
         return None
@@ -61,18 +65,26 @@ def check_resume(run: epath.Path, cfg: Any, data: dict[str, Any]) -> str | None:
     )
 
 
-def check_evaluation(run: epath.Path, config: dict[str, Any]) -> None:
+def check_evaluation(run: epath.Path, config: Json) -> None:
     before = _stored(run)["config"] or config
     found = _differences(before, config)
     found = [change for change in found if changes.within(change.path, _MEANING_OF_WEIGHTS)]
-    if lines := _described(found, before, config):
+    if lines := _described(found, before, config) + _edited(run, config.get("model")):
         raise UserError(
             f"{run} holds another model than this config builds.\n  " + "\n  ".join(lines) + "\n"
-            "Pass the overrides that it was trained with."
+            f"Pass the overrides that it was trained with, or --resume={files.shortened(run)}."
         )
 
 
-def _stored(run: epath.Path) -> dict[str, Any]:
+def _edited(run: epath.Path, part: object) -> list[str]:
+    """Names the user's files behind a part of the config, if they differ from the run's copies."""
+    folder = descriptions.folder(run)
+    edited = modules.edited(modules.read(folder), modules.needed(modules.named_in(part)))
+    copies = files.shortened(folder / modules.FOLDER)
+    return [f"{file}: its code differs from the copy in {copies}" for file in edited]
+
+
+def _stored(run: epath.Path) -> Json:
     """`config.json` may be that of a later start, which never reached a save."""
     contents = checkpoints.newest_contents(run)
     if "data" in contents:
@@ -80,20 +92,18 @@ def _stored(run: epath.Path) -> dict[str, Any]:
     return {"config": record.read_config(run), "data": (record.read(run) or {}).get("data")}
 
 
-def _at_length(cfg: Any, steps: int | None) -> dict[str, Any]:
+def _at_length(cfg: konfig.ConfigDict, steps: int | None) -> Json:
     """Returns the config as it is for that many steps, with every field that follows from it."""
     copied = copy.deepcopy(cfg)
     copied.num_train_steps = steps
     return changes.as_json(copied)
 
 
-def _differences(before: dict[str, Any], config: dict[str, Any]) -> list[changes.Change]:
+def _differences(before: Json, config: Json) -> list[changes.Change]:
     return [c for c in changes.differences(before, config) if not changes.within(c.path, _FREE)]
 
 
-def _described(
-    found: list[changes.Change], before: dict[str, Any], config: dict[str, Any]
-) -> list[str]:
+def _described(found: list[changes.Change], before: Json, config: Json) -> list[str]:
     """Names a change by the `aux` field that it follows from, if there is one."""
     aux = changes.differences({"aux": before.get("aux")}, {"aux": config.get("aux")})
     named = (next((a for a in aux if a[1:] == change[1:]), change) for change in found)

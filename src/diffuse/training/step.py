@@ -1,5 +1,6 @@
 """Kauldron's training step, with weight averages, accumulation, and a guard against NaN."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -12,7 +13,13 @@ from kauldron import kd
 from kauldron.train import auxiliaries, train_step
 from kauldron.utils import config_util
 
-from diffuse.optim import averages
+from diffuse.models.weights import NETWORK
+from diffuse.nn.protocol import traits_of
+from diffuse.optim import averages, optimizers
+from diffuse.optim.averages import Average
+from diffuse.tasks.protocol import as_task
+from diffuse.training.encoding import Examples
+from diffuse.trees import Params
 
 AVERAGES = "averages"
 """The collection of the train state that holds each average by name."""
@@ -25,12 +32,16 @@ MOST_SKIPPED_IN_A_ROW = 5
 class TrainStep(kd.train.TrainStep):
     """Keeps the averages beside the optimiser's state, where they can be read without it."""
 
-    averages: Mapping[str, Any] = config_util.ROOT_CFG_REF.averages
+    averages: Mapping[str, Average] = config_util.ROOT_CFG_REF.averages
     microbatches: int = config_util.ROOT_CFG_REF.microbatches
     num_train_steps: int = config_util.ROOT_CFG_REF.num_train_steps
 
     def init(self, elem_spec: Any, **options: Any) -> kd.train.TrainState:
-        return self._add_collections(super().init(elem_spec, **options))
+        with self._telling_the_optimiser():
+            return self._add_collections(super().init(elem_spec, **options))
+
+    def _telling_the_optimiser(self) -> contextlib.AbstractContextManager[None]:
+        return optimizers.told_of({NETWORK: traits_of(as_task(self.model).network).outer_layers})
 
     @functools.partial(jax.jit, static_argnames="self", donate_argnames="state")
     def _add_collections(self, state: kd.train.TrainState) -> kd.train.TrainState:
@@ -42,7 +53,9 @@ class TrainStep(kd.train.TrainStep):
         state = state.replace(step=jnp.int32(state.step), collections=state.collections | added)
         return kd.sharding.with_sharding_constraint(state, self.sharding.state)
 
-    def step(self, state: kd.train.TrainState, batch: Any, **options: Any) -> tuple[Any, Any]:
+    def step(
+        self, state: kd.train.TrainState, batch: Examples, **options: Any
+    ) -> tuple[kd.train.TrainState, auxiliaries.AuxiliariesState]:
         # Kauldron compiles the step again for each choice of outputs. The scalars cost nothing,
         # so one compilation returns them always, and they stay on the device until logged.
         return super().step(
@@ -54,7 +67,9 @@ class TrainStep(kd.train.TrainStep):
             checkify_error_categories=options.get("checkify_error_categories", frozenset()),
         )
 
-    def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[Any, Any]:
+    def _step(
+        self, state: kd.train.TrainState, batch: Examples
+    ) -> tuple[kd.train.TrainState, kd.train.Context]:
         collections = dict(state.collections)
         averaged, skipped = collections.pop(AVERAGES), collections.pop(SKIPPED)
         context = kd.train.Context.from_state_and_batch(
@@ -64,12 +79,12 @@ class TrainStep(kd.train.TrainStep):
             context = self._differentiate(context, state.step)
         else:
             context = self._accumulate(context)
-        updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
+        with self._telling_the_optimiser():
+            updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
         params, step = optax.apply_updates(state.params, updates), state.step + 1
-        if hasattr(self.model, "after_update"):
-            progress = state.step / self.num_train_steps
-            followed = self.model.after_update(params, context.collections, progress)
-            context = context.replace(collections=followed)
+        progress = state.step / self.num_train_steps
+        followed = as_task(self.model).after_update(params, context.collections, progress)
+        context = context.replace(collections=followed)
         moved = {
             name: averages.update(average, averaged[name], params, step)
             for name, average in self.averages.items()
@@ -102,7 +117,7 @@ class TrainStep(kd.train.TrainStep):
     def _differentiate(self, context: kd.train.Context, draw: jax.Array) -> kd.train.Context:
         """Adds the model's outputs and the gradients. `draw` chooses the random numbers."""
 
-        def loss(params: Any) -> tuple[Any, kd.train.Context]:
+        def loss(params: Params) -> tuple[jax.Array, kd.train.Context]:
             return train_step.forward_with_loss(
                 context.replace(params=params),
                 model=self.model,

@@ -1,135 +1,34 @@
-"""The trainer: Kauldron's loop, made to stop at exactly the step asked for and to save it."""
+"""The trainer, and its loop."""
 
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
 
 import jax
 from kauldron import kd
-from kauldron.utils import config_util
+from kauldron.data import utils as data_utils
+from kauldron.train.auxiliaries import AuxiliariesState
 
-from diffuse import files
-from diffuse.config import changes
-from diffuse.errors import UserError
-from diffuse.models import description
 from diffuse.progress import Progress, say
-from diffuse.runs import checkpoints, layout, metrics, ownership, record
-from diffuse.training import processes, restoring, resuming, watching
-from diffuse.training.checkpointer import Checkpointer
-from diffuse.training.evaluator import Evaluator
-from diffuse.training.step import TrainStep
-from diffuse.training.supervisor import Supervisor
-from diffuse.training.writer import Writer
+from diffuse.runs import checkpoints, descriptions, layout
+from diffuse.training import hosts, restoring, starting, watching
+from diffuse.training.base import TrainerBase
+from diffuse.training.divergence import SkippedUpdates
+from diffuse.training.encoding import Examples
+from diffuse.training.evaluators.base import Evaluator
+from diffuse.training.signals import Abandoned, Interrupted, Signals
+from diffuse.training.timing import Alarm, Timer
 
 
-class Trainer(kd.train.Trainer):
-    """A `kd.train.Trainer` that makes exactly `num_train_steps` updates.
-
-    The model maps a batch to a dict with each example's `loss`; its other entries with one value
-    an example are logged. If it has `for_data(train_ds)`, `check()` or `to_json()`, they fit it to
-    the data, refuse bad settings, and give `model.json`. With
-    `after_update(params, collections, progress)`, it returns its collections after each update.
+class Trainer(TrainerBase):
+    """A `kd.train.Trainer` that makes exactly `num_train_steps` updates of a `tasks.Task`.
 
     Attributes:
         averages: Weight averages by name. The first is the one that is sampled and scored.
-        accept_changes: Resumes even if the config or the data differ from the checkpoint's.
+        accept_changes: Resumes even if the config, the user's modules or the data have changed.
         log_metrics_seconds: Also logs when the last row is this old.
         fsdp: Splits the weights, the averages and the optimiser's state among the devices.
         microbatches: Computes each update's gradient in this many parts, to save memory.
     """
-
-    averages: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    accept_changes: bool = False
-    log_metrics_seconds: float | None = None
-    fsdp: bool = False
-    microbatches: int = 1
-
-    log_metrics_every: int = 50
-    train_losses: Any = dataclasses.field(
-        default_factory=lambda: {"loss": kd.losses.Value(values="preds.loss")}
-    )
-    trainstep: Any = dataclasses.field(default_factory=TrainStep, repr=False)
-    checkpointer: Any = dataclasses.field(default_factory=Checkpointer)
-    writer: Any = dataclasses.field(default_factory=Writer)
-    profiler: Any = None
-
-    def __post_init__(self) -> None:
-        # Orbax fails on a relative path, and Kauldron trains on without saving.
-        object.__setattr__(self, "workdir", files.absolute(self.workdir))
-        if hasattr(self.model, "for_data"):
-            object.__setattr__(self, "model", self.model.for_data(self.train_ds))
-        if isinstance(self.init_transform, config_util.UpdateFromRootCfg):
-            bound = self.init_transform.update_from_root_cfg(self)
-            object.__setattr__(self, "init_transform", bound)
-        if self.fsdp:
-            split = dict.fromkeys(("params", "collections", "opt_state"), _split_matrices)
-            object.__setattr__(self, "sharding", dataclasses.replace(self.sharding, **split))
-        super().__post_init__()
-
-    def check(self) -> None:
-        """Raises `UserError` for what would fail later. It works from shapes alone."""
-        for name in ("num_train_steps", "log_metrics_every", "microbatches", "stop_after_steps"):
-            value = getattr(self, name)
-            if (value is None and name != "stop_after_steps") or (value is not None and value < 1):
-                raise UserError(f"{name} is {value}. It must be at least 1.")
-        if not 0 <= self.seed < 2**31:
-            raise UserError(f"The seed must be from 0 to {2**31 - 1}, not {self.seed}.")
-        if self.log_metrics_seconds is not None and not self.log_metrics_seconds > 0:
-            raise UserError("log_metrics_seconds must be above 0, or None.")
-        if not isinstance(self.checkpointer, Checkpointer):
-            raise UserError("cfg.checkpointer must be a training.Checkpointer.")
-        for part in (self.train_ds, self.model, self.init_transform, *self.evals.values()):
-            if hasattr(part, "check"):
-                part.check()
-        if self.train_ds.batch_size % (parts := self.microbatches * jax.device_count()):
-            raise UserError(
-                f"The batch size is {self.train_ds.batch_size}, and must be a multiple of the "
-                f"microbatches times the devices, {parts}. Change aux.batch_size or microbatches."
-            )
-        _ = self.state_shapes
-
-    @functools.cached_property
-    def state_shapes(self) -> kd.train.TrainState:
-        """The state's shapes and shardings. Kauldron's `state_specs` compiles, which is slow."""
-        _ = self.train_ds.element_spec
-        shapes = jax.eval_shape(lambda: self.init_state(skip_transforms=True))
-        shapes = jax.tree.map(lambda leaf: leaf.update(sharding=kd.sharding.REPLICATED), shapes)
-        return kd.sharding.with_sharding_constraint(shapes, self.sharding.state)
-
-    def trace_step(self) -> Any:
-        """Traces one update by shape alone."""
-        specs = self.train_ds.element_spec.items()
-        rows = self.train_ds.batch_size
-        batch = {k: jax.ShapeDtypeStruct((rows, *v.shape[1:]), v.dtype) for k, v in specs}
-        batch = kd.sharding.with_sharding_constraint(batch, self.sharding.batch)
-        return jax.jit(self.trainstep.step, donate_argnums=0).trace(self.state_shapes, batch)
-
-    @property
-    def last_step(self) -> int:
-        """The update after which `train` stops."""
-        return min(self.num_train_steps, self.stop_after_steps or self.num_train_steps)
-
-    @property
-    def saved_step(self) -> int:
-        """The step of the newest checkpoint, or 0."""
-        return layout.saved_step(self.checkpointer.run)
-
-    def check_resume(self) -> str | None:
-        """Raises `UserError` if the checkpoint is another experiment's. It may return a notice."""
-        if self.saved_step and self.raw_cfg is not None and not self.accept_changes:
-            return resuming.check_resume(self.workdir, self.raw_cfg, self._data_record())
-        return None
-
-    def evaluators_due(self, step: int) -> list[Any]:
-        """Those that run every so many steps also run after the last."""
-        return [
-            evaluator
-            for evaluator in self.evals.values()
-            if evaluator.run.should_eval_in_train(step)
-            or (step == self.last_step and isinstance(evaluator.run, kd.evals.EveryNSteps))
-        ]
 
     def train(
         self,
@@ -137,96 +36,163 @@ class Trainer(kd.train.Trainer):
         command: Sequence[str] = (),
         show_progress: bool = False,
         on_start: Callable[[int], None] = lambda step: None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[kd.train.TrainState, AuxiliariesState | None]:
         """Trains from the newest checkpoint on, and returns the last state and its logged values.
 
         At SIGTERM or Ctrl-C it saves, and raises `Interrupted`.
 
         Args:
             command: Recorded in `run.json`; by default the process's own.
-            show_progress: Shows diffuse's progress display. Kauldron's goes by `TQDM_DISABLE`.
+            show_progress: Shows a progress display.
             on_start: Gets the step resumed from, once the run folder is this trainer's.
         """
         self.check()
         with contextlib.ExitStack() as stack:
-            checks: list[Callable[[], None]] = []
-            start = processes.on_first(lambda: self._take_folder(stack, checks))
-            if start:
-                folder = layout.checkpoint_folder(self.workdir, start)
-                restoring.check_fit(folder, self.state_shapes)
-            processes.on_first(lambda: self._prepare_folder(start, command))
+            start, check_still_ours = starting.take_folder(self, command, stack)
             on_start(start)
-            config = None if self.raw_cfg is None else changes.as_json(self.raw_cfg)
-            stack.enter_context(self.writer.session(config, "train"))
+            stack.enter_context(self.writer.session(self.config, "train"))
             if start >= self.last_step:
                 return self._finish_only(start), None
-            notes = {"config": config, "data": self._data_record()}
-            with Progress("train", self.last_step, unit="steps", shown=show_progress) as progress:
-                return Supervisor(self, start, notes, progress, checks).run()
+            progress = Progress("train", self.last_step, unit="steps", shown=show_progress)
+            signals = Signals()
+            for context in (progress, signals, contextlib.closing(self.checkpointer)):
+                stack.enter_context(context)
+
+            # Restore. From here on, `step` is the number of updates that `state` has had.
+            state, timer = self._restored(start) if start else self._initialised()
+            batches = stack.enter_context(contextlib.closing(self.train_ds.batches(start)))
+            skipped, ballot = SkippedUpdates(state), hosts.Ballot()
+            save_alarm = Alarm(60 * (self.checkpointer.save_interval_minutes or 0))
+            log_alarm = Alarm(self.log_metrics_seconds)
+            step = saved = int(state.step)
+            aux, note, owes_save = None, "", False
+            notes = {"config": self.config, "data": self.data_record}
+
+            def save() -> None:
+                nonlocal saved, owes_save
+                if step > saved:
+                    with timer.paused():
+                        self.checkpointer.save(state, step=step, notes=notes | timer.notes())
+                saved, owes_save = step, False
+                save_alarm.reset()
+
+            # The last trainer may have been stopped between a save and its pictures.
+            signal = self._evaluate(self._due_at_start(step), state, step, signals)
+            timer.restart()
+            while step < self.last_step and not signal:
+                # Step.
+                has_summaries = bool(self.train_summaries) and not step % self.log_summaries_every
+                state, aux = self._update(state, next(batches), has_summaries)
+                if hosts.is_first():
+                    self.profiler(step)
+                step += 1
+                timer.count_step()
+                self.checkpointer.check_for_errors()
+                check_still_ours()
+
+                # All processes take each decision that depends on a clock or a signal together.
+                signal, is_time_to_save, is_time_to_log = ballot.vote(
+                    signals.received,
+                    hosts.is_first() and save_alarm.rings(),
+                    hosts.is_first() and log_alarm.rings(),
+                )
+
+                # Log. Until now, nothing has waited for the devices.
+                is_last = step == self.last_step
+                logs = is_time_to_log or is_last or step == 1 or not step % self.log_metrics_every
+                if logs or has_summaries:
+                    loss = self.writer.write_update(step, aux, self.schedules, timer, has_summaries)
+                    note = f"loss {loss:.4f}"
+                    log_alarm.reset()
+                progress.update(step, note)
+                if jax.process_count() == 1:  # There is no vote to wait for.
+                    signal = signals.received
+
+                # Save. While updates are skipped, a save would only push a better checkpoint out.
+                due = self.evaluators_due(step)
+                owes_save |= bool(is_time_to_save) or self.checkpointer.should_save(step)
+                if logs or owes_save or signal or due:
+                    is_skipping = skipped.check(state, step)
+                    if is_last or (owes_save and not is_skipping):
+                        save()
+
+                # Evaluate.
+                if due and not signal:
+                    try:
+                        with timer.paused():
+                            signal = self._evaluate(due, state, step, signals)
+                    except Exception:
+                        save()
+                        raise
+
+            save()
+            hosts.together(self.checkpointer.wait_until_finished)
+            if signal:
+                raise Interrupted(signal, step)
+            return state, aux
 
     def continuous_eval(
         self, names: str | Sequence[str], *, all_checkpoints: bool = False
-    ) -> dict[str, Any]:
+    ) -> watching.Results:
         """Evaluates the newest checkpoint, and each later one for as long as a trainer runs."""
         chosen = [names] if isinstance(names, str) else list(names)
         return watching.watch(self, chosen, all_checkpoints)
 
-    def smoke_test(self, workdir: str) -> Self:
-        """Returns a copy that makes one small step, with small evaluators and no downloads."""
-        evals = {
-            k: e.smoke_test() if isinstance(e, Evaluator) else e for k, e in self.evals.items()
-        }
-        return self.replace(
-            workdir=workdir,
-            stop_after_steps=1,
-            train_ds=self.train_ds.smoke_test(),
-            microbatches=min(self.microbatches, 2),
-            evals=evals,
+    def _initialised(self) -> tuple[kd.train.TrainState, Timer]:
+        state, spec = self.init_state(), self.train_ds.element_spec
+        self.writer.write_config(self.raw_cfg)
+        self.writer.write_element_spec(
+            0, data_utils.get_global_elem_spec(spec, self.sharding.batch)
         )
+        self.exporter.export(model=self.model, state=state, element_spec=spec, is_training=True)
+        return state, Timer(self.train_ds.batch_size)
 
-    def _take_folder(self, stack: contextlib.ExitStack, checks: list[Callable[[], None]]) -> int:
-        """Holds the run folder until `stack` ends, and returns the step to resume from."""
-        self.check_resume()
-        with files.writing(f"to {self.workdir}"):
-            self.workdir.mkdir(parents=True, exist_ok=True)
-            checks.append(stack.enter_context(ownership.held(self.workdir)))
-        start = checkpoints.recover(self.workdir)
-        if (notice := self.check_resume()) and start < self.last_step:
-            say(f"note: {notice}")
-        return start
+    def _restored(self, step: int) -> tuple[kd.train.TrainState, Timer]:
+        folder = layout.checkpoint_folder(self.workdir, step)
+        timer = Timer(self.train_ds.batch_size, checkpoints.contents(folder).get("seconds", 0.0))
+        return restoring.read(folder, self.state_shapes), timer
 
-    def _prepare_folder(self, start: int, command: Sequence[str]) -> None:
-        with files.writing(f"to {self.workdir}"):
-            if start <= self.num_train_steps:
-                self._describe_run(command)
-            if start < self.last_step:
-                metrics.forget_after(self.workdir, start)
-                checkpoints.remove_snapshots_after(self.workdir, start)
+    def _update(
+        self, state: kd.train.TrainState, batch: Examples, has_summaries: bool
+    ) -> tuple[kd.train.TrainState, AuxiliariesState]:
+        state, aux = self.trainstep.step(
+            state,
+            kd.sharding.device_put(batch, self.sharding.batch),
+            return_summaries=has_summaries,
+            checkify_error_categories=self.checkify_error_categories,
+        )
+        if self.checkify_error_categories:
+            jax.device_get(aux.error).throw()
+        return state, aux
+
+    def _evaluate(
+        self,
+        evaluators: list[kd.evals.EvaluatorBase],
+        state: kd.train.TrainState,
+        step: int,
+        signals: Signals,
+    ) -> int:
+        """Returns the signal that cut it short, or 0. A resumed run does what is missing."""
+        # No process may leave the others in the middle.
+        may_leave = bool(evaluators) and jax.process_count() == 1
+        try:
+            with signals.abandoning() if may_leave else contextlib.nullcontext():
+                for evaluator in evaluators:
+                    evaluator.evaluate(state, step)
+        except Abandoned:
+            return signals.received
+        return 0
+
+    def _due_at_start(self, step: int) -> list[kd.evals.EvaluatorBase]:
+        """After an accepted change, the saved weights are not this config's to evaluate."""
+        described = hosts.on_first(lambda: descriptions.folder(self.workdir, step))
+        return self.evaluators_due(step) if described == self.workdir else []
 
     def _finish_only(self, step: int) -> kd.train.TrainState:
-        """The last trainer may have been stopped between its last save and its last pictures."""
         status = "complete" if step >= self.num_train_steps else "already paused"
         say(f"The run is {status}, at step {step}.")
-        state = restoring.read(layout.checkpoint_folder(self.workdir, step), self.state_shapes)
-        for evaluator in self.evaluators_due(step):
-            if isinstance(evaluator, Evaluator):
+        state, _ = self._restored(step)
+        for evaluator in self._due_at_start(step):
+            if isinstance(evaluator, Evaluator):  # Kauldron's own would repeat themselves.
                 evaluator.evaluate(state, step)
         return state
-
-    def _describe_run(self, command: Sequence[str]) -> None:
-        if self.raw_cfg is not None:
-            files.write_json(self.workdir / record.CONFIG_FILENAME, changes.as_json(self.raw_cfg))
-        if hasattr(self.model, "to_json"):
-            files.write_json(self.workdir / description.FILENAME, self.model.to_json())
-        devices = [device.device_kind for device in jax.devices()]
-        record.write(self.workdir, command=command, devices=devices, data=self._data_record())
-
-    def _data_record(self) -> dict[str, Any]:
-        info = self.train_ds.info
-        return {"name": info.name, "fingerprint": info.fingerprint, "skipped": info.skipped}
-
-
-def _split_matrices(tree: Any) -> Any:
-    """Vectors stay whole: they weigh little, and each would cost a round of communication."""
-    split = kd.sharding.FSDPSharding(min_size_to_shard_mb=0)
-    return jax.tree.map(lambda x: split(x) if x.ndim > 1 else kd.sharding.REPLICATED, tree)

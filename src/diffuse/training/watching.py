@@ -1,45 +1,59 @@
 """Evaluates a run's checkpoints, beside its trainer or after it."""
 
 import contextlib
+import logging
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jax
 from etils import epath
+from kauldron import kd
 
 from diffuse import files
-from diffuse.config import changes
+from diffuse.config.scripts import brief
 from diffuse.errors import RunFailure, UserError, suggest
 from diffuse.progress import say
-from diffuse.runs import checksums, layout, ownership, record, retention
-from diffuse.training import processes, restoring, resuming
-from diffuse.training.evaluator import Evaluator
+from diffuse.runs import checksums, descriptions, layout, modules, ownership, record, retention
+from diffuse.training import hosts, restoring, resuming
+from diffuse.training.base import Checked, TrainerBase
+from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.step import SKIPPED
 
-if TYPE_CHECKING:
-    from diffuse.training.trainer import Trainer
-
+Results = dict[str, Any]
+"""What each evaluator returned, by its name."""
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_BETWEEN_REMOTE_LOOKS = 5.0
 
 
-def watch(trainer: "Trainer", names: list[str], all_checkpoints: bool = False) -> dict[str, Any]:
+def watch(trainer: TrainerBase, names: list[str], all_checkpoints: bool = False) -> Results:
     """Returns each evaluator's result on the last checkpoint."""
     evaluators = _checked_evaluators(trainer, names)
-    config = None if trainer.raw_cfg is None else changes.as_json(trainer.raw_cfg)
-    with trainer.writer.session(config, "eval"):
-        return _follow(trainer, evaluators, all_checkpoints)
+    failures: list[Exception] = []
+    with trainer.writer.session(trainer.config, "eval"):
+        results = _follow(trainer, evaluators, all_checkpoints, failures)
+    if len(failures) == 1:
+        raise failures[0]
+    if failures:
+        kind = UserError if all(isinstance(error, UserError) for error in failures) else RunFailure
+        raise kind(f"{len(failures)} evaluations failed. The first: {failures[0]}")
+    return results
 
 
-def _follow(trainer: "Trainer", evaluators: list[Any], all_checkpoints: bool) -> dict[str, Any]:
+def _follow(
+    trainer: TrainerBase,
+    evaluators: list[kd.evals.EvaluatorBase],
+    all_checkpoints: bool,
+    failures: list[Exception],
+) -> Results:
     run = trainer.checkpointer.run
     queue = _Queue(run, all_checkpoints)
-    results: dict[int, dict[str, Any]] = {}
+    results: dict[int, Results] = {}
     has_waited = False
     while True:
         # In this order, so that a checkpoint saved just before the trainer exits is not missed.
-        is_training, step = processes.on_first(lambda: (ownership.is_held(run), queue.next()))
+        is_training, step = hosts.on_first(lambda: (ownership.is_held(run), queue.next()))
         if step is not None:
-            if (found := _evaluate(trainer, evaluators, step)) is None:
+            if (found := _evaluate(trainer, evaluators, step, failures)) is None:
                 queue.pass_over(step)
             else:
                 results[step] = found
@@ -86,56 +100,82 @@ class _Queue:
         self._unusable.add(step)
 
 
-def _checked_evaluators(trainer: "Trainer", names: list[str]) -> list[Any]:
+def _checked_evaluators(trainer: TrainerBase, names: list[str]) -> list[kd.evals.EvaluatorBase]:
     for name in names:
         if name not in trainer.evals:
             raise UserError(f"There is no evaluator {name!r}. {suggest(name, trainer.evals)}")
     run = trainer.checkpointer.run
     if record.read(run) is None and not ownership.is_held(run):
         raise UserError(f"There is no run in {run}. Train it first, or set --workdir.")
-    if trainer.raw_cfg is not None:
-        resuming.check_evaluation(run, changes.as_json(trainer.raw_cfg))
+    if (config := trainer.config) is not None:
+        resuming.check_evaluation(run, config)
     evaluators = [trainer.evals[name] for name in names]
     for evaluator in evaluators:
-        if hasattr(evaluator, "check"):
+        if isinstance(evaluator, Checked):
             evaluator.check()
     return evaluators
 
 
-def _evaluate(trainer: "Trainer", evaluators: list[Any], step: int) -> dict[str, Any] | None:
-    """Returns None if the checkpoint is gone or damaged."""
-    run, results, failure = trainer.checkpointer.run, {}, None
+def _evaluate(
+    trainer: TrainerBase,
+    evaluators: list[kd.evals.EvaluatorBase],
+    step: int,
+    failures: list[Exception],
+) -> Results | None:
+    """Returns None if the checkpoint cannot be used. Evaluators' errors go to `failures`."""
+    run, results = trainer.checkpointer.run, {}
+    if hosts.on_first(lambda: _is_another_model(trainer, step)):
+        say(f"warning: Step {step} was trained as another model, so it is passed over.")
+        return None
     with contextlib.ExitStack() as stack:
-        if trainer.checkpointer.keep_best and run == trainer.workdir and processes.is_first():
+        if trainer.checkpointer.keep_best and run == trainer.workdir and hosts.is_first():
             owner = "_".join(evaluator.name for evaluator in evaluators)
             stack.enter_context(retention.claimed(run, step, owner))
         state = None
-        if not processes.on_first(lambda: all(_is_recorded(e, step) for e in evaluators)):
+        if not hosts.on_first(lambda: all(_is_recorded(e, step) for e in evaluators)):
             state = _read(trainer, evaluators, step)
             if state is None:
                 return None
         for evaluator in evaluators:
             try:
                 results[evaluator.name] = evaluator.evaluate(state, step)
-            except (UserError, RunFailure) as error:  # The others still get their turn.
-                failure = failure or type(error)(f"{evaluator.name}, at step {step}: {error}")
-    if failure:
-        raise failure
+            except Exception as error:  # Other evaluators and checkpoints still get their turn.
+                is_ours = isinstance(error, UserError | RunFailure)
+                if not is_ours and jax.process_count() > 1:
+                    raise  # The other processes may not have met it, and would wait for this one.
+                logging.getLogger(__name__).info("An evaluator failed.", exc_info=True)
+                cause = str(error) if is_ours else brief(error)
+                kind = UserError if isinstance(error, UserError) else RunFailure
+                failures.append(kind(f"{evaluator.name}, at step {step}: {cause}"))
+                failures[-1].__cause__ = error
+                if trainer.saved_step > step or ownership.is_held(run) or len(failures) > 1:
+                    say(f"warning: {failures[-1]}")
     return results
 
 
-def _is_recorded(evaluator: Any, step: int) -> bool:
+def _is_another_model(trainer: TrainerBase, step: int) -> bool:
+    """A run may have changed its model on the way, with `accept_changes`."""
+    run, model = trainer.checkpointer.run, trainer.task.to_json()
+    if model is None or descriptions.folder(run, step) == descriptions.folder(run, 0) == run:
+        return False
+    code = modules.needed(modules.named_in(model))
+    return not descriptions.agree(descriptions.folder(run, step), model, code)
+
+
+def _is_recorded(evaluator: kd.evals.EvaluatorBase, step: int) -> bool:
     return isinstance(evaluator, Evaluator) and evaluator.recorded(step) is not None
 
 
-def _read(trainer: "Trainer", evaluators: list[Any], step: int) -> Any:
+def _read(
+    trainer: TrainerBase, evaluators: list[kd.evals.EvaluatorBase], step: int
+) -> kd.train.TrainState | None:
     folder = layout.checkpoint_folder(trainer.checkpointer.run, step)
     like = trainer.state_shapes
     like = like.replace(collections={k: v for k, v in like.collections.items() if k != SKIPPED})
     if all(evaluator.discard_opt for evaluator in evaluators):
         like = like.replace(opt_state=None)
     # A trainer may remove it at any moment, and Orbax and TensorStore then raise many types.
-    if not (damage := processes.on_first(lambda: checksums.damage(folder))):
+    if not (damage := hosts.on_first(lambda: checksums.damage(folder))):
         try:
             return restoring.read(folder, like)
         except Exception:

@@ -8,15 +8,15 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
 
 from diffuse import files, pixels
 from diffuse.errors import RunFailure, UserError, how_to_install
 from diffuse.progress import say
-from diffuse.training import hyperparameters, processes
+from diffuse.training import hosts, hyperparameters
 from diffuse.training.writer import Writer
+from diffuse.trees import Json
 
 FORMAT_VERSION = 1
 # Kauldron gives each evaluator a copy of the writer, and all copies log to one run.
@@ -38,10 +38,10 @@ class WandbWriter(Writer):
             raise UserError(f"To log to Weights & Biases, {how_to_install('wandb')}")
 
     @contextlib.contextmanager
-    def session(self, config: dict[str, Any] | None, job: str) -> Iterator[None]:
+    def session(self, config: Json | None, job: str) -> Iterator[None]:
         folder = files.absolute(self.workdir)
         with super().session(config, job), contextlib.ExitStack() as stack:
-            processes.on_first(lambda: self._open(folder, config, job, stack))
+            hosts.on_first(lambda: self._open(folder, config, job, stack))
             yield
 
     def _show_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
@@ -52,8 +52,7 @@ class WandbWriter(Writer):
         import wandb
 
         super().write_images(step, images)
-        with jax.transfer_guard("allow"):
-            self._log(step, {name: wandb.Image(_picture(each)) for name, each in images.items()})
+        self._log(step, {name: wandb.Image(_picture(each)) for name, each in images.items()})
 
     def _log(self, step: int, values: dict[str, Any]) -> None:
         if values and (run := _OPEN.get(files.absolute(self.workdir))):
@@ -62,7 +61,7 @@ class WandbWriter(Writer):
     def _open(
         self,
         folder: epath.Path,
-        config: dict[str, Any] | None,
+        config: Json | None,
         job: str,
         stack: contextlib.ExitStack,
     ) -> None:

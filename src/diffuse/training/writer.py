@@ -3,83 +3,72 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 import tensorflow as tf
 from clu import metric_writers
 from etils import epath
 from kauldron.train import metric_writer
+from kauldron.train.auxiliaries import AuxiliariesState
 
 from diffuse import files, pixels
 from diffuse.runs import metrics, record, staging
-from diffuse.training import hyperparameters, processes
+from diffuse.training import hosts, hyperparameters
 from diffuse.training.step import SKIPPED
-
-_RENAMED = {
-    "losses/total": "loss",
-    "perf_stats/steps_per_sec": "steps_per_second",
-    "perf_stats/data_points_per_sec_global": "images_per_second",
-    "perf_stats/total_training_time_hours": "hours",
-}
-
-
-class Listener(Protocol):
-    def after_update(self, step: int, aux: Any) -> bool:
-        """Says whether the update is logged."""
-
-    def note_loss(self, loss: float) -> None: ...
+from diffuse.training.timing import Timer
+from diffuse.trees import Json
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Writer(metric_writer.KDMetricWriter):
-    """Here `step` counts finished updates. Kauldron's training loop counts from 0."""
-
-    listener: Listener | None = dataclasses.field(default=None, compare=False, repr=False)
+    """Here `step` counts finished updates."""
 
     @contextlib.contextmanager
-    def session(self, config: dict[str, Any] | None, job: str) -> Iterator[None]:
+    def session(self, config: Json | None, job: str) -> Iterator[None]:
         """Surrounds all that one command writes. `job` is `train` or `eval`."""
         run = files.absolute(self.workdir)
-        if config and processes.is_first() and (job == "train" or record.read(run) is None):
+        if config and hosts.is_first() and (job == "train" or record.read(run) is None):
             with self._writing():
                 hyperparameters.write(run, config)
         yield
 
-    def write_step_metrics(self, *, step: int, **values: Any) -> None:
-        if self.listener is None or self.collection != metrics.TRAIN:
-            super().write_step_metrics(step=step, **values)
-            return
-        aux = values["aux"]
-        if self.listener.after_update(step + 1, aux) or (
-            values["log_summaries"] and aux.summary_states
-        ):
-            # Waiting first keeps the queued steps within the time that the speed is taken over.
-            with jax.transfer_guard("allow"):
-                jax.block_until_ready(aux)
-                lag = 1 + int(aux.metric_states[SKIPPED].compute())
-            # A rate is logged with the update that used it. The optimiser counts no skipped one.
-            schedules = {k: _lagged(schedule, lag) for k, schedule in values["schedules"].items()}
-            with self._writing():
-                super().write_step_metrics(step=step + 1, **values | {"schedules": schedules})
+    def write_update(
+        self,
+        step: int,
+        aux: AuxiliariesState,
+        schedules: Mapping[str, optax.Schedule],
+        timer: Timer,
+        has_summaries: bool,
+    ) -> float:
+        """Logs an update, and returns its loss."""
+        # Waiting first keeps the queued steps within the time that the speed is taken over.
+        jax.block_until_ready(aux)
+        # A rate is logged with the update that used it. The optimiser counts no skipped one.
+        lag = 1 + int(aux.metric_states[SKIPPED].compute())
+        lagged = {name: _lagged(schedule, lag) for name, schedule in schedules.items()}
+        with self._writing():
+            self.write_step_metrics(
+                step=step, aux=aux, schedules=lagged, timer=timer, log_summaries=has_summaries
+            )
+        return float(sum(state.compute() for state in aux.loss_states.values()))
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any], **notes: Any) -> None:
         """Writes one row. `notes` are for `metrics.jsonl` alone, and need not be numbers."""
-        if not processes.is_first():
+        if not hosts.is_first():
             return
-        with jax.transfer_guard("allow"):
-            named = {_short(name): np.asarray(value).item() for name, value in scalars.items()}
-        named = {name: value for name, value in named.items() if not name.startswith("perf_stats/")}
+        named = {_short(name): np.asarray(value).item() for name, value in scalars.items()}
         if SKIPPED in named:
             named[SKIPPED] = int(named[SKIPPED])
         run = files.absolute(self.workdir)
         with self._writing():
             metrics.append(run, {"step": step, "collection": self.collection, **named, **notes})
             self._show_scalars(step, named)
-            if self.listener and self.collection == metrics.TRAIN:
-                self.listener.note_loss(named["loss"])
+            if self.collection == metrics.TRAIN:
                 metrics.publish_in_background(run)
             else:
                 self.flush()
@@ -90,7 +79,7 @@ class Writer(metric_writer.KDMetricWriter):
 
     def write_picture(self, step: int, picture: np.ndarray) -> epath.Path:
         """Writes a uint8 HWC picture to `<collection>/<step>.png` and to TensorBoard."""
-        if processes.is_first():
+        if hosts.is_first():
             with self._writing():
                 pixels.write_png(self.picture_path(step), picture)
                 self.write_images(step, {self.collection: pixels.displayable(picture[None])})
@@ -105,16 +94,9 @@ class Writer(metric_writer.KDMetricWriter):
         with self._writing():
             self.write_texts(0, {"config": f"```python\n{config!r}\n```"})
 
-    # Each of these traces or compiles the model once more, which costs seconds at every start.
-    def write_param_overview(self, step: int, params: Any) -> None:
-        pass
-
-    def write_context_structure(self, step: int, trainer: Any) -> None:
-        pass
-
     @functools.cached_property
     def _tf_summary_writer(self) -> metric_writers.MetricWriter:
-        if not processes.is_first():
+        if not hosts.is_first():
             return metric_writers.MultiWriter([])
         folder = staging.folder(files.absolute(self.workdir)) / self.collection
         return metric_writers.SummaryWriter(str(folder))
@@ -126,11 +108,11 @@ class Writer(metric_writer.KDMetricWriter):
         return files.writing(f"the logs of {self.workdir}", (OSError, tf.errors.OpError))
 
 
-def _lagged(schedule: Callable[[int], Any], lag: int) -> Callable[[int], Any]:
+def _lagged(schedule: optax.Schedule, lag: int) -> optax.Schedule:
     return lambda step: schedule(max(step - lag, 0))
 
 
 def _short(name: str) -> str:
-    if name == "losses/loss":
+    if name in ("losses/loss", "losses/total"):
         return "loss"
-    return _RENAMED.get(name) or name.removeprefix("metrics/").removeprefix("schedules/")
+    return re.sub("^(metrics|schedules|perf_stats)/", "", name)

@@ -1,0 +1,101 @@
+"""`diffuse prepare`: decodes, crops and optionally encodes a data set once."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING, Any
+
+from diffuse.errors import UserError
+from diffuse.progress import say
+
+if TYPE_CHECKING:
+    from diffuse.data import Dataset
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", help="a folder, zip, tar or Parquet files, .npz, .npy, .tfrecords or tfds:NAME")
+    add("out", help="a new folder for shards, or a .npz")
+    add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the images' own size)")
+    add("--channels", type=_count, help="1 or 3 (default: from the data)")
+    add("--split", default="train", help="train, val or test (default: train)")
+    add("--on_error", choices=("stop", "skip"), default="stop", help="at an unreadable image")
+    add("--masks", help="store these masks: grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
+    add("--codec", help="store this autoencoder's latents: a folder or hub name")
+    add("--features", help="store this DINOv2's patch tokens, for REPA: NAME_OR_FOLDER[@PIXELS]")
+    add("--keep_pixels", action="store_true", help="store the pixels beside the latents")
+    add("--no_flips", action="store_true", help="do not also encode the mirrored images")
+    add("--batch_size", type=_count, default=32, help="images encoded at once (default: 32)")
+    add("--num_workers", type=_count, help="threads that decode (default: one for each core)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from diffuse import data, files
+
+    out = files.absolute(args.out)
+    if out == files.absolute(args.source):
+        raise UserError("SOURCE and OUT are the same. Choose another place for the result.")
+    if out.suffix.lower() in (".npy", ".zip", ".tar", ".parquet", ".png"):
+        raise UserError(f"Cannot write a {out.suffix}. Name a folder for shards, or a .npz.")
+    networks = _open_networks(args)
+    dataset = data.open_dataset(
+        args.source,
+        image_size=args.image_size,
+        channels=args.channels,
+        split=args.split,
+        on_error=args.on_error,
+        masks=args.masks,
+    )
+    prepared = data.prepare(
+        dataset,
+        out,
+        keep_pixels=args.keep_pixels or None,
+        flips=not args.no_flips,
+        batch_size=args.batch_size,
+        num_workers=args.num_workers,
+        **networks,
+    )
+    say(f"{args.out} holds {_summary(prepared)}; {dataset.info.skipped} skipped.")
+
+
+def _open_networks(args: argparse.Namespace) -> dict[str, Any]:
+    """Runs before the data is opened, so that a mistyped name does not wait for a long check."""
+    networks: dict[str, Any] = {}
+    if args.codec not in (None, "pixels"):
+        from diffuse.models.autoencoders import open_codec
+        from diffuse.models.serialising import describe
+
+        codec = open_codec(args.codec)
+        networks |= {"codec": codec, "codec_description": describe(codec)}
+    if args.features:
+        from diffuse.pretrained.dinov2 import PatchTokens
+
+        features = PatchTokens(args.features)
+        _ = features.shape
+        networks |= {"features": features, "features_name": features.name}
+    if networks:
+        from diffuse import runtime
+
+        runtime.configure()
+    return networks
+
+
+def _summary(dataset: "Dataset") -> str:
+    info = dataset.info
+    classes = f"in {len(info.class_names)} classes" if info.class_names else "without labels"
+    arrays = [
+        f"{field} {'x'.join(map(str, values.shape))}"
+        for field, values in dataset[0].items()
+        if field != "label"
+    ]
+    return f"{len(dataset):,} examples {classes} ({', '.join(arrays)})"
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    sides = re.split("[x,]", text, maxsplit=1)
+    return _count(sides[0]), _count(sides[-1])

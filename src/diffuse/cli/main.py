@@ -1,0 +1,62 @@
+"""The `diffuse` command. It imports only the chosen command, so that it starts quickly."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from diffuse.errors import RunFailure, UserError, suggest
+from diffuse.progress import say
+
+_COMMANDS = {
+    "train": "Train, evaluate or sweep a config.",
+    "sample": "Draw images from a trained model.",
+    "score": "Compare two sets of images.",
+    "prepare": "Decode, crop and optionally encode a data set once.",
+    "import": "Read an official DiT or SiT checkpoint.",
+    "export": "Write a model as safetensors, with its description and a model card.",
+    "report": "Write report.html for a run, a sweep, or a folder of them.",
+}
+_USAGE = "\n".join(
+    ["usage: diffuse COMMAND [--help] ...", ""]
+    + [f"  {name:<9}{summary}" for name, summary in _COMMANDS.items()]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns the exit status: 0 done, 2 bad input, else another value."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_USAGE)
+        return 0 if arguments else 2
+    try:
+        return _run(arguments[0], arguments[1:])
+    except UserError as error:
+        say(f"error: {error}")
+        return 2
+    except (RunFailure, OSError) as error:
+        say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    if name not in _COMMANDS:
+        raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # `import` is a keyword, so no module can have that name.
+    module_name = "import_" if name == "import" else name
+    command = importlib.import_module(f"diffuse.cli.commands.{module_name}")
+    parser = argparse.ArgumentParser(
+        prog=f"diffuse {name}", description=_COMMANDS[name], allow_abbrev=False
+    )
+    command.add_arguments(parser)
+    if getattr(command, "TAKES_OPEN_FLAGS", False):
+        args, open_flags = parser.parse_known_args(arguments)
+        args.open_flags, args.argv = open_flags, arguments
+    else:
+        args = parser.parse_args(arguments)
+    return command.run(args) or 0

@@ -1,0 +1,140 @@
+"""Trains, evaluates, tests or prints one config."""
+
+import contextlib
+import logging
+import os
+import re
+import shlex
+import tempfile
+from typing import TYPE_CHECKING
+
+from kauldron import konfig
+
+from diffuse import files, runtime
+from diffuse.cli import beside, cluster, logs, platform
+from diffuse.cli.request import Request
+from diffuse.errors import UserError
+from diffuse.progress import say
+from diffuse.reports import ending
+from diffuse.runs import ownership, record
+
+if TYPE_CHECKING:
+    from diffuse.training import Trainer
+
+_logger = logging.getLogger(__name__)
+_NO_BEST = "warning: No checkpoint has a score named {!r}, so keep_best has kept none."
+
+
+def run(request: Request) -> int:
+    flags, cfg = request.flags, request.config()
+    names = request.eval_names(cfg)
+    if not (flags.dry_run or flags.is_test):
+        check_run_folder(request, cfg)
+    if flags.is_test:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        os.environ["WANDB_MODE"] = "offline"
+    # In this order, so that a process's error reaches the terminal.
+    with cluster.leaving_on_error(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
+        with runtime.loading_libraries():
+            platform.start(request)
+            from diffuse.training import hosts
+            from diffuse.training.building import build, summary
+
+        if not hosts.is_first():
+            log.discard_all()
+        # Another run may take the next number between two processes' looks at a bucket.
+        cfg.workdir = hosts.on_first(lambda: cfg.workdir)
+        trainer = build(cfg)
+        if flags.is_test:
+            folder = hosts.on_first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+            trainer = trainer.smoke_test(folder)
+        if flags.dry_run:
+            from diffuse.training import cost
+
+            trainer.check()
+            config = repr(cfg).removeprefix("<ConfigDict[").removesuffix("]>")
+            print(config, summary(trainer), sep="\n", flush=True)
+            print(cost.of_a_step(trainer))
+        elif flags.is_test:
+            state, _ = trainer.train()
+            done = {evaluator.name for evaluator in trainer.evaluators_due(1)}
+            for name in (name for name in names if name not in done):
+                trainer.evals[name].evaluate(state, 1)
+            say(f"The test passed: one step, and the evaluators {', '.join(names) or '(none)'}.")
+        elif request.evaluates:
+            trainer.check()
+            log.keep_in(trainer.workdir / "eval.log")
+            _log_start(trainer)
+            trainer.continuous_eval(names, all_checkpoints=flags.all_checkpoints)
+            if hosts.is_first() and not beside.is_this_process():
+                ending.report(trainer.workdir)
+        else:
+            return _train(request, trainer, log, cfg)
+    return 0
+
+
+def check_run_folder(request: Request, cfg: konfig.ConfigDict) -> None:
+    """Makes the checks that need no trainer, so that they answer at once."""
+    folder = request.weights_folder(cfg)
+    if request.evaluates and record.read(folder) is None and not ownership.is_held(folder):
+        raise UserError(
+            f"There is no run in {folder} to evaluate. Train it first, or name its folder with "
+            + ("--from_run." if request.flags.from_run else "--workdir.")
+        )
+    if not request.evaluates:
+        ownership.check_free(folder)
+
+
+def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.ConfigDict) -> int:
+    from diffuse.training import Interrupted, hosts
+    from diffuse.training.building import summary
+
+    has_evaluator = request.flags.mode == "train_eval" and hosts.is_first()
+    evaluation = beside.Evaluation(request, trainer, request.eval_names(cfg))
+    with contextlib.ExitStack() as at_end, evaluation:
+
+        def begin(step: int) -> None:
+            if step < trainer.last_step:
+                say(summary(trainer))
+            log.keep_in(trainer.workdir / "train.log")
+            _log_start(trainer)
+            if hosts.is_first():
+                at_end.enter_context(ending.of_training(trainer.workdir))
+            if has_evaluator:
+                evaluation.start()
+
+        try:
+            trainer.train(command=request.recorded_command(), show_progress=True, on_start=begin)
+        except Interrupted as stop:
+            say(f"{stop} To go on:  {request.hint()}")
+            evaluation.stop()
+            return 128 + stop.number
+        if request.flags.mode == "train_eval":
+            cluster.leave()  # The other processes must not wait for the last score.
+    _say_what_is_next(request, trainer)
+    return 0
+
+
+def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
+    folder = files.shortened(trainer.workdir)
+    samples = trainer.workdir / "samples"
+    if pictures := [name for name in files.names_in(samples) if re.fullmatch(r"\d+\.png", name)]:
+        say(f"Pictures  {files.shortened(samples / pictures[-1])}")
+    if name := trainer.checkpointer.keep_best:
+        best = trainer.checkpointer.best_step
+        say(f"Best      step {best}, by {name}" if best else _NO_BEST.format(name))
+    if trainer.saved_step < trainer.num_train_steps:
+        say(f"Paused at step {trainer.saved_step}. To go on:  {request.hint(without=['stop_at'])}")
+    elif "fid" in trainer.evals:
+        sample = shlex.join(["diffuse", "sample", folder, "--out=grid.png"])
+        if request.flags.mode == "train_eval":
+            say(f"Next      {sample}")
+        else:
+            say(f"Next      {request.hint('--eval_names=fid', without=['stop_at'])}")
+            say(f"          {sample}")
+
+
+def _log_start(trainer: "Trainer") -> None:
+    from diffuse.training.building import summary
+
+    _logger.info("Commit %s\n%s\n%r", record.commit(), summary(trainer), trainer.raw_cfg)

@@ -1,0 +1,81 @@
+"""Which fields follow each `aux` field and the run's length. `config.json` holds only values."""
+
+import copy
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+from kauldron import konfig
+
+from diffuse.config.overrides import Place, nodes
+from diffuse.errors import UserError, suggest
+from diffuse.progress import say
+
+Links = Mapping[str, Sequence[Sequence[str | int]]]
+"""By field, the places that hold its very value. A field that enters a formula is left out."""
+_LENGTH = "num_train_steps"
+_MARK = "\0"
+
+
+def find(cfg: konfig.ConfigDict) -> Links:
+    """Gives each field in turn a value that nothing else has, and sees where that shows."""
+    before, found = _leaves(cfg), {}
+    for source in [(_LENGTH,), *(("aux", name) for name in cfg.get("aux") or ())]:
+        trial = copy.deepcopy(cfg)
+        with (owner := _at(trial, source[:-1])).ignore_type():
+            owner[source[-1]] = _MARK
+        after = _leaves(trial)
+        changed = [
+            place
+            for place, value in after.items()
+            if place != source and value != before.get(place)
+        ]
+        if all(after[place] == _MARK for place in changed):
+            found[".".join(source)] = changed
+    return found
+
+
+def warn_of_unread(cfg: konfig.ConfigDict) -> None:
+    links = find(cfg)
+    unread = [name for name, places in links.items() if name != _LENGTH and not places]
+    read = [name for name in cfg.get("aux") or () if f"aux.{name}" not in unread]
+    for name in unread:
+        _warn_once(f"warning: Nothing reads {name}. {_nearest(name.removeprefix('aux.'), read)}")
+
+
+def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> None:
+    """Makes the fields of a stored config follow each other again."""
+    for path in overridden:
+        if path.startswith("aux.") and path[4:] in cfg.get("aux", ()) and not links.get(path):
+            same = [p for p, v in _leaves(cfg).items() if p[0] != "aux" and v == cfg.aux[path[4:]]]
+            raise UserError(
+                f"The run does not record which fields follow {path}. Set them yourself"
+                + (f", as in --cfg.{'.'.join(map(str, same[0]))}" if same else "")
+                + ", or use --cfg and --workdir in place of --resume."
+            )
+    scheduled = [
+        place
+        for place, value in _leaves(cfg).items()
+        if place[0] == "schedules" and "steps" in str(place[-1]) and value == cfg.get(_LENGTH)
+    ]
+    for source, places in {_LENGTH: scheduled, **links}.items():
+        for place in places:
+            if isinstance(owner := _at(cfg, place[:-1]), konfig.ConfigDict):
+                owner[place[-1]] = functools.reduce(getattr, source.split("."), cfg.ref)
+
+
+def _leaves(cfg: konfig.ConfigDict) -> dict[Place, object]:
+    containers = konfig.ConfigDict | list | tuple
+    return {place: node for place, node in nodes(cfg) if not isinstance(node, containers)}
+
+
+def _at(cfg: konfig.ConfigDict, place: Sequence[str | int]) -> konfig.ConfigDict:
+    return functools.reduce(operator.getitem, place, cfg)
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    by_initials = {"".join(word[:1] for word in other.split("_")): other for other in known}
+    return suggest(by_initials.get(name, name), known)
+
+
+_warn_once = functools.cache(say)

@@ -1,0 +1,101 @@
+"""Python objects as a config names them, and configs in a form that depends on no spelling."""
+
+import dataclasses
+import functools
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kauldron import konfig
+
+CONSTRUCTOR, CONSTANT = "__qualname__", "__const__"
+_FLAX_FIELDS = ("parent", "name")
+
+
+def as_config(value: Any) -> Any:
+    """Names a function, class or dataclass by its import path. It leaves other values alone."""
+    if isinstance(value, konfig.ConfigDict | dict):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(as_config, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and _has_path(type(value)):
+        names = [name for name in signature(type(value)) if name[0] != "_"]
+        changed = {name: getattr(value, name) for name in names if name not in _FLAX_FIELDS}
+        fields = {k: as_config(v) for k, v in changed.items() if not _is_kauldrons(v)}
+        return {CONSTRUCTOR: _path_of(type(value)), **fields}
+    if (inspect.isfunction(value) or inspect.isclass(value)) and _has_path(value):
+        return {CONSTANT: _path_of(value)}
+    return value
+
+
+def filled(node: Any) -> Any:
+    """Returns a config's JSON with each class's own path, and all its arguments by name.
+
+    Two configs that build the same objects then agree, whichever defaults they spell out.
+    """
+    if isinstance(node, list | tuple):
+        return [filled(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    kind = CONSTRUCTOR if CONSTRUCTOR in node else CONSTANT
+    found = _known(node.get(kind, ""))
+    if found is not None and _has_path(found):
+        node = node | {kind: _path_of(found)}
+    if found is not None and kind == CONSTRUCTOR:
+        parameters = signature(found)
+        names = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        by_place = {str(place): name for place, name in enumerate(names)}
+        node = _defaults(parameters) | {by_place.get(key, key): v for key, v in node.items()}
+    return {key: filled(value) for key, value in node.items()}
+
+
+@functools.cache
+def signature(constructor: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """Returns a constructor's parameters, or none if it does not tell."""
+    try:
+        # Kauldron's classes have a `__new__` that takes anything.
+        is_class = dataclasses.is_dataclass(constructor)
+        found = inspect.signature(constructor.__init__ if is_class else constructor)  # type: ignore[misc]
+    except (TypeError, ValueError):
+        return {}
+    return dict(list(found.parameters.items())[is_class:])
+
+
+def _defaults(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    given = {name: p.default for name, p in parameters.items() if name not in _FLAX_FIELDS}
+    named = {k: as_config(v) for k, v in given.items() if k[0] != "_" and not _is_kauldrons(v)}
+    return {
+        name: value
+        for name, value in named.items()
+        if given[name] is not inspect.Parameter.empty
+        and isinstance(value, int | float | str | tuple | dict | None)
+    }
+
+
+def _known(path: str) -> Any:
+    """A stored config may be anyone's, so it imports nothing new but diffuse's own modules."""
+    if path.replace(":", ".").partition(".")[0] in sys.modules:
+        try:
+            return pkgutil.resolve_name(path)
+        except (ImportError, AttributeError, ValueError):
+            pass
+    return None
+
+
+def _is_kauldrons(value: object) -> bool:
+    """Such as a reference to the trainer, which Kauldron fills in."""
+    return type(value).__module__.startswith("kauldron.")
+
+
+def _has_path(value: object) -> bool:
+    """A lambda has none, and neither has what a function defines."""
+    return "<" not in getattr(value, "__qualname__", "<")
+
+
+def _path_of(value: Any) -> str:
+    return f"{value.__module__}:{value.__qualname__}"

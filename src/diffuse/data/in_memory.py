@@ -1,0 +1,120 @@
+"""Saves data that a Python program holds as a `.npz`, which then opens as any other does."""
+
+import contextlib
+import hashlib
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+from etils import epath
+from PIL import Image
+
+from diffuse import files
+from diffuse.data import decoding
+from diffuse.errors import UserError
+from diffuse.progress import Progress
+
+_KEYS = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
+_KINDS = "an array of images, a mapping of arrays, or an object with __len__ and __getitem__"
+
+
+class Items(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Data = npt.ArrayLike | Mapping[str, npt.ArrayLike] | Items
+Size = int | tuple[int, int] | None
+
+
+@contextlib.contextmanager
+def saved(data: Data, folder: epath.Path, size: Size) -> Iterator[epath.Path]:
+    """Yields a file that is named by its content. If it is new, an error in the block removes it.
+
+    Args:
+        size: What Pillow images are cropped to, since they may each have their own.
+    """
+    with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/data.npz", "w+b") as file:
+        _write(file, _arrays(data, size, scratch))
+        file.seek(0)
+        path = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.npz"
+        if is_new := not path.exists():
+            with files.writing(str(path)), files.replacing(path) as partial:
+                epath.Path(file.name).copy(partial)
+    try:
+        yield path
+    except GeneratorExit:  # The caller has taken the file for good.
+        raise
+    except BaseException:
+        if is_new:
+            path.unlink(missing_ok=True)
+        raise
+
+
+def _write(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
+    """Unlike `np.savez`, it gives the same bytes whatever the order of the keys."""
+    for key, values in arrays.items():
+        if values.dtype == object:
+            raise UserError(f"The data's {key!r} is not an array of numbers or text of one shape.")
+    with zipfile.ZipFile(file, "w") as archive:
+        for key in sorted(arrays):
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, arrays[key])
+
+
+def _arrays(data: Any, size: Size, scratch: str) -> dict[str, np.ndarray]:
+    if isinstance(data, Mapping):
+        return {str(key): _array(values, key) for key, values in data.items()}
+    if hasattr(data, "__array__"):
+        return {"images": np.asarray(data)}
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
+        raise UserError(f"The data is an empty or unknown {type(data).__name__}. Give {_KINDS}.")
+    arrays: dict[str, Any] = {}
+    with Progress("Reading the data", len(data)) as progress:
+        for index in range(len(data)):
+            fields = _fields(data[index], size)
+            if index == 0:  # On disk, since an object that loads as it goes may not fit in memory.
+                arrays = {
+                    key: np.memmap(f"{scratch}/{n}", v.dtype, "w+", shape=(len(data), *v.shape))
+                    if v.ndim
+                    else [None] * len(data)
+                    for n, (key, v) in enumerate(fields.items())
+                }
+                first = {key: (v.shape, v.ndim and v.dtype.name) for key, v in fields.items()}
+            if (
+                found := {k: (v.shape, v.ndim and v.dtype.name) for k, v in fields.items()}
+            ) != first:
+                raise UserError(
+                    f"Item {index} of the data holds {found}, and the first {first}. Give all "
+                    "the same shape and type, or give Pillow images."
+                )
+            for key, value in fields.items():
+                arrays[key][index] = value
+            progress.update(index + 1)
+    names = getattr(data, "class_names", None) or getattr(data, "classes", None)
+    named = {"class_names": np.array(names, str)} if names and "labels" in arrays else {}
+    return {key: np.asarray(values) for key, values in arrays.items()} | named
+
+
+def _array(values: Any, key: object) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise UserError(f"The rows of the data's {key!r} differ in shape. Give all one.") from error
+    is_text = array.dtype == object and all(isinstance(value, str) for value in array.flat)
+    return array.astype(str) if is_text else array
+
+
+def _fields(item: Any, size: Size) -> dict[str, np.ndarray]:
+    if isinstance(item, tuple | list) and len(item) in (1, 2):
+        item = dict(zip(("image", "label"), item, strict=False))
+    fields = item if isinstance(item, Mapping) else {"image": item}
+    named = {_KEYS.get(key, key): value for key, value in fields.items()}
+    if isinstance(picture := named.get("images"), Image.Image):
+        picture = decoding.plain(picture)
+        height, width = np.broadcast_to(size or picture.size[::-1], 2).tolist()
+        named["images"] = np.atleast_3d(np.array(decoding.centre_crop(picture, height, width)))
+    return {key: _array(value, key) for key, value in named.items()}

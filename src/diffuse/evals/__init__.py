@@ -1,1 +1,0 @@
-"""Scores samples against real images, for the evaluators and for `diffuse score`."""

@@ -1,0 +1,118 @@
+"""The compiled programs that run a model: drawing, inverting and denoising."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diffuse.diffusion import sampling
+from diffuse.diffusion.codecs import Pixels
+from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, clipped
+from diffuse.diffusion.sampling import Sampler
+from diffuse.errors import UserError
+from diffuse.models.description import Description
+from diffuse.nn.attention import in_forward_mode
+from diffuse.trees import Params
+
+
+def check_sampler(model: Description, sampler: Sampler, guide: Description | None = None) -> None:
+    """Refuses guidance or a grid that cannot work with the model."""
+    sampler.grid(model.process, sampler.steps)
+    if sampler.clip and model.codec != Pixels():
+        raise UserError("Latents do not lie within [-1, 1]. Set model.sampler.clip=False.")
+    guidance = sampler.guidance
+    if guide is not None:
+        if guidance.scale == 1:
+            raise UserError("A guide does nothing at guidance 1. Ask for more, such as 2.")
+        if (guide.shape, guide.process.path) != (model.shape, model.process.path):
+            raise UserError("A guide must have the model's path and input shape. Choose another.")
+        if guide.class_names not in (model.class_names, ()):
+            raise UserError("A guide must have the model's classes, or none. Choose another.")
+    elif guidance.scale != 1 and not model.network.null_class:
+        cause = "label dropping" if model.class_names else "classes"
+        raise UserError(
+            f"Guidance {guidance.scale} needs the null class, and this model is trained without "
+            f"{cause}. Set the guidance to 1, or give a weaker model as the guide."
+        )
+
+
+def check_by_shape(model: Description) -> None:
+    """Traces the model's own sampler, so that it raises whatever sampling would."""
+    check_sampler(model, model.sampler)
+    params = jax.eval_shape(model.init_params, jax.random.key(0))
+    first = np.zeros(1, np.uint32)
+    draw.eval_shape(model, model.sampler, None, params, None, first[0], first, first, None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def draw(
+    model: Description,
+    sampler: Sampler,
+    guide: Description | None,
+    params: Params,
+    guide_params: Params | None,
+    seed: jax.Array,
+    indices: jax.Array,
+    labels: jax.Array,
+    noise: jax.Array | None,
+) -> jax.Array:
+    keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(indices)
+
+    def draw_noise(turn: jax.Array | int) -> jax.Array:
+        return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, turn), model.shape))(
+            keys
+        )
+
+    weak = None
+    if guide is not None and guide_params is not None:
+        weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
+    denoise = _guided(model, params, labels, sampler.guidance, weak)
+    return sampling.sample(
+        clipped(denoise, model.process) if sampler.clip else denoise,
+        model.process,
+        sampling.as_solver(sampler.solver),
+        sampler.grid(model.process, sampler.steps),
+        draw_noise(0) if noise is None else noise,
+        lambda index: draw_noise(index + 1),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def invert(
+    model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: jax.Array
+) -> jax.Array:
+    denoise = _guided(model, params, labels, sampler.guidance)
+    times = sampler.grid(model.process, sampler.steps)
+    return sampling.invert(denoise, model.process, sampling.as_solver(sampler.solver), times, x)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def predict_data(
+    model: Description,
+    guidance: Guidance,
+    params: Params,
+    x: jax.Array,
+    t: jax.Array,
+    labels: jax.Array,
+) -> jax.Array:
+    first, last = model.process.time_range
+    # Unlike `clip`, this keeps the whole derivative at an end.
+    t = jnp.where(t < first, first, jnp.where(t > last, last, t))
+    with in_forward_mode():
+        return _guided(model, params, labels, guidance)(x, t).data
+
+
+def _guided(
+    model: Description,
+    params: Params,
+    labels: jax.Array,
+    guidance: Guidance,
+    weak: Denoiser | None = None,
+) -> Denoiser:
+    strong = NetworkDenoiser(model.bind(params), model.process, labels)
+    if guidance.scale == 1:
+        return strong
+    null = jnp.full_like(labels, len(model.class_names))
+    return guidance.wrap(strong, weak or dataclasses.replace(strong, labels=null))

@@ -1,0 +1,106 @@
+"""Turns building blocks into JSON and back, under names that outlive a move of the code."""
+
+import dataclasses
+import pkgutil
+from typing import Any
+
+from diffuse.errors import UserError, suggest
+
+# Stored models use these names: add to them, and never rename or remove one.
+_BLOCKS = {
+    "dit": "diffuse.nn.dit:DiT",
+    "unet": "diffuse.nn.unet:UNet",
+    "process": "diffuse.diffusion.process:Process",
+    "linear_path": "diffuse.diffusion.paths:LinearPath",
+    "cosine_path": "diffuse.diffusion.paths:CosinePath",
+    "vp_path": "diffuse.diffusion.paths:VPPath",
+    "discrete_path": "diffuse.diffusion.paths:DiscretePath",
+    "edm_path": "diffuse.diffusion.paths:EDMPath",
+    "velocity": "diffuse.diffusion.parameterizations:Velocity",
+    "noise": "diffuse.diffusion.parameterizations:Noise",
+    "data": "diffuse.diffusion.parameterizations:Data",
+    "v": "diffuse.diffusion.parameterizations:V",
+    "preconditioned": "diffuse.diffusion.parameterizations:Preconditioned",
+    "linear_clock": "diffuse.diffusion.clocks:LinearClock",
+    "log_noise_clock": "diffuse.diffusion.clocks:LogNoiseClock",
+    "sampler": "diffuse.diffusion.sampling:Sampler",
+    "guidance": "diffuse.diffusion.denoisers:Guidance",
+    "uniform_grid": "diffuse.diffusion.grids:UniformGrid",
+    "karras_grid": "diffuse.diffusion.grids:KarrasGrid",
+    "respaced_grid": "diffuse.diffusion.grids:RespacedGrid",
+    "euler": "diffuse.diffusion.solvers:Euler",
+    "heun": "diffuse.diffusion.solvers:Heun",
+    "euler_maruyama": "diffuse.diffusion.solvers:EulerMaruyama",
+    "ddim": "diffuse.diffusion.solvers:DDIM",
+    "ddpm": "diffuse.diffusion.solvers:DDPM",
+    "dpmpp_2m": "diffuse.diffusion.solvers:DPMSolverPP2M",
+    "flow_map": "diffuse.diffusion.solvers:FlowMap",
+    "churn": "diffuse.diffusion.solvers:Churn",
+    "pixels": "diffuse.diffusion.codecs:Pixels",
+    "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
+    "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
+    "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",
+    "resnet": "diffuse.nn.resnet:ResNet",
+    "slot_autoencoder": "diffuse.nn.slot_autoencoder:SlotAutoencoder",
+    "conv_encoder": "diffuse.nn.slot_autoencoder:ConvEncoder",
+    "slot_attention": "diffuse.nn.slot_attention:SlotAttention",
+    "broadcast_decoder": "diffuse.nn.slot_autoencoder:BroadcastDecoder",
+}
+_NAMES = {location: name for name, location in _BLOCKS.items()}
+_FLAX_FIELDS = ("parent", "name")
+
+
+def describe(value: Any) -> Any:
+    """Returns JSON for a dataclass. One from outside the package is named `module:Class`."""
+    if dataclasses.is_dataclass(value):
+        location = f"{type(value).__module__}:{type(value).__qualname__}"
+        fields = [
+            f.name for f in dataclasses.fields(value) if f.init and f.name not in _FLAX_FIELDS
+        ]
+        described = {name: describe(getattr(value, name)) for name in fields}
+        return {"type": _NAMES.get(location, location), **described}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(
+        f"{value!r} cannot be stored in model.json. Build a model from dataclasses whose fields "
+        "are numbers, text, tuples or other such dataclasses."
+    )
+
+
+def build(record: Any, *, allow_imports: bool = False) -> Any:
+    """Undoes `describe`. Only with `allow_imports` does it import code that the record names."""
+    if isinstance(record, list):
+        return tuple(build(item, allow_imports=allow_imports) for item in record)
+    if not isinstance(record, dict):
+        return record
+    fields = dict(record)
+    name = str(fields.pop("type", None))
+    block = find(name, allow_imports)
+    fields = {key: build(value, allow_imports=allow_imports) for key, value in fields.items()}
+    try:
+        return block(**fields)
+    except TypeError as error:
+        raise UserError(
+            f"The model's {name!r} block does not fit this release ({error}). "
+            "Upgrade diffuse, or repair model.json."
+        ) from error
+
+
+def find(name: str, allow_imports: bool) -> Any:
+    """Returns the class that a stored name stands for."""
+    if name not in _BLOCKS and ":" not in name:
+        raise UserError(f"The model names an unknown block {name!r}. {suggest(name, _BLOCKS)}")
+    if name not in _BLOCKS and not allow_imports:
+        raise UserError(
+            f"The model names {name!r}, which is not one of diffuse's building blocks, so loading "
+            "it would run other code. If you trust its source, pass --allow_imports "
+            "(allow_imports=True in Python)."
+        )
+    try:
+        return pkgutil.resolve_name(_BLOCKS.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"The model needs {name!r} ({error}). Install it, or add its folder to PYTHONPATH."
+        ) from error

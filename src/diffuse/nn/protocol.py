@@ -1,0 +1,101 @@
+"""What a network must be, and what it tells the code that trains it."""
+
+import dataclasses
+import inspect
+from typing import Protocol
+
+import flax.linen as nn
+import jax
+
+from diffuse.diffusion.network import Output
+from diffuse.errors import UserError
+
+_GUIDE = "docs/extending.md has an example."
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What optimisers, fine-tuning and samplers ask of a network.
+
+    Attributes:
+        outer_layers: Names, at any depth, of the layers that are tables, read a raw input or a
+            condition, or give the output. Muon leaves them to Adam.
+        class_table: The path of the weight that has a row for each class, then perhaps one for
+            the null class. Fine-tuning matches its rows to classes by name.
+        class_gain: The factor that the network puts on those rows.
+        few_step: Whether it takes `span`.
+        unrolled: The same network with no loop, if it has one. The compiler counts the FLOPs of a
+            loop's body only once.
+    """
+
+    outer_layers: frozenset[str] = frozenset(
+        {"label", "time", "span", "modulation", "patches", "head_patches", "final"}
+    )
+    class_table: tuple[str, ...] = ("label", "embedding")
+    class_gain: float = 1.0
+    few_step: bool = False
+    unrolled: nn.Module | None = None
+
+
+class DiffusionNetwork(Protocol):
+    """A Flax module that takes a noisy image apart. It need not inherit from this.
+
+    ```python
+    class Tiny(nn.Module):
+        num_classes: int = 0
+        null_class: bool = False
+
+        @nn.compact
+        def __call__(self, x, time, labels, *, train=False):
+            h = nn.Conv(32, (3, 3), name="stem")(x) + nn.Dense(32)(time[:, None, None, None])
+            if self.num_classes:
+                table = nn.Embed(self.num_classes + self.null_class, 32, name="classes")
+                h += table(labels)[:, None, None]
+            return Output(nn.Conv(x.shape[-1], (3, 3), name="out")(nn.silu(h)))
+
+        def traits(self):
+            return Traits(frozenset({"stem", "classes", "out"}), ("classes", "embedding"))
+    ```
+
+    Attributes:
+        num_classes: The trainer sets it from the data. At 0, the labels mean nothing.
+        null_class: The trainer sets it from the objective. The label `num_classes` then means none.
+    """
+
+    num_classes: int
+    null_class: bool
+
+    def __call__(
+        self, x: jax.Array, time: jax.Array, labels: jax.Array, *, train: bool = False
+    ) -> Output:
+        """Takes NHWC inputs, and the clock's time and a label for each.
+
+        With `train` it may draw from the `dropout` stream. A few-step network also takes `span`,
+        the time to cross, after the labels.
+        """
+
+    def traits(self) -> Traits:
+        """Optional. Without it, the network has the default traits."""
+
+
+def traits_of(network: nn.Module) -> Traits:
+    """Returns a network's traits, or the defaults if it states none."""
+    if hasattr(network, "traits"):
+        return network.traits()
+    return Traits(few_step=getattr(network, "few_step", False))
+
+
+def check_network(network: object) -> None:
+    """Names what a network lacks of `DiffusionNetwork`."""
+    name = type(network).__name__
+    if not isinstance(network, nn.Module):
+        raise UserError(f"model.network must be a flax.linen.Module, not {name}. {_GUIDE}")
+    fields = {field.name for field in dataclasses.fields(network)}
+    needed = {"num_classes": "num_classes: int = 0", "null_class": "null_class: bool = False"}
+    lacks = [f"the field `{line}`" for field, line in needed.items() if field not in fields]
+    try:
+        inspect.signature(network).bind("x", "time", "labels", train=False)
+    except TypeError:
+        lacks.append("the method `__call__(self, x, time, labels, *, train=False)`")
+    if lacks:
+        raise UserError(f"The network {name} needs {' and '.join(lacks)}. {_GUIDE}")

@@ -1,0 +1,90 @@
+"""Decides whether two sets of features may be compared, and what to warn of when they are."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from diffuse.errors import UserError
+from diffuse.pretrained.extractors import Extractor, Inception, Provenance, frechet_name
+from diffuse.scores.statistics import Statistics
+
+_ENOUGH_FOR_MOMENTS = 10_000
+_ENOUGH_FOR_THE_REST = 1000
+
+
+def follow_convention(extractor: Extractor, saved: Sequence[Statistics]) -> Extractor:
+    """Gives Inception the resize of saved statistics, unless the user chose one."""
+    if isinstance(extractor, Inception) and extractor.convention is None:
+        for statistics in saved:
+            made = statistics.provenance
+            recorded = made.preprocessing if made and made.name == "inception" else None
+            if convention := recorded or statistics.convention:
+                return dataclasses.replace(extractor, convention=convention)
+    return extractor
+
+
+def check_provenance(statistics: Statistics, other: Provenance) -> list[str]:
+    """Refuses statistics known not to come from `other`, and warns where that is unknown."""
+    made, origin, implied = statistics.provenance, statistics.origin, statistics.convention
+    if made is not None:
+        if made != other:
+            raise UserError(
+                f"{origin} was made with {made}, and the other side uses {other}. Score with the "
+                f"features {made.spec}, or save the statistics again."
+            )
+        return []
+    if implied is None or frechet_name(other) != "fid":
+        warnings = [f"{origin} does not record its extractor. It is taken to be {other}."]
+    else:
+        warnings = []
+    if implied is not None and other.name != "inception":
+        raise UserError(
+            f"{origin} holds Inception statistics, and the other side uses {other}. Score with "
+            "the features `inception`, or give the real images."
+        )
+    if implied is not None and implied != other.preprocessing:
+        # Several tools write a bare mu and sigma, so there the user may know better.
+        if implied == "adm":
+            raise UserError(
+                f"{origin} uses ADM's resize, and the other side uses {other}. "
+                "Score with the features inception@adm."
+            )
+        warnings.append(f"{origin} has pytorch-fid's layout, and is taken to use ADM's resize.")
+    return warnings
+
+
+def check_width(statistics: Statistics, width: int) -> None:
+    if len(statistics.pooled.mean) != width:
+        raise UserError(
+            f"The features of {statistics.origin} are {len(statistics.pooled.mean)} wide, and "
+            f"the other side's are {width}. Use the same extractor and channels for both."
+        )
+
+
+def check_image_size(statistics: Statistics, size: Sequence[int] | None) -> None:
+    if statistics.image_size and size and statistics.image_size != tuple(size):
+        raise UserError(
+            "The statistics of {} come from {}×{} pixels, and the other side has {}×{}. Use the "
+            "same image size for both.".format(statistics.origin, *statistics.image_size, *size)
+        )
+
+
+def sample_size_warnings(counts: Sequence[int | None], width: int | None) -> list[str]:
+    """Warns of too few images. `width` is that of the widest Fréchet distance, if there is one."""
+    fewest = min((count for count in counts if count is not None), default=None)
+    if fewest is None:
+        return []
+    if width is not None and fewest <= width:
+        return [
+            f"{fewest} images are too few for {width} features: the covariance is singular, and "
+            "the Fréchet distance is mostly bias. Compare it only at the same counts."
+        ]
+    if width is not None and fewest < _ENOUGH_FOR_MOMENTS:
+        return [
+            f"{fewest} images are too few for a published Fréchet distance, which uses 50,000. "
+            "It is biased upwards, so compare it only at the same counts."
+        ]
+    if fewest < _ENOUGH_FOR_THE_REST:
+        return [
+            f"{fewest} images are too few for steady scores. Use {_ENOUGH_FOR_THE_REST} or more."
+        ]
+    return []

@@ -1,0 +1,106 @@
+"""What the trainer trains."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, Self, cast
+
+import flax.linen as nn
+import jax
+from etils import epath
+
+from diffuse import files
+from diffuse.data import DatasetInfo
+from diffuse.diffusion.codecs import Codec
+from diffuse.models import cards, export, folders, weights
+from diffuse.models.description import read_record
+from diffuse.pretrained.dinov2 import PatchTokens
+from diffuse.trees import Json, Params
+
+
+class TrainingData(Protocol):
+    """What a task may ask of `training.Images`."""
+
+    @property
+    def info(self) -> DatasetInfo: ...
+    @property
+    def model_codec(self) -> Codec: ...
+    @property
+    def masks(self) -> str | None: ...
+    @property
+    def features(self) -> PatchTokens | str | None: ...
+
+
+class Task(Protocol):
+    """A Flax module that maps a batch to a loss. Subclass both, to inherit the defaults.
+
+    ```python
+    class Classification(nn.Module, Task):
+        network: nn.Module
+
+        @nn.compact
+        def __call__(self, batch):
+            logits = self.network.copy(name="net")(batch["image"] / 255)
+            return {"loss": optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])}
+
+        def to_json(self):
+            return {"format_version": 1, "task": "my_tasks:Classification"}
+    ```
+
+    Attributes:
+        network: What is exported. Its weights are the parameters named `net`.
+    """
+
+    network: nn.Module
+
+    def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        """Returns each example's `loss`. Other entries with one value an example are logged."""
+
+    def for_data(self, data: TrainingData) -> Self:
+        """Returns a copy that fits the data's shape and classes."""
+        return self
+
+    def check(self) -> None:
+        """Raises `UserError` for settings that would fail later."""
+        return None
+
+    def after_update(self, params: Params, collections: Params, progress: jax.Array) -> Params:
+        """Returns the other Flax collections after an update. `progress` runs from 0 to 1."""
+        return collections
+
+    def to_json(self) -> Json | None:
+        """Returns `model.json`. A task from outside gives its import path as `task`."""
+        return None
+
+    @classmethod
+    def export(
+        cls,
+        folder: epath.Path,
+        out: epath.PathLike,
+        step: int | None,
+        ema: str | None,
+        allow_imports: bool,
+    ) -> None:
+        """Does `diffuse export` for a run of this task, or an earlier export."""
+        record, tree = read_record(folder, step=step), cls.exported_weights(folder, step, ema)
+        card = cls.card(record, tree).text(files.absolute(out).name)
+        with folders.filling(out) as partial:
+            export.store(partial, record, tree, card, export.modules_of(folder, step))
+
+    @staticmethod
+    def exported_weights(folder: epath.Path, step: int | None, ema: str | None) -> Params:
+        return weights.read(folder, step, ema)
+
+    @staticmethod
+    def card(record: Json, tree: Params) -> cards.Card:
+        """Says what an export with this `model.json` and these weights is."""
+        use = "`model.safetensors` holds its parameters under dotted names."
+        return cards.Card("flax", "A trained network.", {"Task": record["task"]}, use)
+
+
+def as_task(model: nn.Module) -> Task:
+    """Gives the defaults to a module that has only some of `Task`'s members."""
+    members = ("network", "for_data", "check", "after_update", "to_json")
+    own: dict[str, Any] = {"network": model, "for_data": lambda data: model}
+    own |= {name: getattr(model, name) for name in members if hasattr(model, name)}
+    task = type("Adapted", (Task,), {})()
+    vars(task).update(own)
+    return cast(Task, task)

@@ -1,0 +1,158 @@
+"""The trainer's fields, and what follows from them without training."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Protocol, Self, runtime_checkable
+
+import jax
+from kauldron import kd
+from kauldron.utils import config_util
+
+from diffuse import files
+from diffuse.config import changes
+from diffuse.errors import UserError
+from diffuse.optim.averages import Average
+from diffuse.runs import layout
+from diffuse.tasks.protocol import Task, as_task
+from diffuse.training import resuming
+from diffuse.training.checkpointer import Checkpointer
+from diffuse.training.evaluators.base import Evaluator
+from diffuse.training.pipeline import Images
+from diffuse.training.step import TrainStep
+from diffuse.training.writer import Writer
+from diffuse.trees import Json, Params
+
+
+@runtime_checkable
+class Checked(Protocol):
+    def check(self) -> None:
+        """Raises `UserError` for settings that would fail later."""
+
+
+class TrainerBase(kd.train.Trainer):
+    """All of `Trainer` but its loops."""
+
+    train_ds: Images
+    averages: Mapping[str, Average] = dataclasses.field(default_factory=dict)
+    accept_changes: bool = False
+    log_metrics_seconds: float | None = None
+    fsdp: bool = False
+    microbatches: int = 1
+
+    log_metrics_every: int = 50
+    train_losses: Mapping[str, kd.losses.Loss] = dataclasses.field(
+        default_factory=lambda: {"loss": kd.losses.Value(values="preds.loss")}
+    )
+    trainstep: TrainStep = dataclasses.field(default_factory=TrainStep, repr=False)
+    checkpointer: Checkpointer = dataclasses.field(default_factory=Checkpointer)
+    writer: Writer = dataclasses.field(default_factory=Writer)
+    profiler: Any = None
+
+    def __post_init__(self) -> None:
+        # Orbax fails on a relative path, and Kauldron trains on without saving.
+        object.__setattr__(self, "workdir", files.absolute(self.workdir))
+        object.__setattr__(self, "model", self.task.for_data(self.train_ds))
+        if isinstance(self.init_transform, config_util.UpdateFromRootCfg):
+            bound = self.init_transform.update_from_root_cfg(self)
+            object.__setattr__(self, "init_transform", bound)
+        if self.fsdp:
+            split = dict.fromkeys(("params", "collections", "opt_state"), _split_matrices)
+            object.__setattr__(self, "sharding", dataclasses.replace(self.sharding, **split))
+        super().__post_init__()
+
+    def check(self) -> None:
+        """Raises `UserError` for what would fail later. It works from shapes alone."""
+        for name in ("num_train_steps", "log_metrics_every", "microbatches", "stop_after_steps"):
+            value = getattr(self, name)
+            if (value is None and name != "stop_after_steps") or (value is not None and value < 1):
+                raise UserError(f"{name} is {value}. It must be at least 1.")
+        if not 0 <= self.seed < 2**31:
+            raise UserError(f"The seed must be from 0 to {2**31 - 1}, not {self.seed}.")
+        if self.log_metrics_seconds is not None and not self.log_metrics_seconds > 0:
+            raise UserError("log_metrics_seconds must be above 0, or None.")
+        if not isinstance(self.checkpointer, Checkpointer):
+            raise UserError("cfg.checkpointer must be a training.Checkpointer.")
+        for part in (self.train_ds, self.task, self.init_transform, *self.evals.values()):
+            if isinstance(part, Checked):
+                part.check()
+        if self.train_ds.batch_size % (parts := self.microbatches * jax.device_count()):
+            raise UserError(
+                f"The batch size is {self.train_ds.batch_size}, and must be a multiple of the "
+                f"microbatches times the devices, {parts}. Change aux.batch_size or microbatches."
+            )
+        _ = self.state_shapes
+
+    @functools.cached_property
+    def state_shapes(self) -> kd.train.TrainState:
+        """The state's shapes and shardings. Kauldron's `state_specs` compiles, which is slow."""
+        _ = self.train_ds.element_spec
+        shapes = jax.eval_shape(lambda: self.init_state(skip_transforms=True))
+        shapes = jax.tree.map(lambda leaf: leaf.update(sharding=kd.sharding.REPLICATED), shapes)
+        return kd.sharding.with_sharding_constraint(shapes, self.sharding.state)
+
+    def trace_step(self) -> jax.stages.Traced:
+        """Traces one update by shape alone."""
+        specs = self.train_ds.element_spec.items()
+        rows = self.train_ds.batch_size
+        batch = {k: jax.ShapeDtypeStruct((rows, *v.shape[1:]), v.dtype) for k, v in specs}
+        batch = kd.sharding.with_sharding_constraint(batch, self.sharding.batch)
+        return jax.jit(self.trainstep.step, donate_argnums=0).trace(self.state_shapes, batch)
+
+    @property
+    def task(self) -> Task:
+        return as_task(self.model)
+
+    @property
+    def config(self) -> Json | None:
+        """What `config.json` holds. A trainer that was built by hand has none."""
+        return None if self.raw_cfg is None else changes.as_json(self.raw_cfg)
+
+    @property
+    def data_record(self) -> Json:
+        info = self.train_ds.info
+        return {"name": info.name, "fingerprint": info.fingerprint, "skipped": info.skipped}
+
+    @property
+    def last_step(self) -> int:
+        """The update after which `train` stops."""
+        return min(self.num_train_steps, self.stop_after_steps or self.num_train_steps)
+
+    @property
+    def saved_step(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        return layout.saved_step(self.checkpointer.run)
+
+    def check_resume(self) -> str | None:
+        """Raises `UserError` if the checkpoint is another experiment's. It may return a notice."""
+        if self.saved_step and self.raw_cfg is not None and not self.accept_changes:
+            return resuming.check_resume(self.workdir, self.raw_cfg, self.data_record)
+        return None
+
+    def evaluators_due(self, step: int) -> list[kd.evals.EvaluatorBase]:
+        """Those that run every so many steps also run after the last."""
+        return [
+            evaluator
+            for evaluator in self.evals.values()
+            if evaluator.run.should_eval_in_train(step)
+            or (step == self.last_step and isinstance(evaluator.run, kd.evals.EveryNSteps))
+        ]
+
+    def smoke_test(self, workdir: str) -> Self:
+        """Returns a copy that makes one small step, with small evaluators and no downloads."""
+        evals = {
+            k: e.smoke_test() if isinstance(e, Evaluator) else e for k, e in self.evals.items()
+        }
+        return self.replace(
+            workdir=workdir,
+            stop_after_steps=1,
+            train_ds=self.train_ds.smoke_test(),
+            microbatches=min(self.microbatches, 2),
+            evals=evals,
+        )
+
+
+def _split_matrices(tree: Params) -> Params:
+    """Vectors stay whole: they weigh little, and each would cost a round of communication."""
+    split = kd.sharding.FSDPSharding(min_size_to_shard_mb=0)
+    return jax.tree.map(lambda x: split(x) if x.ndim > 1 else kd.sharding.REPLICATED, tree)

@@ -1,0 +1,41 @@
+"""From a config to a trainer, and a few lines that say what it will do."""
+
+import collections
+
+import jax
+from kauldron import konfig
+
+from diffuse import files
+from diffuse.config.resolving import resolve
+from diffuse.errors import UserError
+from diffuse.training.trainer import Trainer
+
+
+def build(cfg: konfig.ConfigDict) -> Trainer:
+    trainer = resolve(cfg)
+    if not isinstance(trainer, Trainer):
+        raise UserError(
+            f"The config builds a {type(trainer).__module__}.{type(trainer).__name__}. Start it "
+            "from diffuse's subclass of Kauldron's trainer: `cfg = training.Trainer()`."
+        )
+    return trainer
+
+
+def summary(trainer: Trainer) -> str:
+    params = sum(leaf.size for leaf in jax.tree.leaves(trainer.state_shapes.params))
+    network = type(trainer.task.network).__name__
+    data, info = trainer.train_ds, trainer.train_ds.info
+    classes = f"{len(info.class_names)} classes" if info.class_names else "no labels"
+    skipped = f", {info.skipped} skipped" if info.skipped else ""
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""
+    return "\n".join(
+        [
+            f"Model     {network}, {params:,} parameters",
+            f"Data      {info.name}: {len(data.dataset):,} images of "
+            f"{'×'.join(map(str, info.image_shape))}, {classes}{skipped}",
+            f"Training  {trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
+            f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}",
+            f"Folder    {files.shortened(trainer.workdir)}",
+        ]
+    )

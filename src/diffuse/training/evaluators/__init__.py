@@ -1,0 +1,1 @@
+"""What is measured on a checkpoint, during training or after it."""

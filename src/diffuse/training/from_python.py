@@ -1,0 +1,67 @@
+"""`diffuse.train`."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Mapping
+
+from etils import epath
+from kauldron import konfig
+
+from diffuse import files
+from diffuse.config import links
+from diffuse.config.loading import load_config
+from diffuse.config.overrides import apply_overrides
+from diffuse.data import in_memory
+from diffuse.errors import UserError
+from diffuse.models.loading import load
+from diffuse.models.model import Model
+from diffuse.progress import say
+from diffuse.tasks import Generation
+from diffuse.training.building import build, summary
+
+
+def train(
+    config: str | os.PathLike[str] | konfig.ConfigDict,
+    data: epath.PathLike | in_memory.Data | None = None,
+    workdir: epath.PathLike | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> Model | None:
+    """Trains as the launcher does, or goes on with the run in `workdir`, and returns the model.
+
+    Args:
+        config: `FILE[:ARG]`, a shipped config's name, or what `load_config` returned.
+        data: Anything that `aux.data` takes; an array of images; a mapping of arrays with a
+            `.npz`'s keys; or an object with `__len__` and `__getitem__`, whose items are images,
+            `(image, label)` pairs or mappings. What is in memory is read once, and saved in the
+            run's `data/` folder, so that the run resumes and scores like any other.
+        workdir: The run folder. By default, `runs/<config>`.
+        overrides: Values by path, such as `{"num_train_steps": 500}`. They may be functions and
+            dataclasses of your own.
+
+    Returns:
+        The model with its averaged weights, or `None` for a task that generates nothing.
+    """
+    cfg = copy.deepcopy(config) if isinstance(config, konfig.ConfigDict) else load_config(config)
+    apply_overrides(cfg, {**(overrides or {}), **({} if workdir is None else {"workdir": workdir})})
+    if not cfg.get("workdir"):
+        raise UserError("The config names no run folder. Pass `workdir`.")
+    links.warn_of_unread(cfg)
+    with contextlib.ExitStack() as unless_started:
+        if data is not None:
+            if not isinstance(data, str | os.PathLike):
+                folder, size = files.absolute(cfg.workdir) / "data", cfg.train_ds.get("image_size")
+                data = unless_started.enter_context(in_memory.saved(data, folder, size))
+            field = "aux.data" if "data" in cfg.get("aux", ()) else "train_ds.source"
+            apply_overrides(cfg, {field: data})
+        trainer = build(cfg)
+
+        def begin(step: int) -> None:
+            unless_started.pop_all()
+            if step < trainer.last_step:
+                say(summary(trainer))
+
+        trainer.train(show_progress=True, on_start=begin)
+    return (
+        load(trainer.workdir, allow_imports=True) if isinstance(trainer.model, Generation) else None
+    )
