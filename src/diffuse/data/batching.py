@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from diffuse.data import threads
-from diffuse.data.dataset import Batch, Dataset, UnreadableError
+from diffuse.data.dataset import Dataset, Examples, UnreadableError
 from diffuse.errors import UserError
 from diffuse.progress import say
 
@@ -31,7 +31,7 @@ def batches(
     process_count: int = 1,
     num_workers: int | None = None,
     transform: Transform | None = None,
-) -> "grain.DatasetIterator[Batch]":
+) -> "grain.DatasetIterator[Examples]":
     """Returns an endless iterator over this process's share of each global batch.
 
     Args:
@@ -64,7 +64,7 @@ def batches(
     share = batch_size // process_count
     order, reader = _Order(len(dataset), seed), _ForgivingReader(dataset, fields)
 
-    def batch_at(step: int) -> Batch:
+    def batch_at(step: int) -> Examples:
         first = step * batch_size + process_index * share
         indices, flipped = order.take(first, share)
         batch = reader.read(indices, flipped & flip)
@@ -77,7 +77,7 @@ def batches(
     return steps.map(batch_at).to_iter_dataset(options).__iter__()
 
 
-def transformed(batch: Batch, transform: Transform, seed: int, first: int) -> Batch:
+def transformed(batch: Examples, transform: Transform, seed: int, first: int) -> Examples:
     """Changes a batch in place. `first` is the place of its first example in the stream."""
     for row in range(len(next(iter(batch.values())))):
         random = np.random.default_rng([seed % 2**64, first + row, 1])
@@ -129,14 +129,14 @@ class _ForgivingReader:
         # Past this, the disk has gone, and training on what is left would be a silent fault.
         self._most_lost = min(max(10, len(dataset) // 100), len(dataset) - 1)
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray) -> Batch:
+    def read(self, indices: np.ndarray, flipped: np.ndarray) -> Examples:
         try:
             return self._dataset.read(indices, fields=self._fields, flipped=flipped)
         except UnreadableError:
             rows = [self._read_one(int(i), f) for i, f in zip(indices, flipped, strict=True)]
             return {field: np.concatenate([row[field] for row in rows]) for field in rows[0]}
 
-    def _read_one(self, index: int, flipped: bool) -> Batch:
+    def _read_one(self, index: int, flipped: bool) -> Examples:
         while True:
             try:
                 return self._dataset.read([index], fields=self._fields, flipped=flipped)

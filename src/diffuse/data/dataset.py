@@ -10,7 +10,8 @@ import numpy as np
 
 from diffuse.errors import UserError
 
-Batch = dict[str, np.ndarray]
+Examples = dict[str, np.ndarray]
+"""An array for each field, with a row for each example."""
 Indices = Sequence[int] | np.ndarray
 OWN_MASKS = "data"
 """Names the masks that came with the images."""
@@ -56,7 +57,7 @@ class DatasetInfo:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Query:
     """What the caller of `open_dataset` asked for. `None` leaves the choice to the data."""
 
     name: str
@@ -79,7 +80,7 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
         """Returns new arrays, in which the examples marked in `flipped` are mirrored."""
 
 
@@ -95,7 +96,7 @@ class PixelSource:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
         batch = {}
         if "image" in fields:
             batch["image"] = mirror(self.images(indices), flipped)
@@ -129,7 +130,7 @@ class Dataset:
         *,
         fields: Sequence[str] | None = None,
         flipped: np.ndarray | bool = False,
-    ) -> Batch:
+    ) -> Examples:
         """Returns stacked examples. `flipped` mirrors all of them, or those that it marks."""
         rows = self._source_rows(indices)
         marks = np.broadcast_to(np.asarray(flipped, bool), rows.shape)

@@ -15,7 +15,7 @@ from diffuse.data.dataset import (
     Dataset,
     DatasetInfo,
     PixelSource,
-    Request,
+    Query,
     UnreadableError,
     digest,
 )
@@ -47,25 +47,25 @@ class ImageFiles:
     read_mask: Callable[[int], bytes] | None = None
 
 
-def open_image_files(images: ImageFiles, request: Request) -> Dataset:
-    if request.channels not in (None, 1, 3):
-        raise UserError(f"Image files give 1 or 3 channels, not {request.channels}.")
-    if images.left_out and not request.skip_errors:
+def open_image_files(images: ImageFiles, query: Query) -> Dataset:
+    if query.channels not in (None, 1, 3):
+        raise UserError(f"Image files give 1 or 3 channels, not {query.channels}.")
+    if images.left_out and not query.skip_errors:
         raise _refusal(images.left_out)
     survey = storage.remembered(
-        ("survey", images.stamp, len(images.labels)), lambda: _survey(images, request)
+        ("survey", images.stamp, len(images.labels)), lambda: _survey(images, query)
     )
     problems = [*images.left_out, *(message for _, message in survey["unreadable"])]
-    if problems and not request.skip_errors:
+    if problems and not query.skip_errors:
         raise _refusal(problems)
     rows = np.delete(np.arange(len(images.labels)), [row for row, _ in survey["unreadable"]])
     if not len(rows):
-        raise UserError(f"{request.name} has no readable images.\n{_listing(problems)}".strip())
+        raise UserError(f"{query.name} has no readable images.\n{_listing(problems)}".strip())
     if problems:
         say(f"warning: Skipped {len(problems)} of the images.\n{_listing(problems)}")
 
-    height, width = request.size or _only_size(survey["sizes"], request.name)
-    shape = height, width, request.channels or (3 if survey["colour"] else 1)
+    height, width = query.size or _only_size(survey["sizes"], query.name)
+    shape = height, width, query.channels or (3 if survey["colour"] else 1)
 
     def read_images(indices: np.ndarray) -> np.ndarray:
         pixels = np.empty((len(indices), *shape), np.uint8)
@@ -88,7 +88,7 @@ def open_image_files(images: ImageFiles, request: Request) -> Dataset:
 
     labels = images.labels[rows]
     fingerprint = digest(survey["content"], labels, images.class_names, shape)
-    info = DatasetInfo(request.name, shape, images.class_names, fingerprint, skipped=len(problems))
+    info = DatasetInfo(query.name, shape, images.class_names, fingerprint, skipped=len(problems))
     source = PixelSource(read_images, labels, decodes=True, masks=read_masks)
     return Dataset(source, info.masked() if images.read_mask else info)
 
@@ -98,7 +98,7 @@ def _mask(images: ImageFiles, row: int) -> np.ndarray:
     return masks.decode(images.read_mask(row))
 
 
-def _survey(images: ImageFiles, request: Request) -> dict[str, Any]:
+def _survey(images: ImageFiles, query: Query) -> dict[str, Any]:
     """Decodes everything now, so that a bad file cannot turn up hours into a run."""
 
     def look_at(row: int) -> tuple[bytes, tuple[int, int], bool] | str:
@@ -134,7 +134,7 @@ def _survey(images: ImageFiles, request: Request) -> dict[str, Any]:
                     sizes[finding[1]] = images.name(row)
             done += len(findings)
             progress.update(done)
-            if unreadable and not request.skip_errors:
+            if unreadable and not query.skip_errors:
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_FIND_MORE)
                 if time.monotonic() > deadline:
                     raise _refusal([message for _, message in unreadable])

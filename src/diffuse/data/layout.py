@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffuse.data import classes, decoding, label_files, splits, storage
-from diffuse.data.dataset import Request, digest
+from diffuse.data.dataset import Query, digest
 from diffuse.data.encoded import ImageFiles
 from diffuse.errors import UserError
 from diffuse.progress import say
@@ -38,7 +38,7 @@ def suffix(path: str) -> str:
     return posixpath.splitext(path)[1][1:].lower()
 
 
-def find_images(tree: Tree, request: Request, training_labels: Sequence[Any] = ()) -> ImageFiles:
+def find_images(tree: Tree, query: Query, training_labels: Sequence[Any] = ()) -> ImageFiles:
     """Returns the images of the split that was asked for, in sorted path order."""
     paths = [_tidy(path) for path in tree.paths]
     visible = [i for i, path in enumerate(paths) if not _is_hidden(path)]
@@ -46,13 +46,13 @@ def find_images(tree: Tree, request: Request, training_labels: Sequence[Any] = (
     images = [i for i in visible if _is_image(tree, i)]
     if not images:
         raise UserError(
-            f"{request.name} holds no images. Point at a folder or archive of JPEG, PNG, WebP, "
+            f"{query.name} holds no images. Point at a folder or archive of JPEG, PNG, WebP, "
             "BMP, GIF or TIFF files."
         )
     images, mask_of = _pair_with_masks(paths, images)
     groups = _group_by_split(paths, images)
-    chosen = splits.choose(groups, request.split, request.name)
-    training = splits.choose(groups, "train", request.name)
+    chosen = splits.choose(groups, query.split, query.name)
+    training = splits.choose(groups, "train", query.name)
 
     tables = label_files.read_all(
         {paths[i]: i for i in visible if label_files.is_label_file(paths[i])},
@@ -79,11 +79,11 @@ def find_images(tree: Tree, request: Request, training_labels: Sequence[Any] = (
         if tables is not None or tree.labels:
             left_out = [f"{path} has no label, though other images do." for path in missing]
         elif missing:
-            _report_strays(missing, len(rows), request.name)
+            _report_strays(missing, len(rows), query.name)
         rows = [i for i, label in zip(rows, labels, strict=True) if label is not None]
         labels = [label for label in labels if label is not None]
         numbers, class_names = classes.number_classes(
-            labels, request.name, training_labels=training_labels
+            labels, query.name, training_labels=training_labels
         )
     masks = [mask_of[i] for i in rows if i in mask_of]
 
@@ -94,7 +94,7 @@ def find_images(tree: Tree, request: Request, training_labels: Sequence[Any] = (
 
     return ImageFiles(
         read=lambda index: tree.read(rows[index], None),
-        name=lambda index: f"{tree.paths[rows[index]]} in {request.name}",
+        name=lambda index: f"{tree.paths[rows[index]]} in {query.name}",
         labels=numbers,
         class_names=class_names,
         stamp=digest(tree.stamp(rows + masks), [paths[i] for i in rows + masks]),

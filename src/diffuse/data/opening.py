@@ -12,7 +12,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import classes, decoding, layout, segmenting, shards, splits, storage
-from diffuse.data.dataset import Dataset, Request
+from diffuse.data.dataset import Dataset, Query
 from diffuse.data.encoded import ImageFiles, open_image_files
 from diffuse.data.sources import arrays, folders, multi_object, scenes, synthetic, tars, tfds
 from diffuse.errors import UserError
@@ -51,26 +51,24 @@ def open_dataset(
         raise UserError(f"on_error is {on_error!r}. It must be 'stop' or 'skip'.")
     if channels is not None and not _is_count(channels):
         raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
-    request = Request(spec, _size(image_size), channels, split, on_error == "skip")
+    query = Query(spec, _size(image_size), channels, split, on_error == "skip")
     if masks is None:
-        return _open(spec, request)
+        return _open(spec, query)
     segmenting.check_recipe(masks)
-    return segmenting.with_masks(_open(spec, request), masks)
+    return segmenting.with_masks(_open(spec, query), masks)
 
 
-def _open(spec: str, request: Request) -> Dataset:
+def _open(spec: str, query: Query) -> Dataset:
     if spec in _EMBEDDED:
-        return arrays.open_arrays(
-            epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], request
-        )
+        return arrays.open_arrays(epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], query)
     if spec.partition(":")[0] == scenes.NAME:
-        return scenes.open_scenes(spec, request)
+        return scenes.open_scenes(spec, query)
     if spec.startswith("synthetic:"):
-        return synthetic.open_synthetic(spec, request)
+        return synthetic.open_synthetic(spec, query)
     if spec.startswith("tfds:"):
-        return open_image_files(tfds.tfds_images(spec.removeprefix("tfds:"), request), request)
-    found = _open_path(files.absolute(spec), request)
-    return found if isinstance(found, Dataset) else open_image_files(found, request)
+        return open_image_files(tfds.tfds_images(spec.removeprefix("tfds:"), query), query)
+    found = _open_path(files.absolute(spec), query)
+    return found if isinstance(found, Dataset) else open_image_files(found, query)
 
 
 def _is_count(value: Any) -> bool:
@@ -91,26 +89,26 @@ def _size(image_size: Any) -> tuple[int, int] | None:
     return int(sides[0]), int(sides[1])
 
 
-def _open_path(path: epath.Path, request: Request) -> Dataset | ImageFiles:
+def _open_path(path: epath.Path, query: Query) -> Dataset | ImageFiles:
     name = path.name.lower()
     if path.is_dir():
-        return _open_folder(path, request)
+        return _open_folder(path, query)
     if not path.exists():
         if re.search(r"[*?{]", os.fspath(path)):
-            return _open_pattern(os.fspath(path), request)
+            return _open_pattern(os.fspath(path), query)
         raise UserError(f"There is no data at {path}. Give {_KINDS}.")
     if name.endswith((".npz", ".npy")):
-        return arrays.open_arrays(path, request)
+        return arrays.open_arrays(path, query)
     if name.endswith(multi_object.SUFFIXES):
-        return multi_object.open_multi_object(path, request)
+        return multi_object.open_multi_object(path, query)
     if name.endswith(".zip"):
-        return layout.find_images(folders.zip_tree(path), request)
+        return layout.find_images(folders.zip_tree(path), query)
     if name.endswith(_SHARD_SUFFIXES):
-        return _open_shard_files(path.parent, [path.name], request)
+        return _open_shard_files(path.parent, [path.name], query)
     raise UserError(f"{path} is not a data set. Give the folder that holds it, or {_KINDS}.")
 
 
-def _open_folder(folder: epath.Path, request: Request) -> Dataset | ImageFiles:
+def _open_folder(folder: epath.Path, query: Query) -> Dataset | ImageFiles:
     paths = list(storage.walk(folder))
 
     def folders_with(name: str) -> list[str]:
@@ -121,30 +119,30 @@ def _open_folder(folder: epath.Path, request: Request) -> Dataset | ImageFiles:
     if "" in prepared:
         by_split["train"] = ""
     if by_split:
-        chosen = by_split[splits.choose(by_split, request.split, request.name)]
-        return shards.open_shards(folder / chosen, request)
+        chosen = by_split[splits.choose(by_split, query.split, query.name)]
+        return shards.open_shards(folder / chosen, query)
     if built := set(folders_with("dataset_info.json")) & set(folders_with("features.json")):
         if len({posixpath.dirname(version) for version in built}) > 1:
-            raise UserError(f"{request.name} holds several TFDS data sets. Point at one of them.")
-        return tfds.tfds_images(folder / classes.natural_order(built)[-1], request)
+            raise UserError(f"{query.name} holds several TFDS data sets. Point at one of them.")
+        return tfds.tfds_images(folder / classes.natural_order(built)[-1], query)
     shard_files = [path for path in paths if path.lower().endswith(_SHARD_SUFFIXES)]
     image_count = sum(layout.suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
     # Shards may come with a preview picture, and images with the archive that they came from.
     if shard_files and image_count <= len(shard_files):
-        return _open_shard_files(folder, shard_files, request)
+        return _open_shard_files(folder, shard_files, query)
     whole_sets = (".zip", ".npz", ".npy", *multi_object.SUFFIXES)
     nearby = prepared + [path for path in paths if path.lower().endswith(whole_sets)]
     if nearby and not image_count:
-        raise UserError(f"{request.name} holds no images. Did you mean {folder / min(nearby)}?")
+        raise UserError(f"{query.name} holds no images. Did you mean {folder / min(nearby)}?")
     if not image_count and any(path.endswith(".array_record") for path in paths):
         raise UserError(
-            f"{request.name} has shards but no {shards.MANIFEST}. Finish `diffuse prepare`, or "
+            f"{query.name} has shards but no {shards.MANIFEST}. Finish `diffuse prepare`, or "
             "copy the whole folder again."
         )
-    return layout.find_images(folders.folder_tree(folder, paths), request)
+    return layout.find_images(folders.folder_tree(folder, paths), query)
 
 
-def _open_pattern(pattern: str, request: Request) -> ImageFiles:
+def _open_pattern(pattern: str, query: Query) -> ImageFiles:
     """Takes `*`, `?` and WebDataset's `{000..127}`."""
     folder = epath.Path(posixpath.dirname(re.split(r"[*?{]", pattern)[0]))
     present = list(storage.walk(folder)) if folder.is_dir() else []
@@ -155,7 +153,7 @@ def _open_pattern(pattern: str, request: Request) -> ImageFiles:
         if not matches:
             raise UserError(f"No tar or Parquet file matches {folder / part}. Check the pattern.")
         names.update(matches)
-    return _open_shard_files(folder, list(names), request)
+    return _open_shard_files(folder, list(names), query)
 
 
 def _expand_ranges(pattern: str) -> list[str]:
@@ -168,10 +166,10 @@ def _expand_ranges(pattern: str) -> list[str]:
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 
-def _open_shard_files(folder: epath.Path, names: list[str], request: Request) -> ImageFiles:
+def _open_shard_files(folder: epath.Path, names: list[str], query: Query) -> ImageFiles:
     # Where there are both, the tables hold the tars' captions, as img2dataset writes them.
     if archives := sorted(name for name in names if name.lower().endswith(tars.SUFFIXES)):
-        return tars.tar_images(folder, archives, request)
+        return tars.tar_images(folder, archives, query)
     from diffuse.data.sources import parquet  # PyArrow is slow to import.
 
-    return parquet.parquet_images(folder, sorted(names), request)
+    return parquet.parquet_images(folder, sorted(names), query)

@@ -13,7 +13,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import codec_identity, shards, threads, writing
-from diffuse.data.dataset import Batch, Dataset, Request, digest
+from diffuse.data.dataset import Dataset, Examples, Query, digest
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
@@ -82,7 +82,7 @@ def prepare(
     }
     recipe = codec_identity.without_locations(plan["codec"]), plan["features"], plan["flips"]
     plan["recipe"] = digest(info.fingerprint, recipe, encoder.keeps_pixels)
-    request = Request(info.name, None, None, "train", skip_errors=False)
+    query = Query(info.name, None, None, "train", skip_errors=False)
 
     def complete_plan() -> dict[str, Any]:
         probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
@@ -95,7 +95,7 @@ def prepare(
             with _only_writer(folder):
                 if not _is_finished(folder, plan):
                     _write_shards(folder, complete_plan(), encoder, num_workers)
-        return shards.open_shards(folder, request)
+        return shards.open_shards(folder, query)
 
     if target.suffix.lower() != ".npz":
         prepared = write_shards(target)
@@ -112,7 +112,7 @@ def prepare(
             staged.rmtree()
         writing.write_npz(write_shards(staged), target)
         staged.rmtree()
-    return open_arrays(target, request)
+    return open_arrays(target, query)
 
 
 def _manifest(folder: epath.Path) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def _write_shards(
         say(f"Resuming: {done} of {plan['count']} images are already prepared.")
     with Progress("Preparing", plan["count"]) as progress:
 
-        def encoded(span: range) -> Iterator[list[Batch]]:
+        def encoded(span: range) -> Iterator[list[Examples]]:
             nonlocal done
             for views in encoder.encode(span, plan["flips"], num_workers):
                 yield views

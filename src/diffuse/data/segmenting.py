@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from diffuse.data import masks
-from diffuse.data.dataset import OWN_MASKS, Batch, Dataset, digest, mirror
+from diffuse.data.dataset import OWN_MASKS, Dataset, Examples, digest, mirror
 from diffuse.errors import UserError
 
 # DetCon's scale and smallest segment, both 1000, are for photos of about this side.
@@ -65,7 +65,7 @@ class _Segmented:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
         if "mask" not in fields:
             return self.dataset.read(indices, fields=fields, flipped=flipped)
         wanted = {"image", *fields} - {"mask"}

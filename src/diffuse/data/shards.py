@@ -15,7 +15,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import storage
-from diffuse.data.dataset import Batch, Dataset, DatasetInfo, Request, UnreadableError, mirror
+from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, UnreadableError, mirror
 from diffuse.errors import UserError
 
 FORMAT_VERSION = 1
@@ -38,12 +38,12 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
     return manifest
 
 
-def open_shards(folder: epath.Path, request: Request) -> Dataset:
+def open_shards(folder: epath.Path, query: Query) -> Dataset:
     manifest = read_manifest(folder)
     try:
         source = _ShardSource(folder, manifest)
         info = DatasetInfo(
-            name=request.name,
+            name=query.name,
             image_shape=tuple(manifest["preprocessing"]["image_shape"]),
             class_names=tuple(manifest["class_names"]),
             fingerprint=manifest["fingerprint"],
@@ -58,10 +58,10 @@ def open_shards(folder: epath.Path, request: Request) -> Dataset:
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
     height, width, channels = info.image_shape
-    wanted = request.shape(info.image_shape)
+    wanted = query.shape(info.image_shape)
     if wanted != info.image_shape:
         raise UserError(
-            f"{request.name} was prepared at {height}x{width}x{channels}, and "
+            f"{query.name} was prepared at {height}x{width}x{channels}, and "
             f"{'x'.join(map(str, wanted))} is asked for. Change the image size or channels to "
             "match, or prepare the images again."
         )
@@ -83,7 +83,7 @@ class _ShardSource:
     def __len__(self) -> int:
         return self._count
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
         types = {field: self._type[field] for field in fields}
         batch = {f: np.empty((len(indices), *t.shape), t.base) for f, t in types.items()}
         numbers, within = np.divmod(indices, self._per_shard)

@@ -12,7 +12,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import shards, storage, threads
-from diffuse.data.dataset import Batch, Dataset
+from diffuse.data.dataset import Dataset, Examples
 from diffuse.data.sources import array_pixels
 from diffuse.errors import UserError
 
@@ -45,10 +45,10 @@ class Encoder:
         replaced = (("mean", "std") if codec else ()) + (("features",) if features else ())
         self._copied = [field for field in stored if field not in replaced]
 
-    def encode(self, span: range, flips: bool, num_workers: int | None) -> Iterator[list[Batch]]:
+    def encode(self, span: range, flips: bool, num_workers: int | None) -> Iterator[list[Examples]]:
         """Yields each batch as a list of views: as it is and, with `flips`, mirrored."""
 
-        def read(indices: range) -> list[Batch]:
+        def read(indices: range) -> list[Examples]:
             batch = self._dataset.read(indices, fields=self._copied)
             if not flips:
                 return [batch]
@@ -66,7 +66,7 @@ class Encoder:
             self._encode(self._dataset.read([0], fields=self._copied))
         return self._fields
 
-    def _encode(self, batch: Batch) -> Batch:
+    def _encode(self, batch: Examples) -> Examples:
         count, made = len(batch["label"]), {}
         if self._codec or self._features:
             # Filling up the last batch spares the networks a second compilation.
@@ -91,14 +91,14 @@ class Encoder:
         return batch
 
 
-def _describe(batch: Batch) -> list[dict[str, Any]]:
+def _describe(batch: Examples) -> list[dict[str, Any]]:
     return [
         {"name": name, "dtype": values.dtype.name, "shape": list(values.shape[1:])}
         for name, values in batch.items()
     ]
 
 
-def write_shard(path: epath.Path, batches: Iterable[list[Batch]]) -> None:
+def write_shard(path: epath.Path, batches: Iterable[list[Examples]]) -> None:
     from array_record.python.array_record_module import ArrayRecordWriter
 
     with _local_then_moved(path) as local:

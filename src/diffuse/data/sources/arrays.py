@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from diffuse.data import classes, masks, splits, storage, threads
-from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Request, digest
+from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
 from diffuse.data.sources import array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
 from diffuse.errors import UserError
@@ -20,23 +20,23 @@ _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")
 
 
-def open_arrays(path: epath.Path, request: Request) -> Dataset:
+def open_arrays(path: epath.Path, query: Query) -> Dataset:
     try:
         if path.suffix.lower() == ".npy":
-            splits.require_train(request.split, request.name)
-            return _dataset(path, "", StoredArray(path), {}, request)
+            splits.require_train(query.split, query.name)
+            return _dataset(path, "", StoredArray(path), {}, query)
         with folders.open_zip(path) as archive:
-            key, extra_keys = _choose_keys(archive, request)
+            key, extra_keys = _choose_keys(archive, query)
             images = StoredArray(path, archive, key)
             mask_key = extra_keys.pop("masks", None)
             ids = StoredArray(path, archive, mask_key) if mask_key else None
             extras = {role: _load(archive, name) for role, name in extra_keys.items()}
-        return _dataset(path, key, images, extras, request, ids)
+        return _dataset(path, key, images, extras, query, ids)
     except UserError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
-            f"Cannot read {request.name}: {error}. Save plain arrays again with NumPy."
+            f"Cannot read {query.name}: {error}. Save plain arrays again with NumPy."
         ) from error
 
 
@@ -47,7 +47,7 @@ def _load(archive: zipfile.ZipFile, key: str) -> np.ndarray:
     return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values
 
 
-def _choose_keys(archive: zipfile.ZipFile, request: Request) -> tuple[str, dict[str, str]]:
+def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[str, dict[str, str]]:
     """Returns the key of the images, and the keys of what describes them."""
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     groups: dict[str, dict[str, str]] = {}
@@ -57,21 +57,21 @@ def _choose_keys(archive: zipfile.ZipFile, request: Request) -> tuple[str, dict[
         groups.setdefault(split, {})["_".join(word for word in words if word != split)] = key
 
     def find(split: str, names: tuple[str, ...]) -> str | None:
-        group = groups[splits.choose(groups, split, request.name)] if groups else {}
+        group = groups[splits.choose(groups, split, query.name)] if groups else {}
         return next((group[name] for name in names if name in group), None)
 
-    images = find(request.split, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
+    images = find(query.split, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
     if images is None:
         raise UserError(
-            f"{request.name} has no array named 'images', only {keys}. Save it with "
+            f"{query.name} has no array named 'images', only {keys}. Save it with "
             "np.savez(path, images=…, labels=…)."
         )
     extras = {
-        "labels": find(request.split, _LABEL_KEYS),
-        "training_labels": find("train", _LABEL_KEYS) if request.split != "train" else None,
+        "labels": find(query.split, _LABEL_KEYS),
+        "training_labels": find("train", _LABEL_KEYS) if query.split != "train" else None,
         "class_names": find("train", ("class_names", "classes")),
         "layout": find("train", ("layout",)),
-        "masks": find(request.split, ("masks",)),
+        "masks": find(query.split, ("masks",)),
     }
     return images, {role: key for role, key in extras.items() if key}
 
@@ -81,16 +81,16 @@ def _dataset(
     key: str,
     stored: StoredArray,
     extras: dict[str, np.ndarray],
-    request: Request,
+    query: Query,
     ids: StoredArray | None = None,
 ) -> Dataset:
-    name = request.name
+    name = query.name
     if stored.dtype.kind not in "buif":
         raise UserError(f"{name} holds values of type {stored.dtype}. Save the images as uint8.")
     stated = str(extras["layout"]).upper() if "layout" in extras else None
-    layout = array_pixels.find_layout(stored.shape, stated, request.channels, name)
+    layout = array_pixels.find_layout(stored.shape, stated, query.channels, name)
     height, width, channels = array_pixels.to_nhwc(stored.take(np.arange(1)), layout).shape[1:]
-    shape = request.shape((height, width, channels))
+    shape = query.shape((height, width, channels))
     array_pixels.check_channels(channels, shape[2], name)
     count = stored.shape[0]
     labels, class_names = _classes(extras, count, name)

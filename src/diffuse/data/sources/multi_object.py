@@ -18,7 +18,7 @@ import numpy as np
 from etils import epath
 
 from diffuse.data import classes, masks, splits, storage
-from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Request, digest
+from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
 from diffuse.data.sources import array_pixels
 from diffuse.errors import UserError
 from diffuse.progress import Progress
@@ -31,8 +31,8 @@ _CLEVR_CROP = slice(29, 221), slice(64, 256)
 _ROOM_SURFACES = 4
 
 
-def open_multi_object(path: epath.Path, request: Request) -> Dataset:
-    splits.require_train(request.split, request.name)
+def open_multi_object(path: epath.Path, query: Query) -> Dataset:
+    splits.require_train(query.split, query.name)
     key = "multi_object", storage.stamp([path])
     try:
         with storage.open_binary(path) as file:
@@ -42,15 +42,15 @@ def open_multi_object(path: epath.Path, request: Request) -> Dataset:
         raise
     except _OtherRecords as error:
         raise UserError(
-            f"{request.name} is not Tetrominoes, CLEVR with masks, Multi-dSprites or Objects "
+            f"{query.name} is not Tetrominoes, CLEVR with masks, Multi-dSprites or Objects "
             "Room. For TFDS's records, give the folder of the data set."
         ) from error
     except (EOFError, StopIteration, ValueError, struct.error, zlib.error, gzip.BadGzipFile) as e:
         raise UserError(f"{path} is damaged or cut short. Download it again.") from e
     scenes = np.memmap(unpacked, np.uint8, "r").reshape(-1, *first.shape)
     native = first.shape[0], first.shape[1], first.shape[2] - 1
-    shape = request.shape(native)
-    array_pixels.check_channels(native[2], shape[2], request.name)
+    shape = query.shape(native)
+    array_pixels.check_channels(native[2], shape[2], query.name)
     source = PixelSource(
         images=lambda rows: array_pixels.reshape(scenes[rows][..., :-1], shape),
         masks=lambda rows: masks.centre_crop(scenes[rows][..., -1], *shape[:2]).astype(np.uint16),
@@ -58,7 +58,7 @@ def open_multi_object(path: epath.Path, request: Request) -> Dataset:
         decodes=shape != native,
     )
     content = storage.remembered(key, lambda: hashlib.sha256(scenes.data).hexdigest())
-    return Dataset(source, DatasetInfo(request.name, shape, (), digest(content, shape)).masked())
+    return Dataset(source, DatasetInfo(query.name, shape, (), digest(content, shape)).masked())
 
 
 class _OtherRecords(Exception):

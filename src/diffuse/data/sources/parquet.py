@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from etils import epath
 
 from diffuse.data import classes, splits, storage
-from diffuse.data.dataset import Request
+from diffuse.data.dataset import Query
 from diffuse.data.encoded import ImageFiles
 from diffuse.errors import UserError
 
@@ -20,27 +20,27 @@ _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "cls", "category")
 
 
-def parquet_images(folder: epath.Path, names: Sequence[str], request: Request) -> ImageFiles:
+def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
     def paths_of(split: str) -> list[epath.Path]:
-        return [folder / name for name in splits.choose_shards(names, split, request.name)]
+        return [folder / name for name in splits.choose_shards(names, split, query.name)]
 
-    shards = [_Shard(path) for path in paths_of(request.split)]
+    shards = [_Shard(path) for path in paths_of(query.split)]
     starts = np.cumsum([0] + [shard.count for shard in shards])
     if len({(shard.class_names, shard.labels is None) for shard in shards}) > 1:
         raise UserError(
-            f"The Parquet files of {request.name} list different classes. Point at the files "
+            f"The Parquet files of {query.name} list different classes. Point at the files "
             "of one data set, as in 'folder/train-*.parquet'."
         )
     labels = [label for shard in shards for label in shard.labels or ()]
     if all(label is None for label in labels):
         numbers, class_names = classes.unlabelled(starts[-1])
     elif None in labels:
-        raise UserError(f"Row {labels.index(None)} of {request.name} has no label. Give it one.")
+        raise UserError(f"Row {labels.index(None)} of {query.name} has no label. Give it one.")
     else:
-        training = [] if request.split == "train" else [_Shard(p) for p in paths_of("train")]
+        training = [] if query.split == "train" else [_Shard(p) for p in paths_of("train")]
         numbers, class_names = classes.number_classes(
             labels,
-            request.name,
+            query.name,
             names=shards[0].class_names,
             training_labels=[label for shard in training for label in shard.labels or ()],
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from diffuse.data import splits
-from diffuse.data.dataset import Batch, Dataset, DatasetInfo, Request, digest, mirror
+from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, digest, mirror
 from diffuse.errors import UserError, suggest
 from diffuse.progress import say
 
@@ -39,13 +39,13 @@ class _Options:
     one_shape: bool = False
 
 
-def open_scenes(spec: str, request: Request) -> Dataset:
+def open_scenes(spec: str, query: Query) -> Dataset:
     """Opens `scenes` or `scenes:OPTION,OPTION=NUMBER`, drawn at the size that is asked for."""
     options = _parse(spec)
-    split = splits.choose(["train", "test"], request.split, spec)
+    split = splits.choose(["train", "test"], query.split, spec)
     if split == "train" and os.path.isdir(spec):
         say(f"note: {spec} means generated scenes. For the folder of that name, write ./{spec}.")
-    shape = request.shape((_SIDE, _SIDE, 3))
+    shape = query.shape((_SIDE, _SIDE, 3))
     if shape[2] != 3:
         raise UserError(f"Scenes have 3 channels, not {shape[2]}. Leave the channels unset.")
     options = dataclasses.replace(
@@ -100,7 +100,7 @@ class _Scenes:
     def __len__(self) -> int:
         return self.options.count
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Batch:
+    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
         labels = _shape_of(indices) if self.options.one_shape else np.zeros_like(indices)
         batch = {"label": labels.astype(np.int32)}
         if "image" in fields or "mask" in fields:

@@ -5,20 +5,20 @@ import re
 import numpy as np
 
 from diffuse.data import splits
-from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Request, digest
+from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
 from diffuse.errors import UserError
 
 _COUNT = 1024
 
 
-def open_synthetic(spec: str, request: Request) -> Dataset:
+def open_synthetic(spec: str, query: Query) -> Dataset:
     """Each image is noise around a brightness that depends on its class."""
     match = re.fullmatch(r"synthetic:([1-9]\d*)x([1-9]\d*)x([1-9]\d*)(?::(\d+))?", spec)
     if not match:
         raise UserError(f"Cannot read {spec!r}. Write it as in synthetic:32x32x3:10.")
-    splits.require_train(request.split, spec)
+    splits.require_train(query.split, spec)
     height, width, channels, class_count = (int(number or 0) for number in match.groups())
-    shape = request.shape((height, width, channels))
+    shape = query.shape((height, width, channels))
     labels = np.arange(max(_COUNT, class_count), dtype=np.int32) % max(class_count, 1)
 
     def read_images(indices: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import IO, Any
 from etils import epath
 
 from diffuse.data import decoding, layout, splits, storage
-from diffuse.data.dataset import Request
+from diffuse.data.dataset import Query
 from diffuse.data.encoded import ImageFiles
 from diffuse.errors import UserError
 
@@ -24,15 +24,15 @@ _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z
 _LABEL_KEYS = ("label", "cls", "class", "class_id")
 
 
-def tar_images(folder: epath.Path, names: Sequence[str], request: Request) -> ImageFiles:
+def tar_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
     def tree(split: str) -> layout.Tree:
-        return _tree([folder / name for name in splits.choose_shards(names, split, request.name)])
+        return _tree([folder / name for name in splits.choose_shards(names, split, query.name)])
 
     if len(splits.group_shards(names)) == 1:  # Any splits are folders inside the archives.
-        return layout.find_images(tree("train"), request)
-    training_labels = [] if request.split == "train" else list(tree("train").labels.values())
-    whole = dataclasses.replace(request, split="train")
-    return layout.find_images(tree(request.split), whole, training_labels)
+        return layout.find_images(tree("train"), query)
+    training_labels = [] if query.split == "train" else list(tree("train").labels.values())
+    whole = dataclasses.replace(query, split="train")
+    return layout.find_images(tree(query.split), whole, training_labels)
 
 
 def _tree(shards: Sequence[epath.Path]) -> layout.Tree:

@@ -9,13 +9,13 @@ import numpy as np
 from etils import epath
 
 from diffuse.data import classes, splits, storage
-from diffuse.data.dataset import Request
+from diffuse.data.dataset import Query
 from diffuse.data.encoded import ImageFiles
 from diffuse.data.shards import RecordFile
 from diffuse.errors import UserError
 
 
-def tfds_images(source: str | epath.Path, request: Request) -> ImageFiles:
+def tfds_images(source: str | epath.Path, query: Query) -> ImageFiles:
     """Opens a data set by its name, building it if need be, or by the folder of one version."""
     try:
         import tensorflow_datasets as tfds
@@ -27,14 +27,12 @@ def tfds_images(source: str | epath.Path, request: Request) -> ImageFiles:
     image_key = _feature(info.features, tfds.features.Image, "image")
     label_key = _feature(info.features, tfds.features.ClassLabel, "label")
     if image_key is None:
-        raise UserError(f"{request.name} has no image feature. Choose a data set of images.")
+        raise UserError(f"{query.name} has no image feature. Choose a data set of images.")
     available = list(info.splits)
     if len(available) == 1:
-        splits.require_train(request.split, request.name)
+        splits.require_train(query.split, query.name)
     split = (
-        available[0]
-        if len(available) == 1
-        else splits.choose(available, request.split, request.name)
+        available[0] if len(available) == 1 else splits.choose(available, query.split, query.name)
     )
     paths = [epath.Path(path) for path in info.splits[split].filepaths]
     lengths = info.splits[split].shard_lengths
@@ -43,7 +41,7 @@ def tfds_images(source: str | epath.Path, request: Request) -> ImageFiles:
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in ("tfrecord", "array_record"):
         raise UserError(
-            f"{request.name} is stored as {file_format}. Build it with --file_format=array_record."
+            f"{query.name} is stored as {file_format}. Build it with --file_format=array_record."
         )
     readers = [
         RecordFile(path).read if file_format == "array_record" else _tfrecord_reader(path, length)
@@ -66,10 +64,10 @@ def tfds_images(source: str | epath.Path, request: Request) -> ImageFiles:
     if label_key is not None:
         labels = storage.remembered(("tfds", stamp), lambda: list(map(label, range(starts[-1]))))
         names = info.features[label_key].names
-        numbers, class_names = classes.number_classes(labels, request.name, names=names)
+        numbers, class_names = classes.number_classes(labels, query.name, names=names)
     return ImageFiles(
         read=lambda index: example(index)[image_key].bytes_list.value[0],
-        name=lambda index: f"example {index} of {request.name}",
+        name=lambda index: f"example {index} of {query.name}",
         labels=numbers,
         class_names=class_names,
         stamp=stamp,
