@@ -14,9 +14,9 @@ from diffuse import files
 from diffuse.data import Dataset, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained import inception
-from diffuse.pretrained.extractors import Inception, Pixels, open_extractor
+from diffuse.pretrained.extractors import Inception, PixelFeatures, open_extractor
 from diffuse.scores import reference
-from diffuse.scores.extraction import Samples
+from diffuse.scores.extraction import ImageStream
 from diffuse.scores.kernel import kernel_distance
 from diffuse.scores.manifolds import manifold_scores
 from diffuse.scores.scoring import score
@@ -48,8 +48,10 @@ def fake(fashion):
 @pytest.fixture
 def extractions(monkeypatch):
     """Counts the images that pass through pixel features."""
-    sizes, original = [], Pixels.__call__
-    monkeypatch.setattr(Pixels, "__call__", lambda s, x: sizes.append(len(x)) or original(s, x))
+    sizes, original = [], PixelFeatures.__call__
+    monkeypatch.setattr(
+        PixelFeatures, "__call__", lambda s, x: sizes.append(len(x)) or original(s, x)
+    )
     return sizes
 
 
@@ -68,11 +70,11 @@ def small_inception(monkeypatch):
 
 
 def whole(images):
-    return Samples([images], len(images))
+    return ImageStream([images], len(images))
 
 
 def never_drawn(count=50):
-    return Samples((pytest.fail("A sample was drawn.") for _ in range(1)), count)
+    return ImageStream((pytest.fail("A sample was drawn.") for _ in range(1)), count)
 
 
 def rows(images):
@@ -92,7 +94,7 @@ def test_exactly_the_count_is_scored_whatever_the_batches(real, fake):
         pytest.fail("A batch was drawn after the count was reached.")
 
     metrics = ["fd", "kid", "precision", "recall", "density", "coverage"]
-    scores = score(real, Samples(batches(), 150), PIXELS, metrics=metrics, k=4)
+    scores = score(real, ImageStream(batches(), 150), PIXELS, metrics=metrics, k=4)
     x, y = rows(real), rows(fake[:150])
     expected = {"fd_pixels_4": frechet(x, y), "kid": kernel_distance(x, y)}
     expected |= manifold_scores(x, y, 4) | {"real_count": 300, "fake_count": 150, "k": 4}
@@ -241,7 +243,7 @@ def test_bad_statistics_files(tmp_path, arrays, message):
 )
 def test_bad_samples(real, fake, change, count, message):
     with pytest.raises(UserError, match=message):
-        score(real, Samples([change(fake)], count), PIXELS)
+        score(real, ImageStream([change(fake)], count), PIXELS)
 
 
 def test_latent_shards_ask_for_a_reference(real):

@@ -78,7 +78,7 @@ def open_extractor(spec: str) -> Extractor:
     if option is not None and not (option.isdecimal() and int(option) > 0):
         raise UserError(f"The size after @ in {spec!r} must be a number of pixels, such as 56.")
     if source == "pixels":
-        return Pixels(int(option or 8))
+        return PixelFeatures(int(option or 8))
     if source.endswith(_WEIGHT_SUFFIXES) and not path.is_dir():
         raise UserError(f"There is no weight file {source}. Check the path.")
     parsed = dinov2.Spec.parse(
@@ -186,7 +186,7 @@ class ClassToken:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pixels:
+class PixelFeatures:
     """The image itself in [0, 1], averaged down to `side` × `side`. It needs no weights."""
 
     side: int = 8

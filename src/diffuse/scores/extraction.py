@@ -19,14 +19,14 @@ _READ_AT_ONCE = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Samples:
+class ImageStream:
     """Exactly `count` images, from uint8 NHWC batches of any sizes. A surplus is left unread."""
 
     batches: Iterable[np.ndarray]
     count: int
 
     @classmethod
-    def of(cls, dataset: Dataset, count: int | None = None, seed: int = 0) -> "Samples":
+    def of(cls, dataset: Dataset, count: int | None = None, seed: int = 0) -> "ImageStream":
         """Reads a data set, or a seeded choice of at most `count` of its images."""
         check_has_pixels(dataset)
         if count is not None and count < 1:
@@ -51,7 +51,7 @@ def check_has_pixels(dataset: Dataset) -> None:
 
 
 def extract(
-    samples: Samples,
+    samples: ImageStream,
     extractor: Extractor,
     title: str,
     *,
@@ -105,7 +105,7 @@ def extract(
     )
 
 
-def _rebatched(samples: Samples, size: int) -> Iterator[np.ndarray]:
+def _rebatched(samples: ImageStream, size: int) -> Iterator[np.ndarray]:
     """Yields batches of `size`, then the remainder, and stops at exactly the count."""
     waiting, missing = None, samples.count
     for given in samples.batches:

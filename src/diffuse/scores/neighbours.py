@@ -7,9 +7,9 @@ import numpy as np
 from diffuse import pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Pixels
+from diffuse.pretrained.extractors import PixelFeatures
 from diffuse.progress import Progress
-from diffuse.scores.extraction import Samples, check_has_pixels
+from diffuse.scores.extraction import ImageStream, check_has_pixels
 from diffuse.scores.manifolds import squared_distances
 
 # A near copy is at most a third as far from its nearest image as from its tenth nearest. Against
@@ -20,7 +20,7 @@ _LARGEST_SIDE = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Memorisation:
+class NearCopies:
     """How close some samples come to the training set.
 
     Attributes:
@@ -39,7 +39,7 @@ class Memorisation:
 
 def memorisation(
     samples: np.ndarray, training: Dataset, *, neighbours: int = 5, rows: int = 16
-) -> Memorisation:
+) -> NearCopies:
     """Compares uint8 NHWC samples with every training image and its mirror image.
 
     Distances are Euclidean, on pixels averaged down to at most 32 × 32.
@@ -59,7 +59,7 @@ def memorisation(
         )
     if min(neighbours, rows) < 1:
         raise UserError("The picture needs at least 1 row and 1 neighbour.")
-    extractor = Pixels(min(max(shape[:2]), _LARGEST_SIDE))
+    extractor = PixelFeatures(min(max(shape[:2]), _LARGEST_SIDE))
     distances, positions, mirrored = _search(
         samples, training, extractor, max(neighbours, _YARDSTICK_RANK)
     )
@@ -78,11 +78,11 @@ def memorisation(
         flips = mirrored[row, :, None, None, None]
         cells += [samples[row], *np.where(flips, found[:, :, ::-1], found)]
     picture = pixels.grid(pixels.displayable(np.stack(cells)), columns=1 + positions.shape[1])
-    return Memorisation(float(np.mean(ratios <= _NEAR_COPY_RATIO)), ratios, positions, picture)
+    return NearCopies(float(np.mean(ratios <= _NEAR_COPY_RATIO)), ratios, positions, picture)
 
 
 def _search(
-    samples: np.ndarray, training: Dataset, extractor: Pixels, count: int
+    samples: np.ndarray, training: Dataset, extractor: PixelFeatures, count: int
 ) -> tuple[np.ndarray, ...]:
     """Returns the distances, positions and mirroring of each sample's `count` nearest images."""
     # Mirroring the samples is the same as mirroring the training set, and is done only once.
@@ -90,7 +90,7 @@ def _search(
     best = [np.empty((len(samples), 0), dtype) for dtype in (np.float64, np.int64, bool)]
     done = 0
     with Progress("Nearest training images", len(training)) as progress:
-        for images in Samples.of(training).batches:
+        for images in ImageStream.of(training).batches:
             features = extractor(images)["pooled"]
             plain, flipped = (squared_distances(view, features) for view in views)
             positions = np.broadcast_to(done + np.arange(len(images)), plain.shape)

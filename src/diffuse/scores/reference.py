@@ -15,7 +15,7 @@ from diffuse.data import Dataset, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor
 from diffuse.progress import say
-from diffuse.scores.extraction import Samples, extract
+from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.statistics import FORMAT_VERSION, Statistics, read_statistics
 
 # The moments cover every image. The scores that need single rows get at most this many, so that
@@ -32,7 +32,7 @@ def real_statistics(
     dataset: Dataset, extractor: Extractor, count: int | None = None, seed: int = 0
 ) -> Statistics:
     """Returns the statistics of a data set, or of a seeded `count` of its images."""
-    samples, provenance = Samples.of(dataset, count, seed), extractor.provenance
+    samples, provenance = ImageStream.of(dataset, count, seed), extractor.provenance
     key = {
         "format_version": FORMAT_VERSION,
         "data": dataset.info.fingerprint,
@@ -57,7 +57,7 @@ def _alone(name: str) -> Iterator[None]:
         yield
 
 
-def _cached(path: epath.Path, samples: Samples, extractor: Extractor) -> Statistics:
+def _cached(path: epath.Path, samples: ImageStream, extractor: Extractor) -> Statistics:
     provenance = extractor.provenance
     try:
         if cached := read_statistics(path):

@@ -10,7 +10,7 @@ from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
 from diffuse.progress import Progress
 from diffuse.scores import comparability, reference
-from diffuse.scores.extraction import Samples, extract
+from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.frechet import Frechet
 from diffuse.scores.kernel import kernel_distance
 from diffuse.scores.manifolds import manifold_scores
@@ -28,7 +28,7 @@ from diffuse.scores.statistics import Statistics
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class Comparison:
     """The result of a comparison.
 
     Attributes:
@@ -71,14 +71,14 @@ class Scores:
 
 def score(
     real: Dataset | Statistics,
-    fake: Samples | Statistics,
+    fake: ImageStream | Statistics,
     extractor: Extractor | None,
     *,
     metrics: Sequence[str] = ("fd",),
     k: int = 3,
     real_count: int | None = None,
     seed: int = 0,
-) -> Scores:
+) -> Comparison:
     """Scores `fake` against `real`. Whatever can be refused is, before the first sample is drawn.
 
     Args:
@@ -100,7 +100,7 @@ def score(
     for side in saved:
         warnings += comparability.check_provenance(side, provenance) if provenance else []
         check_saved(side, metrics, is_fake=side is fake)
-    if isinstance(fake, Samples):
+    if isinstance(fake, ImageStream):
         check_extractor(extractor, metrics)
         check_neighbours(fake.count, metrics, k)
 
@@ -110,9 +110,9 @@ def score(
         real = reference.real_statistics(real, usable, real_count, seed)
     if needs_rows:
         real = _with_rows(real, extractor, metrics, k)
-    if isinstance(fake, Samples):
+    if isinstance(fake, ImageStream):
         assert extractor is not None
-        checked = Samples(_matching(fake, real, extractor), fake.count)
+        checked = ImageStream(_matching(fake, real, extractor), fake.count)
         keep = fake.count if needs_rows else 0
         fake = extract(checked, extractor, "samples", keep=keep, spatial="sfid" in metrics)
     elif needs_rows:
@@ -128,7 +128,7 @@ def score(
     warnings += comparability.sample_size_warnings([real.pooled.count, fake.pooled.count], width)
     counts = _counts("real", real, needs_rows) | _counts("fake", fake, needs_rows)
     counts |= {"k": k} if set(MANIFOLD) & set(metrics) else {}
-    return Scores(values, counts, provenance, tuple(warnings))
+    return Comparison(values, counts, provenance, tuple(warnings))
 
 
 def _values(real: Statistics, fake: Statistics, metrics: Sequence[str], k: int) -> dict[str, float]:
@@ -182,7 +182,7 @@ def _counts(name: str, side: Statistics, used_rows: bool) -> dict[str, int]:
     return counts
 
 
-def _matching(samples: Samples, real: Statistics, extractor: Extractor) -> Iterator[np.ndarray]:
+def _matching(samples: ImageStream, real: Statistics, extractor: Extractor) -> Iterator[np.ndarray]:
     """Passes the samples on, and refuses a mismatch at the first batch, not after the last."""
     for index, batch in enumerate(samples.batches):
         if index == 0 and batch.ndim == 4:

@@ -10,7 +10,7 @@ from diffuse.progress import say
 if TYPE_CHECKING:
     from diffuse.data import Dataset
     from diffuse.pretrained.extractors import Extractor
-    from diffuse.scores.scoring import Scores
+    from diffuse.scores.scoring import Comparison
     from diffuse.scores.statistics import Statistics
 
     Side = Dataset | Statistics
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     from diffuse import runtime
     from diffuse.data import Dataset
     from diffuse.scores import requirements, scoring
-    from diffuse.scores.extraction import Samples
+    from diffuse.scores.extraction import ImageStream
 
     names = [name.strip().lower() for name in args.metrics.split(",")]
     requirements.check_request(names, args.k)
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         return
     scores = scoring.score(
         real,
-        Samples.of(fake, args.fake_count, args.seed) if isinstance(fake, Dataset) else fake,
+        ImageStream.of(fake, args.fake_count, args.seed) if isinstance(fake, Dataset) else fake,
         extractor,
         metrics=names,
         k=args.k,
@@ -135,13 +135,13 @@ def _save(real: "Side", extractor: "Extractor | None", args: argparse.Namespace)
 
     from diffuse.data import Dataset
     from diffuse.scores import reference
-    from diffuse.scores.extraction import Samples
+    from diffuse.scores.extraction import ImageStream
 
     images = None
     if isinstance(real, Dataset):
         assert extractor is not None
         if args.save_images:
-            images = np.concatenate(list(Samples.of(real, args.save_images, args.seed).batches))
+            images = np.concatenate(list(ImageStream.of(real, args.save_images, args.seed).batches))
             # ADM's evaluator reads only colour.
             images = images.repeat(3, axis=-1) if images.shape[-1] == 1 else images
         real = reference.real_statistics(real, extractor, args.real_count, args.seed)
@@ -152,7 +152,7 @@ def _save(real: "Side", extractor: "Extractor | None", args: argparse.Namespace)
     return real
 
 
-def _record(scores: "Scores") -> dict[str, Any]:
+def _record(scores: "Comparison") -> dict[str, Any]:
     record: dict[str, Any] = {**scores.values, "features": scores.features, **scores.counts}
     if "fd" in scores.values:
         record["fd_name"] = scores.name_of("fd")

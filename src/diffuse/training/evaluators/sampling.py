@@ -154,7 +154,7 @@ class Scores(SamplingEvaluator):
             labels = random.integers(len(model.class_names), size=self.num_samples).tolist()
         scores = scoring.score(
             self.reference(self.real or None),
-            extraction.Samples(self.images(model, labels), self.num_samples),
+            extraction.ImageStream(self.images(model, labels), self.num_samples),
             open_extractor(self.features),
             metrics=self.metrics,
             k=self.k,
