@@ -3,20 +3,32 @@
 import contextlib
 import errno
 import functools
+import glob
 import json
 import os
 import re
-import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from etils import epath
+from etils.epath import gpath
 
+from diffuse import partials
 from diffuse.errors import RunFailure, UserError
 
 # Otherwise epath reaches object stores through TensorFlow, which takes seconds to load and whose
 # errors are not OSErrors. epath reads this once, at its first use.
 os.environ.setdefault("EPATH_USE_TF", "0")
+
+
+class _LocalPath(gpath.PosixGPath):
+    """epath's `glob` takes the folder's own name for a pattern too, as in `Projects [2026]`.
+
+    Orbax globs with the path that it is given, and would write checkpoints with no index.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return (self / name for name in glob.glob(pattern, root_dir=self))
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -31,7 +43,7 @@ def absolute(path: epath.PathLike) -> epath.Path:
         # A cached listing would hide what other processes write.
         fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
         return epath.Path(path)
-    return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    return _LocalPath(os.path.abspath(os.path.expanduser(path)))
 
 
 def shortened(path: epath.PathLike) -> str:
@@ -47,18 +59,16 @@ def cache_dir(name: str) -> epath.Path:
 
 @contextlib.contextmanager
 def replacing(path: epath.PathLike) -> Iterator[epath.Path]:
-    """Yields a temporary file or folder name that becomes `path` if the block succeeds."""
+    """Yields a temporary file or folder name that becomes `path` if the block succeeds.
+
+    It first removes what killed processes left of their own tries at `path`.
+    """
     target = absolute(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
-    try:
+    partials.remove_abandoned(target.parent, f".{target.name}.")
+    with partials.claimed(target.parent, f".{target.name}.") as partial:
         yield partial
         partial.replace(target)
-    finally:
-        if partial.is_dir():
-            partial.rmtree()
-        else:
-            partial.unlink(missing_ok=True)
 
 
 def write_text(path: epath.PathLike, text: str) -> None:
@@ -117,7 +127,7 @@ def check_bucket(path: epath.PathLike) -> None:
 
 
 @contextlib.contextmanager
-def writing(what: str, errors: Any = OSError) -> Iterator[None]:
+def writing(what: str, errors: type[Exception] = OSError) -> Iterator[None]:
     """Reports a failed write to a run folder in one message. Each library has its own `errors`."""
     try:
         yield
@@ -137,7 +147,7 @@ def _brief(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
-def write_json(path: epath.PathLike, value: Any) -> None:
+def write_json(path: epath.PathLike, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -148,7 +158,7 @@ def read_json(path: epath.PathLike) -> Any:
         raise UserError(f"{path} is not valid JSON ({error}). Repair or restore it.") from error
 
 
-def check_format_version(record: Any, newest: int, what: object) -> None:
+def check_format_version(record: object, newest: int, what: object) -> None:
     """Refuses a stored record that has no version, or one from a later release."""
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int):

@@ -1,24 +1,28 @@
 """Output folders that hold all of a command's files, or none."""
 
 import contextlib
-import uuid
 from collections.abc import Iterator
 
 from etils import epath
 
-from diffuse import files
+from diffuse import files, partials
 from diffuse.errors import UserError
 
-_PARTIAL = ".partial"
+# Within the hidden folder that fills an existing one: the new files, and a list of their names.
+_NEW, _NAMES = "new", "names.json"
 
 
 def check_unused(path: epath.PathLike) -> None:
-    """Refuses a path that holds anything, since old files would be lost or mixed with new ones."""
+    """Refuses a path that holds anything but what a killed command left, which it removes."""
     folder = files.absolute(path)
-    if folder.exists() and not (
-        folder.is_dir() and all(child.name.endswith(_PARTIAL) for child in folder.iterdir())
-    ):
-        raise UserError(f"{path} already exists and is not an empty folder. Choose another path.")
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        partials.remove_abandoned(folder, ".", _take_back)
+        # Of two live commands, the first to finish gets the folder.
+        if all(name.endswith(partials.SUFFIX) for name in files.names_in(folder)):
+            return
+    raise UserError(f"{path} already exists and is not an empty folder. Choose another path.")
 
 
 @contextlib.contextmanager
@@ -30,13 +34,26 @@ def filling(path: epath.PathLike) -> Iterator[epath.Path]:
         with files.replacing(folder) as partial:
             partial.mkdir()
             yield partial
+            check_unused(path)
         return
     # A folder that exists may be a mount point or the shell's own, which cannot be replaced.
-    partial = folder / f".{uuid.uuid4().hex[:8]}{_PARTIAL}"
-    partial.mkdir()
-    try:
-        yield partial
-        for child in partial.iterdir():
-            child.rename(folder / child.name)
-    finally:
-        partial.rmtree()
+    with partials.claimed(folder, ".") as partial:
+        (partial / _NEW).mkdir(parents=True)
+        yield partial / _NEW
+        check_unused(path)
+        names = files.names_in(partial / _NEW)
+        files.write_json(partial / _NAMES, names)
+        try:
+            for name in names:
+                (partial / _NEW / name).rename(folder / name)
+        finally:
+            _take_back(partial)
+
+
+def _take_back(partial: epath.Path) -> None:
+    """Undoes a move that stopped half way."""
+    waiting = set(files.names_in(partial / _NEW))
+    if waiting and (partial / _NAMES).exists():
+        for name in set(files.read_json(partial / _NAMES)) - waiting:
+            partials.remove(partial.parent / name)
+        (partial / _NAMES).unlink()

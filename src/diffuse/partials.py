@@ -1,0 +1,68 @@
+"""Hidden names for work under way, and telling a dead process's from a live one's.
+
+A writer holds a lock on a file beside its work, and the system frees it however the writer ends.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator
+
+from etils import epath
+
+SUFFIX = ".partial"
+_TAG = r"[0-9a-f]{8}"
+_LOCK_SUFFIX = f".lock{SUFFIX}"
+
+
+@contextlib.contextmanager
+def claimed(folder: epath.Path, prefix: str) -> Iterator[epath.Path]:
+    """Yields an unused name in the folder. Whatever has that name at the end is removed."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            stem = f"{prefix}{uuid.uuid4().hex[:8]}"
+            if not _needs_locks(folder) or _hold(folder / f"{stem}{_LOCK_SUFFIX}", stack):
+                break
+        partial = folder / f"{stem}{SUFFIX}"
+        stack.callback(remove, partial)
+        yield partial
+
+
+def remove_abandoned(
+    folder: epath.Path, prefix: str, undo: Callable[[epath.Path], None] = lambda partial: None
+) -> None:
+    """Removes what dead processes claimed with this prefix, after showing each to `undo`."""
+    if not _needs_locks(folder):
+        return
+    pattern = re.compile(rf"({re.escape(prefix)}{_TAG})(\.lock)?{re.escape(SUFFIX)}")
+    for stem in {found[1] for found in map(pattern.fullmatch, os.listdir(folder)) if found}:
+        lock, partial = folder / f"{stem}{_LOCK_SUFFIX}", folder / f"{stem}{SUFFIX}"
+        # It stays if its writer lives, if it is another user's, or if there are no locks to tell.
+        with contextlib.suppress(OSError), open(lock, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            undo(partial)
+            remove(partial)
+            lock.unlink()
+
+
+def remove(path: epath.Path) -> None:
+    if path.is_dir():
+        path.rmtree()
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _needs_locks(folder: epath.Path) -> bool:
+    """An object store has none. What lies inside a claimed folder goes with that folder."""
+    return not re.search(rf"://|\.{_TAG}{re.escape(SUFFIX)}(/|$)", os.fspath(folder))
+
+
+def _hold(lock: epath.Path, stack: contextlib.ExitStack) -> bool:
+    """Returns False if another process took the new file for abandoned before it was locked."""
+    stack.callback(lock.unlink, missing_ok=True)
+    file = stack.enter_context(open(lock, "ab"))  # noqa: SIM115
+    with contextlib.suppress(OSError):  # Some file systems have no locks.
+        fcntl.flock(file, fcntl.LOCK_EX)
+    return lock.exists()
