@@ -3,11 +3,13 @@
     python benchmarks/methods.py --calibrate   # the steps that cost as much as configs/flow.py
     python benchmarks/methods.py [--pictures=docs/images/methods]
 
-Finished runs in the folder are reused. Calibration takes the least processor time of interleaved
-rounds of the real training step, so other work on the machine hardly moves it.
+Finished runs in the folder are reused, and then show only the time to start. Calibration takes the
+least processor time of interleaved rounds of the real training step, so other work on the machine
+hardly moves it.
 """
 
 import argparse
+import os
 import pathlib
 import time
 
@@ -50,18 +52,26 @@ def evaluations(model: diffuse.Model) -> int:
     return len(calls) * (1 if sampler.guidance.scale == 1 else 2)
 
 
+def children_seconds() -> float:
+    """The processor time of the commands that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def table(configs: list[str], folder: pathlib.Path, pictures: pathlib.Path) -> None:
-    lines = []
+    print("| config | updates | processor minutes | network evaluations | Fréchet distance |")
     for config in configs:
         name = config.replace(":", "-")
+        before = children_seconds()
         train(config, folder / name)
+        minutes = (children_seconds() - before) / 60
         train(config, folder / name, "--eval_names=fid")
         model = diffuse.load(folder / name)
         pixels.write_png(pictures / f"{name}.png", pixels.grid(model.sample(20), 10))
         found = metrics.last_scalars(files.absolute(folder / name))
         distance = f"{found['fd_dinov2_small_56']:.0f} ± {found['fd_dinov2_small_56_spread']:.0f}"
-        lines.append(f"| `{config}` | {found['step']:,} | {evaluations(model)} | {distance} |")
-    print("| config | updates | network evaluations | Fréchet distance |", *lines, sep="\n")
+        cells = f"`{config}`", f"{found['step']:,}", f"{minutes:.1f}", evaluations(model), distance
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:
