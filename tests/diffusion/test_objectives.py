@@ -65,7 +65,7 @@ def test_direction_loss_ignores_length():
 
 
 def test_labels_drop_to_the_class_after_the_last():
-    batch = diffusion.Batch(None, jnp.zeros(20_000, int), null_label=7)
+    batch = diffusion.Batch(jnp.zeros(20_000), jnp.zeros(20_000, int), null_label=7)
     labels = diffusion.drop_labels(batch, 0.1, KEY)
     assert set(labels.tolist()) == {0, 7}
     assert (labels == 7).mean() == pytest.approx(0.1, abs=0.01)

@@ -41,7 +41,7 @@ def exact_denoiser(process):
         alpha, sigma = process.path.scales(t)
         surprise = (x - alpha * mean) / ((alpha * DEVIATION) ** 2 + sigma**2)
         data, noise = mean + alpha * DEVIATION**2 * surprise, sigma * surprise
-        return diffusion.Output(process.target(data, noise, t))
+        return diffusion.Output(process.target(data, noise, t[:, 0]))
 
     return lambda labels: NetworkDenoiser(network, process, labels)
 

@@ -6,8 +6,8 @@ import pytest
 from diffuse import UserError
 from diffuse.nn import DiT
 from diffuse.nn.attention import attend
+from diffuse.nn.cpu_kernels import gelu
 from diffuse.nn.dit_blocks import Block
-from diffuse.nn.layers import gelu
 
 RANDOM = np.random.default_rng(0)
 

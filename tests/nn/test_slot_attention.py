@@ -9,7 +9,7 @@ from flax import linen
 from scipy import special
 
 from diffuse import UserError, nn
-from diffuse.nn import convolution
+from diffuse.nn import convolution, cpu_kernels
 from diffuse.nn.slot_frames import INVARIANCES, Frames, coordinates
 
 SIDE, SLOTS, WIDTH = 9, 3, 8
@@ -196,7 +196,7 @@ def test_the_decoder_draws_a_slot_wherever_its_frame_is():
 def test_the_cpu_and_accelerator_convolutions_agree(size, stride):
     rng = np.random.default_rng(0)
     x, kernel = rng.normal(size=(2, 7, 6, 3)), rng.normal(size=(size, size, 3, 4))
-    ways = convolution._by_matmul, convolution._directly
+    ways = cpu_kernels.convolve_by_matmul, convolution._directly
     assert_close(*(jax.jit(way, static_argnums=2)(x, kernel, stride) for way in ways))
 
 

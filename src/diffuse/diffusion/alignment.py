@@ -4,6 +4,7 @@ import dataclasses
 
 import flax.linen as nn
 import jax
+from jaxtyping import PRNGKeyArray
 
 from diffuse.diffusion.network import Network
 from diffuse.diffusion.objectives import (
@@ -20,7 +21,7 @@ from diffuse.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Aligned:
-    """Adds the alignment loss to any objective, for any network that returns `hidden` tokens.
+    """Adds the loss of Equation 8 to any objective, for any network that returns `hidden` tokens.
 
     Attributes:
         objective: The main objective.
@@ -38,7 +39,9 @@ class Aligned:
     def label_dropout(self) -> float:
         return self.objective.label_dropout
 
-    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+    def __call__(
+        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
+    ) -> Losses:
         if batch.features is None:
             raise UserError(
                 "Alignment needs an encoder's features. Set train_ds.features, "

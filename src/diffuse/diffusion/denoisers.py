@@ -6,13 +6,14 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from diffuse.diffusion.network import Network
+from diffuse.diffusion.network import Labels, Network
 from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.shapes import Examples, Times
 from diffuse.errors import UserError
 
 
 class Denoiser(Protocol):
-    def __call__(self, x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+    def __call__(self, x: Examples, t: Times, end: Times | None = None) -> Prediction:
         """Takes a batch and one time. Few-step models also take the time to reach."""
 
 
@@ -22,23 +23,24 @@ class NetworkDenoiser:
 
     network: Network
     process: Process
-    labels: jax.Array
+    labels: Labels
 
-    def __call__(self, x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+    def __call__(self, x: Examples, t: Times, end: Times | None = None) -> Prediction:
         return self.process.separate(x, t, self.process.call(self.network, x, t, self.labels, end))
 
 
 @dataclasses.dataclass(frozen=True)
 class Guidance:
-    """weak + scale·(strong − weak).
+    """weak + scale·(strong − weak), Equation 3 of arXiv 2406.02507.
 
-    The weak denoiser is the same network without its label (classifier-free guidance), or a
-    worse network with it (autoguidance).
+    The weak denoiser is a worse network (that paper's autoguidance), or the same one without its
+    label (classifier-free guidance: Equation 6 of arXiv 2207.12598, whose w is scale − 1).
 
     Attributes:
         scale: 1 is no guidance.
         channels: Guides only this many leading channels. DiT's published figures use 3.
-        interval: Guides only at times within these bounds. Elsewhere the weak model is not run.
+        interval: Guides only at times within these bounds (arXiv 2404.07724). Elsewhere the weak
+            model is not run.
     """
 
     scale: float = 1.0
@@ -54,7 +56,7 @@ class Guidance:
             raise UserError(f"A guidance interval is (lowest, highest) time, not {self.interval}.")
 
     def wrap(self, strong: Denoiser, weak: Denoiser) -> Denoiser:
-        def guided(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+        def guided(x: Examples, t: Times, end: Times | None = None) -> Prediction:
             good, bad = _run_both(strong, weak, x, t, end)
             chosen = jnp.arange(x.shape[-1]) < (self.channels or x.shape[-1])
             extra = jnp.where(chosen, self.scale - 1, 0)
@@ -67,7 +69,7 @@ class Guidance:
             return guided
         lowest, highest = self.interval
 
-        def limited(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+        def limited(x: Examples, t: Times, end: Times | None = None) -> Prediction:
             inside = (lowest <= t) & (t <= highest)
             # `cond` hashes its branches, and a denoiser that holds labels cannot be hashed.
             return jax.lax.cond(inside, lambda: guided(x, t, end), lambda: strong(x, t, end))
@@ -78,7 +80,7 @@ class Guidance:
 def clipped(denoise: Denoiser, process: Process) -> Denoiser:
     """Holds the predicted image within [-1, 1]. It suits pixels, and never latents."""
 
-    def within_range(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+    def within_range(x: Examples, t: Times, end: Times | None = None) -> Prediction:
         prediction = denoise(x, t, end)
         alpha, sigma = process.path.scales(t)
         data = prediction.data.clip(-1, 1)
@@ -90,7 +92,7 @@ def clipped(denoise: Denoiser, process: Process) -> Denoiser:
 
 
 def _run_both(
-    strong: Denoiser, weak: Denoiser, x: jax.Array, t: jax.Array, end: jax.Array | None
+    strong: Denoiser, weak: Denoiser, x: Examples, t: Times, end: Times | None
 ) -> tuple[Prediction, Prediction]:
     """Runs two denoisers, in one batch when they differ only in their labels."""
     if not (

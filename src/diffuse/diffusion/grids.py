@@ -6,6 +6,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Integer, Real
 
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.times import discrete_path, shifted
@@ -13,7 +14,7 @@ from diffuse.errors import UserError
 
 
 class Grid(Protocol):
-    def __call__(self, process: Process, steps: int) -> np.ndarray: ...
+    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class UniformGrid:
     shift: float = 1.0
     last_step: float | None = None
 
-    def __call__(self, process: Process, steps: int) -> np.ndarray:
+    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         if self.last_step is None:
             fractions = np.linspace(1, 0, steps + 1)
         else:
@@ -33,13 +34,13 @@ class UniformGrid:
 
 @dataclasses.dataclass(frozen=True)
 class KarrasGrid:
-    """EDM's grid: equal steps in (σ/α)^(1/rho), then one step to 0."""
+    """Equal steps in (σ/α)^(1/rho), then one step to 0: Equation 5 of EDM (arXiv 2206.00364)."""
 
     sigma_min: float = 0.002
     sigma_max: float = 80.0
     rho: float = 7.0
 
-    def __call__(self, process: Process, steps: int) -> np.ndarray:
+    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         with jax.ensure_compile_time_eval():
             alpha, sigma = process.path.scales(jnp.asarray(process.time_range[1]))
             greatest = min(self.sigma_max, float(sigma / alpha))
@@ -49,11 +50,14 @@ class KarrasGrid:
 
 @dataclasses.dataclass(frozen=True)
 class RespacedGrid:
-    """Evenly chosen steps of a discrete path. `integer_stride` is DDIM's choice of them."""
+    """Evenly chosen steps of a discrete path, as in Section 4 of arXiv 2102.09672.
+
+    `integer_stride` is DDIM's choice of them.
+    """
 
     integer_stride: bool = False
 
-    def __call__(self, process: Process, steps: int) -> np.ndarray:
+    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         total = discrete_path(process, "RespacedGrid").steps
         if steps > total:
             raise UserError(f"This model's chain has {total} steps. Ask for at most that many.")
@@ -61,14 +65,14 @@ class RespacedGrid:
         return np.append(kept[::-1] + 1, 0) / total
 
 
-def _spread(total: int, steps: int) -> np.ndarray:
+def _spread(total: int, steps: int) -> Real[np.ndarray, " {steps}"]:
     if steps == 1:
         return np.array([total - 1])
     # The stride is summed, not multiplied, so that ties round as in the original code.
     return np.round(np.cumsum([0.0] + [(total - 1) / (steps - 1)] * (steps - 1)))
 
 
-def _strided(total: int, steps: int) -> np.ndarray:
+def _strided(total: int, steps: int) -> Integer[np.ndarray, " {steps}"]:
     kept = np.arange(0, total, -(-total // steps))
     if len(kept) != steps:
         raise UserError(

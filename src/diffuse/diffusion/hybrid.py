@@ -1,4 +1,8 @@
-"""DiT's hybrid loss: squared error, plus a variational bound that trains only the variance."""
+"""DiT's hybrid loss: squared error, plus a variational bound that trains only the variance.
+
+It is Equation 16 of Improved DDPM (arXiv 2102.09672), with the bound's term at one step not
+rescaled. DDPM is arXiv 2006.11239.
+"""
 
 import dataclasses
 
@@ -6,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse.diffusion.network import Network, per_example
+from diffuse.diffusion.network import Labels, Network, per_example
 from diffuse.diffusion.objectives import Denoising, Losses, example_mean
 from diffuse.diffusion.process import Process
+from diffuse.diffusion.shapes import Examples, Times
 from diffuse.diffusion.times import DiscreteTimes, TimeDensity, discrete_path
 from diffuse.errors import UserError
 
@@ -23,10 +28,10 @@ class Hybrid(Denoising):
         self,
         network: Network,
         process: Process,
-        data: jax.Array,
-        labels: jax.Array,
-        t: jax.Array,
-        noise: jax.Array,
+        data: Examples,
+        labels: Labels,
+        t: Times,
+        noise: Examples,
     ) -> Losses:
         path = discrete_path(process, "Hybrid")
         simple = super().at(network, process, data, labels, t, noise)
@@ -41,6 +46,7 @@ class Hybrid(Denoising):
 
         index = jnp.clip(jnp.round(per_example(t, data) * path.steps).astype(jnp.int32) - 1, min=0)
         noise_variance = -np.expm1(path.log_signal)
+        # The variance of DDPM's Equation 7, and the factor on x0 in its mean.
         posterior = path.betas * noise_variance[:-1] / noise_variance[1:]
         posterior[0] = posterior[1]  # It is truly 0, which has no logarithm.
         data_share = path.betas * np.exp(path.log_signal[:-1] / 2) / noise_variance[1:]
@@ -49,7 +55,7 @@ class Hybrid(Denoising):
             for table in (np.log(path.betas), np.log(posterior), data_share)
         )
 
-        share = (output.variance + 1) / 2
+        share = (output.variance + 1) / 2  # The v of Improved DDPM's Equation 15.
         log_variance = share * log_beta + (1 - share) * log_posterior
         # The true and predicted means share their term in x. At step 0 the true one is the data.
         miss = data_share * (data - predicted)
@@ -60,10 +66,10 @@ class Hybrid(Denoising):
         return Losses(simple.loss + bound, {**simple.logs, "vb": bound}, output)
 
 
-def _byte_surprise(data: jax.Array, miss: jax.Array, log_variance: jax.Array) -> jax.Array:
-    """−ln of a Gaussian's mass on the byte value of `data`; the outer bytes take the tails."""
+def _byte_surprise(data: Examples, miss: Examples, log_variance: Examples) -> Examples:
+    """DDPM's Equation 13: −ln of a Gaussian's mass on a byte. The outer bytes take the tails."""
 
-    def cumulative(offset: float) -> jax.Array:
+    def cumulative(offset: float) -> Examples:
         a = (miss + offset) * jnp.exp(-log_variance / 2)
         return (1 + jnp.tanh(np.sqrt(2 / np.pi) * (a + 0.044715 * a**3))) / 2
 

@@ -4,11 +4,13 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
 
 from diffuse.diffusion.network import Network, Output, per_example
 from diffuse.diffusion.objectives import Batch, Losses, drop_labels, example_mean
 from diffuse.diffusion.parameterizations import Velocity
 from diffuse.diffusion.process import Process
+from diffuse.diffusion.shapes import Examples, PerExample
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
@@ -25,7 +27,8 @@ class MeanFlow:
         kappa: Weight of the network's conditional velocity in it. The guidance that the model
             learns is omega/(1 − kappa).
         guidance_interval: The times at which the target is guided.
-        weight_power: The loss is E/(E + 0.01)^power, with no gradient through the divisor.
+        weight_power: The loss is E/(E + 0.01)^power, with no gradient through the divisor
+            (Section 4.3).
     """
 
     times: TimeDensity = LogitNormalTimes(mean=-0.4)
@@ -36,7 +39,9 @@ class MeanFlow:
     guidance_interval: tuple[float, float] = (0.0, 1.0)
     weight_power: float = 1.0
 
-    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+    def __call__(
+        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
+    ) -> Losses:
         time_key, noise_key, label_key = jax.random.split(key, 3)
         count = len(batch.data)
         pair = self.times(process, time_key, 2 * count).reshape(2, count)
@@ -51,17 +56,17 @@ class MeanFlow:
         network: Network,
         process: Process,
         batch: Batch,
-        t: jax.Array,
-        end: jax.Array,
-        noise: jax.Array,
+        t: PerExample,
+        end: PerExample,
+        noise: Examples,
     ) -> Losses:
-        """The loss for given steps and noise."""
+        """Algorithm 1, for given steps and noise. Its target is the identity of Equation 6."""
         if process.parameterization != Velocity():
             raise UserError("MeanFlow predicts an average velocity. Use Velocity() with it.")
         x = process.noised(batch.data, noise, t)
         velocity = self._guided(network, process, batch, x, t, process.target(batch.data, noise, t))
 
-        def average(x: jax.Array, t: jax.Array) -> tuple[jax.Array, Output]:
+        def average(x: Examples, t: PerExample) -> tuple[Examples, Output]:
             output = process.call(network, x, t, batch.labels, end)
             return output.prediction, output
 
@@ -80,10 +85,11 @@ class MeanFlow:
         network: Network,
         process: Process,
         batch: Batch,
-        x: jax.Array,
-        t: jax.Array,
-        velocity: jax.Array,
-    ) -> jax.Array:
+        x: Examples,
+        t: PerExample,
+        velocity: Examples,
+    ) -> Examples:
+        """The guided velocity of Equation 21."""
         if (self.omega, self.kappa) == (1, 0) or not batch.null_label:
             return velocity
         if not self.label_dropout:

@@ -2,7 +2,12 @@
 
 from typing import NamedTuple, Protocol
 
-import jax
+from jaxtyping import Array, Float, Integer, Shaped
+
+from diffuse.diffusion.shapes import Examples, PerExample
+
+Labels = Integer[Array, " batch"]
+"""What each example is conditioned on: its class number."""
 
 
 class Output(NamedTuple):
@@ -11,22 +16,22 @@ class Output(NamedTuple):
     Attributes:
         prediction: Shaped like the input; the parameterization says what it means.
         variance: From -1 to 1 between a DDPM step's least and greatest variance, if learned.
-        hidden: Each transformer block's tokens, as (batch, rows, columns, width).
+        hidden: Each transformer block's tokens.
     """
 
-    prediction: jax.Array
-    variance: jax.Array | None = None
-    hidden: tuple[jax.Array, ...] = ()
+    prediction: Examples
+    variance: Examples | None = None
+    hidden: tuple[Float[Array, "batch rows columns _features"], ...] = ()
 
 
 class Network(Protocol):
     """A network with its weights bound. Few-step networks also take the span of time to cross."""
 
     def __call__(
-        self, x: jax.Array, time: jax.Array, labels: jax.Array, span: jax.Array | None = None
+        self, x: Examples, time: PerExample, labels: Labels, span: PerExample | None = None
     ) -> Output: ...
 
 
-def per_example(values: jax.Array, like: jax.Array) -> jax.Array:
+def per_example(values: Shaped[Array, "..."], like: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
     """Appends axes so that a scalar, or one value for each example, broadcasts over `like`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

@@ -6,9 +6,11 @@ from typing import NamedTuple, Protocol
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from diffuse.diffusion.network import Network, Output
+from diffuse.diffusion.network import Labels, Network, Output
 from diffuse.diffusion.process import Process
+from diffuse.diffusion.shapes import Examples, PerExample, Times
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
@@ -17,23 +19,22 @@ class Batch(NamedTuple):
     """Clean examples in the model's space.
 
     Attributes:
-        data: (batch, height, width, channels).
         labels: One class number for each example; zeros if the data has no classes.
         null_label: The label that stands for "none", which is the number of classes.
         features: A frozen encoder's tokens, if the objective asks for them.
     """
 
-    data: jax.Array
-    labels: jax.Array
+    data: Examples
+    labels: Labels
     null_label: int
-    features: jax.Array | None = None
+    features: Float[Array, "batch feature_rows feature_columns depth"] | None = None
 
 
 class Losses(NamedTuple):
     """The loss of each example, other values to log by name, and the network's output."""
 
-    loss: jax.Array
-    logs: dict[str, jax.Array]
+    loss: PerExample
+    logs: dict[str, PerExample]
     output: Output
 
 
@@ -44,15 +45,17 @@ class Objective(Protocol):
     def label_dropout(self) -> float:
         """The share of labels replaced by the null label. Above 0 the network gets that class."""
 
-    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+    def __call__(
+        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
+    ) -> Losses:
         """Draws its own times and noise from `key`."""
 
 
-def example_mean(values: jax.Array) -> jax.Array:
+def example_mean(values: Float[Array, "batch ..."]) -> PerExample:
     return values.reshape(len(values), -1).mean(axis=1)
 
 
-def drop_labels(batch: Batch, rate: float, key: jax.Array) -> jax.Array:
+def drop_labels(batch: Batch, rate: float, key: PRNGKeyArray) -> Labels:
     """Returns the labels with a random share replaced by the null label."""
     if not 0 <= rate <= 1:
         raise UserError(f"label_dropout is a share from 0 to 1, not {rate}.")
@@ -60,17 +63,19 @@ def drop_labels(batch: Batch, rate: float, key: jax.Array) -> jax.Array:
     return jnp.where(dropped, batch.null_label, batch.labels)
 
 
-def cosine_similarity(a: jax.Array, b: jax.Array) -> jax.Array:
+def cosine_similarity(
+    a: Float[Array, "*leading size"], b: Float[Array, "*leading size"]
+) -> Float[Array, "*leading"]:
     """Compares along the last axis. Its gradient stays finite at a new network's zero output."""
 
-    def unit(v: jax.Array) -> jax.Array:
+    def unit(v: Float[Array, "*leading size"]) -> Float[Array, "*leading size"]:
         return v * jax.lax.rsqrt(jnp.sum(v * v, axis=-1, keepdims=True) + 1e-8)
 
     return jnp.sum(unit(a) * unit(b), axis=-1)
 
 
 class LossWeight(Protocol):
-    def __call__(self, process: Process, t: jax.Array, error: jax.Array) -> jax.Array:
+    def __call__(self, process: Process, t: Times, error: PerExample) -> PerExample:
         """Returns each example's loss, given its mean squared error."""
 
 
@@ -78,7 +83,7 @@ class _LogUncertainty(nn.Module):
     features: int
 
     @nn.compact
-    def __call__(self, time: jax.Array) -> jax.Array:
+    def __call__(self, time: PerExample) -> PerExample:
         frequency_key, phase_key = jax.random.split(jax.random.key(0))
         frequencies = jax.random.normal(frequency_key, (self.features,))
         phases = jax.random.uniform(phase_key, (self.features,))
@@ -89,11 +94,14 @@ class _LogUncertainty(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class LearnedWeight:
-    """EDM2's error·e^(−u) + u, where u learns the logarithm of the error at each noise level."""
+    """error·e^(−u) + u, where u learns the logarithm of the error at each noise level.
+
+    It is Equation 21 of EDM2 (arXiv 2312.02696).
+    """
 
     features: int = 128
 
-    def __call__(self, process: Process, t: jax.Array, error: jax.Array) -> jax.Array:
+    def __call__(self, process: Process, t: Times, error: PerExample) -> PerExample:
         u = _LogUncertainty(self.features, name="loss_weight")(process.clock(process.path, t))
         return error * jnp.exp(-u) + u
 
@@ -102,11 +110,14 @@ class LearnedWeight:
 class Denoising:
     """Squared error on the process's target: flow matching, SiT, EDM or DDPM's simple loss.
 
+    See Equation 1 of arXiv 2209.03003, Equation 8 of 2206.00364 and Equation 14 of 2006.11239.
+
     Attributes:
         times: The density of training times.
         label_dropout: The share of examples trained without their label, for guidance.
         weight: Reweights the error by time.
-        direction_weight: Weight of LightningDiT's 1 − cosine term, taken along channels.
+        direction_weight: Weight of LightningDiT's 1 − cosine term (arXiv 2501.01423), taken along
+            channels.
     """
 
     times: TimeDensity = LogitNormalTimes()
@@ -114,7 +125,9 @@ class Denoising:
     weight: LossWeight | None = None
     direction_weight: float = 0.0
 
-    def __call__(self, network: Network, process: Process, batch: Batch, key: jax.Array) -> Losses:
+    def __call__(
+        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
+    ) -> Losses:
         time_key, noise_key, label_key = jax.random.split(key, 3)
         t = self.times(process, time_key, len(batch.data))
         noise = jax.random.normal(noise_key, batch.data.shape)
@@ -125,10 +138,10 @@ class Denoising:
         self,
         network: Network,
         process: Process,
-        data: jax.Array,
-        labels: jax.Array,
-        t: jax.Array,
-        noise: jax.Array,
+        data: Examples,
+        labels: Labels,
+        t: Times,
+        noise: Examples,
     ) -> Losses:
         """The loss at given times and noise."""
         output = process.call(network, process.noised(data, noise, t), t, labels)

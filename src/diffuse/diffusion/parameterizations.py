@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from diffuse.diffusion.paths import Path
+from diffuse.diffusion.shapes import Elementwise
 
 
 class Parameterization(Protocol):
     """Subclass it to inherit the default input scale."""
 
-    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def coefficients(self, path: Path, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         """Returns p and q."""
 
-    def input_scale(self, path: Path, t: jax.Array) -> jax.Array:
+    def input_scale(self, path: Path, t: Elementwise) -> Elementwise:
         """Returns the factor on x_t before the network sees it."""
         return jnp.ones_like(t)
 
@@ -26,7 +27,7 @@ class Velocity(Parameterization):
 
     towards_data: bool = False
 
-    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def coefficients(self, path: Path, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         p, q = path.rates(t)
         return (-p, -q) if self.towards_data else (p, q)
 
@@ -35,7 +36,7 @@ class Velocity(Parameterization):
 class Noise(Parameterization):
     """ε."""
 
-    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def coefficients(self, path: Path, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         return jnp.zeros_like(t), jnp.ones_like(t)
 
 
@@ -43,15 +44,15 @@ class Noise(Parameterization):
 class Data(Parameterization):
     """x0."""
 
-    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def coefficients(self, path: Path, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         return jnp.ones_like(t), jnp.zeros_like(t)
 
 
 @dataclasses.dataclass(frozen=True)
 class V(Parameterization):
-    """α·ε − σ·x0."""
+    """α·ε − σ·x0, from Section 4 of arXiv 2202.00512."""
 
-    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def coefficients(self, path: Path, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         alpha, sigma = path.scales(t)
         return -sigma, alpha
 
@@ -60,16 +61,17 @@ class V(Parameterization):
 class Preconditioned(Parameterization):
     """EDM's choice: input and target have unit variance at every noise level.
 
-    The plain squared error on this target is EDM's weighted loss on the denoiser.
+    The network is the F of Equation 7 (arXiv 2206.00364), with the factors of Table 1. By
+    Equation 8, the plain squared error on this target is EDM's weighted loss on the denoiser.
     """
 
     data_deviation: float = 0.5
 
-    def coefficients(self, path: Path, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def coefficients(self, path: Path, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         alpha, sigma = path.scales(t)
         scale = self.input_scale(path, t)
         return sigma * scale / self.data_deviation, -alpha * self.data_deviation * scale
 
-    def input_scale(self, path: Path, t: jax.Array) -> jax.Array:
+    def input_scale(self, path: Path, t: Elementwise) -> Elementwise:
         alpha, sigma = path.scales(t)
         return jax.lax.rsqrt(sigma**2 + (alpha * self.data_deviation) ** 2)

@@ -1,4 +1,4 @@
-"""Paths give x_t = α(t)·x0 + σ(t)·ε, with t = 0 at the data."""
+"""Paths give x_t = α(t)·x0 + σ(t)·ε, with t = 0 at the data (SiT, arXiv 2401.08740, Equation 1)."""
 
 import dataclasses
 import functools
@@ -7,15 +7,18 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
+
+from diffuse.diffusion.shapes import Elementwise
 
 
 class Path(Protocol):
     """Subclass it to inherit the defaults."""
 
-    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         """Returns α and σ."""
 
-    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+    def time_at(self, noise_ratio: Elementwise) -> Elementwise:
         """Returns the time at which σ/α has this value."""
 
     @property
@@ -23,28 +26,28 @@ class Path(Protocol):
         """The noisiest time."""
         return 1.0
 
-    def rates(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def rates(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         """Returns dα/dt and dσ/dt."""
         return jax.jvp(self.scales, (t,), (jnp.ones_like(t),))[1]
 
-    def start_deviation(self, t: jax.Array) -> jax.Array:
+    def start_deviation(self, t: Elementwise) -> Elementwise:
         """Returns the deviation of the noise that sampling starts from."""
         return self.scales(t)[1]
 
 
 @dataclasses.dataclass(frozen=True)
 class LinearPath(Path):
-    """The straight line of flow matching and rectified flow."""
+    """The straight line of flow matching (arXiv 2210.02747) and rectified flow (2209.03003)."""
 
-    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         return 1 - t, t
 
-    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+    def time_at(self, noise_ratio: Elementwise) -> Elementwise:
         return 1 / (1 + 1 / noise_ratio)
 
 
 class _UnitVariance(Path):
-    def start_deviation(self, t: jax.Array) -> jax.Array:
+    def start_deviation(self, t: Elementwise) -> Elementwise:
         return jnp.ones_like(t)
 
 
@@ -52,31 +55,31 @@ class _UnitVariance(Path):
 class CosinePath(_UnitVariance):
     """SiT's generalised variance-preserving (GVP) path."""
 
-    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         # In float32, cos(π/2) is slightly negative, and sin(0) is exact.
         return jnp.sin(jnp.pi / 2 * (1 - t)), jnp.sin(jnp.pi / 2 * t)
 
-    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+    def time_at(self, noise_ratio: Elementwise) -> Elementwise:
         return jnp.arctan(noise_ratio) * 2 / jnp.pi
 
 
-def _unit_variance_scales(log_signal: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _unit_variance_scales(log_signal: Elementwise) -> tuple[Elementwise, Elementwise]:
     """Returns α and σ from ln α², without cancellation near the data."""
     return jnp.exp(log_signal / 2), jnp.sqrt(-jnp.expm1(log_signal))
 
 
 @dataclasses.dataclass(frozen=True)
 class VPPath(_UnitVariance):
-    """The variance-preserving path, whose noise rate β grows linearly in time."""
+    """The variance-preserving SDE (arXiv 2011.13456, Equation 11), with β linear in time."""
 
     beta_min: float = 0.1
     beta_max: float = 20.0
 
-    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         growth = self.beta_max - self.beta_min
         return _unit_variance_scales(-t * (self.beta_min + growth * t / 2))
 
-    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+    def time_at(self, noise_ratio: Elementwise) -> Elementwise:
         twice_decay = 2 * jnp.log1p(noise_ratio**2)
         growth = self.beta_max - self.beta_min
         return twice_decay / (self.beta_min + jnp.sqrt(self.beta_min**2 + growth * twice_decay))
@@ -86,7 +89,8 @@ class VPPath(_UnitVariance):
 class DiscretePath(_UnitVariance):
     """DDPM's chain with evenly spaced β. Its step i, counted from 0, lies at t = (i+1)/steps.
 
-    Between steps ln α is interpolated, so continuous solvers work on it too.
+    At the steps it is Equation 4 of arXiv 2006.11239. Between them ln α is interpolated, so
+    continuous solvers work on it too.
     """
 
     steps: int = 1000
@@ -94,15 +98,15 @@ class DiscretePath(_UnitVariance):
     beta_max: float = 0.02
 
     @functools.cached_property
-    def betas(self) -> np.ndarray:
+    def betas(self) -> Float[np.ndarray, " steps"]:
         return np.linspace(self.beta_min, self.beta_max, self.steps)
 
     @functools.cached_property
-    def log_signal(self) -> np.ndarray:
+    def log_signal(self) -> Float[np.ndarray, " times"]:
         """ln α² at t = 0, 1/steps, …, 1, in float64."""
         return np.concatenate([[0.0], np.cumsum(np.log1p(-self.betas))])
 
-    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         position = t * self.steps
         # A time on a step belongs to the stretch below it, which is the one a solver crosses next.
         below = jnp.clip(jnp.ceil(position - 1e-3) - 1, 0, self.steps - 1).astype(jnp.int32)
@@ -111,14 +115,14 @@ class DiscretePath(_UnitVariance):
             jnp.asarray(self.log_signal)[below] + slope * (position - below)
         )
 
-    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+    def time_at(self, noise_ratio: Elementwise) -> Elementwise:
         times = np.linspace(0, 1, self.steps + 1)
         return jnp.interp(jnp.log1p(noise_ratio**2), -self.log_signal, times)
 
 
 @dataclasses.dataclass(frozen=True)
 class EDMPath(Path):
-    """EDM's path: the data keeps its scale, and time is the noise level."""
+    """EDM's path (arXiv 2206.00364, Table 1): the data keeps its scale, and time is σ."""
 
     sigma_max: float = 80.0
 
@@ -126,8 +130,8 @@ class EDMPath(Path):
     def end(self) -> float:
         return self.sigma_max
 
-    def scales(self, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         return jnp.ones_like(t), t
 
-    def time_at(self, noise_ratio: jax.Array) -> jax.Array:
+    def time_at(self, noise_ratio: Elementwise) -> Elementwise:
         return noise_ratio

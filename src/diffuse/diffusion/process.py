@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
 from diffuse.diffusion.clocks import Clock, LinearClock
-from diffuse.diffusion.network import Network, Output, per_example
+from diffuse.diffusion.network import Labels, Network, Output, per_example
 from diffuse.diffusion.parameterizations import Parameterization, Velocity
 from diffuse.diffusion.paths import LinearPath, Path
+from diffuse.diffusion.shapes import Examples, PerExample, Times
 
 # How far to stay from a singular end, as a share of the path's length. They are SiT's margins.
 _DATA_MARGIN, _NOISE_MARGIN = 1e-5, 1e-3
@@ -19,9 +21,9 @@ _DATA_MARGIN, _NOISE_MARGIN = 1e-5, 1e-3
 class Prediction(NamedTuple):
     """A noisy image taken apart, with the network's learned variance if it has one."""
 
-    data: jax.Array
-    noise: jax.Array
-    variance: jax.Array | None = None
+    data: Examples
+    noise: Examples
+    variance: Examples | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,25 +34,25 @@ class Process:
     parameterization: Parameterization = Velocity()
     clock: Clock = LinearClock()
 
-    def noised(self, data: jax.Array, noise: jax.Array, t: jax.Array) -> jax.Array:
+    def noised(self, data: Examples, noise: Examples, t: Times) -> Examples:
         alpha, sigma = self.path.scales(per_example(t, data))
         return alpha * data + sigma * noise
 
-    def target(self, data: jax.Array, noise: jax.Array, t: jax.Array) -> jax.Array:
+    def target(self, data: Examples, noise: Examples, t: Times) -> Examples:
         p, q = self.parameterization.coefficients(self.path, per_example(t, data))
         return p * data + q * noise
 
-    def velocity(self, prediction: Prediction, t: jax.Array) -> jax.Array:
+    def velocity(self, prediction: Prediction, t: Times) -> Examples:
         alpha_rate, sigma_rate = self.path.rates(per_example(t, prediction.data))
         return alpha_rate * prediction.data + sigma_rate * prediction.noise
 
     def call(
         self,
         network: Network,
-        x: jax.Array,
-        t: jax.Array,
-        labels: jax.Array,
-        end: jax.Array | None = None,
+        x: Examples,
+        t: Times,
+        labels: Labels,
+        end: Times | None = None,
     ) -> Output:
         """Calls the network in its own units. Few-step models are told the `end` of their step."""
         t = jnp.broadcast_to(t, x.shape[:1])
@@ -58,7 +60,7 @@ class Process:
         span = None if end is None else t - end
         return network(scaled, self.clock(self.path, t), labels, span)
 
-    def separate(self, x: jax.Array, t: jax.Array, output: Output) -> Prediction:
+    def separate(self, x: Examples, t: Times, output: Output) -> Prediction:
         """Solves x = α·x0 + σ·ε and y = p·x0 + q·ε for x0 and ε."""
         t = per_example(t, x)
         alpha, sigma = self.path.scales(t)
@@ -79,7 +81,7 @@ class Process:
             end if at_noise else end * (1 - _NOISE_MARGIN),
         )
 
-    def _is_regular(self, t: jax.Array) -> jax.Array:
+    def _is_regular(self, t: PerExample) -> Bool[Array, " batch"]:
         probe = jnp.ones_like(t)
         velocity = self.velocity(self.separate(probe, t, Output(probe / 2)), t)
         return jnp.isfinite(velocity) & jnp.isfinite(self.clock(self.path, t))

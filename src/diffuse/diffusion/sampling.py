@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, UniformGrid
 from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.shapes import Examples, Times
 from diffuse.diffusion.solvers import (
     DDIM,
     DDPM,
@@ -21,11 +22,13 @@ from diffuse.diffusion.solvers import (
     EulerMaruyama,
     FlowMap,
     Heun,
+    Memory,
     Solver,
     Step,
 )
 from diffuse.errors import UserError, suggest
 
+_Carry = tuple[Examples, Memory]
 _CORRECTIONS = 3
 # What `--solver` and `aux.solver` accept. Any solver object works without being listed.
 SOLVERS: dict[str, Solver] = {
@@ -74,10 +77,10 @@ def sample(
     denoise: Denoiser,
     process: Process,
     solver: Solver,
-    times: np.ndarray,
-    noise: jax.Array,
-    step_noise: Callable[[jax.Array], jax.Array],
-) -> jax.Array:
+    times: Float[np.ndarray, " times"],
+    noise: Examples,
+    step_noise: Callable[[Integer[Array, ""]], Examples],
+) -> Examples:
     """Carries unit Gaussian `noise` through the falling `times`.
 
     `step_noise(index)` gives the fresh noise of a step. The compiler drops the call for solvers
@@ -86,7 +89,7 @@ def sample(
     grid = jnp.asarray(times, noise.dtype)
     count = len(times) - 1
 
-    def advance(carry: tuple[jax.Array, Any], index: jax.Array) -> tuple[Any, None]:
+    def advance(carry: _Carry, index: Integer[Array, ""]) -> tuple[_Carry, None]:
         step = Step(grid[index], grid[index + 1], step_noise(index), count)
         return solver.step(denoise, process, *carry, step), None
 
@@ -96,8 +99,12 @@ def sample(
 
 
 def invert(
-    denoise: Denoiser, process: Process, solver: Solver, times: np.ndarray, data: jax.Array
-) -> jax.Array:
+    denoise: Denoiser,
+    process: Process,
+    solver: Solver,
+    times: Float[np.ndarray, " times"],
+    data: Examples,
+) -> Examples:
     """Returns the unit noise that `sample` carries to `data`, with a solver that adds no noise.
 
     Each step is guessed by DDIM run backwards, and corrected by how far the solver then misses.
@@ -105,11 +112,11 @@ def invert(
     grid = jnp.asarray(times, data.dtype)
     count = len(times) - 1
 
-    def retreat(goal: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+    def retreat(goal: Examples, index: Integer[Array, ""]) -> tuple[Examples, None]:
         step = Step(grid[index], grid[index + 1], jnp.zeros_like(goal), count)
         parts = denoise(goal, jnp.maximum(step.end, process.time_range[0]))
 
-        def correct(turn: jax.Array, x: jax.Array) -> jax.Array:
+        def correct(turn: Integer[Array, ""], x: Examples) -> Examples:
             return x + goal - solver.step(denoise, process, x, solver.init(x), step)[0]
 
         guess = process.noised(parts.data, parts.noise, step.t)
@@ -123,7 +130,7 @@ def invert(
 def adds_noise(sampler: Sampler, process: Process) -> bool:
     """Says whether the result depends on more than the start noise, by trying it on a number."""
 
-    def halves(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+    def halves(x: Examples, t: Times, end: Times | None = None) -> Prediction:
         return Prediction(x / 2, x / 2)
 
     start, fresh = jnp.ones((2, 1, 1, 1)), jnp.arange(2.0).reshape(2, 1, 1, 1)

@@ -2,40 +2,45 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from diffuse.diffusion.denoisers import Denoiser
 from diffuse.diffusion.process import Process
+from diffuse.diffusion.shapes import Examples, Scalar
+
+Memory = PyTree[Array]
+"""What a solver keeps from one step to the next."""
 
 
 class Step(NamedTuple):
     """One of `total` steps, from `t` down to `end`, with fresh unit Gaussian `noise`."""
 
-    t: jax.Array
-    end: jax.Array
-    noise: jax.Array
+    t: Scalar
+    end: Scalar
+    noise: Examples
     total: int
 
 
 class Solver(Protocol):
     """Subclass it to inherit the default of keeping no memory between steps."""
 
-    def init(self, x: jax.Array) -> Any:
+    def init(self, x: Examples) -> Memory:
         """Returns the memory before the first step."""
         return None
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         """Returns the batch at `step.end`, and the new memory."""
 
 
 def _euler(
-    denoise: Denoiser, process: Process, x: jax.Array, step: Step
-) -> tuple[jax.Array, jax.Array]:
+    denoise: Denoiser, process: Process, x: Examples, step: Step
+) -> tuple[Examples, Examples]:
     slope = process.velocity(denoise(x, step.t), step.t)
     return x + (step.end - step.t) * slope, slope
 
@@ -45,21 +50,24 @@ class Euler(Solver):
     """First order."""
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         return _euler(denoise, process, x, step)[0], memory
 
 
 @dataclasses.dataclass(frozen=True)
 class Heun(Solver):
-    """Second order. It corrects the last step too, unless the velocity is singular at t = 0."""
+    """Second order: Algorithm 1 of EDM (arXiv 2206.00364).
+
+    It corrects the last step too, unless the velocity is singular at t = 0.
+    """
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         guess, slope = _euler(denoise, process, x, step)
 
-        def corrected() -> jax.Array:
+        def corrected() -> Examples:
             end_slope = process.velocity(denoise(guess, step.end), step.end)
             return x + (step.end - step.t) * (slope + end_slope) / 2
 
@@ -68,13 +76,13 @@ class Heun(Solver):
 
 @dataclasses.dataclass(frozen=True)
 class EulerMaruyama(Solver):
-    """SiT's SDE with diffusion W = strength·σ(t). The last step adds no noise."""
+    """SiT's SDE (arXiv 2401.08740), with W = strength·σ(t). The last step adds no noise."""
 
     strength: float = 1.0
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         prediction, size = denoise(x, step.t), step.t - step.end
         # W·score = −strength·ε, which stays finite as σ vanishes.
         drift = process.velocity(prediction, step.t) + self.strength * prediction.noise
@@ -82,7 +90,7 @@ class EulerMaruyama(Solver):
         return x - size * drift + jnp.where(step.end > 0, deviation, 0) * step.noise, memory
 
 
-def _step_variances(process: Process, step: Step) -> tuple[jax.Array, jax.Array]:
+def _step_variances(process: Process, step: Step) -> tuple[Scalar, Scalar]:
     """Returns the variance that noising adds over the step, and that of its reversal given x0."""
     alpha, sigma = process.path.scales(step.t)
     end_alpha, end_sigma = process.path.scales(step.end)
@@ -90,19 +98,22 @@ def _step_variances(process: Process, step: Step) -> tuple[jax.Array, jax.Array]
     return forward, forward * (end_sigma / sigma) ** 2
 
 
-def _remaining_deviation(end_sigma: jax.Array, fresh_variance: jax.Array) -> jax.Array:
+def _remaining_deviation(end_sigma: Scalar, fresh_variance: Scalar) -> Scalar:
     return jnp.sqrt(jnp.maximum(end_sigma**2 - fresh_variance, 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class DDIM(Solver):
-    """Noises the predicted image again. `eta` runs from deterministic (0) to DDPM's noise (1)."""
+    """Noises the predicted image again: Equations 12 and 16 of arXiv 2010.02502.
+
+    `eta` runs from deterministic (0) to DDPM's noise (1).
+    """
 
     eta: float = 0.0
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         prediction = denoise(x, step.t)
         alpha, sigma = process.path.scales(step.end)
         fresh = self.eta**2 * _step_variances(process, step)[1]
@@ -112,11 +123,14 @@ class DDIM(Solver):
 
 @dataclasses.dataclass(frozen=True)
 class DDPM(Solver):
-    """Ancestral sampling, with the learned variance if there is one and the posterior's if not."""
+    """Ancestral sampling: Algorithm 2 of arXiv 2006.11239.
+
+    The variance is the posterior's (Equation 7), or a learned one (2102.09672, Equation 15).
+    """
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         prediction = denoise(x, step.t)
         alpha, sigma = process.path.scales(step.end)
         forward, variance = _step_variances(process, step)
@@ -131,18 +145,19 @@ class DDPM(Solver):
 class DPMSolverPP2M(Solver):
     """DPM-Solver++(2M): second order from one evaluation a step, by reusing the one before.
 
-    `eta` runs from deterministic (0) to the paper's SDE (1), which renews as much noise as DDPM.
+    `eta` runs from Algorithm 2 of arXiv 2211.01095 (0), which is deterministic, to the paper's
+    SDE (1), which renews as much noise as DDPM.
     """
 
     eta: float = 0.0
 
-    def init(self, x: jax.Array) -> Any:
+    def init(self, x: Examples) -> Memory:
         # An endless previous step makes the first step first order.
         return jnp.zeros_like(x), jnp.asarray(jnp.inf, x.dtype)
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         previous_data, previous_size = memory
         data = denoise(x, step.t).data
         alpha, sigma = process.path.scales(step.t)
@@ -160,11 +175,11 @@ class DPMSolverPP2M(Solver):
 
 @dataclasses.dataclass(frozen=True)
 class FlowMap(Solver):
-    """Crosses each step at the average velocity that a few-step model, such as MeanFlow, gives."""
+    """Crosses each step at a few-step model's average velocity (arXiv 2505.13447, Equation 12)."""
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         average = process.velocity(denoise(x, step.t, step.end), step.t)
         return x + (step.end - step.t) * average, memory
 
@@ -173,7 +188,8 @@ class FlowMap(Solver):
 class Churn(Solver):
     """EDM's stochastic sampler: adds some noise back before each step of a deterministic solver.
 
-    The fields are the paper's S_churn, S_min, S_max and S_noise, with its ImageNet-64 values.
+    It is Algorithm 2 of arXiv 2206.00364. The fields are its S_churn, S_min, S_max and S_noise,
+    with the paper's ImageNet-64 values.
     """
 
     solver: Solver = Heun()
@@ -182,12 +198,12 @@ class Churn(Solver):
     sigma_max: float = 50.0
     noise_scale: float = 1.003
 
-    def init(self, x: jax.Array) -> Any:
+    def init(self, x: Examples) -> Memory:
         return self.solver.init(x)
 
     def step(
-        self, denoise: Denoiser, process: Process, x: jax.Array, memory: Any, step: Step
-    ) -> tuple[jax.Array, Any]:
+        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
+    ) -> tuple[Examples, Memory]:
         path = process.path
         alpha, sigma = path.scales(step.t)
         ratio = sigma / alpha

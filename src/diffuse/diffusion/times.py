@@ -6,25 +6,30 @@ from typing import Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.paths import DiscretePath
 from diffuse.diffusion.process import Process
+from diffuse.diffusion.shapes import Elementwise
 from diffuse.errors import UserError
 
 _Array = TypeVar("_Array", jax.Array, np.ndarray)
 
 
 def shifted(fraction: _Array, shift: float) -> _Array:
-    """SD3's time shift on [0, 1]. Above 1 it moves towards noise, as larger images need."""
+    """SD3's time shift on [0, 1] (arXiv 2403.03206, Equation 23).
+
+    Above 1 it moves towards noise, as larger images need.
+    """
     return shift * fraction / (1 + (shift - 1) * fraction)
 
 
 class TimeDensity(Protocol):
-    def __call__(self, process: Process, key: jax.Array, count: int) -> jax.Array:
+    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
         """Draws times at which the process is valid."""
 
 
-def _within_range(process: Process, fraction: jax.Array) -> jax.Array:
+def _within_range(process: Process, fraction: Elementwise) -> Elementwise:
     first, last = process.time_range
     return first + (last - first) * fraction
 
@@ -33,29 +38,31 @@ def _within_range(process: Process, fraction: jax.Array) -> jax.Array:
 class UniformTimes:
     shift: float = 1.0
 
-    def __call__(self, process: Process, key: jax.Array, count: int) -> jax.Array:
+    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
         return _within_range(process, shifted(jax.random.uniform(key, (count,)), self.shift))
 
 
 @dataclasses.dataclass(frozen=True)
 class LogitNormalTimes:
+    """SD3's density (arXiv 2403.03206, Equation 19): the logit of the time is normal."""
+
     mean: float = 0.0
     deviation: float = 1.0
     shift: float = 1.0
 
-    def __call__(self, process: Process, key: jax.Array, count: int) -> jax.Array:
+    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
         logits = self.mean + self.deviation * jax.random.normal(key, (count,))
         return _within_range(process, shifted(jax.nn.sigmoid(logits), self.shift))
 
 
 @dataclasses.dataclass(frozen=True)
 class LogNormalNoise:
-    """EDM's density: ln(σ/α) is normal."""
+    """EDM's density (arXiv 2206.00364, Table 1): ln(σ/α) is normal."""
 
     mean: float = -1.2
     deviation: float = 1.2
 
-    def __call__(self, process: Process, key: jax.Array, count: int) -> jax.Array:
+    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
         ratio = jnp.exp(self.mean + self.deviation * jax.random.normal(key, (count,)))
         return jnp.clip(process.path.time_at(ratio), *process.time_range)
 
@@ -64,7 +71,7 @@ class LogNormalNoise:
 class DiscreteTimes:
     """Each step of a discrete path, equally often."""
 
-    def __call__(self, process: Process, key: jax.Array, count: int) -> jax.Array:
+    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
         steps = discrete_path(process, "DiscreteTimes").steps
         return jax.random.randint(key, (count,), 1, steps + 1) / steps
 

@@ -1,4 +1,4 @@
-"""Softmax attention on (batch, tokens, size), with the heads folded into the batch."""
+"""Softmax attention (arXiv 1706.03762, Equation 1), by the fastest kernel that the device has."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,9 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-_Saved = tuple[jax.Array, ...]
+from diffuse.nn import cpu_kernels
+from diffuse.nn.shapes import Heads
+
 _FORWARD_MODE = contextvars.ContextVar("forward_mode", default=False)
 
 
@@ -27,22 +29,22 @@ def is_forward_mode() -> bool:
     return _FORWARD_MODE.get()
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, *, forward_mode: bool = False) -> jax.Array:
+def attend(q: Heads, k: Heads, v: Heads, *, forward_mode: bool = False) -> Heads:
     """Only with `forward_mode` can the result be differentiated by `jax.jvp`."""
     if not forward_mode and _has_fused_kernel(q):
         return _fused(q, k, v)
     q *= q.shape[-1] ** -0.5
     if forward_mode or jax.default_backend() != "cpu":
-        return _forward(q, k, v)[0]
-    return _attend_on_cpu(q, k, v)
+        return cpu_kernels.attend_and_save(q, k, v)[0]
+    return cpu_kernels.attend(q, k, v)
 
 
-def _fused(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _fused(q: Heads, k: Heads, v: Heads) -> Heads:
     q, k, v = (x[:, :, None] for x in (q, k, v))
     return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")[:, :, 0]
 
 
-def _has_fused_kernel(q: jax.Array) -> bool:
+def _has_fused_kernel(q: Heads) -> bool:
     """cuDNN's needs 16-bit inputs and an Ampere GPU or later. It sums gradients in any order."""
     if q.dtype != jnp.bfloat16 or "deterministic_ops=true" in os.environ.get("XLA_FLAGS", ""):
         return False
@@ -59,39 +61,3 @@ def _cudnn_accepts(shape: tuple[int, ...]) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
-
-
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, _Saved]:
-    logits = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=jnp.float32)
-    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
-    # Normalising the mixture and not the weights saves a pass over the largest array.
-    share = (1 / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
-    weights = weights.astype(v.dtype)
-    mixed = weights @ v * share
-    return mixed, (q, k, v, weights, share, mixed)
-
-
-def _transposed_product(square: jax.Array, narrow: jax.Array) -> jax.Array:
-    """Returns squareᵀ·narrow, and transposes only the smaller arrays.
-
-    The barriers make real copies. Folded into a batched product, a transpose sends XLA down a far
-    slower path.
-    """
-    barrier = jax.lax.optimization_barrier
-    return barrier(barrier(narrow.swapaxes(1, 2)) @ square).swapaxes(1, 2)
-
-
-def _backward(saved: _Saved, gradient: jax.Array) -> _Saved:
-    q, k, v, weights, share, mixed = saved
-    gradient *= share
-    baseline = jnp.sum(gradient * mixed, axis=-1, keepdims=True)
-    of_logits = weights * (gradient @ v.swapaxes(1, 2) - baseline)
-    return of_logits @ k, _transposed_product(of_logits, q), _transposed_product(weights, gradient)
-
-
-@jax.custom_vjp
-def _attend_on_cpu(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return _forward(q, k, v)[0]
-
-
-_attend_on_cpu.defvjp(_forward, _backward)

@@ -6,7 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from diffuse.diffusion.network import Output
+from diffuse.diffusion.network import Labels, Output
+from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError, suggest
 from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.dit_blocks import Block, FinalLayer
@@ -14,6 +15,7 @@ from diffuse.nn.embeddings import TimeEmbedding, position_table
 from diffuse.nn.layers import Linear, patchify, unpatchify
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
+from diffuse.nn.shapes import Images, Modulation, Tokens
 from diffuse.nn.stack import block_weights, run_blocks
 
 # Width, depth and heads.
@@ -29,9 +31,9 @@ class DiT(nn.Module):
         patch: The side of a token's patch.
         learn_variance: Also predicts a variance, for the hybrid loss.
         few_step: Also takes the span of time to cross, for MeanFlow.
-        rms_norm, swiglu, rope, qk_norm: LightningDiT's changes.
-        head_depth, head_width, head_heads: A DDT head of that many blocks follows the trunk. It
-            embeds the input afresh, and the trunk's tokens are its condition.
+        rms_norm, swiglu, rope, qk_norm: LightningDiT's changes (arXiv 2501.01423).
+        head_depth, head_width, head_heads: A DDT head (arXiv 2504.05741) of that many blocks
+            follows the trunk. It embeds the input afresh, and the trunk's tokens are its condition.
         num_classes, null_class: The trainer sets them from the data and the objective.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Computes each block again in the backward pass, to save memory.
@@ -62,10 +64,10 @@ class DiT(nn.Module):
     @nn.compact
     def __call__(
         self,
-        x: jax.Array,
-        time: jax.Array,
-        labels: jax.Array,
-        span: jax.Array | None = None,
+        x: Images,
+        time: PerExample,
+        labels: Labels,
+        span: PerExample | None = None,
         *,
         train: bool = False,
     ) -> Output:
@@ -118,8 +120,8 @@ class DiT(nn.Module):
 
     @nn.nowrap
     def _stack(
-        self, name: str, depth: int, heads: int, tokens: jax.Array, condition: jax.Array
-    ) -> list[jax.Array]:
+        self, name: str, depth: int, heads: int, tokens: Tokens, condition: Modulation
+    ) -> list[Tokens]:
         options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
         block = Block(heads, *options, forward_mode=self.few_step or is_forward_mode(), parent=None)
         names = [f"{name}_{index}" for index in range(depth)]

@@ -1,15 +1,19 @@
-"""The blocks of a DiT. Tokens are (batch, rows, columns, width) throughout."""
+"""The blocks of a DiT (arXiv 2212.09748, Section 3.2 and Figure 3)."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from diffuse.nn.attention import attend
+from diffuse.nn.cpu_kernels import gelu
 from diffuse.nn.embeddings import rotate_by_position
-from diffuse.nn.layers import Linear, Norm, gelu
+from diffuse.nn.layers import Linear, Norm
+from diffuse.nn.shapes import Modulation, Tokens
 
 
-def _modulation(condition: jax.Array, width: int, count: int) -> list[jax.Array]:
+def _modulation(
+    condition: Modulation, width: int, count: int
+) -> list[Float[Array, "batch _rows _columns {width}"]]:
     """Starts at zero, so that each branch starts as the identity (adaLN-Zero)."""
     values = Linear(count * width, nn.initializers.zeros, name="modulation")(nn.silu(condition))
     return jnp.split(values, count, axis=-1)
@@ -22,7 +26,7 @@ class Attention(nn.Module):
     forward_mode: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Tokens) -> Tokens:
         batch, rows, columns, width = x.shape
         size = width // self.heads
         # One batch axis for images and heads both is the form that XLA's CPU backend runs fastest.
@@ -46,10 +50,10 @@ class MLP(nn.Module):
     swiglu: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Tokens) -> Tokens:
         width = x.shape[-1]
         if self.swiglu:
-            # Two thirds of the width keeps the number of parameters.
+            # Equation 6 of arXiv 2002.05202. Two thirds of the width keeps the parameter count.
             hidden_width = int(width * self.ratio) * 2 // 3
             gate, value = jnp.split(Linear(2 * hidden_width, name="first")(x), 2, axis=-1)
             hidden = nn.silu(gate) * value
@@ -70,7 +74,7 @@ class Block(nn.Module):
     forward_mode: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
+    def __call__(self, x: Tokens, condition: Modulation) -> Tokens:
         values = _modulation(condition, x.shape[-1], 6)
         branches = (
             Attention(self.heads, self.rope, self.qk_norm, self.forward_mode, name="attention"),
@@ -87,7 +91,9 @@ class FinalLayer(nn.Module):
     rms_norm: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: Tokens, condition: Modulation
+    ) -> Float[Array, "batch rows columns {self.features}"]:
         shift, scale = _modulation(condition, x.shape[-1], 2)
         modulated = Norm(self.rms_norm, name="norm")(x) * (1 + scale) + shift
         # Predictions in bfloat16 would have fewer levels than the pixels they stand for.

@@ -1,27 +1,31 @@
 """Embeddings of position and time."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
+from diffuse.diffusion.shapes import PerExample
 from diffuse.nn.layers import Linear
+from diffuse.nn.shapes import Heads
 
 _TIME_FEATURES = 256
 
 
-def _frequencies(count: int) -> np.ndarray:
+def _frequencies(count: int) -> Float[np.ndarray, " {count}"]:
     return 10000.0 ** (-np.arange(count) / count)
 
 
-def position_table(rows: int, columns: int, width: int) -> np.ndarray:
-    """DiT's fixed table, as (rows, columns, width). The column's waves come first."""
+def position_table(
+    rows: int, columns: int, width: int
+) -> Float[np.ndarray, "{rows} {columns} {width}"]:
+    """DiT's fixed table: the waves of arXiv 1706.03762, Section 3.5, the column's first."""
     row, column = np.indices((rows, columns))[..., None] * _frequencies(width // 4)
     return np.concatenate([np.sin(column), np.cos(column), np.sin(row), np.cos(row)], axis=-1)
 
 
-def rotate_by_position(x: jax.Array, rows: int, columns: int) -> jax.Array:
-    """2-D RoPE on (..., tokens, size): the first half turns by row, the second by column."""
+def rotate_by_position(x: Heads, rows: int, columns: int) -> Heads:
+    """2-D RoPE (arXiv 2104.09864): the first half turns by row, the second by column."""
     row, column = np.indices((rows, columns))[..., None] * _frequencies(x.shape[-1] // 4)
     angles = np.concatenate([row, column], axis=-1).reshape(rows * columns, -1)
     cos, sin = (jnp.asarray(wave(angles), x.dtype) for wave in (np.cos, np.sin))
@@ -36,7 +40,7 @@ class TimeEmbedding(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, time: jax.Array) -> jax.Array:
+    def __call__(self, time: PerExample) -> Float[Array, "batch {self.width}"]:
         angles = time[:, None] * _frequencies(_TIME_FEATURES // 2).astype(np.float32)
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
         small = nn.initializers.normal(0.02)

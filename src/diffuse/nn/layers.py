@@ -1,21 +1,23 @@
 """Small layers that the transformers share."""
 
-import math
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Shaped
+
+from diffuse.nn.shapes import Tokens
 
 
 class Linear(nn.Module):
     """A dense layer in the input's dtype, with Xavier weights unless told otherwise."""
 
     features: int
-    kernel_init: Any = nn.initializers.xavier_uniform()
+    kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "*leading inputs"]
+    ) -> Float[Array, "*leading {self.features}"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # XLA's CPU backend is much faster on plain matrices, above all in the backward pass.
@@ -24,12 +26,15 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    """LayerNorm with no parameters, or RMSNorm with a gain. Statistics are taken in float32."""
+    """LayerNorm with no parameters, or RMSNorm with a gain (arXiv 1910.07467, Equation 4).
+
+    Statistics are taken in float32.
+    """
 
     rms: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*leading features"]) -> Float[Array, "*leading features"]:
         y = x.astype(jnp.float32)
         if not self.rms:
             y -= y.mean(axis=-1, keepdims=True)
@@ -39,30 +44,18 @@ class Norm(nn.Module):
         return y.astype(x.dtype)
 
 
-@jax.custom_jvp
-def gelu(x: jax.Array) -> jax.Array:
-    """The tanh approximation."""
-    return jax.nn.gelu(x, approximate=True)
-
-
-@gelu.defjvp
-def _gelu_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    # The gate is written as a sigmoid here, so that XLA computes it again in the backward pass.
-    # That is faster than storing the tanh and reading it back.
-    (x,), (tangent,) = primals, tangents
-    slope, bend = 2 * math.sqrt(2 / math.pi), 0.044715
-    gate = jax.nn.sigmoid(slope * x * (1 + bend * x * x))
-    return gelu(x), tangent * gate * (1 + x * (1 - gate) * slope * (1 + 3 * bend * x * x))
-
-
-def patchify(images: jax.Array, patch: int) -> jax.Array:
-    """Maps NHWC to (batch, rows, columns, values), each token laid out (row, column, channel)."""
+def patchify(
+    images: Shaped[Array, "batch height width channels"], patch: int
+) -> Shaped[Array, "batch height//{patch} width//{patch} channels*{patch}*{patch}"]:
+    """Cuts images into tokens, each laid out (row, column, channel)."""
     batch, height, width, channels = images.shape
     split = images.reshape(batch, height // patch, patch, width // patch, patch, channels)
     return split.swapaxes(2, 3).reshape(batch, height // patch, width // patch, -1)
 
 
-def unpatchify(tokens: jax.Array, patch: int) -> jax.Array:
+def unpatchify(
+    tokens: Tokens, patch: int
+) -> Float[Array, "batch rows*{patch} columns*{patch} channels"]:
     """Undoes `patchify`."""
     batch, rows, columns, _ = tokens.shape
     split = tokens.reshape(batch, rows, columns, patch, patch, -1)

@@ -5,10 +5,11 @@ import inspect
 from typing import Protocol
 
 import flax.linen as nn
-import jax
 
-from diffuse.diffusion.network import Output
+from diffuse.diffusion.network import Labels, Output
+from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError
+from diffuse.nn.shapes import Images
 
 _GUIDE = "docs/extending.md has an example."
 
@@ -66,7 +67,7 @@ class DiffusionNetwork(Protocol):
     null_class: bool
 
     def __call__(
-        self, x: jax.Array, time: jax.Array, labels: jax.Array, *, train: bool = False
+        self, x: Images, time: PerExample, labels: Labels, *, train: bool = False
     ) -> Output:
         """Takes NHWC inputs, and the clock's time and a label for each.
 

@@ -5,16 +5,17 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from diffuse.errors import UserError, suggest
 from diffuse.nn.layers import Linear
-from diffuse.nn.slot_frames import INVARIANCES, Frames
+from diffuse.nn.slot_frames import INVARIANCES, Frames, Grid, PerCell, Slots
 
 _EPSILON, _NORM_EPSILON = 1e-8, 1e-6
 
 
 class SlotAttention(nn.Module):
-    """Lets a few slots compete for the cells of a feature map.
+    """Lets a few slots compete for the cells of a feature map: Algorithm 1 of each paper.
 
     Attributes:
         hidden: The width inside the slots' MLP, and inside the MLP that adds positions.
@@ -41,14 +42,14 @@ class SlotAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: jax.Array, grid: jax.Array, frames: Frames | None = None
-    ) -> tuple[jax.Array, Frames]:
-        """Returns (batch, slots, width) and the slots' frames. It draws from the `slots` stream.
+        self,
+        features: Float[Array, "batch cells channels"],
+        grid: Grid,
+        frames: Frames | None = None,
+    ) -> tuple[Slots, Frames]:
+        """Returns the slots and their frames. It draws from the `slots` stream.
 
-        Args:
-            features: (batch, cells, channels).
-            grid: The (y, x) of each cell.
-            frames: Where the slots start. By default, at random.
+        `frames` says where the slots start. By default they start at random.
         """
         shape = len(features), self.num_slots
         slots = self._first_slots(shape)
@@ -68,7 +69,7 @@ class SlotAttention(nn.Module):
         norm, query = nn.LayerNorm(name="slot_norm"), nn.Dense(self.width, False, name="query")
         gru, mlp = nn.GRUCell(self.width, name="gru"), _MLP(self.hidden, self.width, name="mlp")
 
-        def attend(slots: jax.Array, frames: Frames) -> jax.Array:
+        def attend(slots: Slots, frames: Frames) -> PerCell:
             queries = query(norm(slots)) / math.sqrt(self.width)
             if is_plain:
                 shares = nn.softmax(queries @ keys.swapaxes(1, 2), axis=1) + _EPSILON
@@ -87,7 +88,7 @@ class SlotAttention(nn.Module):
             slots += mlp(slots)
         return slots, frames if is_plain else frames.fitted(attend(slots, frames), grid)
 
-    def _first_slots(self, shape: tuple[int, int]) -> jax.Array:
+    def _first_slots(self, shape: tuple[int, int]) -> Slots:
         if not self.sample_slots:
             slots = self.param("slots", nn.initializers.normal(1), (self.num_slots, self.width))
             return jnp.broadcast_to(slots, (*shape, self.width))
@@ -104,12 +105,16 @@ class _MLP(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*leading inputs"]) -> Float[Array, "*leading {self.width}"]:
         x = Linear(self.hidden, name="up")(nn.LayerNorm(name="norm")(x))
         return Linear(self.width, name="down")(nn.relu(x))
 
 
-_Prepared = tuple[jax.Array, jax.Array, jax.Array]
+_Prepared = tuple[
+    Float[Array, "batch 1 cells hidden"],
+    Float[Array, "batch 1 cells"],
+    Float[Array, "batch 1 cells 2"],
+]
 
 
 class _PlacedMLP(nn.Module):
@@ -134,23 +139,23 @@ class _PlacedMLP(nn.Module):
         self.down = self.param("down", matrix, (self.hidden, self.width))
         self.down_bias = self.param("down_bias", zeros, (self.width,))
 
-    def prepare(self, inputs: jax.Array) -> _Prepared:
+    def prepare(self, inputs: Float[Array, "batch cells features"]) -> _Prepared:
         """Does the work that is the same for every slot and every iteration."""
         inputs += self.position_bias
         inputs = (inputs - inputs.mean(-1, keepdims=True))[:, None]
         return inputs @ self.up, (inputs**2).sum(-1), inputs @ self.position.T
 
-    def dot(self, queries: jax.Array, keys: _Prepared, y: jax.Array, x: jax.Array) -> jax.Array:
+    def dot(self, queries: Slots, keys: _Prepared, y: PerCell, x: PerCell) -> PerCell:
         products = jnp.einsum("bsch,bsh->bsc", self._hidden(keys, y, x), queries @ self.down.T)
         return products + (queries @ self.down_bias)[..., None]
 
-    def average(
-        self, weights: jax.Array, values: _Prepared, y: jax.Array, x: jax.Array
-    ) -> jax.Array:
+    def average(self, weights: PerCell, values: _Prepared, y: PerCell, x: PerCell) -> Slots:
         hidden = jnp.einsum("bsc,bsch->bsh", weights, self._hidden(values, y, x))
         return hidden @ self.down + weights.sum(-1, keepdims=True) * self.down_bias
 
-    def _hidden(self, prepared: _Prepared, y: jax.Array, x: jax.Array) -> jax.Array:
+    def _hidden(
+        self, prepared: _Prepared, y: PerCell, x: PerCell
+    ) -> Float[Array, "batch slots cells hidden"]:
         projected, square, along = prepared
         gram = self.position @ self.position.T
         square += y * (2 * along[..., 0] + gram[0, 0] * y + 2 * gram[0, 1] * x)

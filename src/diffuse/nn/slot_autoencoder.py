@@ -3,27 +3,28 @@
 from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from diffuse.errors import UserError
 from diffuse.nn.convolution import Conv
 from diffuse.nn.layers import Linear, unpatchify
+from diffuse.nn.shapes import Images, Tokens
 from diffuse.nn.slot_attention import SlotAttention
-from diffuse.nn.slot_frames import Frames, coordinates
+from diffuse.nn.slot_frames import Frames, Slots, coordinates
 
 
 class Decomposition(NamedTuple):
     """Images as a mixture of slots.
 
     Attributes:
-        reconstruction: NHWC, in about [0, 1].
-        masks: (batch, slots, height, width). They sum to 1 over the slots.
+        reconstruction: In about [0, 1].
+        masks: They sum to 1 over the slots.
     """
 
-    reconstruction: jax.Array
-    masks: jax.Array
-    slots: jax.Array
+    reconstruction: Images
+    masks: Float[Array, "batch slots height width"]
+    slots: Slots
     frames: Frames
 
 
@@ -35,7 +36,7 @@ class ConvEncoder(nn.Module):
     strides: tuple[int, ...] = (1, 1, 1, 1)
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Images) -> Tokens:
         is_odd = all(size > 0 and size % 2 for size in self.kernels)
         if len(self.kernels) != len(self.strides) or not is_odd or min(self.strides, default=0) < 1:
             raise UserError(
@@ -66,8 +67,10 @@ class BroadcastDecoder(nn.Module):
     position_gain: float = 1.0
 
     @nn.compact
-    def __call__(self, slots: jax.Array, frames: Frames, shape: tuple[int, ...]) -> jax.Array:
-        """Returns (batch, slots, height, width, channels + 1). The last is the mask's logit."""
+    def __call__(
+        self, slots: Slots, frames: Frames, shape: tuple[int, ...]
+    ) -> Float[Array, "batch slots height width channels_and_mask"]:
+        """Draws each slot at the images' `shape`, with one more channel: the mask's logit."""
         height, width, channels = shape
         if self.patch < 1 or self.kernel % 2 == 0 or not 0 <= self.doublings <= self.depth:
             raise UserError(
@@ -102,7 +105,7 @@ class SlotAutoencoder(nn.Module):
     attention: nn.Module = SlotAttention()
     decoder: nn.Module = BroadcastDecoder()
 
-    def __call__(self, images: jax.Array) -> Decomposition:
+    def __call__(self, images: Images) -> Decomposition:
         features = self.encoder(images)
         batch, rows, columns, channels = features.shape
         cells = features.reshape(batch, -1, channels)

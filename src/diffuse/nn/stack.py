@@ -6,16 +6,18 @@ the blocks were scanned.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from diffuse.nn.shapes import Modulation, Tokens
+from diffuse.trees import Params
+
 
 def block_weights(
     owner: nn.Module, block: nn.Module, names: Sequence[str], *inputs: jax.Array
-) -> list[Any]:
+) -> list[Params]:
     """Returns the weights that `owner` holds under these names, and at first creates them."""
     if owner.is_initializing():
         keys = jax.random.split(owner.make_rng("params"), len(names))
@@ -27,16 +29,16 @@ def block_weights(
 
 def run_blocks(
     block: nn.Module,
-    weights: Sequence[Any],
-    tokens: jax.Array,
-    condition: jax.Array,
+    weights: Sequence[Params],
+    tokens: Tokens,
+    condition: Modulation,
     *,
     scan: bool,
     remat: bool,
-) -> list[jax.Array]:
+) -> list[Tokens]:
     """Returns the tokens after each block."""
 
-    def advance(tokens: jax.Array, params: Any) -> tuple[jax.Array, jax.Array]:
+    def advance(tokens: Tokens, params: Params) -> tuple[Tokens, Tokens]:
         apply = functools.partial(_apply, block)
         if remat:
             apply = jax.checkpoint(apply, prevent_cse=not scan)  # type: ignore[assignment]
@@ -56,5 +58,5 @@ def run_blocks(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(block: nn.Module, params: Any, tokens: jax.Array, condition: jax.Array) -> Any:
+def _apply(block: nn.Module, params: Params, tokens: Tokens, condition: Modulation) -> Tokens:
     return block.apply({"params": params}, tokens, condition)

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
 
-from diffuse.diffusion.network import Output
+from diffuse.diffusion.network import Labels, Output
+from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
+from diffuse.nn.shapes import Images
 
 # The last layer of each branch starts this small, so that every block starts near the identity.
 _CLOSING_GAIN = 1e-5
@@ -44,7 +47,7 @@ class UNet(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, time: jax.Array, labels: jax.Array, *, train: bool = False
+        self, x: Images, time: PerExample, labels: Labels, *, train: bool = False
     ) -> Output:
         self._check(*x.shape[1:3])
         dtype = compute_dtype(self.dtype)
@@ -100,7 +103,9 @@ class UNet(nn.Module):
                 f"{height}x{width}. Change the image size, or give fewer multipliers."
             )
 
-    def _condition(self, time: jax.Array, labels: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    def _condition(
+        self, time: PerExample, labels: Integer[Array, " batch"], dtype: jnp.dtype
+    ) -> Float[Array, "batch condition"]:
         angles = time[:, None] * 10_000.0 ** -jnp.linspace(0, 1, self.width // 2)
         features = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
         if self.num_classes:
@@ -120,7 +125,9 @@ class _Block(nn.Module):
     dtype: jnp.dtype = jnp.dtype("float32")
 
     @nn.compact
-    def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: Images, condition: Float[Array, "batch condition"]
+    ) -> Float[Array, "batch new_height new_width new_channels"]:
         channels, dtype = self.channels, self.dtype
         h = self._resampled(nn.silu(_normalise(x, "norm_0")))
         h = _convolution(channels, dtype, "conv_0")(h)
@@ -138,7 +145,7 @@ class _Block(nn.Module):
         h = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=-1)).reshape(x.shape)
         return (x + _dense(channels, dtype, "out", _CLOSING_GAIN)(h)) / math.sqrt(2)
 
-    def _resampled(self, x: jax.Array) -> jax.Array:
+    def _resampled(self, x: Images) -> Float[Array, "batch new_height new_width channels"]:
         batch, height, width, channels = x.shape
         if self.resample == "down":
             return x.reshape(batch, height // 2, 2, width // 2, 2, channels).mean(axis=(2, 4))
@@ -147,7 +154,7 @@ class _Block(nn.Module):
         return x
 
 
-def _normalise(x: jax.Array, name: str) -> jax.Array:
+def _normalise(x: Images, name: str) -> Images:
     channels = x.shape[-1]
     # At most 32 groups, of at least 4 channels.
     groups = max(n for n in range(1, min(32, channels // 4) + 1) if channels % n == 0)

@@ -1,7 +1,6 @@
 """The decoder of a representation autoencoder (arXiv 2510.11690)."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 
 from diffuse.errors import UserError
@@ -9,10 +8,11 @@ from diffuse.nn.dit_blocks import MLP, Attention
 from diffuse.nn.embeddings import position_table
 from diffuse.nn.layers import Linear
 from diffuse.nn.precision import compute_dtype
+from diffuse.nn.shapes import Images, Tokens
 
 
 class ViTDecoder(nn.Module):
-    """Maps (N, rows, columns, width) tokens to pixels. Each token paints its own patch.
+    """Maps tokens to pixels. Each token paints its own patch.
 
     The defaults are the sizes of the paper's ViT-XL.
 
@@ -31,7 +31,7 @@ class ViTDecoder(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(self, tokens: Tokens) -> Images:
         batch, rows, columns, _ = tokens.shape
         height, width, channels = self.image_shape
         if height % rows or width % columns:

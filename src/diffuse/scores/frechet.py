@@ -1,6 +1,7 @@
 """The Fréchet distance between two Gaussians (arXiv 1706.08500), and its spread."""
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from diffuse.scores.moments import Moments, merge
 
@@ -38,5 +39,5 @@ class Frechet:
         return float(np.sqrt((len(parts) - 1) * np.var(distances)))
 
 
-def _above_rounding(eigenvalues: np.ndarray) -> np.ndarray:
+def _above_rounding(eigenvalues: Float[np.ndarray, " width"]) -> Bool[np.ndarray, " width"]:
     return eigenvalues > np.finfo(np.float64).eps * eigenvalues.max(initial=0.0)

@@ -1,9 +1,10 @@
-"""The Inception Score, exp(mean KL(p(y|x) ‖ p(y))), accumulated as a stream."""
+"""The Inception Score (arXiv 1606.03498, Section 4), exp(mean KL(p(y|x) ‖ p(y))), as a stream."""
 
 import math
 
 import numpy as np
 import scipy.special
+from jaxtyping import Float, Real
 
 from diffuse.scores.moments import deal
 
@@ -20,7 +21,7 @@ class InceptionScoreStream:
         self._probability_sums: np.ndarray | float = 0.0
         self._done = 0
 
-    def add(self, logits: np.ndarray) -> None:
+    def add(self, logits: Real[np.ndarray, "rows classes"]) -> None:
         probabilities = scipy.special.softmax(logits.astype(np.float64), axis=1)
         chunks = self._chunks[self._done : self._done + len(logits)]
         self._done += len(logits)
@@ -34,5 +35,5 @@ class InceptionScoreStream:
         return float(np.exp(_entropy(marginal) - self._entropy_sums / self._sizes).mean())
 
 
-def _entropy(probabilities: np.ndarray) -> np.ndarray:
+def _entropy(probabilities: Float[np.ndarray, "rows classes"]) -> Float[np.ndarray, " rows"]:
     return scipy.special.entr(probabilities).sum(axis=1)

@@ -1,4 +1,4 @@
-"""Precision and recall (arXiv 1904.06991), density and coverage (arXiv 2002.09797).
+"""Precision and recall (arXiv 1904.06991, Equations 1 and 2), density and coverage (2002.09797).
 
 Each point's ball reaches its k-th nearest neighbour in its own set. Distances are worked out
 one square block at a time, so memory does not grow with the product of the two counts.
@@ -7,6 +7,7 @@ one square block at a time, so memory does not grow with the product of the two 
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from jaxtyping import Float, Real
 
 _BLOCK = 2048
 # Squared distances this close to a radius, relative to the squared norms, are on the boundary.
@@ -15,8 +16,8 @@ _TIE = 1e-12
 
 
 def manifold_scores(
-    real: np.ndarray,
-    fake: np.ndarray,
+    real: Real[np.ndarray, "real width"],
+    fake: Real[np.ndarray, "fake width"],
     k: int,
     *,
     block: int = _BLOCK,
@@ -48,7 +49,9 @@ def manifold_scores(
     }
 
 
-def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def squared_distances(
+    a: Real[np.ndarray, "rows width"], b: Real[np.ndarray, "columns width"]
+) -> Float[np.ndarray, "rows columns"]:
     """Returns the squared Euclidean distance from each row of `a` to each row of `b`."""
     a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
     distances = (-2 * a) @ b.T
@@ -58,8 +61,8 @@ def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _squared_radii(
-    points: np.ndarray, k: int, block: int, on_progress: Callable[[int], None]
-) -> np.ndarray:
+    points: Real[np.ndarray, "rows width"], k: int, block: int, on_progress: Callable[[int], None]
+) -> Float[np.ndarray, " rows"]:
     # One more than k, because a point's nearest neighbour is itself.
     nearest = np.full((len(points), k + 1), np.inf)
     for rows, _, distances in _blocks(points, points, block):
@@ -70,7 +73,9 @@ def _squared_radii(
     return nearest[:, k]
 
 
-def _blocks(a: np.ndarray, b: np.ndarray, size: int) -> Iterator[tuple[slice, slice, np.ndarray]]:
+def _blocks(
+    a: Real[np.ndarray, "rows width"], b: Real[np.ndarray, "columns width"], size: int
+) -> Iterator[tuple[slice, slice, Float[np.ndarray, "_rows _columns"]]]:
     for top in range(0, len(a), size):
         rows = slice(top, top + size)
         for left in range(0, len(b), size):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Integer, Real
 
 # Each update passes over every covariance matrix, so small batches are gathered first.
 _ROWS_PER_UPDATE = 4096
@@ -20,20 +21,23 @@ class Moments:
         parts: The moments of a random partition of the set, for resampling.
     """
 
-    mean: np.ndarray
-    covariance: np.ndarray
+    mean: Real[np.ndarray, " width"]
+    covariance: Real[np.ndarray, "width width"]
     count: int | None = None
     parts: tuple["Moments", ...] = ()
 
     @classmethod
-    def of(cls, features: np.ndarray) -> "Moments":
+    def of(cls, features: Real[np.ndarray, "rows width"]) -> "Moments":
         mean = features.mean(axis=0, dtype=np.float64)
         centred = features - mean
         return cls(mean, centred.T @ centred / max(len(features) - 1, 1), len(features))
 
 
 def merge(parts: Sequence[Moments]) -> Moments:
-    """Returns the moments of a union. Everything stays centred, so a large mean loses nothing."""
+    """Returns the moments of a union, by the update of Chan, Golub and LeVeque (1979).
+
+    Everything stays centred, so a large mean loses nothing.
+    """
     counts = np.array([part.count for part in parts])
     means = np.stack([part.mean for part in parts])
     mean = counts @ means / counts.sum()
@@ -43,7 +47,7 @@ def merge(parts: Sequence[Moments]) -> Moments:
     return Moments(mean, scatter / max(counts.sum() - 1, 1), int(counts.sum()))
 
 
-def deal(count: int, group_size: int) -> np.ndarray:
+def deal(count: int, group_size: int) -> Integer[np.ndarray, " {count}"]:
     """Gives each of `count` items a group, at random because sets often come sorted by class."""
     return np.random.default_rng(0).permutation(count) // group_size
 
@@ -58,14 +62,14 @@ class MomentStream:
         self._done = 0
 
     @classmethod
-    def over(cls, features: np.ndarray) -> Moments:
+    def over(cls, features: Real[np.ndarray, "rows width"]) -> Moments:
         """Streams an array that is already whole, which spares a float64 copy of it."""
         stream = cls(len(features))
         for start in range(0, len(features), _ROWS_PER_UPDATE):
             stream.add(features[start : start + _ROWS_PER_UPDATE])
         return stream.result()
 
-    def add(self, features: np.ndarray) -> None:
+    def add(self, features: Real[np.ndarray, "rows width"]) -> None:
         self._waiting.append(features)
         if sum(map(len, self._waiting)) >= _ROWS_PER_UPDATE:
             self._update()

@@ -4,11 +4,12 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Integer, Real
 
 
 class Labelled(NamedTuple):
-    features: np.ndarray
-    labels: np.ndarray
+    features: Real[np.ndarray, "_rows width"]
+    labels: Integer[np.ndarray, " _rows"]
 
 
 def linear_accuracy(train: Labelled, test: Labelled) -> float:
@@ -30,7 +31,9 @@ def neighbour_accuracy(train: Labelled, test: Labelled, k: int) -> float:
     return float(probe.fit(*train).score(*test))
 
 
-def nearest(train: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
+def nearest(
+    train: Real[np.ndarray, "rows width"], queries: Real[np.ndarray, "queries width"], k: int
+) -> Integer[np.ndarray, "queries neighbours"]:
     """Returns the rows of `train` that would vote for each query, nearest first."""
     from sklearn import neighbors, preprocessing
 

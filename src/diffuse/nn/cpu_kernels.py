@@ -1,0 +1,87 @@
+"""Attention, convolution and GELU, in the forms whose gradients XLA's CPU backend runs fastest.
+
+Each gives the plain formula's result, up to rounding. Nothing here changes what a network is.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from diffuse.diffusion.shapes import Elementwise
+from diffuse.nn.shapes import Heads, Images, Kernel, Tokens
+
+_Square = Float[Array, "heads tokens tokens"]
+_Saved = tuple[Heads, Heads, Heads, _Square, Float[Array, "heads tokens 1"], Heads]
+
+
+def attend_and_save(q: Heads, k: Heads, v: Heads) -> tuple[Heads, _Saved]:
+    """Returns softmax(q·kᵀ)·v, and what its backward pass needs."""
+    logits = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=jnp.float32)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    # Normalising the mixture and not the weights saves a pass over the largest array.
+    share = (1 / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
+    weights = weights.astype(v.dtype)
+    mixed = weights @ v * share
+    return mixed, (q, k, v, weights, share, mixed)
+
+
+def _transposed_product(square: _Square, narrow: Heads) -> Heads:
+    """Returns squareᵀ·narrow, and transposes only the smaller arrays.
+
+    The barriers make real copies. Folded into a batched product, a transpose sends XLA down a far
+    slower path.
+    """
+    barrier = jax.lax.optimization_barrier
+    return barrier(barrier(narrow.swapaxes(1, 2)) @ square).swapaxes(1, 2)
+
+
+def _attend_backward(saved: _Saved, gradient: Heads) -> tuple[Heads, Heads, Heads]:
+    """As in Appendix B.2 of FlashAttention (arXiv 2205.14135), whose D is `baseline`."""
+    q, k, v, weights, share, mixed = saved
+    gradient *= share
+    baseline = jnp.sum(gradient * mixed, axis=-1, keepdims=True)
+    of_logits = weights * (gradient @ v.swapaxes(1, 2) - baseline)
+    return of_logits @ k, _transposed_product(of_logits, q), _transposed_product(weights, gradient)
+
+
+@jax.custom_vjp
+def attend(q: Heads, k: Heads, v: Heads) -> Heads:
+    """softmax(q·kᵀ)·v. It has no forward-mode derivative."""
+    return attend_and_save(q, k, v)[0]
+
+
+attend.defvjp(attend_and_save, _attend_backward)
+
+
+def convolve_by_matmul(x: Images, kernel: Kernel, stride: int) -> Tokens:
+    """Copies every window into a row of one matrix (im2col)."""
+    size, (_, height, width, _) = len(kernel), x.shape
+    padded = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+    windows = [
+        padded[:, top : top + height : stride, left : left + width : stride]
+        for top in range(size)
+        for left in range(size)
+    ]
+    columns = jnp.concatenate(windows, axis=-1)
+    rows = columns.reshape(-1, columns.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return rows.reshape(*columns.shape[:-1], -1)
+
+
+@jax.custom_jvp
+def gelu(x: Elementwise) -> Elementwise:
+    """The tanh approximation, from Section 2 of arXiv 1606.08415."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+@gelu.defjvp
+def _gelu_jvp(
+    primals: tuple[Elementwise], tangents: tuple[Elementwise]
+) -> tuple[Elementwise, Elementwise]:
+    # The gate is written as a sigmoid here, so that XLA computes it again in the backward pass.
+    # That is faster than storing the tanh and reading it back.
+    (x,), (tangent,) = primals, tangents
+    slope, bend = 2 * math.sqrt(2 / math.pi), 0.044715
+    gate = jax.nn.sigmoid(slope * x * (1 + bend * x * x))
+    return gelu(x), tangent * gate * (1 + x * (1 - gate) * slope * (1 + 3 * bend * x * x))
