@@ -72,6 +72,12 @@ def edited(then: Sources, now: Sources) -> list[str]:
     return [file for file in shared if _code(file, then[file]) != _code(file, now[file])]
 
 
+def fingerprint(sources: Sources) -> str:
+    """Returns a hash that changes with what `edited` counts as an edit."""
+    code = [(file, _code(file, text)) for file, text in sorted(sources.items())]
+    return hashlib.sha256(repr(code).encode()).hexdigest()
+
+
 def read(folder: epath.Path) -> Sources:
     names = [name for name in files.files_below(folder / FOLDER) if "__pycache__" not in name]
     return {name: (folder / FOLDER / name).read_bytes() for name in names}
