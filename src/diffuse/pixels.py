@@ -2,13 +2,22 @@
 
 import io
 import math
+import textwrap
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from etils import epath
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from diffuse import files
+
+_BACKGROUND = 64
+# Pillow's bitmap font needs no FreeType, and has all of Latin-1. Its other one has only ASCII.
+_LETTER_WIDTH, _LINE_HEIGHT = 6, 11
+_LETTERS_IN_A_LINE, _MOST_LINES = 12, 2
 
 
 def to_unit_range(images: Any, margin: float = 0.0) -> Any:
@@ -20,7 +29,7 @@ def to_unit_range(images: Any, margin: float = 0.0) -> Any:
     return x + margin * ((images == 255).astype(np.float32) - (images == 0)) if margin else x
 
 
-def to_bytes(images: Any) -> np.ndarray:
+def to_bytes(images: npt.ArrayLike) -> np.ndarray:
     """Quantises [-1, 1] pixels as the DiT and EDM samplers do before they write a PNG."""
     return np.clip(127.5 * np.asarray(images, np.float32) + 128.0, 0, 255).astype(np.uint8)
 
@@ -31,12 +40,50 @@ def grid(images: np.ndarray, columns: int | None = None, gap: int = 1) -> np.nda
     columns = min(columns or math.ceil(math.sqrt(count)), count)
     rows = math.ceil(count / columns)
     shape = (rows * (height + gap) + gap, columns * (width + gap) + gap, channels)
-    canvas = np.full(shape, 64, np.uint8)
+    canvas = np.full(shape, _BACKGROUND, np.uint8)
     for index, image in enumerate(images):
         top = gap + index // columns * (height + gap)
         left = gap + index % columns * (width + gap)
         canvas[top : top + height, left : left + width] = image
     return canvas
+
+
+def with_class_names(
+    images: np.ndarray, labels: npt.ArrayLike, class_names: Sequence[str]
+) -> np.ndarray:
+    """Writes its class below each uint8 NHWC image. Small ones are enlarged to make room."""
+    zoom = math.ceil(_LETTERS_IN_A_LINE * _LETTER_WIDTH / images.shape[2])
+    images = displayable(images).repeat(zoom, axis=1).repeat(zoom, axis=2)
+    width = images.shape[2]
+    scale = max(width // 128, 1)  # On large images, the letters are enlarged.
+    letters = width // scale // _LETTER_WIDTH
+    # The longest of all names sets the height, so that every batch gets the same.
+    wrapped = [_wrapped(label, name, letters) for label, name in enumerate(class_names)]
+    size = math.ceil(width / scale), _LINE_HEIGHT * max(map(len, wrapped)) + 2
+    font, strips = ImageFont.load_default_imagefont(), []
+    for label in np.asarray(labels):
+        strip = Image.new("L", size, _BACKGROUND)
+        for row, line in enumerate(wrapped[label]):
+            left = (size[0] - _LETTER_WIDTH * len(line)) // 2
+            ImageDraw.Draw(strip).text((left, _LINE_HEIGHT * row), line, 255, font)
+        strips.append(np.asarray(strip).repeat(scale, axis=0).repeat(scale, axis=1)[:, :width])
+    below = np.stack(strips)[..., None].repeat(images.shape[-1], axis=-1)
+    return np.concatenate([images, below], axis=1)
+
+
+def _wrapped(label: int, name: str, letters: int) -> list[str]:
+    """Drops accents that the font lacks. A name that it still cannot spell gets its number."""
+    text = ""
+    for letter in " ".join(unicodedata.normalize("NFC", name).split()):
+        plain = letter if letter <= "\xff" else unicodedata.normalize("NFKD", letter)[0]
+        text += plain if plain <= "\xff" and plain.isprintable() else "?"
+    if not text.strip() or text.count("?") > name.count("?"):
+        text = f"#{label} {text}"
+    lines = textwrap.wrap(text, letters)
+    if len(lines) > _MOST_LINES:  # Long names may differ only in the part that is cut.
+        text = f"#{label} {text.removeprefix(f'#{label} ')}"
+        lines = [text[:letters], text[letters : 2 * letters - 2] + ".."]
+    return lines
 
 
 def displayable(images: np.ndarray) -> np.ndarray:

@@ -49,6 +49,28 @@ def test_every_kind_of_output_holds_the_same_samples(model, tmp_path):
     np.testing.assert_array_equal(pictures, expected)
 
 
+def test_a_grid_can_carry_class_names(model, tmp_path, capsys):
+    flags = ["--num=5", "--batch_size=3", "--labels=2,0", "--show_classes"]
+    assert sample(model, tmp_path / "a.png", *flags) == 0
+    loaded = diffuse.load(model)
+    images = loaded.sample(5, [2, 0], batch_size=3, **SOLVER)
+    tiles = pixels.with_class_names(images, [2, 0, 2, 0, 2], loaded.class_names)
+    np.testing.assert_array_equal(Image.open(tmp_path / "a.png"), pixels.grid(tiles))
+    assert sample(model, tmp_path / "a.npz", *flags) == 2
+    assert "labels a grid" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("side", "zoom", "channels"), [(28, 3, 1), (1, 72, 5), (257, 1, 3)])
+def test_any_class_names_can_be_told_apart_below_untouched_images(side, zoom, channels):
+    names = ["Käse", "Kase", "猫", "犬", "", "\udcff", "a\nb\0", "x" * 99 + "1", "x" * 99 + "2"]
+    images = np.random.default_rng(0).integers(256, size=(9, side, side, channels), dtype=np.uint8)
+    tiles = pixels.with_class_names(images, range(9), names)
+    np.testing.assert_array_equal(tiles[:, : side * zoom : zoom, ::zoom], images[..., :3])
+    assert len(np.unique(tiles[:, side * zoom :], axis=0)) == len(names)
+    same = pixels.with_class_names(images[[0, 0]], [0, 1], ["čaj", "caj"])
+    np.testing.assert_array_equal(*same)
+
+
 def test_an_image_depends_only_on_the_seed_and_its_index(model, tmp_path):
     few = floats(model, tmp_path, "--num=7", "--batch_size=3")
     np.testing.assert_allclose(floats(model, tmp_path, "--num=9")[:7], few, atol=1e-5)

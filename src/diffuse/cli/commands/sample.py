@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from diffuse import files
+from diffuse import files, pixels
 from diffuse.cli import sample_files
 from diffuse.cli.commands import model_flags
 from diffuse.errors import UserError
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--num", type=int, help=f"number of images (default: {_DEFAULT_COUNT})")
     add("--labels", help="class numbers or names such as 0,3, repeated in turn (default: all)")
+    add("--show_classes", action="store_true", help="write its class below each image of a grid")
     add("--seed", type=int, default=0, help="decides each image's noise, with its index")
     add("--noise", metavar="FILE.npy", help="unit Gaussian start noise, NHWC; it sets the count")
     add("--batch_size", type=int, help="images drawn at once (default: 32 for each device)")
@@ -52,12 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     out = files.absolute(args.out)
     sample_files.check(out)
+    if args.show_classes and out.suffix.lower() != ".png":
+        raise UserError("--show_classes labels a grid. Give --out=FILE.png, or leave it out.")
     noise = None if args.noise is None else _open_noise(args)
     count = len(noise) if noise is not None else _DEFAULT_COUNT if args.num is None else args.num
 
     from diffuse.models.loading import load  # JAX loads here, so that --help is quick.
 
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
+    if args.show_classes and not model.class_names:
+        raise UserError("This model has no classes. Leave out --show_classes.")
     guide = None
     if args.guide or args.guide_step is not None:
         source = args.guide or args.model
@@ -93,7 +98,10 @@ def run(args: argparse.Namespace) -> None:
                 )
             done += len(labels)
             progress.update(done)
-            yield model.to_images(x) if decode else np.asarray(x), labels
+            samples = model.to_images(x) if decode else np.asarray(x)
+            if args.show_classes:
+                samples = pixels.with_class_names(samples, labels, model.class_names)
+            yield samples, labels
 
     with Progress("Sampling", count) as progress:
         sample_files.write(out, finished(progress), count)
