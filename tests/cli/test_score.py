@@ -1,4 +1,5 @@
 import json
+import pathlib
 
 import numpy as np
 import pytest
@@ -63,6 +64,44 @@ def test_saved_statistics_bring_their_features_and_refuse_others(capsys):
     assert main([*saving, "--image_size=16"]) == 0
     assert main(["score", "real.npz", "fake.npz"]) == 2
     assert "16×16 pixels, and the other side has 8×8" in capsys.readouterr().err
+
+
+def test_a_score_names_its_split_and_gives_what_real_images_score(capsys):
+    for split, levels in (("train", range(0, 200, 10)), ("val", range(102, 202, 5))):
+        pathlib.Path("both", split).mkdir(parents=True)
+        for index, level in enumerate(levels):
+            Image.new("L", (8, 8), level).save(f"both/{split}/{index}.png")
+    flags = ["fake.npz", "--features=pixels@1"]
+    result = scored(capsys, "both", *flags, "--save=both.npz")
+    assert result["fd_real"] == scored(capsys, "both", "both/val", flags[1])["fd"] > 0.01
+    assert (result["split"], result["floor"]) == (
+        "train",
+        "20 val images against the same reference",
+    )
+    assert scored(capsys, "both", *flags, "--split=val")["split"] == "val"
+    assert scored(capsys, "both.npz", *flags)["split"] == "train"
+    assert scored(capsys, "both/val", *flags)["split"] == "all"
+
+    assert main(["score", "both", *flags]) == 0
+    out = capsys.readouterr().out
+    assert f"fd_pixels_1_real: {result['fd_real']:.6g}\n" in out and "split: train\n" in out
+
+
+def test_a_damaged_held_out_split_does_not_stop_a_score(capsys):
+    pathlib.Path("both/val").mkdir(parents=True)
+    pathlib.Path("both/val/0.png").write_text("not a picture")
+    pathlib.Path("real").rename("both/train")
+    assert main(["score", "both", "fake.npz", "--features=pixels"]) == 0
+    out, err = capsys.readouterr()
+    assert "split: train" in out and "cannot use the val split" in err
+
+
+def test_samples_that_are_nan_get_no_score(capsys):
+    samples = np.zeros((20, 8, 8, 1), np.float32)
+    samples[17, 3] = np.nan
+    np.save("nan.npy", samples)
+    assert main(["score", "real", "nan.npy", "--features=pixels"]) == 2
+    assert "NaN" in capsys.readouterr().err
 
 
 def test_counts_choose_subsets_by_the_seed(capsys):

@@ -15,11 +15,11 @@ from diffuse.data import Dataset, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained import inception
 from diffuse.pretrained.extractors import Inception, PixelFeatures, open_extractor
-from diffuse.scores import reference
-from diffuse.scores.extraction import ImageStream
+from diffuse.scores import reference, scoring
+from diffuse.scores.extraction import ImageStream, choose
 from diffuse.scores.kernel import kernel_distance
 from diffuse.scores.manifolds import manifold_scores
-from diffuse.scores.scoring import score
+from diffuse.scores.reference import Reference
 from diffuse.scores.statistics import Statistics, read_statistics
 
 PIXELS = open_extractor("pixels@4")
@@ -69,6 +69,11 @@ def small_inception(monkeypatch):
     return open_extractor("inception")
 
 
+def score(real, *arguments, **options):
+    real = real if isinstance(real, Reference) else Reference(real)
+    return scoring.score(real, *arguments, **options)
+
+
 def whole(images):
     return ImageStream([images], len(images))
 
@@ -98,7 +103,7 @@ def test_exactly_the_count_is_scored_whatever_the_batches(real, fake):
     x, y = rows(real), rows(fake[:150])
     expected = {"fd_pixels_4": frechet(x, y), "kid": kernel_distance(x, y)}
     expected |= manifold_scores(x, y, 4) | {"real_count": 300, "fake_count": 150, "k": 4}
-    scalars = scores.scalars
+    scalars = {name: x for name, x in scores.scalars.items() if not name.endswith("_real")}
     assert 0 < scalars.pop("fd_pixels_4_spread") < scalars["fd_pixels_4"] / 2
     assert scalars == pytest.approx(expected, rel=1e-5)
 
@@ -142,6 +147,80 @@ def test_the_cache_is_keyed_by_data_subset_and_extractor(real, extractions):
         entry.write_bytes(entry.read_bytes()[:200])
     assert is_computed(real, PIXELS)
     assert not is_computed(real, PIXELS)
+
+
+def test_an_entry_that_is_cut_or_garbled_anywhere_is_rebuilt(real, fake):
+    def scored():
+        few = Reference(real.subset(range(12)), count=6)
+        return score(few, whole(fake[:4]), open_extractor("pixels@1"), metrics=["fd", "kid"])
+
+    expected, entries = scored(), list(files.cache_dir("statistics").iterdir())
+    assert len(entries) == 3  # The reference, the stand-ins, and what they score.
+    for entry in entries:
+        intact = entry.read_bytes()
+        for place in range(0, len(intact), 23):
+            garbled = bytearray(intact)
+            garbled[place] ^= 0x11
+            for damaged in (garbled, intact[:place]):
+                entry.write_bytes(damaged)
+                assert scored() == expected
+        assert len(entry.read_bytes()) == len(intact)
+
+
+def test_the_floor_is_unused_images_at_the_samples_count(real, fake, extractions):
+    x, used = rows(real), choose(300, 200)
+    unused = np.delete(x, used, axis=0)[choose(100, 60)]
+    arguments = Reference(real, "train", count=200), whole(fake[:60]), PIXELS
+    scores = score(*arguments, metrics=["fd", "recall"])
+    assert scores.scalars["fd_pixels_4_real"] == pytest.approx(frechet(x[used], unused), rel=1e-5)
+    assert scores.scalars["recall_real"] == manifold_scores(x[used], unused, 3)["recall"]
+    assert scores.notes == {
+        "split": "train",
+        "floor": "60 unused images against the same reference",
+    }
+    extractions.clear()
+    assert score(*arguments, metrics=["fd", "recall"]) == scores and extractions == [60]
+
+
+@pytest.mark.parametrize(
+    ("held_out", "note"),
+    [
+        (100, "100 val images against the same reference"),
+        (90, "only 90 val images against the same reference, so it reads high"),
+    ],
+)
+def test_the_floor_takes_another_split(fashion, real, fake, small_inception, held_out, note):
+    val = fashion.subset(range(900, 900 + held_out))
+    sides = Reference(real, "train", {"val": val}, count=295), whole(fake[:100])
+    scores = score(*sides, small_inception, metrics=["fd", "sfid", "is"])
+    alone = score(
+        Reference(real, count=295),
+        ImageStream.of(val),
+        small_inception,
+        metrics=["fd", "sfid", "is"],
+    )
+    for name in ("fid", "sfid", "is"):
+        assert scores.scalars[f"{name}_real"] == pytest.approx(alone.scalars[name], rel=1e-6)
+    assert scores.notes["floor"] == note
+
+
+def test_with_few_other_images_the_floor_parts_the_reference(fashion, real, fake, small_inception):
+    others = {"val": fashion.subset(range(900, 920)), "again": real}
+    scores = score(
+        Reference(real, "train", others), whole(fake[:100]), small_inception, metrics=["fd", "is"]
+    )
+    x, taken = rows(real), choose(300, 100)
+    expected = frechet(np.delete(x, taken, axis=0), x[taken])
+    assert scores.scalars["fid_real"] == pytest.approx(expected, rel=1e-5)
+    assert scores.notes["floor"].startswith("100 of the reference's images against 200 others")
+    assert scores.notes["floor"].endswith("none for is") and "is_real" not in scores.values
+
+
+def test_where_there_is_no_floor_the_note_says_why(real, fake):
+    moments = dataclasses.replace(reference.real_statistics(real, PIXELS), features=None)
+    for side, cause in ((moments, "only moments"), (real.subset(range(3)), "too few")):
+        scores = score(side, whole(fake), PIXELS)
+        assert "fd_real" not in scores.values and cause in scores.notes["floor"]
 
 
 def test_scorers_that_start_together_compute_the_statistics_once(real, extractions):
@@ -207,7 +286,7 @@ def test_an_adm_batch_gives_its_own_moments_and_its_images_rows(
     moments = {"mu": x.mean(0), "sigma": np.cov(x.T)}
     moments |= {"mu_s": spatial.mean(0), "sigma_s": np.cov(spatial.T)}
     np.savez(tmp_path / "adm.npz", some.repeat(3, -1), **moments)
-    saved = reference.open_reference(str(tmp_path / "adm.npz"))
+    saved = reference.open_side(str(tmp_path / "adm.npz"))
     scores = score(saved, whole(fake), small_inception, metrics=["fd", "sfid", "recall"])
     assert scores.values["fd"] == pytest.approx(frechet(x, y), rel=1e-5)
     assert scores.values["sfid"] == pytest.approx(frechet(spatial, y[:, :5] ** 2), rel=1e-5)
@@ -267,7 +346,7 @@ def test_too_few_samples_warn(count, metric, expected):
 def test_kid_is_never_negative_and_says_when_its_estimate_is():
     same = Statistics.of_features(np.random.default_rng(0).normal(size=(50, 8)))
     scores = score(same, same, None, metrics=["kid"])
-    assert scores.values == {"kid": 0}
+    assert scores.values["kid"] == 0 <= scores.values["kid_real"]
     assert "estimate is -0." in scores.warnings[0]
 
 

@@ -82,7 +82,7 @@ def extract(
             # The last batch is padded, so that the network compiles only once.
             outputs = extractor(np.resize(images, (size, *images.shape[1:])))
             outputs = {name: rows[: len(images)] for name, rows in outputs.items()}
-            if not np.isfinite(outputs["pooled"]).all():
+            if not all(np.isfinite(rows).all() for rows in outputs.values()):
                 raise UserError(f"{extractor.provenance} gave NaN features. Check its weights.")
             for name, stream in moments.items():
                 stream.add(outputs[name])

@@ -1,20 +1,18 @@
 """The real side of a comparison: opened from what the user names, and cached."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypedDict, Unpack
 
-import filelock
 from etils import epath
 
-from diffuse import files
-from diffuse.data import Dataset, open_dataset
+from diffuse.data import Dataset, MissingSplitError, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor
 from diffuse.progress import say
+from diffuse.scores import cache
 from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.statistics import FORMAT_VERSION, Statistics, read_statistics
 
@@ -23,54 +21,91 @@ from diffuse.scores.statistics import FORMAT_VERSION, Statistics, read_statistic
 MOST_KEPT_FEATURES = 50_000
 
 
-def open_reference(spec: str, **options: Any) -> Statistics | Dataset:
-    """Opens saved statistics or features, or else images, with `open_dataset`'s options."""
-    return read_statistics(spec) or open_dataset(spec, **options)
+class Reading(TypedDict, total=False):
+    """Options of `open_dataset`."""
+
+    image_size: int | tuple[int, int] | None
+    channels: int | None
+    on_error: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """What samples are compared with.
+
+    Attributes:
+        images: A data set, whose statistics are cached, or what `read_statistics` returned.
+        split: The part of their source that they are. It is `all` if the source has only one.
+        other_splits: The rest of that source by name, from which the floor may take images.
+        count: Limits a data set to this many images.
+        seed: Chooses those images.
+    """
+
+    images: Dataset | Statistics
+    split: str = "all"
+    other_splits: Mapping[str, Dataset] = dataclasses.field(default_factory=dict)
+    count: int | None = None
+    seed: int = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the content of the images or statistics."""
+        images = self.images
+        return images.info.fingerprint if isinstance(images, Dataset) else images.fingerprint
+
+
+def open_side(spec: str, split: str = "train", **options: Unpack[Reading]) -> Statistics | Dataset:
+    """Opens saved statistics or features, or else images."""
+    return read_statistics(spec) or open_dataset(spec, split=split, **options)
+
+
+def open_reference(spec: str, split: str = "train", **options: Unpack[Reading]) -> Reference:
+    images = open_side(spec, split, **options)
+    if isinstance(images, Statistics):
+        return Reference(images, images.split or "unrecorded")
+    name = "val" if split == "train" else "train"
+    others = optional_split(name, lambda: open_dataset(spec, split=name, **options))
+    return Reference(images, "all" if others is None and split == "train" else split, others or {})
+
+
+def optional_split(name: str, opened: Callable[[], Dataset]) -> dict[str, Dataset] | None:
+    """Returns None if there is no such split. A fault in it does not stop the samples' score."""
+    try:
+        return {name: opened()}
+    except UserError as error:
+        if isinstance(error, MissingSplitError) or isinstance(error.__cause__, MissingSplitError):
+            return None
+        say(f"warning: The score of real images cannot use the {name} split. {error}")
+        return {}
 
 
 def real_statistics(
     dataset: Dataset, extractor: Extractor, count: int | None = None, seed: int = 0
 ) -> Statistics:
     """Returns the statistics of a data set, or of a seeded `count` of its images."""
-    samples, provenance = ImageStream.of(dataset, count, seed), extractor.provenance
+    images, provenance = ImageStream.of(dataset, count, seed), extractor.provenance
     key = {
         "format_version": FORMAT_VERSION,
         "data": dataset.info.fingerprint,
         "shape": dataset.info.image_shape,
-        "subset": [samples.count, seed if samples.count < len(dataset) else None],
+        "subset": [images.count, seed if images.count < len(dataset) else None],
         "weights": provenance.weights_sha256,
         "preprocessing": provenance.preprocessing,
     }
-    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-    with _alone(name):
-        return _cached(files.cache_dir("statistics") / f"{name}.npz", samples, extractor)
 
+    def read(path: epath.Path) -> Statistics:
+        found = read_statistics(path)
+        if not found or found.features is None or found.pooled.count != images.count:
+            raise ValueError("It lacks arrays, or is another entry.")
+        # The same weights may have gone by another name when the entry was made.
+        return dataclasses.replace(found, provenance=provenance, origin="the real images")
 
-@contextlib.contextmanager
-def _alone(name: str) -> Iterator[None]:
-    """Of a sweep's points that need the same statistics, one computes them and the rest wait."""
-    path = files.cache_dir("locks") / name
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):  # Then each computes its own.
-            if not files.is_remote(path):
-                stack.enter_context(filelock.FileLock(path))
-        yield
-
-
-def _cached(path: epath.Path, samples: ImageStream, extractor: Extractor) -> Statistics:
-    provenance = extractor.provenance
-    try:
-        if cached := read_statistics(path):
-            # The same weights may have gone by another name when the entry was made.
-            return dataclasses.replace(cached, provenance=provenance, origin="the real images")
-    except UserError:
-        say(f"Replacing the damaged cache entry {path}.")
-    statistics = extract(samples, extractor, "real images", keep=MOST_KEPT_FEATURES, parts=1)
-    try:
-        statistics.save(path)
-    except OSError as error:
-        say(f"warning: The statistics were not cached ({error}). Set DIFFUSE_CACHE elsewhere.")
-    return statistics
+    return cache.cached(
+        hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32],
+        lambda: extract(images, extractor, "real images", keep=MOST_KEPT_FEATURES, parts=1),
+        read,
+        Statistics.save,
+    )
 
 
 def with_features(statistics: Statistics, extractor: Extractor | None) -> Statistics:

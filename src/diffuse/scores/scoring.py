@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from diffuse.data import Dataset
+from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
 from diffuse.progress import Progress
-from diffuse.scores import comparability, reference
+from diffuse.scores import cache, comparability, floor
 from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.frechet import Frechet
 from diffuse.scores.kernel import kernel_distance
 from diffuse.scores.manifolds import manifold_scores
 from diffuse.scores.moments import Moments, MomentStream
+from diffuse.scores.reference import Reference, real_statistics, with_features
 from diffuse.scores.requirements import (
     FROM_ROWS,
     MANIFOLD,
@@ -33,16 +34,19 @@ class Comparison:
 
     Attributes:
         values: Each metric by the name that asked for it, with `fd_spread` and `sfid_spread`.
+            `fd_real` and the like are what real images score in the samples' place.
         counts: `real_count` and `fake_count` where known, `k` where used, and `real_rows` or
             `fake_rows` where KID and the neighbour scores saw fewer images than the moments.
         provenance: What made the features, if either side says.
         warnings: Sentences for the user.
+        notes: The reference's `split`, and as `floor`, which real images stood in for the samples.
     """
 
     values: dict[str, float]
     counts: dict[str, int]
     provenance: Provenance | None
     warnings: tuple[str, ...]
+    notes: dict[str, str]
 
     @property
     def features(self) -> str:
@@ -65,32 +69,31 @@ class Comparison:
             spread = self.values.get(f"{metric}_spread")
             margin = "" if spread is None else f" ± {spread:.2g}"
             lines.append(f"{self.name_of(metric)}: {self.values[metric]:.6g}{margin}")
+            if (real := self.values.get(f"{metric}_real")) is not None:
+                lines.append(f"{self.name_of(metric)}_real: {real:.6g}")
         lines.append(f"features: {self.provenance or self.features}")
-        return "\n".join(lines + [f"{name}: {count}" for name, count in self.counts.items()])
+        lines += [f"{name}: {value}" for name, value in (self.counts | self.notes).items()]
+        return "\n".join(lines)
 
 
 def score(
-    real: Dataset | Statistics,
+    reference: Reference,
     fake: ImageStream | Statistics,
     extractor: Extractor | None,
     *,
     metrics: Sequence[str] = ("fd",),
     k: int = 3,
-    real_count: int | None = None,
-    seed: int = 0,
 ) -> Comparison:
-    """Scores `fake` against `real`. Whatever can be refused is, before the first sample is drawn.
+    """Scores `fake`. Whatever can be refused is, before the first sample is drawn.
 
     Args:
-        real: Images, whose statistics are cached, or what `read_statistics` returned.
         fake: The samples, or their statistics.
         extractor: It may be `None` when neither side is images.
         metrics: Names from `METRICS`.
         k: The neighbour that sets the radii of precision, recall, density and coverage.
-        real_count: Limits a data set to this many images.
-        seed: Chooses those images.
     """
     check_request(metrics, k)
+    real = reference.images
     saved = [side for side in (real, fake) if isinstance(side, Statistics)]
     provenance = next((side.provenance for side in saved if side.provenance), None)
     if extractor is not None:
@@ -107,7 +110,7 @@ def score(
     needs_rows = any(name in FROM_ROWS for name in metrics)
     if not isinstance(real, Statistics):
         usable = check_extractor(extractor, [name for name in metrics if name != "is"])
-        real = reference.real_statistics(real, usable, real_count, seed)
+        real = real_statistics(real, usable, reference.count, reference.seed)
     if needs_rows:
         real = _with_rows(real, extractor, metrics, k)
     if isinstance(fake, ImageStream):
@@ -124,11 +127,42 @@ def score(
     if values.get("kid", 0) < 0:
         warnings.append(f"KID's unbiased estimate is {values['kid']:.3g}, and is reported as 0.")
         values["kid"] = 0.0
+    of_real, note = _real_values(reference, real, fake, extractor, metrics, k)
     width = len(real.pooled.mean) if {"fd", "sfid"} & set(metrics) else None
     warnings += comparability.sample_size_warnings([real.pooled.count, fake.pooled.count], width)
     counts = _counts("real", real, needs_rows) | _counts("fake", fake, needs_rows)
     counts |= {"k": k} if set(MANIFOLD) & set(metrics) else {}
-    return Comparison(values, counts, provenance, tuple(warnings))
+    notes = {"split": reference.split, "floor": note}
+    return Comparison(values | of_real, counts, provenance, tuple(warnings), notes)
+
+
+def _real_values(
+    reference: Reference,
+    real: Statistics,
+    fake: Statistics,
+    extractor: Extractor | None,
+    metrics: Sequence[str],
+    k: int,
+) -> tuple[dict[str, float], str]:
+    """Returns what real images score in the samples' place, and words for which they were."""
+    if fake.pooled.count is None:
+        return {}, "none, since the number of samples is not recorded"
+    fewest = k + 1 if set(MANIFOLD) & set(metrics) else 2
+    sides, note = floor.find(reference, real, extractor, fake.pooled.count, fewest)
+    if sides is None:
+        return {}, note
+    against, stand_ins = sides
+    needed = {"sfid": stand_ins.spatial, "is": stand_ins.inception_score}
+    lacking = [name for name, part in needed.items() if name in metrics and part is None]
+    names = [name for name in dict.fromkeys(metrics) if name not in lacking]
+
+    def compute() -> list[float]:
+        values = _values(against, stand_ins, names, k)
+        return [max(values[name], 0.0) for name in names]
+
+    found = cache.cached_numbers(digest(*(side.fingerprint for side in sides), names, k), compute)
+    note += f"; none for {' or '.join(lacking)}" if lacking else ""
+    return {f"{name}_real": value for name, value in zip(names, found, strict=True)}, note
 
 
 def _values(real: Statistics, fake: Statistics, metrics: Sequence[str], k: int) -> dict[str, float]:
@@ -194,7 +228,7 @@ def _matching(samples: ImageStream, real: Statistics, extractor: Extractor) -> I
 def _with_rows(
     side: Statistics, extractor: Extractor | None, metrics: Sequence[str], k: int
 ) -> Statistics:
-    side = reference.with_features(side, extractor)
+    side = with_features(side, extractor)
     if side.features is None:
         raise UserError(f"{side.origin} holds images. Name the features to take from them.")
     check_neighbours(len(side.features), metrics, k)

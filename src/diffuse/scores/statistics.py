@@ -4,20 +4,26 @@ import dataclasses
 import json
 import os
 import zipfile
-from typing import Any
+import zlib
+from collections.abc import Mapping
+from typing import IO, Any
 
 import numpy as np
 from etils import epath
 
 from diffuse import files
+from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained import inception
 from diffuse.pretrained.extractors import Provenance
 from diffuse.scores.moments import Moments, MomentStream
+from diffuse.trees import Json
 
 FORMAT_VERSION = 1
 # The key of the JSON description. The arrays beside it have pytorch-fid's and ADM's names.
 _RECORD = "diffuse"
+# zipfile takes a garbled header for encryption or an unknown method, which are RuntimeErrors.
+_DAMAGE = (ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Statistics:
         convention: For another tool's Inception statistics, the resize that their layout implies.
         images_file: An ADM reference batch, whose images stand in for `features`.
         origin: What to call this side in messages.
+        split: The part of their source that the images were, if that is recorded.
     """
 
     pooled: Moments
@@ -45,6 +52,14 @@ class Statistics:
     convention: str | None = None
     images_file: str | None = None
     origin: str = "the images"
+    split: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any number that a score reads."""
+        moments = [part for part in (self.pooled, self.spatial) if part]
+        arrays = [array for part in moments for array in (part.mean, part.covariance)]
+        return digest(*arrays, self.features, self.pooled.count, self.inception_score)
 
     @classmethod
     def of_features(cls, features: np.ndarray, origin: str = "the features") -> "Statistics":
@@ -65,6 +80,7 @@ class Statistics:
             "provenance": self.provenance and dataclasses.asdict(self.provenance),
             "image_size": self.image_size,
             "convention": self.convention,
+            "split": self.split,
         }
         arrays: dict[str, Any] = {
             _RECORD: json.dumps(record),
@@ -90,7 +106,12 @@ def read_statistics(path: epath.PathLike) -> Statistics | None:
             if stream.read(2) == b"PK":
                 stream.seek(0)
                 arrays = np.load(stream)
-                return _from_arrays(arrays, name) if "mu" in arrays or "sigma" in arrays else None
+                if "mu" not in arrays and "sigma" not in arrays:
+                    return None
+                # NumPy does not reach an array's checksum if its header is garbled.
+                if damaged := arrays.zip.testzip():
+                    raise ValueError(f"{damaged} does not match its checksum")
+                return _from_arrays(arrays, name)
             stream.seek(0)
             if len(_npy_shape(stream)) != 2:
                 return None
@@ -98,19 +119,19 @@ def read_statistics(path: epath.PathLike) -> Statistics | None:
             return Statistics.of_features(np.load(stream), name)
     except UserError:
         raise
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise UserError(f"{name} is damaged or incomplete ({error}). Make it again.") from error
 
 
-def _npy_shape(stream: Any) -> tuple[int, ...]:
+def _npy_shape(stream: IO[bytes]) -> tuple[int, ...]:
     """Reads only the header, since a file of images may be larger than memory."""
     if np.lib.format.read_magic(stream) == (1, 0):
         return np.lib.format.read_array_header_1_0(stream)[0]
     return np.lib.format.read_array_header_2_0(stream)[0]
 
 
-def _from_arrays(arrays: Any, origin: str) -> Statistics:
-    record: dict[str, Any] = {}
+def _from_arrays(arrays: Mapping[str, np.ndarray], origin: str) -> Statistics:
+    record: Json = {}
     if _RECORD in arrays:
         record = json.loads(arrays[_RECORD].item())
         files.check_format_version(record, FORMAT_VERSION, origin)
@@ -132,15 +153,18 @@ def _from_arrays(arrays: Any, origin: str) -> Statistics:
             images_file=origin if "arr_0" in arrays else None,
             origin=origin,
         )
+    if (features := arrays.get("features")) is not None:
+        _check_finite(features, origin)
     return Statistics(
         pooled,
         spatial,
-        features=arrays.get("features"),
+        features=features,
         inception_score=record["inception_score"],
         provenance=record["provenance"] and Provenance(**record["provenance"]),
         image_size=record["image_size"] and tuple(record["image_size"]),
         convention=record["convention"],
         origin=origin,
+        split=record.get("split"),
     )
 
 

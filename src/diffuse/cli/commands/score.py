@@ -1,15 +1,18 @@
 """`diffuse score`: compares two sets of images, or saves the statistics of one."""
 
 import argparse
+import dataclasses
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from diffuse.errors import UserError
 from diffuse.progress import say
+from diffuse.trees import Json
 
 if TYPE_CHECKING:
     from diffuse.data import Dataset
     from diffuse.pretrained.extractors import Extractor
+    from diffuse.scores.reference import Reading, Reference
     from diffuse.scores.scoring import Comparison
     from diffuse.scores.statistics import Statistics
 
@@ -59,11 +62,11 @@ def run(args: argparse.Namespace) -> None:
     requirements.check_request(names, args.k)
     _check_flags(args)
     real, fake = _open_sides(args)
-    extractor = _extractor(args.features, [side for side in (real, fake) if side is not None])
+    extractor = _extractor(args.features, [real.images] if fake is None else [real.images, fake])
     if extractor is not None:
         runtime.configure()
     if args.save:
-        real = _save(real, extractor, args)
+        _save(real, extractor, args)
     if fake is None:
         return
     scores = scoring.score(
@@ -72,8 +75,6 @@ def run(args: argparse.Namespace) -> None:
         extractor,
         metrics=names,
         k=args.k,
-        real_count=args.real_count,
-        seed=args.seed,
     )
     for warning in scores.warnings:
         say(f"warning: {warning}")
@@ -96,25 +97,30 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"--save would overwrite the input {args.save}. Choose another name.")
 
 
-def _open_sides(args: argparse.Namespace) -> tuple["Side", "Side | None"]:
+def _open_sides(args: argparse.Namespace) -> tuple["Reference", "Side | None"]:
     from diffuse.data import Dataset
-    from diffuse.scores.reference import open_reference
+    from diffuse.scores.reference import open_reference, open_side
 
-    options = {"image_size": args.image_size, "channels": args.channels, "on_error": args.on_error}
-    fake = None if args.fake is None else open_reference(args.fake, **options)
+    options: Reading = {
+        "image_size": args.image_size,
+        "channels": args.channels,
+        "on_error": args.on_error,
+    }
+    fake = None if args.fake is None else open_side(args.fake, **options)
     # The real images are read as a model that made these samples would have seen them.
     if isinstance(fake, Dataset):
         options |= {"image_size": fake.info.image_shape[:2], "channels": fake.info.image_shape[2]}
     elif fake is not None and args.image_size is None:
         options["image_size"] = fake.image_size
     real = open_reference(args.real, split=args.split, **options)
-    for name, side, count in (("real", real, args.real_count), ("fake", fake, args.fake_count)):
+    sides = ("real", real.images, args.real_count), ("fake", fake, args.fake_count)
+    for name, side, count in sides:
         if isinstance(side, Dataset):
             shape = "×".join(map(str, side.info.image_shape))
             say(f"{name}: {len(side)} images in {side.info.name}, read at {shape}")
         if count is not None and not (isinstance(side, Dataset) and count <= len(side)):
             raise UserError(f"--{name}_count={count} needs that many images in {name.upper()}.")
-    return real, fake
+    return dataclasses.replace(real, count=args.real_count, seed=args.seed), fake
 
 
 def _extractor(spec: str | None, sides: list["Side"]) -> "Extractor | None":
@@ -130,30 +136,30 @@ def _extractor(spec: str | None, sides: list["Side"]) -> "Extractor | None":
     return follow_convention(open_extractor(spec), saved)
 
 
-def _save(real: "Side", extractor: "Extractor | None", args: argparse.Namespace) -> "Statistics":
+def _save(reference: "Reference", extractor: "Extractor | None", args: argparse.Namespace) -> None:
     import numpy as np
 
     from diffuse.data import Dataset
-    from diffuse.scores import reference
     from diffuse.scores.extraction import ImageStream
+    from diffuse.scores.reference import real_statistics
 
-    images = None
+    real, images = reference.images, None
     if isinstance(real, Dataset):
         assert extractor is not None
         if args.save_images:
             images = np.concatenate(list(ImageStream.of(real, args.save_images, args.seed).batches))
             # ADM's evaluator reads only colour.
             images = images.repeat(3, axis=-1) if images.shape[-1] == 1 else images
-        real = reference.real_statistics(real, extractor, args.real_count, args.seed)
+        real = real_statistics(real, extractor, reference.count, reference.seed)
+        real = dataclasses.replace(real, split=reference.split)
     elif args.save_images:
         raise UserError(f"--save_images needs images, and {args.real} holds statistics.")
     real.save(args.save, images)
     say(f"Saved the statistics to {args.save}.")
-    return real
 
 
-def _record(scores: "Comparison") -> dict[str, Any]:
-    record: dict[str, Any] = {**scores.values, "features": scores.features, **scores.counts}
+def _record(scores: "Comparison") -> Json:
+    record: Json = {**scores.values, "features": scores.features, **scores.counts, **scores.notes}
     if "fd" in scores.values:
         record["fd_name"] = scores.name_of("fd")
     if made := scores.provenance:

@@ -1,17 +1,24 @@
 """What diffuse's evaluators share: when they run, which weights they see, and how they report."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+import functools
+import math
+from typing import NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 from kauldron import kd
 from kauldron.evals import run_strategies
 
 from diffuse.errors import UserError, suggest
 from diffuse.models import weights
-from diffuse.runs import metrics
+from diffuse.progress import say
+from diffuse.runs import checksums, layout, metrics, modules
 from diffuse.training import hosts
 from diffuse.training.step import AVERAGES
+from diffuse.trees import Json, Params
+
+_OUTSIDE_THE_RUN = {"code", "features", "from_run", "guide", "real"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +37,12 @@ class Result(NamedTuple):
     notes: dict[str, str] = {}  # noqa: RUF012
 
 
+def check_finite(values: npt.ArrayLike, what: str) -> None:
+    """As bytes or as ranks, NaN would pass for ordinary values."""
+    if not np.isfinite(values).all():
+        raise UserError(f"The {what} hold NaN or infinity. Try an earlier checkpoint.")
+
+
 class Evaluator(kd.evals.EvaluatorBase):
     """Subclasses define `measure`.
 
@@ -41,7 +54,7 @@ class Evaluator(kd.evals.EvaluatorBase):
 
     every: int | None = None
     ema: str | float | None = None
-    run: Any = OnRequest()
+    run: run_strategies.RunStrategy = OnRequest()
     discard_opt: bool = True
 
     def __post_init__(self) -> None:
@@ -54,8 +67,8 @@ class Evaluator(kd.evals.EvaluatorBase):
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         raise NotImplementedError
 
-    def settings(self) -> dict[str, Any]:
-        """Returns all that the result depends on besides the checkpoint, as JSON."""
+    def settings(self) -> Json:
+        """Returns what was asked for. A run keeps a row for each step and settings."""
         inherited = {field.name for field in dataclasses.fields(Evaluator)} - {"ema"}
         names = [field.name for field in dataclasses.fields(self) if field.name not in inherited]
         settings = {name: getattr(self, name) for name in names}
@@ -63,8 +76,25 @@ class Evaluator(kd.evals.EvaluatorBase):
             settings["from_run"] = str(source)
         return settings
 
+    def fingerprints(self, step: int) -> dict[str, str]:
+        """Returns a hash of each thing that may change under the same settings, such as a file.
+
+        When one changes, the row is measured again. One that is gone is left out.
+        """
+        found = {"code": self._code}
+        if (source := self.base_cfg.checkpointer.run) != self.base_cfg.workdir:
+            found["from_run"] = checksums.identity(layout.checkpoint_folder(source, step)).hex()
+        return {name: value[:32] for name, value in found.items() if value}
+
+    @functools.cached_property
+    def _code(self) -> str:
+        """A hash of the user's own modules behind this class, if there are any."""
+        sources = modules.needed(f"{c.__module__}:{c.__qualname__}" for c in type(self).__mro__)
+        return modules.fingerprint(sources) if sources else ""
+
     def check(self) -> None:
         """Refuses bad settings before any work."""
+        _ = self._code  # An edit during training does not change what runs.
         names = [*self.base_cfg.averages, weights.RAW]
         if isinstance(self.ema, str) and self.ema not in names:
             raise UserError(f"The trainer has no average {self.ema!r}. {suggest(self.ema, names)}")
@@ -73,7 +103,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         """Returns a copy that is quick and downloads nothing."""
         return self
 
-    def params(self, state: kd.train.TrainState, step: int) -> Any:
+    def params(self, state: kd.train.TrainState, step: int) -> Params:
         """Returns the weights that `ema` chooses."""
         if isinstance(self.ema, float):
             # This step's snapshots may still be on their way to the disk.
@@ -88,19 +118,31 @@ class Evaluator(kd.evals.EvaluatorBase):
         """Returns the row of `metrics.jsonl` for this step and these settings, if there is one."""
         run = self.base_cfg.workdir
         row = metrics.find(run, step, self.name, self.settings())
+        # The first release stored no fingerprints, and its rows are taken on trust.
+        then = row.get("fingerprints") if row else None
+        if then and then != then | self.fingerprints(step):
+            return None
         if row and "picture" in row:
             # Other settings draw to the same file.
             rows = [r for r in metrics.read(run) if metrics.key(r)[:2] == (step, self.name)]
             return row if row == rows[-1] and (run / row["picture"]).exists() else None
         return row
 
-    def evaluate(self, state: kd.train.TrainState, step: int) -> dict[str, Any]:
+    def evaluate(self, state: kd.train.TrainState, step: int) -> metrics.Row:
         """Returns the row of `metrics.jsonl`. It measures only what is not there yet."""
         row = hosts.on_first(lambda: self.recorded(step))
+        # Taken first, since a guide may train on during the measurement.
+        fingerprints = hosts.on_first(lambda: self.fingerprints(step))
         if row is None:
             result = self.measure(state, step)
-            row = hosts.on_first(lambda: self._record(result, step))
-        unshown = ("step", "collection", "settings", "picture")
+            row = hosts.on_first(lambda: self._record(result, step, fingerprints))
+        elif "fingerprints" not in row and (unknown := fingerprints.keys() & _OUTSIDE_THE_RUN):
+            say(
+                f"note: An earlier release stored this row, with no record of the content of its "
+                f"{' or '.join(sorted(unknown))}. If that has changed, delete the row from "
+                f"{metrics.FILENAME}."
+            )
+        unshown = ("step", "collection", "settings", "fingerprints", "picture")
         values = [
             f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in row.items()
@@ -110,8 +152,12 @@ class Evaluator(kd.evals.EvaluatorBase):
             print(f"step {step}, {self.name}: {', '.join(values)}", flush=True)
         return row
 
-    def _record(self, result: Result, step: int) -> metrics.Row:
-        notes: dict[str, Any] = {**result.notes, "settings": self.settings()}
+    def _record(self, result: Result, step: int, fingerprints: dict[str, str]) -> metrics.Row:
+        if bad := [name for name, value in result.scalars.items() if not math.isfinite(value)]:
+            say(f"warning: {self.name} gave NaN or infinity for {', '.join(bad)}. It stores null.")
+        notes: Json = {**result.notes, "settings": self.settings()}
+        if fingerprints:
+            notes["fingerprints"] = fingerprints
         if result.picture is not None:
             path = self.writer.write_picture(step, result.picture)
             notes["picture"] = f"{path.parent.name}/{path.name}"

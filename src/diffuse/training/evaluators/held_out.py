@@ -1,11 +1,14 @@
 """What the evaluators that pass once over held-out examples share."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
+
+import numpy as np
 
 from diffuse.data.dataset import evenly_spaced
 from diffuse.errors import UserError
 from diffuse.training.evaluators.base import Evaluator
+from diffuse.trees import Json
 
 _BATCH_SIZE = 32
 
@@ -15,7 +18,7 @@ class HeldOutEvaluator(Evaluator):
 
     num_examples: int = 256
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         return super().settings() | {"data": self.base_cfg.train_ds.held_out.info.fingerprint}
 
     def check(self) -> None:
@@ -27,7 +30,7 @@ class HeldOutEvaluator(Evaluator):
     def smoke_test(self) -> Self:
         return self.replace(num_examples=2, ema=None)
 
-    def _batches(self, fields: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _batches(self, fields: Sequence[str]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """Yields evenly spaced examples in batches, each with the number read before it."""
         held_out = self.base_cfg.train_ds.held_out
         count = min(self.num_examples, len(held_out))

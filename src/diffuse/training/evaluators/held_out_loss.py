@@ -1,7 +1,6 @@
 """The loss on examples that are not trained on, by noise level."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +9,9 @@ from kauldron import kd
 from diffuse.diffusion.objectives import Denoising
 from diffuse.errors import UserError
 from diffuse.models.description import Description
-from diffuse.training.evaluators.base import Result
+from diffuse.training.evaluators.base import Result, check_finite
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
+from diffuse.trees import Params
 
 
 class HeldOutLoss(HeldOutEvaluator):
@@ -39,13 +39,19 @@ class HeldOutLoss(HeldOutEvaluator):
             inputs = model.params, batch.data, batch.labels, start
             errors.append([_errors(model.description, *inputs, s) for s in self.noise_levels])
         means = np.concatenate(errors, axis=1).mean(axis=1).tolist()
+        check_finite(means, "held-out losses")
         scalars = {f"loss_at_{s:g}": mean for s, mean in zip(self.noise_levels, means, strict=True)}
         return Result({"held_out_loss": float(np.mean(means)), **scalars})
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _errors(
-    model: Description, params: Any, data: jax.Array, labels: jax.Array, seed: int, level: Any
+    model: Description,
+    params: Params,
+    data: jax.Array,
+    labels: jax.Array,
+    seed: int,
+    level: jax.Array,
 ) -> jax.Array:
     t = model.process.path.time_at(level).clip(*model.process.time_range).repeat(len(data))
     noise = jax.random.normal(jax.random.key(seed), data.shape)

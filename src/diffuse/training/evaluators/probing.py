@@ -1,6 +1,6 @@
 """Evaluators that read labels from a backbone's frozen features, beside its untrained self."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
@@ -14,7 +14,8 @@ from diffuse.progress import say
 from diffuse.scores import probes
 from diffuse.tasks.detcon.description import STATISTICS, BackboneDescription
 from diffuse.training import hosts
-from diffuse.training.evaluators.base import Evaluator, Result
+from diffuse.training.evaluators.base import Evaluator, Result, check_finite
+from diffuse.trees import Json, Params
 
 _BATCH_SIZE, _SHOWN = 128, 8
 _features = jax.jit(BackboneDescription.features, static_argnums=0)
@@ -34,8 +35,11 @@ class _Probe(Evaluator):
     def draw(self, train: Dataset, test: Dataset, features: list[np.ndarray]) -> np.ndarray | None:
         return None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         return super().settings() | {"data": self.base_cfg.train_ds.held_out.info.fingerprint}
+
+    def fingerprints(self, step: int) -> dict[str, str]:
+        return super().fingerprints(step) | {"train": self.base_cfg.train_ds.info.fingerprint}
 
     def check(self) -> None:
         super().check()
@@ -112,15 +116,16 @@ def _some(dataset: Dataset, count: int) -> Dataset:
     return dataset.subset(np.argsort(np.random.PCG64(0).random_raw(len(dataset)))[:count])
 
 
-def _backbone(params: Any, collections: Any) -> dict[str, Any]:
+def _backbone(params: Params, collections: Params) -> Params:
     statistics = hosts.whole(collections[STATISTICS][NETWORK])
     return {"params": params[NETWORK], STATISTICS: statistics}
 
 
-def _extract(model: BackboneDescription, variables: Any, dataset: Dataset) -> np.ndarray:
+def _extract(model: BackboneDescription, variables: Params, dataset: Dataset) -> np.ndarray:
     size, found = min(len(dataset), _BATCH_SIZE), []
     for start in range(0, len(dataset), size):
         # Filling up the last batch spares a second compilation.
         images = dataset.read((start + np.arange(size)) % len(dataset), fields=["image"])["image"]
         found.append(np.asarray(_features(model, variables, images)))
+        check_finite(found[-1], "features")
     return np.concatenate(found)[: len(dataset)]

@@ -5,7 +5,7 @@ from kauldron import kd
 
 from diffuse import pixels
 from diffuse.models import rae, weights
-from diffuse.training.evaluators.base import Result
+from diffuse.training.evaluators.base import Result, check_finite
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
 
 _PAIRS_SHOWN = 30
@@ -25,7 +25,9 @@ class Reconstructions(HeldOutEvaluator):
         for _, batch in self._batches(["image"]):
             images = batch["image"]
             count += len(images)
-            drawn = pixels.to_bytes(rae.draw(network, params, data.encoding.teacher(images)))
+            redrawn = rae.draw(network, params, data.encoding.teacher(images))
+            check_finite(redrawn, "reconstructions")
+            drawn = pixels.to_bytes(redrawn)
             squared_error += np.square(drawn - images.astype(np.float64)).mean(axis=(1, 2, 3)).sum()
             pairs.extend(np.stack([images, drawn], axis=1)[: _PAIRS_SHOWN - len(pairs)])
         psnr = 10 * np.log10(255**2 * count / squared_error)

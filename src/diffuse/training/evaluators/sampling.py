@@ -1,9 +1,12 @@
 """Evaluators that draw samples from a generative model."""
 
+import contextlib
+import dataclasses
+import functools
 import math
 import os
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -11,16 +14,21 @@ from kauldron import kd
 
 from diffuse import files, pixels
 from diffuse.data import Dataset
+from diffuse.data.dataset import digest
 from diffuse.errors import UserError
-from diffuse.models import loading, serialising
+from diffuse.models import loading, serialising, weights
 from diffuse.models.labels import Labels
 from diffuse.models.model import Model
-from diffuse.pretrained.extractors import open_extractor
+from diffuse.pretrained import download
+from diffuse.pretrained.extractors import Extractor, open_extractor
 from diffuse.progress import say
-from diffuse.scores import extraction, neighbours, reference, requirements, scoring
+from diffuse.runs import checksums, descriptions, layout
+from diffuse.scores import extraction, neighbours, requirements, scoring
+from diffuse.scores.reference import Reading, Reference, open_reference, open_side, optional_split
 from diffuse.scores.statistics import Statistics
 from diffuse.training import hosts
 from diffuse.training.evaluators.base import Evaluator, Result
+from diffuse.trees import Json
 
 
 class SamplingEvaluator(Evaluator):
@@ -39,11 +47,18 @@ class SamplingEvaluator(Evaluator):
     guide_step: int | None = None
     guide_scale: float = 2.0
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         sampler = serialising.describe(self.base_cfg.model.sampler)
         return {k: v for k, v in super().settings().items() if k != "batch_size"} | {
             "sampler": sampler
         }
+
+    def fingerprints(self, step: int) -> dict[str, str]:
+        found = super().fingerprints(step)
+        if self.guide:
+            with contextlib.suppress(UserError):
+                found |= _guide_fingerprint(self.guide, self.guide_step)
+        return found
 
     def check(self) -> None:
         super().check()
@@ -69,38 +84,50 @@ class SamplingEvaluator(Evaluator):
             batch_size=self.batch_size,
             share=(jax.process_index(), jax.process_count()),
         )
-        yield from hosts.in_turn(model.to_images(batch.x) for batch in batches)
+        for images in hosts.in_turn(_images_or_error(model, batch.x) for batch in batches):
+            if isinstance(images, UserError):
+                raise images
+            yield images
 
     def reference(self, spec: str | None) -> Dataset | Statistics:
         """Opens the real images: the training data, unless `spec` names others."""
-        if spec is None:
-            return self._own_images()
+        return open_side(spec, **self._reading) if spec else self.base_cfg.train_ds.dataset
+
+    @property
+    def _reading(self) -> Reading:
         data = self.base_cfg.train_ds
         height, width, channels = data.info.image_shape
-        return reference.open_reference(
-            spec, image_size=(height, width), channels=channels, on_error=data.on_error
-        )
-
-    def _own_images(self) -> Dataset:
-        return self.base_cfg.train_ds.dataset
+        return {"image_size": (height, width), "channels": channels, "on_error": data.on_error}
 
 
 class Samples(SamplingEvaluator):
-    """A picture grid from fixed noise, with a column for each of up to ten classes."""
+    """A picture grid from fixed noise, with a column for each of up to ten classes.
+
+    Attributes:
+        show_classes: Writes its class below each image, if the model has classes.
+    """
 
     num_samples: int = 60
+    show_classes: bool = False
+
+    def settings(self) -> Json:
+        # Left out when off, as in the rows that were stored before there was such a field.
+        return {k: v for k, v in super().settings().items() if v or k != "show_classes"}
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model = self.model(state, step)
         classes = len(model.class_names)
         shown = np.linspace(0, classes - 1, min(classes, 10)).astype(int).tolist()
         images = np.concatenate(list(self.images(model, shown or None)))
+        if self.show_classes and shown:
+            labels = np.resize(shown, len(images))
+            images = pixels.with_class_names(images, labels, model.class_names)
         columns = len(shown) * math.floor(10 / len(shown)) if shown else 10
         return Result({}, pixels.grid(images, columns))
 
 
 class Scores(SamplingEvaluator):
-    """Compares samples with real images.
+    """Compares samples with real images, and scores other real images in their place.
 
     Attributes:
         features: `inception`, `dinov2`, `dinov2-small@56`, `pixels`, or a local file or folder.
@@ -121,9 +148,21 @@ class Scores(SamplingEvaluator):
     k: int = 3
     held_out: bool = False
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         data = None if self.real else self._own_images().info.fingerprint
         return super().settings() | {"data": data}
+
+    def fingerprints(self, step: int) -> dict[str, str]:
+        found = super().fingerprints(step)
+        with contextlib.suppress(UserError):
+            others = self._reference.other_splits.values()
+            found["other_splits"] = digest(*(other.info.fingerprint for other in others))
+            found |= {"real": self._reference.fingerprint} if self.real else {}
+        with contextlib.suppress(UserError):
+            # A name stands for the same weights for ever, and to check would download them.
+            if any(files.absolute(p).exists() for p in self.features.rpartition("@")[::2] if p):
+                found["features"] = self._extractor.provenance.weights_sha256[:32]
+        return found
 
     def check(self) -> None:
         super().check()
@@ -153,24 +192,39 @@ class Scores(SamplingEvaluator):
             random = np.random.default_rng(self.seed)
             labels = random.integers(len(model.class_names), size=self.num_samples).tolist()
         scores = scoring.score(
-            self.reference(self.real or None),
+            dataclasses.replace(self._reference, count=self.num_real),
             extraction.ImageStream(self.images(model, labels), self.num_samples),
-            open_extractor(self.features),
+            self._extractor,
             metrics=self.metrics,
             k=self.k,
-            real_count=self.num_real,
         )
         for warning in scores.warnings:
             say(f"warning: {warning}")
         chosen = self.labels if model.class_names else "none"
-        return Result(scores.scalars, notes={"features": str(scores.provenance), "labels": chosen})
+        notes = {"features": str(scores.provenance), "labels": chosen}
+        return Result(scores.scalars, notes=notes | scores.notes)
+
+    @functools.cached_property
+    def _extractor(self) -> Extractor:
+        return open_extractor(self.features)
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        data = self.base_cfg.train_ds
+        if self.real:
+            return open_reference(self.real, **self._reading)
+        if self.held_out:
+            return Reference(data.held_out, "held_out", {"train": data.dataset})
+        others = optional_split("held_out", lambda: data.held_out)
+        return Reference(data.dataset, "train", others or {})
 
     def _own_images(self) -> Dataset:
-        return self.base_cfg.train_ds.held_out if self.held_out else super()._own_images()
+        data = self.base_cfg.train_ds
+        return data.held_out if self.held_out else data.dataset
 
 
 class Memorisation(SamplingEvaluator):
-    """Shows samples beside their nearest training images, and gives the share of near copies.
+    """Shows samples beside their nearest training images, and gives the fraction of near copies.
 
     Attributes:
         real: The training images, if the training data holds only their latents.
@@ -179,19 +233,49 @@ class Memorisation(SamplingEvaluator):
     num_samples: int = 256
     real: str | None = None
 
+    def fingerprints(self, step: int) -> dict[str, str]:
+        found = super().fingerprints(step)
+        with contextlib.suppress(UserError):
+            found["real" if self.real else "train"] = self._training.info.fingerprint
+        return found
+
     def smoke_test(self) -> Self:
         # A search through all of a large data set would not be small.
         real = _synthetic(self.base_cfg.train_ds.info.image_shape)
         return super().smoke_test().replace(real=real)
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
+        training = self._training
+        images = np.concatenate(list(self.images(self.model(state, step))))
+        found = neighbours.memorisation(images, training)
+        return Result({"near_copy_share": found.share}, found.picture)
+
+    @functools.cached_property
+    def _training(self) -> Dataset:
         training = self.reference(self.real)
         if not isinstance(training, Dataset):
             raise UserError(f"{self.real} holds statistics. Memorisation needs the images.")
         extraction.check_has_pixels(training)
-        images = np.concatenate(list(self.images(self.model(state, step))))
-        found = neighbours.memorisation(images, training)
-        return Result({"near_copy_share": found.share}, found.picture)
+        return training
+
+
+def _images_or_error(model: Model, x: jax.Array) -> np.ndarray | UserError:
+    """If only one process raised it, the others would wait for that one."""
+    try:
+        return model.to_images(x)
+    except UserError as error:
+        return error
+
+
+def _guide_fingerprint(guide: str, step: int | None) -> dict[str, str]:
+    folder = loading.locate(guide)
+    if (folder / weights.FILENAME).exists():
+        hashes = (download.sha256(folder / n) for n in (weights.FILENAME, descriptions.FILENAME))
+        return {"guide": digest(*hashes)}
+    step = layout.saved_step(folder) if step is None else step
+    if step not in layout.checkpoint_steps(folder):
+        return {}
+    return {"guide": digest(step, checksums.identity(layout.checkpoint_folder(folder, step)).hex())}
 
 
 def _synthetic(shape: tuple[int, int, int]) -> str:

@@ -10,7 +10,7 @@ from diffuse.models import weights
 from diffuse.progress import say
 from diffuse.scores.rand_index import foreground_ari
 from diffuse.tasks.slots.description import SlotsDescription
-from diffuse.training.evaluators.base import Result
+from diffuse.training.evaluators.base import Result, check_finite
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
 
 _ROWS_SHOWN, _SMALLEST_SIDE_SHOWN = 8, 64
@@ -39,6 +39,7 @@ class Segmentation(HeldOutEvaluator):
         for start, batch in self._batches(["image", "mask"] if has_masks else ["image"]):
             key = jax.random.fold_in(jax.random.key(self.seed), start)
             found = jax.device_get(_decompose(model, params, batch["image"], key))
+            check_finite(found.reconstruction, "reconstructions")
             errors = np.square(found.reconstruction - batch["image"] / 255)
             scores["mse"].extend(errors.mean(axis=(1, 2, 3)))
             if has_masks:
