@@ -1,7 +1,6 @@
 """A new objective and its config, in one file: python kd_main.py --cfg=docs/examples/min_snr.py"""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ class MinSNR:
         return diffusion.Losses(weight * error, {"image_error": error}, output)
 
 
-def get_config() -> Any:
+def get_config() -> konfig.ConfigDict:
     cfg = load_config("flow")
     cfg.model.objective = min_snr.MinSNR(cap=5.0)
     return cfg

@@ -1,13 +1,16 @@
 """What may and may not differ between a checkpoint and the command that resumes it."""
 
 import json
+import re
 
 import pytest
 import reference_run
 import tiny
 from reference_run import launch, losses
 
+import diffuse
 from diffuse.errors import UserError
+from diffuse.runs import record
 
 
 def check(overrides):
@@ -58,3 +61,38 @@ def test_an_accepted_change_is_compared_with_the_checkpoint_it_goes_on_from(tmp_
     expected = losses(reference_run.folder())
     assert losses(run)[:4] == expected[:4] and losses(run)[4] != expected[4]
     assert tiny.trainer(run, {"train_ds.flip": True}).check_resume() is None
+
+
+def test_weights_load_with_the_description_that_they_were_trained_under(tmp_path, capfd):
+    run = reference_run.copy(tmp_path / "run")
+    before = diffuse.load(run)
+    other = ["--cfg.model.process.clock.scale=7", "--accept_changes"]
+    assert launch(run, *other) == 0
+    assert diffuse.load(run).description == before.description
+
+    longer = [*other, "--cfg.num_train_steps=8"]
+    assert launch(run, *longer) == 0
+    assert diffuse.load(run).description.process.clock.scale == 7
+    assert diffuse.load(run, step=6).description == before.description
+    first, second = record.commands_to_repeat(record.read(run))
+    assert first[-1] == "--stop_at=6" and second[-3:] == longer
+
+    assert launch(run, *longer, "--eval_names=fid", "--all_checkpoints") == 0
+    assert [row["step"] for row in reference_run.rows(run, "fid")] == [8]
+    assert "Step 6 was trained as another model" in capfd.readouterr().err
+
+
+def test_a_change_that_never_trained_leaves_nothing_behind(tmp_path):
+    run = reference_run.copy(tmp_path / "run", up_to=4)
+    assert launch(run, "--cfg.model.process.clock.scale=7", "--accept_changes", "--stop_at=4") == 0
+    assert launch(run) == 0
+    reference_run.assert_same(run)
+    assert diffuse.load(run, step=4).description == diffuse.load(run).description
+
+
+def test_an_unknown_key_in_a_description_is_named(tmp_path, capfd):
+    run = reference_run.copy(tmp_path / "run")
+    described = json.loads((run / "model.json").read_text())
+    (run / "model.json").write_text(json.dumps(described | {"samplre": {}}))
+    diffuse.load(run)
+    assert re.search("Nothing reads 'samplre' .* Did you mean 'sampler'", capfd.readouterr().err)

@@ -11,8 +11,11 @@ from kauldron import kd, konfig
 from tiny_vae import write_tiny_vae
 
 import diffuse
-from diffuse import data, diffusion, training
+from diffuse import data, diffusion, nn, tasks, training
 from diffuse.cli.main import main
+from diffuse.errors import RunFailure
+from diffuse.models import export
+from diffuse.models.description import Description
 from diffuse.runs import metrics
 
 with konfig.imports(lazy=True):
@@ -147,3 +150,42 @@ def test_the_documented_objective_works_from_outside_the_package(tmp_path):
     # So low a cap is the weight of every example.
     assert first["loss"] == pytest.approx(1e-4 * first["image_error"], rel=1e-4)
     assert diffuse.load(tmp_path).description.process == diffusion.Process()
+
+
+def test_a_fine_tuned_u_net_takes_its_classes_by_name(tmp_path):
+    def described(*names):
+        network = nn.UNet(4, (1,), 1, (), num_classes=len(names), null_class=True)
+        return Description(network, diffusion.Process(), (4, 4, 1), names)
+
+    random, old, new = np.random.default_rng(0), described("a", "b"), described("c", "b", "a")
+    shapes = jax.eval_shape(old.init_params, jax.random.key(0))
+    base = diffuse.Model(
+        old, jax.tree.map(lambda p: random.normal(0, 0.3, p.shape).astype("f"), shapes)
+    )
+    export.write(base, tmp_path / "base", {})
+    task = tasks.Generation(new.network, image_shape=new.image_shape, class_names=new.class_names)
+    fresh = jax.tree.map(
+        lambda p: jax.numpy.zeros(p.shape), jax.eval_shape(new.init_params, jax.random.key(0))
+    )
+    state = kd.train.TrainState(step=0, params={"net": fresh}, collections={}, opt_state=None)
+    tuned = task.trained(
+        training.FromModel(source=str(tmp_path / "base"), model=task).transform(state).params
+    )
+
+    x = random.normal(size=(3, 4, 4, 1))
+    expected = base.denoise(x, 0.5, ["a", "b", "a"]).at[2].set(base.denoise(x, 0.5)[2])
+    np.testing.assert_allclose(tuned.denoise(x, 0.5, ["a", "b", "c"]), expected, atol=1e-5)
+    assert np.abs(base.denoise(x, 0.5, ["b", "a", "a"]) - expected).max() > 1e-3
+
+
+class Fussy(training.Evaluator):
+    def measure(self, state, step):
+        return training.Result({"inverse": 1 / (step - 4)})
+
+
+def test_a_failing_evaluator_still_gets_the_later_checkpoints(trainer):
+    fussy = trainer.replace(evals={"fussy": Fussy()})
+    with pytest.raises(RunFailure, match="fussy, at step 4: ZeroDivisionError"):
+        fussy.continuous_eval("fussy", all_checkpoints=True)
+    rows = [row for row in metrics.read(trainer.workdir) if row["collection"] == "fussy"]
+    assert [row["step"] for row in rows] == [1, 2, 3, 5, 6]

@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kauldron import konfig
 
@@ -21,10 +21,9 @@ def find(cfg: konfig.ConfigDict) -> Links:
     """Gives each field in turn a value that nothing else has, and sees where that shows."""
     before, found = _leaves(cfg), {}
     for source in [(_LENGTH,), *(("aux", name) for name in cfg.get("aux") or ())]:
-        trial = copy.deepcopy(cfg)
-        with (owner := _at(trial, source[:-1])).ignore_type():
-            owner[source[-1]] = _MARK
-        after = _leaves(trial)
+        after = dict(before)
+        for trial in _marked(cfg, source):
+            after |= {place: v for place, v in _leaves(trial).items() if v != before.get(place)}
         changed = [
             place
             for place, value in after.items()
@@ -62,6 +61,20 @@ def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> 
         for place in places:
             if isinstance(owner := _at(cfg, place[:-1]), konfig.ConfigDict):
                 owner[place[-1]] = functools.reduce(getattr, source.split("."), cfg.ref)
+
+
+def _marked(cfg: konfig.ConfigDict, source: Place) -> Iterator[konfig.ConfigDict]:
+    """Yields the config with `_MARK` in one field, first as a copy and then for a moment itself."""
+    trial = copy.deepcopy(cfg)
+    with (owner := _at(trial, source[:-1])).ignore_type():
+        owner[source[-1]] = _MARK
+    yield trial
+    if source[0] == "aux":  # The formulas of a copy still read the original.
+        aux, cfg.aux = cfg.aux, trial.aux
+        try:
+            yield cfg
+        finally:
+            cfg.aux = aux
 
 
 def _leaves(cfg: konfig.ConfigDict) -> dict[Place, object]:

@@ -84,6 +84,7 @@ def invert(
     model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: jax.Array
 ) -> jax.Array:
     denoise = _guided(model, params, labels, sampler.guidance)
+    denoise = clipped(denoise, model.process) if sampler.clip else denoise
     times = sampler.grid(model.process, sampler.steps)
     return sampling.invert(denoise, model.process, sampling.as_solver(sampler.solver), times, x)
 
