@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from diffuse.data import decoding, open_dataset
 from diffuse.errors import UserError
@@ -83,7 +83,8 @@ def test_exif_rotation_is_undone(pictures, encode, format):
     exif[0x0112] = 6
     data = encode(np.rot90(pictures[0]), format, exif=exif, lossless=True)
     np.testing.assert_array_equal(pixels(data), pictures[0])
-    assert decoding.inspect(data) == ((6, 8), True)
+    facts = decoding.inspect(data)
+    assert facts.size == (6, 8) and facts.is_colour
 
 
 def test_every_orientation_of_a_real_photo_comes_out_upright(shared):
@@ -130,3 +131,9 @@ def test_too_many_pixels_are_refused_from_the_header(write_folder, side):
     folder = write_folder({"huge.png": png(side, side, 8, 0, [b""])})
     with pytest.raises(UserError, match=r"huge\.png.*limit of 80,000,000 pixels"):
         open_dataset(folder, image_size=8)
+
+
+def test_a_png_with_long_notes_gives_its_picture(pictures, encode):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "history " * 2**18, zip=True)
+    np.testing.assert_array_equal(pixels(encode(pictures[0], pnginfo=notes)), pictures[0])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from diffuse.data import open_dataset
+from diffuse.data import label_files, open_dataset
 from diffuse.errors import UserError
 
 CLEAN = "file_name,label\na.png,cat\nb c.png,élan\nd.png,cat\n"
@@ -85,6 +85,8 @@ def test_an_image_without_a_label_stops_or_is_skipped(labelled, pictures, assert
         ("labels.csv", b"a.png,cat\na.png,dog\n", "line 2: a.png is labelled 'dog'"),
         ("labels.csv", b"file,label\nz.png,cat\n", "names none of the images"),
         ("labels.csv", b"file,age,kind\na.png,1,cat\n", "unclear which column"),
+        ("labels.csv", b"file,label\na.png,shirt, red\n", "line 2 has 3 cells, and the header 2"),
+        ("metadata.jsonl", b'{"file_name": "a.png"}\n[1]', "line 2 is not a JSON object"),
         ("dataset.json", b'{"labels": [', "not valid JSON"),
         ("dataset.json", b'{"labels": [1, 2]}', "must be a list of"),
     ],
@@ -92,3 +94,33 @@ def test_an_image_without_a_label_stops_or_is_skipped(labelled, pictures, assert
 def test_bad_label_files(labelled, name, data, message):
     with pytest.raises(UserError, match=message):
         open_dataset(labelled(data, name))
+
+
+def test_json_lines_give_what_the_same_rows_give_as_csv(labelled, pictures, assert_holds, capsys):
+    rows = [("a.png", 10), ("b c.png", 2), ("d.png", 10)]
+    lines = [json.dumps({"file_name": name, "label": n, "boxes": [1]}) for name, n in rows]
+    dataset = open_dataset(labelled("\r\n\n".join(lines).encode(), "metadata.jsonl"))
+    assert_holds(dataset, pictures[:3], [1, 0, 1], ["2", "10"])
+    assert "1 column of metadata.jsonl: boxes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [
+        (b"file,label\na.png,\nb c.png,\nd.png,\n", "label column of labels.csv is empty"),
+        (b"file,label,split\na.png,x,train\nb c.png,x,test\nd.png,x,train", "1 image as held out"),
+    ],
+)
+def test_doubtful_tables_are_warned_of(labelled, capsys, data, warning):
+    open_dataset(labelled(data))
+    assert warning in capsys.readouterr().err
+
+
+def test_rows_that_share_a_base_name_take_linear_work(monkeypatch):
+    folded, fold = [], label_files._fold
+    monkeypatch.setattr(label_files, "_fold", lambda text: folded.append(text) or fold(text))
+    images = [f"all/s{n}/image.png" for n in range(300)]
+    table = "".join(f"S{n}/image.png,{n % 2}\n" for n in range(300)).encode()
+    labels = label_files.read_all({"labels.csv": 0}, lambda _: table, images)
+    assert [labels[path] for path in images] == ["0", "1"] * 150
+    assert len(folded) < 20 * len(images)

@@ -221,3 +221,67 @@ def test_shards_of_the_first_format_version_still_open(request, tmp_path):
     np.testing.assert_array_equal(batch["features"], left_edge(images))
     assert [prepared.info.class_names[label] for label in batch["label"]] == ["b", "a", "b"]
     check_codec(prepared.info, {"type": "ramp", "source": "there"}, Ramp())
+
+
+def test_of_two_callers_into_one_npz_one_waits(dataset, tmp_path, pictures, capsys, monkeypatch):
+    path, said, results = tmp_path / "out" / "a.npz", threading.Event(), []
+    monkeypatch.setattr(preparing, "say", lambda text: text.startswith("Waiting") and said.set())
+    second = threading.Thread(target=lambda: results.append(prepare(dataset, path)))
+    write_npz = preparing.writing.write_npz
+
+    def write_while_another_calls(*arguments):
+        second.start()  # It would raise if this were called twice.
+        assert said.wait(60)
+        write_npz(*arguments)
+
+    monkeypatch.setattr(preparing.writing, "write_npz", write_while_another_calls)
+    prepare(dataset, path)
+    second.join()
+    np.testing.assert_array_equal(results[0].read(range(12))["image"], pictures)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_retry_tidies_up_after_a_killed_call(dataset, tmp_path, pictures, is_written):
+    path = tmp_path / "out" / "a.npz"
+    if is_written:
+        prepare(dataset, path)
+    prepare(dataset, path.with_name(".a.npz.shards"))
+    path.with_name(".a.npz.shards").joinpath("prepared.json").unlink()  # Killed as it tidied.
+    path.with_name(".a.npz.lock").touch()
+    np.testing.assert_array_equal(prepare(dataset, path).read(range(12))["image"], pictures)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def garble(path):
+    path.write_bytes(path.read_bytes()[:100] + bytes(400) + path.read_bytes()[500:])
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+@pytest.mark.parametrize("damage", [garble, cut, lambda path: path.unlink()])
+@pytest.mark.parametrize("name", ["shard-00001.array_record", "prepared.json"])
+def test_damaged_latents_in_the_cache_are_made_again(
+    dataset, pictures, tmp_path, monkeypatch, damage, name
+):
+    monkeypatch.setenv("DIFFUSE_CACHE", str(tmp_path / "cache"))
+    folder, codec = tmp_path / "cache" / "prepared" / "key", Ramp()
+    prepare(dataset, folder, **with_codec())
+    damage(folder / name)
+    prepared = prepare(dataset, folder, **with_codec(codec))
+    np.testing.assert_array_equal(prepared.read(range(12))["mean"], Ramp().encode(pictures)[0])
+    assert codec.calls == (7 if name == "prepared.json" else 3)
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_damaged_shard_is_made_again_and_the_rest_of_the_folder_kept(dataset, out, pictures):
+    prepare(dataset, out)
+    prepare(dataset.subset([2]), out / "val")
+    cut(out / "shard-00000.array_record")
+    np.testing.assert_array_equal(prepare(dataset, out).read(range(12))["image"], pictures)
+    cut(out / "prepared.json")
+    with pytest.raises(UserError, match=r"damaged prepared\.json"):
+        prepare(dataset, out)
+    assert len(open_dataset(out / "val")) == 1

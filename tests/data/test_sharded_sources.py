@@ -1,12 +1,13 @@
 """WebDataset tars, Parquet files and TFDS."""
 
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from diffuse.data import MissingSplitError, open_dataset
+from diffuse.data import MissingSplitError, open_dataset, storage
 from diffuse.errors import UserError
 
 
@@ -45,6 +46,35 @@ def test_labels_in_json_members(write_tar, pictures, assert_holds):
     assert_holds(open_dataset(write_tar("a.tar", members)), pictures[:2], [1, 0], ["cat", "dog"])
 
 
+@pytest.mark.parametrize(
+    ("image", "other"), [("rgb.png", "seg.png"), ("jpg", "png"), ("png", "normal.png")]
+)
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_a_sample_gives_one_example(write_tar, pictures, capsys, image, other, is_labelled):
+    members = {}
+    for n in range(3):
+        members |= {f"{n}.{other}": pictures[11], f"{n}.{image}": pictures[n]}
+        members |= {f"{n}.cls": b"1"} if is_labelled else {}
+    assert (open_dataset(write_tar("a.tar", members)).read(range(3))["image"] == pictures[:3]).all()
+    assert f"a.tar: 0.{other}, 1.{other}, 2.{other}.\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["cat/a.flip.png", "cat/a.png", "dog/b.flip.png", "dog/b.png"],
+        ["cat.1.png", "cat.2.png", "dog.1.png", "dog.2.png"],
+        ["a.flip.png", "a.png", "b.png", "c.png"],
+    ],
+)
+def test_a_plain_tar_gives_what_its_folder_gives(write_tar, write_folder, pictures, names):
+    contents = dict(zip(names, pictures, strict=False))
+    packed, unpacked = (
+        open_dataset(p) for p in (write_tar("a.tar", contents), write_folder(contents))
+    )
+    assert len(packed) == 4 and packed.info.fingerprint == unpacked.info.fingerprint
+
+
 @pytest.mark.parametrize("length", [0, 700, 1024, 1200])
 def test_a_cut_tar_is_refused(write_tar, pictures, length):
     path = write_tar("a.tar", {"0.png": pictures[0], "1.png": pictures[1]})
@@ -79,6 +109,48 @@ def test_a_hub_repository(write_parquet, pictures, assert_holds, tmp_path):
     assert_holds(open_dataset(tmp_path / "hub", split="val"), pictures[5:7])
 
 
+@pytest.mark.parametrize("other", ["extra", "unlabeled", "gallery", "train_extra"])
+def test_other_splits_stay_out_of_training(write_parquet, pictures, assert_holds, capsys, other):
+    write_parquet(f"{other}-00000-of-00001.parquet", pictures[3:5], [-1, -1])
+    folder = write_parquet("train-00000-of-00001.parquet", pictures[:2], [1, 0]).parent.parent
+    assert_holds(open_dataset(folder), pictures[:2], [1, 0], "01")
+    assert f"1 other split of {folder}: {other}." in capsys.readouterr().err
+    assert_holds(open_dataset(folder, split=other), pictures[3:5])
+
+
+def test_what_is_doubtful_in_parquet_files_is_warned_of(tmp_path, pictures, encode, capsys):
+    columns = {"image": [encode(p) for p in pictures[:2]], "split": ["train", "test"]}
+    pq.write_table(pa.table(columns | {"label": [None] * 2}), tmp_path / "a-0-of-2.parquet")
+    open_dataset(tmp_path)
+    said = capsys.readouterr().err
+    for text in (": split.", "1 image as held out", "label column", "only 1 of the 2 shards"):
+        assert text in said
+
+
+@pytest.mark.parametrize("kind", ["*.unpacked", "*.json", "*.seal"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data.replace(b"1", b"2"), lambda _: b"{}"]
+)
+def test_a_damaged_cache_is_made_again(
+    write_tar, write_parquet, pictures, assert_holds, tmp_path, monkeypatch, kind, damage
+):
+    monkeypatch.setenv("DIFFUSE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(storage, "_SECONDS_WORTH_REMEMBERING", 0)
+    sources = (
+        write_tar("a.tgz", {"0.png": pictures[0], "1.png": pictures[1]}),
+        write_parquet("a.parquet", pictures[:2]),
+    )
+    before = [open_dataset(source).info for source in sources]
+    cached = list((tmp_path / "cache" / "data").glob(kind))
+    assert cached
+    for path in cached:
+        path.write_bytes(damage(path.read_bytes()))
+        os.utime(path, (path.stat().st_mtime + 1,) * 2)  # A file system's clock is coarse.
+    for source, info in zip(sources, before, strict=True):
+        assert_holds(dataset := open_dataset(source), pictures[:2])
+        assert dataset.info == info
+
+
 def test_one_parquet_file(write_parquet, pictures, assert_holds):
     assert_holds(open_dataset(write_parquet("a.parquet", pictures)), pictures)
     path = write_parquet("b.parquet", pictures[:2], ["y", "x"])
@@ -91,6 +163,7 @@ def test_bad_parquet_files(tmp_path):
     path = tmp_path / "a.parquet"
     for columns, message in [
         ({"url": ["x"]}, "needs one column of encoded images"),
+        ({"image": [{"bytes": None, "path": "a.png"}]}, "hold paths, such as 'a.png', and no"),
         ({"image": [{"bytes": b"x", "path": "x"}]}, "Cannot read row 0 of"),
     ]:
         pq.write_table(pa.table(columns), path)

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
+from diffuse.data import account
 from diffuse.errors import UserError
 
 _MAX_CLASSES = 1_000_000
 
+Label = str | int | float
 Classes = tuple[np.ndarray, tuple[str, ...]]
 """An int32 label for each example, and the name of each class."""
 
@@ -21,7 +22,7 @@ def unlabelled(count: int) -> Classes:
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sorts without regard to case, and with `2` before `10`."""
 
-    def key(name: str) -> tuple[list[Any], str]:
+    def key(name: str) -> tuple[list[int | str], str]:
         parts = re.split("([0-9]+)", name.casefold())
         return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
@@ -29,11 +30,11 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def number_classes(
-    labels: Sequence[Any] | np.ndarray,
+    labels: Sequence[Label] | np.ndarray,
     where: str,
     *,
     names: Sequence[str] = (),
-    training_labels: Sequence[Any] | np.ndarray = (),
+    training_labels: Sequence[Label] | np.ndarray = (),
 ) -> Classes:
     """Keeps whole numbers as they are, and numbers text labels in natural order.
 
@@ -47,7 +48,12 @@ def number_classes(
     if any(isinstance(label, str) for label in labels):
         texts = [str(label) for label in labels]
         known = list(names) or natural_order(map(str, training_labels))
-        known += natural_order(set(texts) - set(known))
+        new = natural_order(set(texts) - set(known))
+        if garbled := [name for name in new if re.search("[\ud800-\udfff]", name)]:
+            raise UserError(f"The class {garbled[0]!a} of {where} is not UTF-8. Rename it.")
+        if known and new:
+            account.warn(f"{where} has classes that its training split lacks: {account.some(new)}.")
+        known += new
         numbers = {name: number for number, name in enumerate(known)}
         return np.array([numbers[text] for text in texts], np.int32), tuple(known)
     values = _whole_numbers(labels, where)
@@ -61,7 +67,7 @@ def number_classes(
     return values.astype(np.int32), tuple(names or map(str, range(count)))
 
 
-def _whole_numbers(labels: Sequence[Any] | np.ndarray, where: str) -> np.ndarray:
+def _whole_numbers(labels: Sequence[Label] | np.ndarray, where: str) -> np.ndarray:
     problem = f"The labels of {where} must be one whole number or one name for each image."
     try:
         values = np.asarray(labels, np.float64)

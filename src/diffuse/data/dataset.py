@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from diffuse.data.account import Account
 from diffuse.errors import UserError
 
 Examples = dict[str, np.ndarray]
@@ -58,13 +59,17 @@ class DatasetInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Query:
-    """What the caller of `open_dataset` asked for. `None` leaves the choice to the data."""
+    """What the caller of `open_dataset` asked for. `None` leaves the choice to the data.
+
+    The reader answers in `account`.
+    """
 
     name: str
     size: tuple[int, int] | None
     channels: int | None
     split: str
     skip_errors: bool
+    account: Account = dataclasses.field(default_factory=Account)
 
     def shape(self, native: tuple[int, int, int]) -> tuple[int, int, int]:
         height, width = self.size or native[:2]

@@ -1,22 +1,26 @@
 """From the bytes of an image file to plain 8-bit pixels of the wanted shape."""
 
+import dataclasses
 import io
 import re
+import struct
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from diffuse.data import tiff
+
 MAX_PIXELS = 80_000_000
 
 # Pillow knows many more, some through outside programs that untrusted files should not reach.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 # The last three cannot be decoded. They are listed so that they are named, not passed over.
 IMAGE_SUFFIXES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff"}
     | {"ppm", "pgm", "pbm", "pnm", "jp2", "avif", "heic", "heif", "jxl"}
 )
 _SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif",
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II[*+]\0|MM\0[*+]|....ftypavif",
     re.DOTALL,
 )
 SIGNATURE_BYTES = 12
@@ -36,30 +40,74 @@ def has_image_signature(head: bytes) -> bool:
     return _SIGNATURE.match(head) is not None
 
 
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What one file holds. `low`, `high` and `white` are in its own units; see `tiff.Page`."""
+
+    size: tuple[int, int]
+    is_colour: bool
+    low: float
+    high: float
+    white: int
+    doubts: tuple[str, ...] = ()
+    was_misread: bool = False
+
+
 def decode(data: bytes) -> Image.Image:
     """Returns the first frame, upright and opaque, in mode `L` or `RGB`."""
-    return plain(_open(data))
+    return plain(tiff.read(data, MAX_PIXELS).picture() if _is_tiff(data) else _open(data))
 
 
-def upright(data: bytes) -> Image.Image:
-    """Returns the first frame in its own mode, turned as its EXIF block says."""
-    return _turned(_open(data))
+def unscaled(data: bytes) -> np.ndarray:
+    """Returns the first frame upright: HW grey values or palette indices, or else RGBA bytes."""
+    if _is_tiff(data):
+        page = tiff.read(data, MAX_PIXELS)
+        if page.mode == "L" and page.values.itemsize > 1:
+            return page.values[..., 0]
+        image = page.picture().convert("1") if page.white == 1 else page.picture()
+    else:
+        image = _turned(_open(data))
+    return np.asarray(image if len(image.getbands()) == 1 else image.convert("RGBA"))
 
 
 def is_jpeg(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8\xff")
 
 
-def inspect(data: bytes) -> tuple[tuple[int, int], bool]:
-    """Proves that a file decodes. Returns its height and width, and whether it is in colour."""
+def _is_tiff(data: bytes) -> bool:
+    return data.startswith(tiff.SIGNATURES)
+
+
+def inspect(data: bytes, *, quick: bool = False) -> Facts:
+    """Proves that a file decodes. With `quick`, a JPEG's range of values may come out narrower."""
+    if _is_tiff(data):
+        page = tiff.read(data, MAX_PIXELS)
+        facts = _facts(plain(page.picture()))
+        if page.values.itemsize > 1:
+            colours = page.values[..., : 3 if facts.is_colour else 1]
+            facts = _facts_of_values(colours, facts.is_colour, page.white)
+        return dataclasses.replace(facts, doubts=page.doubts, was_misread=page.was_misread)
     image = _open(data)
-    if image.format in ("JPEG", "MPO"):
+    if is_jpeg(data):
         size = image.size if _orientation(image) in (5, 6, 7, 8) else image.size[::-1]
-        # At an eighth of the size it reads the whole stream in a fraction of the time.
-        image.draft(None, (1, 1))
-        return size, plain(image).mode == "RGB"
-    image = plain(image)
-    return (image.height, image.width), image.mode == "RGB"
+        if quick:  # At an eighth of the size it reads the whole stream in a fraction of the time.
+            image.draft(None, (1, 1))
+        return dataclasses.replace(_facts(plain(image)), size=size)
+    facts = _facts(plain(image))
+    if white := _deep_white(image):
+        facts = _facts_of_values(np.asarray(_turned(image)), False, white)
+    if getattr(image, "is_animated", False):  # Pillow's way to ask, since only some formats can be.
+        return dataclasses.replace(facts, doubts=(tiff.MORE_FRAMES,))
+    return facts
+
+
+def _facts(image: Image.Image) -> Facts:
+    return _facts_of_values(np.asarray(image), image.mode == "RGB", 255)
+
+
+def _facts_of_values(values: np.ndarray, is_colour: bool, white: int) -> Facts:
+    height, width = values.shape[:2]
+    return Facts((height, width), is_colour, float(values.min()), float(values.max()), white)
 
 
 def to_array(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
@@ -100,6 +148,29 @@ def crop_window(
 
 
 def _open(data: bytes) -> Image.Image:
+    if not data.startswith(b"\x89PNG"):
+        return _open_header(data)
+    try:
+        (image := _open_header(data)).load()
+    except ValueError:  # Pillow refuses notes that inflate past 1 MiB, such as an editor's history.
+        image = _open_header(_without_notes(data))
+    if "transparency" in image.info:
+        _scale_colour_key(image, bit_depth=data[24])
+    return image
+
+
+def _without_notes(png: bytes) -> bytes:
+    """A PNG is 8 bytes and then chunks, each a length (4 bytes), a kind (4), data and a sum (4)."""
+    kept, start = [png[:8]], 8
+    while start + 8 <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, start)
+        if kind not in (b"tEXt", b"zTXt", b"iTXt", b"iCCP"):
+            kept.append(png[start : start + length + 12])
+        start += length + 12
+    return b"".join(kept)
+
+
+def _open_header(data: bytes) -> Image.Image:
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     Image.init()
     try:
@@ -110,8 +181,6 @@ def _open(data: bytes) -> Image.Image:
         raise ValueError(too_large) from None
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(too_large)
-    if image.format == "PNG" and "transparency" in image.info:
-        _scale_colour_key(image, bit_depth=data[24])
     return image
 
 
@@ -132,8 +201,8 @@ def _turned(image: Image.Image) -> Image.Image:
 
 def plain(image: Image.Image) -> Image.Image:
     image = _turned(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        return _from_deep_grey(image)
+    if white := _deep_white(image):
+        return _from_deep_grey(image, white)
     is_palette, is_grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")
     image = on_white(image)
     if is_palette:
@@ -150,13 +219,14 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _from_deep_grey(image: Image.Image) -> Image.Image:
+def _deep_white(image: Image.Image) -> int | None:
+    return 1 if image.mode == "F" else 65535 if image.mode.startswith("I") else None
+
+
+def _from_deep_grey(image: Image.Image, white: int) -> Image.Image:
     """Scales 16-bit and float images, which Pillow's own conversion would clip."""
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values, {values.min()} to {values.max()}, are outside 0 to {white}")
-    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    grey = tiff.to_bytes(values, white)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

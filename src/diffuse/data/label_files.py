@@ -1,18 +1,19 @@
-"""Opens `labels.csv`, `metadata.csv` and EDM's `dataset.json`, and matches them to images."""
+"""Opens label tables and EDM's `dataset.json`, and matches their rows to images."""
 
+import bisect
 import codecs
 import collections
 import json
 import posixpath
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from diffuse.data import tables
+from diffuse.data.account import warn
+from diffuse.data.classes import Label
 from diffuse.errors import UserError
-from diffuse.progress import say
 
-_NAMES = ("labels.csv", "labels.tsv", "metadata.csv", "dataset.json")
+_NAMES = ("labels.csv", "labels.tsv", "metadata.csv", "metadata.jsonl", "dataset.json")
 
 
 def is_label_file(path: str) -> bool:
@@ -21,10 +22,10 @@ def is_label_file(path: str) -> bool:
 
 def read_all(
     label_files: dict[str, int], read: Callable[[int], bytes], images: Sequence[str]
-) -> dict[str, Any] | None:
+) -> dict[str, Label] | None:
     """Returns labels by image path, or `None` if no file has a say about labels."""
-    labels: dict[str, Any] = {}
-    found_any = False
+    labels: dict[str, Label] = {}
+    found_any, images = False, sorted(images)
     for path, index in label_files.items():
         try:
             text = _to_text(read(index))
@@ -40,34 +41,35 @@ def read_all(
 
 
 class _ImageFinder:
-    """Matches a cell to an image: by its path, or else by the end of it, or without a suffix."""
+    """Matches a cell to one of the sorted images: by its path, the end of it, or its stem."""
 
     def __init__(self, folder: str, images: Sequence[str]) -> None:
         self._prefix = f"{folder}/" if folder else ""
-        self._by_stem: dict[str, list[str]] = collections.defaultdict(list)
-        for path in images:
-            if path.startswith(self._prefix):
-                name = _fold(posixpath.basename(path))
-                for key in {name, posixpath.splitext(name)[0]}:
-                    self._by_stem[key].append(path)
-        self._paths = set(images)
+        start = bisect.bisect_left(images, self._prefix)
+        below = images[start : bisect.bisect_left(images, f"{self._prefix}\U0010ffff")]
+        self._paths, self._by_end = set(below), collections.defaultdict[str, list[str]](list)
+        for path in below:
+            own = _fold(path.removeprefix(self._prefix))
+            for form in {own, posixpath.splitext(own)[0]}:
+                for end in [f"/{form}", *_ends(form)]:  # Only a whole path has the slash.
+                    self._by_end[end].append(path)
 
     def find(self, cell: str) -> list[str]:
+        """Returns no more matches than it takes to tell that there are several."""
         name = posixpath.normpath(cell.replace("\\", "/"))
         if self._prefix + name in self._paths:
             return [self._prefix + name]
-        wanted = f"/{_fold(name).lstrip('/')}"
-        matches = []
-        for path in self._by_stem.get(posixpath.basename(wanted), ()):
-            own = f"/{_fold(path.removeprefix(self._prefix))}"
-            forms = own, posixpath.splitext(own)[0]
-            if any(form.endswith(wanted) or wanted.endswith(form) for form in forms):
-                matches.append(path)
-        return matches
+        ends = _ends(_fold(name).lstrip("/"))
+        keys = [ends[0], *(f"/{end}" for end in ends)]
+        return sorted({path for key in keys for path in self._by_end.get(key, [])[:2]})
+
+
+def _ends(path: str) -> list[str]:
+    return [path.split("/", cuts)[-1] for cuts in range(path.count("/") + 1)]
 
 
 def _assign(
-    entries: list[tuple[str, str, Any]], path: str, finder: _ImageFinder, labels: dict[str, Any]
+    entries: list[tables.Entry], path: str, finder: _ImageFinder, labels: dict[str, Label]
 ) -> None:
     absent = []
     for place, name, label in entries:
@@ -87,7 +89,7 @@ def _assign(
     if absent and len(absent) == len(entries):
         raise tables.names_nothing(path)
     if absent:
-        say(f"warning: {path} lists {len(absent)} that are not there, such as {absent[0]!r}.")
+        warn(f"{path} lists {len(absent)} that are not there, such as {absent[0]!r}.")
 
 
 def _fold(text: str) -> str:
@@ -105,12 +107,13 @@ def _to_text(data: bytes) -> str:
     return unicodedata.normalize("NFC", text).rstrip("\x1a")
 
 
-def _read_json(text: str, path: str) -> list[tuple[str, str, Any]] | None:
+def _read_json(text: str, path: str) -> list[tables.Entry] | None:
     try:
         record = json.loads(text)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair or remove it.") from error
     if not isinstance(record, dict) or "labels" not in record:
+        warn(f'{path} has no "labels", so it is passed over.')
         return None
     # EDM writes null for unlabelled data, whose numbered folders are not classes.
     pairs = record["labels"] or []
@@ -121,13 +124,13 @@ def _read_json(text: str, path: str) -> list[tuple[str, str, Any]] | None:
         raise UserError(f'"labels" in {path} must be a list of [file name, label].') from error
 
 
-def _merge_spellings(labels: dict[str, Any]) -> dict[str, Any]:
+def _merge_spellings(labels: dict[str, Label]) -> dict[str, Label]:
     """Makes `Cat` and `cat.` one class. Single letters stay apart, for data sets of glyphs."""
     counts = collections.Counter(v for v in labels.values() if isinstance(v, str) and len(v) > 1)
     commonest: dict[str, str] = {}
     renamed = {}
     for spelling in sorted(counts, key=lambda text: (-counts[text], len(text.encode()))):
         if (first := commonest.setdefault(_fold(spelling).rstrip("."), spelling)) != spelling:
-            say(f"warning: The label {spelling!r} is read as {first!r}.")
+            warn(f"The label {spelling!r} is read as {first!r}.")
             renamed[spelling] = first
     return {path: renamed.get(str(label), label) for path, label in labels.items()}

@@ -2,16 +2,16 @@
 
 import collections
 import dataclasses
+import itertools
 import posixpath
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from diffuse.data import classes, decoding, label_files, splits, storage
+from diffuse.data import account, classes, decoding, label_files, splits, storage
+from diffuse.data.classes import Label
 from diffuse.data.dataset import Query, digest
-from diffuse.data.encoded import ImageFiles
+from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
-from diffuse.progress import say
 
 # These come by the million beside images, so they are not opened to look for a misnamed one.
 _SIDECAR_SUFFIXES = frozenset({"txt", "json", "cls", "xml", "caption", "npy", "npz"})
@@ -31,17 +31,17 @@ class Tree:
     paths: Sequence[str]
     read: Callable[[int, int | None], bytes]
     stamp: Callable[[Sequence[int]], str]
-    labels: dict[int, Any] = dataclasses.field(default_factory=dict)
+    labels: dict[int, Label] = dataclasses.field(default_factory=dict)
 
 
 def suffix(path: str) -> str:
     return posixpath.splitext(path)[1][1:].lower()
 
 
-def find_images(tree: Tree, query: Query, training_labels: Sequence[Any] = ()) -> ImageFiles:
+def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ()) -> ImageFiles:
     """Returns the images of the split that was asked for, in sorted path order."""
     paths = [_tidy(path) for path in tree.paths]
-    visible = [i for i, path in enumerate(paths) if not _is_hidden(path)]
+    visible = [i for i, path in enumerate(paths) if not is_hidden(path)]
     visible.sort(key=lambda i: paths[i].replace("/", "\0"))
     images = [i for i in visible if _is_image(tree, i)]
     if not images:
@@ -49,24 +49,37 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Any] = ()) -
             f"{query.name} holds no images. Point at a folder or archive of JPEG, PNG, WebP, "
             "BMP, GIF or TIFF files."
         )
-    images, mask_of = _pair_with_masks(paths, images)
-    groups = _group_by_split(paths, images)
-    chosen = splits.choose(groups, query.split, query.name)
-    training = splits.choose(groups, "train", query.name)
+    table_rows = {paths[i]: i for i in visible if label_files.is_label_file(paths[i])}
+    unread = set(visible) - set(images) - set(table_rows.values())
+    images, mask_of, lone_masks = _pair_with_masks(paths, images)
+    groups, split_folders = _group_by_split(paths, images)
+    shown = {split: " + ".join(folders) for split, folders in split_folders.items()}
+    chosen = splits.choose(groups, query, shown)
+    training = splits.find(groups, "train", query.name)
+    if query.split == "train":
+        unread |= lone_masks | set(images).difference(*groups.values())
+        account.warn_of_unread_files((paths[i] for i in unread), query.name)
+        splits.warn_of_held_out((paths[i] for i in groups[chosen]), query.name)
+    _warn_of_masks([paths[i] for i in groups[chosen]], query.name)
 
     tables = label_files.read_all(
-        {paths[i]: i for i in visible if label_files.is_label_file(paths[i])},
-        lambda i: tree.read(i, None),
-        [paths[i] for i in images],
+        table_rows, lambda i: tree.read(i, None), [paths[i] for i in images]
     )
     depth = _shared_depth([paths[i] for i in groups[training]])
+    if len(groups) == 1 and not query.account.split:  # As in an archive of `test/` alone.
+        query.account.split = splits.named_in("/".join(paths[images[-1]].split("/")[:depth])) or ""
+    # Where `trainA` and `trainB` are the classes, `testA` must be one of them.
+    renamed = {
+        name: splits.without_split(name) for name in itertools.chain(*split_folders.values())
+    }
 
-    def labels_of(rows: list[int]) -> list[Any]:
+    def labels_of(rows: list[int]) -> list[Label | None]:
         if tree.labels:
             return [tree.labels.get(i) for i in rows]
         if tables is not None:
             return [tables.get(paths[i]) for i in rows]
-        return [_folder_at(paths[i], depth) for i in rows]
+        folders = (_folder_at(paths[i], depth) for i in rows)
+        return [folder and renamed.get(folder, folder) for folder in folders]
 
     rows, labels = groups[chosen], labels_of(groups[chosen])
     if chosen != training:
@@ -75,15 +88,17 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Any] = ()) -
     left_out = []
     if len(missing) == len(rows):
         numbers, class_names = classes.unlabelled(len(rows))
+        if tables or training_labels:
+            account.warn(f"The {chosen} split of {query.name} has no labels, though another has.")
     else:
         if tables is not None or tree.labels:
             left_out = [f"{path} has no label, though other images do." for path in missing]
         elif missing:
             _report_strays(missing, len(rows), query.name)
         rows = [i for i, label in zip(rows, labels, strict=True) if label is not None]
-        labels = [label for label in labels if label is not None]
+        given = [label for label in labels if label is not None]
         numbers, class_names = classes.number_classes(
-            labels, query.name, training_labels=training_labels
+            given, query.name, training_labels=training_labels
         )
     masks = [mask_of[i] for i in rows if i in mask_of]
 
@@ -103,8 +118,13 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Any] = ()) -
     )
 
 
-def _pair_with_masks(paths: Sequence[str], files: list[int]) -> tuple[list[int], dict[int, int]]:
-    """Sets apart each `masks/` that lies beside an `images/`. Returns the rest, and their masks."""
+def _pair_with_masks(
+    paths: Sequence[str], files: list[int]
+) -> tuple[list[int], dict[int, int], set[int]]:
+    """Sets apart each `masks/` that lies beside an `images/`.
+
+    Returns the other files, the mask of each, and the masks that have no image.
+    """
 
     def below(folder: str) -> dict[int, tuple[str, str]]:
         pieces = ((i, f"/{paths[i]}".partition(f"/{folder}/")) for i in files)
@@ -121,7 +141,24 @@ def _pair_with_masks(paths: Sequence[str], files: list[int]) -> tuple[list[int],
             f"No file in `images/` has the name of one in `masks/`, such as {paths[min(masks)]}. "
             "Name each mask as its image; only the ending may differ."
         )
-    return [i for i in files if i not in masks], mask_of
+    return [i for i in files if i not in masks], mask_of, masks.keys() - mask_of.values()
+
+
+def _warn_of_masks(paths: Sequence[str], name: str) -> None:
+    """Masks in any other arrangement become examples, which is seldom what was meant."""
+    marked = [path for path in paths if not splits.MASK_WORDS.isdisjoint(splits.words(path))]
+    stems = collections.Counter(posixpath.splitext(path)[0] for path in set(paths))
+    twins = [path for path in paths if stems[posixpath.splitext(path)[0]] > 1]
+    if len(paths) <= 10 * len(marked) and len(marked) < len(paths):
+        doubt = f"are named like masks ({account.some(marked, 2)})"
+    elif twins:
+        doubt = f"differ only in their endings ({account.some(twins, 2)})"
+    else:
+        return
+    account.warn(
+        f"Some images of {name} {doubt}, and each is read as an example. Masks belong in "
+        "`masks/`, beside `images/`."
+    )
 
 
 def _tidy(path: str) -> str:
@@ -132,8 +169,8 @@ def _tidy(path: str) -> str:
     return path
 
 
-def _is_hidden(path: str) -> bool:
-    return any(storage.is_clutter(name) for name in path.split("/") if name != "..")
+def is_hidden(path: str) -> bool:
+    return any(storage.is_clutter(name) for name in path.split("/") if name not in (".", ".."))
 
 
 def _is_image(tree: Tree, index: int) -> bool:
@@ -162,17 +199,24 @@ def _folder_at(path: str, depth: int) -> str | None:
     return parts[depth] if len(parts) > depth + 1 else None
 
 
-def _group_by_split(paths: Sequence[str], images: list[int]) -> dict[str, list[int]]:
-    depth = _shared_depth([paths[i] for i in images])
-    groups: dict[str, list[int]] = {}
-    for i in images:
-        if folder := _folder_at(paths[i], depth):
-            groups.setdefault(folder, []).append(i)
-    named = {folder.lower() for folder in groups} & splits.SPLIT_NAMES
-    # A `train` folder beside `bus` and `car` is a class.
-    if len(named) > 1 and named & {"train", "training"}:
-        return groups
-    return {"train": images}
+def _group_by_split(
+    paths: Sequence[str], images: list[int]
+) -> tuple[dict[str, list[int]], dict[str, list[str]]]:
+    """Returns the images of each split, and its folders. Those may lie inside the classes'."""
+    top = _shared_depth([paths[i] for i in images])
+    for depth in itertools.count(top):
+        folders = {i: _folder_at(paths[i], depth) for i in images}
+        names = set(filter(None, folders.values()))
+        if not names or (depth > top and not all(folders.values())):
+            break
+        if found := splits.group_folders(names, may_be_classes=depth == top):
+            split_of = {name: split for split, members in found.items() for name in members}
+            groups: dict[str, list[int]] = {split: [] for split in found}
+            for i, folder in folders.items():
+                if folder:
+                    groups[split_of[folder]].append(i)
+            return groups, found
+    return {"train": images}, {}
 
 
 def _report_strays(strays: list[str], total: int, name: str) -> None:
@@ -182,4 +226,4 @@ def _report_strays(strays: list[str], total: int, name: str) -> None:
             f"{name} has {len(strays)} images outside any subfolder, such as {strays[0]}, and "
             f"{total - len(strays)} inside. Put every image in a class folder, or none."
         )
-    say(f"warning: Left out {len(strays)} outside the class folders, such as {strays[0]}.")
+    account.warn(f"Left out {len(strays)} outside the class folders, such as {strays[0]}.")

@@ -9,12 +9,12 @@ _MOST_IDS = 2**16
 
 def decode(data: bytes) -> np.ndarray:
     """Returns a file's grey values or palette indices, or a number for each of its colours."""
-    image = decoding.upright(data)
+    values = decoding.unscaled(data)
     if decoding.is_jpeg(data):
         raise ValueError("JPEG blurs a mask's ids, so save it as PNG")
-    if len(image.getbands()) == 1:
-        return as_ids(np.asarray(image))
-    colours = np.asarray(image.convert("RGBA"), np.int64)
+    if values.ndim == 2:
+        return as_ids(values)
+    colours = values.astype(np.int64)
     packed = (colours[..., :3] @ (2**16, 2**8, 1)) * (colours[..., 3] > 0)
     # Black stays 0, the background, even in a mask that has none.
     return as_ids(np.searchsorted(np.union1d(packed, 0), packed))

@@ -5,17 +5,18 @@ import itertools
 import os
 import posixpath
 import re
-from typing import Any
 
 import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import classes, decoding, layout, segmenting, shards, splits, storage
+from diffuse.data import account, classes, decoding, layout, segmenting, shards, splits, storage
 from diffuse.data.dataset import Dataset, Query
-from diffuse.data.encoded import ImageFiles, open_image_files
+from diffuse.data.encoded import open_image_files
 from diffuse.data.sources import arrays, folders, multi_object, scenes, synthetic, tars, tfds
+from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
+from diffuse.progress import say
 
 _EMBEDDED = {"fashion_mnist": "fashion_mnist_10k.npz"}
 _SHARD_SUFFIXES = (*tars.SUFFIXES, ".parquet")
@@ -31,7 +32,7 @@ def open_dataset(
     on_error: str = "stop",
     masks: str | None = None,
 ) -> Dataset:
-    """Opens a data set, after checking that all of it can be read.
+    """Opens a data set, checks that all of it can be read, and says what was understood.
 
     Args:
         spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `tfds:NAME` or
@@ -52,10 +53,30 @@ def open_dataset(
     if channels is not None and not _is_count(channels):
         raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
     query = Query(spec, _size(image_size), channels, split, on_error == "skip")
-    if masks is None:
-        return _open(spec, query)
-    segmenting.check_recipe(masks)
-    return segmenting.with_masks(_open(spec, query), masks)
+    if masks is not None:
+        segmenting.check_recipe(masks)
+    dataset = _open(spec, query)
+    if masks is not None:
+        dataset = segmenting.with_masks(dataset, masks)
+    say(_summary(dataset, query.account))
+    return dataset
+
+
+def _summary(dataset: Dataset, found: account.Account) -> str:
+    info, names = dataset.info, dataset.info.class_names
+    shape = "×".join(map(str, info.image_shape))
+    skipped = f", {info.skipped:,} skipped" if info.skipped else ""
+    labels = f"{len(names):,} class{'es' * (len(names) != 1)} ({account.some(names)})"
+    others = f" (not {account.some(found.other_splits)})" if found.other_splits else ""
+    details = [
+        f"split {found.split}{others}" if found.split else "no splits",
+        f"fields {', '.join(field for field in info.fields if names or field != 'label')}",
+        *([found.values] if "image" in info.fields else []),
+    ]
+    return (
+        f"Data      {info.name}: {account.counted(len(dataset), 'image')} of {shape}{skipped}, "
+        f"{labels if names else 'no labels'}\n          {'; '.join(details)}"
+    )
 
 
 def _open(spec: str, query: Query) -> Dataset:
@@ -71,11 +92,11 @@ def _open(spec: str, query: Query) -> Dataset:
     return found if isinstance(found, Dataset) else open_image_files(found, query)
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
-def _size(image_size: Any) -> tuple[int, int] | None:
+def _size(image_size: int | tuple[int, int] | None) -> tuple[int, int] | None:
     if image_size is None:
         return None
     sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
@@ -119,7 +140,7 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset | ImageFiles:
     if "" in prepared:
         by_split["train"] = ""
     if by_split:
-        chosen = by_split[splits.choose(by_split, query.split, query.name)]
+        chosen = by_split[splits.choose(by_split, query)]
         return shards.open_shards(folder / chosen, query)
     if built := set(folders_with("dataset_info.json")) & set(folders_with("features.json")):
         if len({posixpath.dirname(version) for version in built}) > 1:
@@ -129,6 +150,7 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset | ImageFiles:
     image_count = sum(layout.suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
     # Shards may come with a preview picture, and images with the archive that they came from.
     if shard_files and image_count <= len(shard_files):
+        account.warn_of_unread_files(set(paths) - set(shard_files), query.name)
         return _open_shard_files(folder, shard_files, query)
     whole_sets = (".zip", ".npz", ".npy", *multi_object.SUFFIXES)
     nearby = prepared + [path for path in paths if path.lower().endswith(whole_sets)]
@@ -169,6 +191,7 @@ def _expand_ranges(pattern: str) -> list[str]:
 def _open_shard_files(folder: epath.Path, names: list[str], query: Query) -> ImageFiles:
     # Where there are both, the tables hold the tars' captions, as img2dataset writes them.
     if archives := sorted(name for name in names if name.lower().endswith(tars.SUFFIXES)):
+        account.warn_of_unread_files(set(names) - set(archives), query.name)
         return tars.tar_images(folder, archives, query)
     from diffuse.data.sources import parquet  # PyArrow is slow to import.
 

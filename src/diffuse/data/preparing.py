@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import codec_identity, shards, threads, writing
+from diffuse.data import account, codec_identity, shards, threads, writing
 from diffuse.data.dataset import Dataset, Examples, Query, digest
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
@@ -41,7 +41,8 @@ def prepare(
 ) -> Dataset:
     """Writes a folder of shards or a `.npz`, and returns it opened.
 
-    An interrupted call resumes. A call whose result is already there returns at once.
+    An interrupted call resumes, and damaged shards are made again. A call whose result is already
+    there returns at once.
 
     Args:
         dataset: What to store. Latents or features that it already has are kept, unless replaced.
@@ -90,54 +91,78 @@ def prepare(
         fingerprint = info.fingerprint if is_plain else digest(plan["recipe"], probe)
         return plan | {"codec_probe": probe, "fingerprint": fingerprint}
 
-    def write_shards(folder: epath.Path) -> Dataset:
-        if not _is_finished(folder, plan):
-            with _only_writer(folder):
-                if not _is_finished(folder, plan):
-                    _write_shards(folder, complete_plan(), encoder, num_workers)
-        return shards.open_shards(folder, query)
+    def write_shards(folder: epath.Path, *, is_disposable: bool) -> None:
+        if _is_finished(folder, plan, query):
+            (folder / _PLAN).unlink(missing_ok=True)
+            return
+        if _record(folder / shards.MANIFEST).get("recipe") == plan["recipe"]:
+            # Its sound shards then count as the work of an interrupted call.
+            (folder / shards.MANIFEST).replace(folder / _PLAN)
+        elif is_disposable and folder.exists():
+            folder.rmtree()
+        _check_is_free(folder)
+        _write_shards(folder, complete_plan(), encoder, num_workers)
 
     if target.suffix.lower() != ".npz":
-        prepared = write_shards(target)
+        if _lock_path(target).exists() or not _is_finished(target, plan, query):
+            cache = os.path.realpath(files.cache_dir("prepared"))
+            with _only_writer(target):
+                write_shards(target, is_disposable=os.fspath(target.parent) == cache)
+        prepared = shards.open_shards(target, query)
         if codec:
             named = dataclasses.replace(prepared.info, name=os.fspath(target))
             codec_identity.check_codec(named, codec_description, codec)
         return prepared
     if not is_plain:
         raise UserError("A .npz holds only pixels. For latents or features, name a folder.")
-    if writing.npz_fingerprint(target) != info.fingerprint:
-        # Going by way of shards makes the slow part, decoding, resumable here too.
-        staged = target.parent / f".{target.name}.shards"
-        if _manifest(staged).get("recipe", plan["recipe"]) != plan["recipe"]:
-            staged.rmtree()
-        writing.write_npz(write_shards(staged), target)
-        staged.rmtree()
-    return open_arrays(target, query)
+    # Going by way of shards makes the slow part, decoding, resumable here too.
+    staged = target.parent / f".{target.name}.shards"
+    is_tidy = not (staged.exists() or _lock_path(target).exists())
+    if writing.npz_fingerprint(target) == info.fingerprint and is_tidy:
+        return open_arrays(target, query)
+    with _only_writer(target):
+        if writing.npz_fingerprint(target) != info.fingerprint:
+            write_shards(staged, is_disposable=True)
+            writing.write_npz(shards.open_shards(staged, query), target)
+        for leftover in (staged, _work_folder(staged)):
+            leftover.rmtree(missing_ok=True)
+        return open_arrays(target, query)
 
 
-def _manifest(folder: epath.Path) -> dict[str, Any]:
-    return shards.read_manifest(folder) if (folder / shards.MANIFEST).exists() else {}
+def _record(path: epath.Path) -> dict[str, Any]:
+    """Returns a manifest or plan, or nothing if it is absent, garbled or someone else's."""
+    with contextlib.suppress(OSError, UserError):
+        if isinstance(record := files.read_json(path), dict) and "recipe" in record:
+            return record
+    return {}
 
 
-def _is_finished(target: epath.Path, plan: dict[str, Any]) -> bool:
-    if manifest := _manifest(target):
-        if manifest.get("recipe") != plan["recipe"]:
-            raise UserError(
-                f"{target} was prepared from other images or with other settings. Delete it, or "
-                "choose another folder."
-            )
-        return True
-    is_ours = (target / _PLAN).exists() and _is_written_in_place(target)
+def _is_finished(target: epath.Path, plan: dict[str, Any], query: Query) -> bool:
+    manifest = _record(target / shards.MANIFEST)
+    if manifest:
+        files.check_format_version(manifest, shards.FORMAT_VERSION, target / shards.MANIFEST)
+    is_same = all(manifest.get(key) == plan[key] for key in ("recipe", "count", "class_names"))
+    return is_same and shards.are_sound(target, query)
+
+
+def _check_is_free(target: epath.Path) -> None:
+    if (target / shards.MANIFEST).exists():
+        is_readable = _record(target / shards.MANIFEST)
+        why = "was prepared from other images or with other settings"
+        raise UserError(
+            f"{target} {why if is_readable else f'has a damaged {shards.MANIFEST}'}. Delete it, "
+            "or choose another folder."
+        )
+    is_ours = _record(target / _PLAN)
     if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not prepared data. Choose a new folder.")
-    return False
 
 
 def _write_shards(
     target: epath.Path, plan: dict[str, Any], encoder: writing.Encoder, num_workers: int | None
 ) -> None:
-    in_place = _is_written_in_place(target)
-    work = target if in_place else target.parent / f".{target.name}.partial"
+    in_place = _is_written_in_place(target) or (target / _PLAN).exists()
+    work = target if in_place else _work_folder(target)
     if work.exists() and not _has_plan(work, plan):
         for stale in work.glob("shard-*.array_record"):
             stale.unlink()
@@ -145,7 +170,11 @@ def _write_shards(
     for leftover in work.glob(".*.partial"):
         leftover.unlink()
     spans = list(threads.chunks(0, plan["count"], plan["examples_per_shard"]))
-    paths = [work / shards.shard_name(number) for number in range(len(spans))]
+    paths = shards.planned_shards(work, plan)
+    for path, records in paths.items():
+        if path.exists() and not shards.is_sound(path, records):
+            account.warn(f"{path} is damaged, so it is made again.")
+            path.unlink()
     done = sum(len(span) for span, path in zip(spans, paths, strict=True) if path.exists())
     if done:
         say(f"Resuming: {done} of {plan['count']} images are already prepared.")
@@ -169,17 +198,24 @@ def _write_shards(
     (target / _PLAN).unlink()
 
 
+def _work_folder(target: epath.Path) -> epath.Path:
+    return target.parent / f".{target.name}.partial"
+
+
+def _lock_path(target: epath.Path) -> epath.Path:
+    """It outlasts a call that was killed, and so tells the next one to tidy up."""
+    return target.parent / f".{target.name}.lock"
+
+
 def _is_written_in_place(target: epath.Path) -> bool:
     """Where a folder cannot be renamed, only the manifest, written last, marks it complete."""
     return files.is_remote(target) or os.path.ismount(target)
 
 
 def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:
-    if not (work / _PLAN).exists():
-        return False
-    earlier = files.read_json(work / _PLAN)
+    earlier = _record(work / _PLAN)
     is_same = all(earlier.get(key) == plan[key] for key in ("recipe", "examples_per_shard"))
-    return is_same and codec_identity.agree(earlier["codec_probe"], plan["codec_probe"])
+    return is_same and codec_identity.agree(earlier.get("codec_probe", ()), plan["codec_probe"])
 
 
 @contextlib.contextmanager
@@ -189,7 +225,7 @@ def _only_writer(target: epath.Path) -> Iterator[None]:
         yield
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    path = target.parent / f".{target.name}.lock"
+    path = _lock_path(target)
     lock = filelock.FileLock(os.fspath(path))
     try:
         lock.acquire(blocking=False)
@@ -198,6 +234,6 @@ def _only_writer(target: epath.Path) -> Iterator[None]:
         lock.acquire()
     try:
         yield
-        path.unlink(missing_ok=True)  # Safe now: whoever comes next finds the finished folder.
     finally:
+        path.unlink(missing_ok=True)  # Those who wait open it anew at each try.
         lock.release()

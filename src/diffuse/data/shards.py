@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import storage
+from diffuse.data import storage, threads
 from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, UnreadableError, mirror
 from diffuse.errors import UserError
 
@@ -55,7 +55,9 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             can_flip=manifest["flips"] or not (manifest["codec"] or manifest["features"]),
             masks=manifest.get("masks"),
         )
-    except (KeyError, TypeError) as error:
+    except UserError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
     height, width, channels = info.image_shape
     wanted = query.shape(info.image_shape)
@@ -102,6 +104,36 @@ def _whole_shard(path: epath.Path, size: int) -> "RecordFile":
     if not path.exists() or path.stat().length != size:
         raise UserError(f"{path} is missing or cut short. Copy or prepare the data again.")
     return RecordFile(path)
+
+
+def is_sound(path: epath.Path, records: int) -> bool:
+    """Reads a whole shard. ArrayRecord checks each record against a sum of its own."""
+    file = RecordFile(path)
+    try:
+        return all(file.read(position) for position in range(records))
+    except UnreadableError:
+        return False
+
+
+def are_sound(folder: epath.Path, query: Query) -> bool:
+    """Whether prepared data opens. Only the shards that changed after the manifest are read."""
+    try:
+        dataset, manifest = open_shards(folder, query), read_manifest(folder)
+        dataset.read([0, -1])
+    except (ValueError, IndexError):
+        return False
+    _, finished = storage.size_and_time(folder / MANIFEST)
+    return all(
+        storage.size_and_time(path)[1] < finished or is_sound(path, records)
+        for path, records in planned_shards(folder, manifest).items()
+    )
+
+
+def planned_shards(folder: epath.Path, plan: dict[str, Any]) -> dict[epath.Path, int]:
+    """Returns each shard's path and number of records."""
+    spans = threads.chunks(0, plan["count"], plan["examples_per_shard"])
+    views = 2 if plan["flips"] else 1
+    return {folder / shard_name(n): len(span) * views for n, span in enumerate(spans)}
 
 
 class RecordFile:

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import IO, TypeVar
 
 from etils import epath
 
@@ -17,6 +17,8 @@ MAX_ENTRY_BYTES = 256 * 2**20
 _SECONDS_WORTH_REMEMBERING = 0.5
 # Raise this when a change to the code makes earlier findings wrong.
 _CACHE_VERSION = 1
+
+Finding = TypeVar("Finding")
 
 
 def open_binary(path: epath.PathLike) -> IO[bytes]:
@@ -91,24 +93,36 @@ def is_clutter(name: str) -> bool:
     )
 
 
-def remembered(key: Any, find: Callable[[], Any]) -> Any:
+def remembered(key: object, find: Callable[[], Finding]) -> Finding:
     """Returns the JSON value that `find` gives, from the cache if it was slow to find before."""
     path = files.cache_dir("data") / f"{digest(_CACHE_VERSION, key)}.json"
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
+        checksum, _, text = path.read_text().partition("\n")
+        if checksum == digest(text):
+            return json.loads(text)
     start = time.monotonic()
     found = find()
     if time.monotonic() - start >= _SECONDS_WORTH_REMEMBERING:
         # Without a writable cache the data still opens, only more slowly.
         with contextlib.suppress(OSError):
-            files.write_text(path, json.dumps(found))
+            text = json.dumps(found)
+            files.write_text(path, f"{digest(text)}\n{text}")
     return found
 
 
-def unpacked(key: Any, write: Callable[[IO[bytes]], object]) -> epath.Path:
-    """Returns a file in the cache that `write` fills once, for formats with no random access."""
+def unpacked(key: object, write: Callable[[IO[bytes]], object]) -> epath.Path:
+    """Returns a file in the cache that `write` fills, for formats with no random access.
+
+    A seal beside it holds its size and time, so it is filled again after any change.
+    """
     path = files.cache_dir("data") / f"{digest(_CACHE_VERSION, key)}.unpacked"
-    if not path.exists():
-        with files.replacing(path) as partial, partial.open("wb") as file:
+    seal = path.with_suffix(".seal")
+    with contextlib.suppress(OSError):
+        if seal.read_bytes().decode(errors="replace") == repr(size_and_time(path)):
+            return path
+    with files.replacing(path) as partial:
+        with partial.open("wb") as file:
             write(file)  # type: ignore[arg-type]
+        files.flush(partial)
+    files.write_text(seal, repr(size_and_time(path)))
     return path

@@ -3,12 +3,14 @@
 import collections
 import csv
 import io
+import json
 import posixpath
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import Any
 
+from diffuse.data import account, splits
+from diffuse.data.classes import Label
 from diffuse.errors import UserError
 from diffuse.progress import say
 
@@ -18,12 +20,12 @@ _NO_VALUE = re.compile(r"|n/a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 """A line number, and the cells on that line."""
+Entry = tuple[str, str, Label]
+"""A row's place, its file name and its label."""
 
 
-def read_table(
-    text: str, path: str, find: Callable[[str], list[str]]
-) -> list[tuple[str, str, Any]] | None:
-    """Returns each row's place, file name and label, or `None` for a table without labels.
+def read_table(text: str, path: str, find: Callable[[str], list[str]]) -> list[Entry] | None:
+    """Returns the rows, or `None` for a table without labels.
 
     The table is found by the cells that name images, so titles and footers do not matter.
     """
@@ -39,28 +41,54 @@ def read_table(
         counts = collections.Counter(column for column, _ in names)
         return max(((count, -column) for column, count in counts.items()), default=(0, 0))
 
-    rows = max((_split(text, delimiter, path) for delimiter in ",;\t|"), key=file_column)
+    readings = (_split(text, delimiter, path) for delimiter in ",;\t|")
+    rows = _json_lines(text, path) if _is_jsonl(path) else max(readings, key=file_column)
     count, name_at = file_column(rows)
     name_at = -name_at
     if not count:
         if _is_optional(path):
-            say(f"warning: {path} gives no labels for these images, so it is passed over.")
+            account.warn(f"{path} gives no labels for these images, so it is passed over.")
             return None
         raise names_nothing(path)
     rows = [(line, cells) for line, cells in rows if len(cells) > name_at]
     first = next(n for n, (_, cells) in enumerate(rows) if find(cells[name_at]))
     header, start = _header(rows[:first])
     label_at = _label_column(header, rows[first:], name_at, path)
+    unread = {n: head for n, head in enumerate(header) if head and n not in (name_at, label_at)}
+    account.warn_of_unread("column", list(unread.values()), path)
+    for n in (n for n, head in unread.items() if _word(head) in splits.COLUMN_NAMES):
+        splits.warn_of_held_out(("".join(cells[n : n + 1]) for _, cells in rows[first:]), path)
     if label_at is None:
         return None
-    return [
-        (f"line {line}", cells[name_at], _plain_number(cells[label_at]))
-        for line, cells in rows[start:]
-        if len(cells) > label_at
-        and cells[name_at]
-        and not _NO_VALUE.fullmatch(cells[label_at])
-        and cells != header
-    ]
+    entries: list[Entry] = []
+    # A delimiter in a caption at the end of the row moves no other cell.
+    has_fixed_width = header and _word(header[-1]) not in _CAPTION_HEADS
+    for line, cells in rows[start:]:
+        if has_fixed_width and any(cells[len(header) :]) and find(cells[name_at]):
+            raise UserError(
+                f"{path}, line {line} has {len(cells)} cells, and the header {len(header)}. "
+                "Put quotes around a label that holds the delimiter."
+            )
+        label = "".join(cells[label_at : label_at + 1])
+        if cells[name_at] and not _NO_VALUE.fullmatch(label) and cells != header:
+            entries.append((f"line {line}", cells[name_at], _plain_number(label)))
+    if not entries:
+        account.warn(f"The label column of {path} is empty, so the images have no labels.")
+    return entries
+
+
+def _json_lines(text: str, path: str) -> list[Row]:
+    """Gives the rows that the same table has as CSV. Lists and objects become empty cells."""
+    records = {}
+    for line, content in enumerate(text.split("\n"), 1):
+        try:
+            records[line] = {**json.loads(content.strip() or "{}")}
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{path}, line {line} is not a JSON object. Repair it.") from error
+    heads = list(dict.fromkeys(key for record in records.values() for key in record))
+    cells = ((line, map(record.get, heads)) for line, record in records.items() if record)
+    rows = [(n, [_clean(str(v)) if isinstance(v, Label) else "" for v in row]) for n, row in cells]
+    return [(0, heads), *rows]
 
 
 def _split(text: str, delimiter: str, path: str) -> list[Row]:
@@ -107,20 +135,25 @@ def _label_column(header: list[str], rows: list[Row], name_at: int, path: str) -
     others -= {name_at}
     if _is_optional(path):
         others -= {column for column, head in enumerate(heads) if head in _CAPTION_HEADS}
-    if len(others) == 1:
+    others -= {column for column, head in enumerate(heads) if head == "split"}
+    if len(others) == 1 and not _is_jsonl(path):
         column = others.pop()
         if column < len(header):
             say(f"The labels are the column {header[column]!r} of {path}.")
         return column
     if _is_optional(path):
-        say(f"warning: {path} has no column named 'label', so it is passed over.")
+        account.warn(f"{path} has no column named 'label', so it is passed over.")
         return None
     raise UserError(f"It is unclear which column of {path} holds the labels. Name it 'label'.")
 
 
 def _is_optional(path: str) -> bool:
     """A `metadata.csv` often holds captions or licences, and no labels."""
-    return posixpath.basename(path).lower() == "metadata.csv"
+    return posixpath.basename(path).lower().startswith("metadata.")
+
+
+def _is_jsonl(path: str) -> bool:
+    return path.lower().endswith(".jsonl")
 
 
 def names_nothing(path: str) -> UserError:

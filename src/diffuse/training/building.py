@@ -24,17 +24,14 @@ def build(cfg: konfig.ConfigDict) -> Trainer:
 def summary(trainer: Trainer) -> str:
     params = sum(leaf.size for leaf in jax.tree.leaves(trainer.state_shapes.params))
     network = type(trainer.task.network).__name__
-    data, info = trainer.train_ds, trainer.train_ds.info
-    classes = f"{len(info.class_names)} classes" if info.class_names else "no labels"
-    skipped = f", {info.skipped} skipped" if info.skipped else ""
+    data = trainer.train_ds
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""
     return "\n".join(
         [
             f"Model     {network}, {params:,} parameters",
-            f"Data      {info.name}: {len(data.dataset):,} images of "
-            f"{'×'.join(map(str, info.image_shape))}, {classes}{skipped}",
-            f"Training  {trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
+            f"Training  {len(data.dataset):,} images, "
+            f"{trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
             f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}",
             f"Folder    {files.shortened(trainer.workdir)}",
         ]

@@ -5,12 +5,12 @@ import hashlib
 import math
 import zipfile
 import zlib
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from etils import epath
 
-from diffuse.data import classes, masks, splits, storage, threads
+from diffuse.data import account, classes, masks, splits, storage, threads
 from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
 from diffuse.data.sources import array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
@@ -23,7 +23,7 @@ _LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")
 def open_arrays(path: epath.Path, query: Query) -> Dataset:
     try:
         if path.suffix.lower() == ".npy":
-            splits.require_train(query.split, query.name)
+            splits.require_train(query)
             return _dataset(path, "", StoredArray(path), {}, query)
         with folders.open_zip(path) as archive:
             key, extra_keys = _choose_keys(archive, query)
@@ -57,7 +57,7 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[str, dict[str,
         groups.setdefault(split, {})["_".join(word for word in words if word != split)] = key
 
     def find(split: str, names: tuple[str, ...]) -> str | None:
-        group = groups[splits.choose(groups, split, query.name)] if groups else {}
+        group = groups[splits.find(groups, split, query.name)] if groups else {}
         return next((group[name] for name in names if name in group), None)
 
     images = find(query.split, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
@@ -73,6 +73,9 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[str, dict[str,
         "layout": find("train", ("layout",)),
         "masks": find(query.split, ("masks",)),
     }
+    own = groups[splits.choose(groups, query)].values()
+    unread = [key for key in own if key != images and key not in extras.values()]
+    account.warn_of_unread("array", unread, query.name)
     return images, {role: key for role, key in extras.items() if key}
 
 
@@ -96,6 +99,9 @@ def _dataset(
     labels, class_names = _classes(extras, count, name)
     survey = storage.remembered(("array", storage.stamp([path]), key), lambda: _survey(stored))
     black, white = array_pixels.find_range(stored.dtype, survey["low"], survey["high"], name)
+    query.account.values = account.value_range(survey["low"], survey["high"], black, white)
+    if account.is_dark(survey["high"], black, white):
+        account.warn_of_darkness(name, survey["high"], white)
 
     def read_images(indices: np.ndarray) -> np.ndarray:
         images = array_pixels.to_uint8(stored.take(indices), black, white)
@@ -129,7 +135,13 @@ def _blocks(stored: StoredArray) -> list[np.ndarray]:
     return [np.arange(rows.start, rows.stop) for rows in threads.chunks(0, stored.shape[0], size)]
 
 
-def _survey(stored: StoredArray) -> dict[str, Any]:
+class _Survey(TypedDict):
+    content: str
+    low: float
+    high: float
+
+
+def _survey(stored: StoredArray) -> _Survey:
     content, extremes = hashlib.sha256(), []
     for rows in _blocks(stored):
         block = np.ascontiguousarray(stored.take(rows))

@@ -32,7 +32,7 @@ _ROOM_SURFACES = 4
 
 
 def open_multi_object(path: epath.Path, query: Query) -> Dataset:
-    splits.require_train(query.split, query.name)
+    splits.require_train(query)
     key = "multi_object", storage.stamp([path])
     try:
         with storage.open_binary(path) as file:

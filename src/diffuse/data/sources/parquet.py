@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from diffuse.data import classes, splits, storage
+from diffuse.data import account, classes, splits, storage
 from diffuse.data.dataset import Query
-from diffuse.data.encoded import ImageFiles
+from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
@@ -21,10 +21,11 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "cls", "category")
 
 
 def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
-    def paths_of(split: str) -> list[epath.Path]:
-        return [folder / name for name in splits.choose_shards(names, split, query.name)]
-
-    shards = [_Shard(path) for path in paths_of(query.split)]
+    shards = [_Shard(folder / name) for name in splits.choose_shards(names, query)]
+    unread = dict.fromkeys(column for shard in shards for column in shard.unread_columns)
+    account.warn_of_unread("column", list(unread), query.name)
+    if query.split == "train":
+        splits.warn_of_held_out((mark for shard in shards for mark in shard.marks), query.name)
     starts = np.cumsum([0] + [shard.count for shard in shards])
     if len({(shard.class_names, shard.labels is None) for shard in shards}) > 1:
         raise UserError(
@@ -34,15 +35,17 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
     labels = [label for shard in shards for label in shard.labels or ()]
     if all(label is None for label in labels):
         numbers, class_names = classes.unlabelled(starts[-1])
+        if labels:
+            account.warn(f"The label column of {query.name} is empty.")
     elif None in labels:
         raise UserError(f"Row {labels.index(None)} of {query.name} has no label. Give it one.")
     else:
-        training = [] if query.split == "train" else [_Shard(p) for p in paths_of("train")]
+        training = [] if query.split == "train" else splits.training_shards(names, query.name)
         numbers, class_names = classes.number_classes(
             labels,
             query.name,
             names=shards[0].class_names,
-            training_labels=[label for shard in training for label in shard.labels or ()],
+            training_labels=[label for n in training for label in _Shard(folder / n).labels or ()],
         )
     for shard in shards:
         shard.unpack()
@@ -74,6 +77,10 @@ class _Shard:
                 self._column = _image_column(table.schema_arrow, path)
                 column, self.class_names = _label_column(table.schema_arrow)
                 self.labels = table.read([column])[column].to_pylist() if column else None
+                names = table.schema_arrow.names
+                self.unread_columns = [n for n in names if n not in (self._column, column)]
+                marks = table.read([n for n in names if n.lower() in splits.COLUMN_NAMES])
+                self.marks = [str(mark) for cells in marks.columns for mark in cells.to_pylist()]
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from error
 
@@ -101,9 +108,18 @@ class _Shard:
                 table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 for batch in table.iter_batches(32, columns=[self._column], use_threads=False):
                     for cell in batch[0].to_pylist():
-                        yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+                        yield self._bytes(cell if isinstance(cell, dict) else {"bytes": cell})
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from error
+
+    def _bytes(self, cell: dict[str, Any]) -> bytes:
+        if cell["bytes"] is None and cell.get("path"):
+            raise UserError(
+                f"The rows of {self.path} hold paths, such as {cell['path']!r}, and no image "
+                "bytes. Give the folder of those images, with the labels in a metadata.csv, or "
+                "save the table again with the images embedded."
+            )
+        return cell["bytes"] or b""
 
     def _damaged(self, error: Exception) -> UserError:
         return UserError(

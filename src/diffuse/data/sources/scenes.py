@@ -42,7 +42,7 @@ class _Options:
 def open_scenes(spec: str, query: Query) -> Dataset:
     """Opens `scenes` or `scenes:OPTION,OPTION=NUMBER`, drawn at the size that is asked for."""
     options = _parse(spec)
-    split = splits.choose(["train", "test"], query.split, spec)
+    split = splits.choose(["train", "test"], query)
     if split == "train" and os.path.isdir(spec):
         say(f"note: {spec} means generated scenes. For the folder of that name, write ./{spec}.")
     shape = query.shape((_SIDE, _SIDE, 3))

@@ -16,7 +16,7 @@ def open_synthetic(spec: str, query: Query) -> Dataset:
     match = re.fullmatch(r"synthetic:([1-9]\d*)x([1-9]\d*)x([1-9]\d*)(?::(\d+))?", spec)
     if not match:
         raise UserError(f"Cannot read {spec!r}. Write it as in synthetic:32x32x3:10.")
-    splits.require_train(query.split, spec)
+    splits.require_train(query)
     height, width, channels, class_count = (int(number or 0) for number in match.groups())
     shape = query.shape((height, width, channels))
     labels = np.arange(max(_COUNT, class_count), dtype=np.int32) % max(class_count, 1)

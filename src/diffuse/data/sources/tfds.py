@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from diffuse.data import classes, splits, storage
+from diffuse.data import account, classes, splits, storage
 from diffuse.data.dataset import Query
-from diffuse.data.encoded import ImageFiles
 from diffuse.data.shards import RecordFile
+from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
 
 
@@ -30,10 +30,11 @@ def tfds_images(source: str | epath.Path, query: Query) -> ImageFiles:
         raise UserError(f"{query.name} has no image feature. Choose a data set of images.")
     available = list(info.splits)
     if len(available) == 1:
-        splits.require_train(query.split, query.name)
-    split = (
-        available[0] if len(available) == 1 else splits.choose(available, query.split, query.name)
-    )
+        splits.require_train(query)
+        query.account.split = available[0]
+    split = available[0] if len(available) == 1 else splits.choose(available, query)
+    unread = sorted(set(info.features.keys()) - {image_key, label_key})
+    account.warn_of_unread("feature", unread, query.name)
     paths = [epath.Path(path) for path in info.splits[split].filepaths]
     lengths = info.splits[split].shard_lengths
     if absent := [path for path in paths if not path.exists()]:

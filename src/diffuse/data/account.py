@@ -1,0 +1,80 @@
+"""Tells the user what was understood of a source, and what in it was not read."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+from diffuse.progress import say
+
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)\b.*|desktop\.ini"
+    r"|.*\.(md|rst|html|pdf|py|ipynb|sh|log|md5|sha256)",
+    re.IGNORECASE,
+)
+
+
+@dataclasses.dataclass
+class Account:
+    """What a reader finds out that `DatasetInfo` does not keep.
+
+    Attributes:
+        split: The data's own name for the split that was read, if it has one.
+        other_splits: The names of those that were not.
+        values: The range of the stored values, and how it was scaled.
+    """
+
+    split: str = ""
+    other_splits: Sequence[str] = ()
+    values: str = "8-bit pixels"
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """Lists the first few, on one line."""
+    shown = [name if name.isprintable() else ascii(name) for name in names[:most]]
+    return ", ".join(shown + ["…"] * (len(names) > most))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def warn_of_unread(kind: str, names: Sequence[str], where: object) -> None:
+    """For the columns, arrays and other parts that nothing takes."""
+    if names:
+        warn(f"Did not read {counted(len(names), kind)} of {where}: {some(names, 10)}.")
+
+
+def warn_of_unread_files(paths: Iterable[str], where: str) -> None:
+    """Names each of a few files. Of many with one ending, it names the first."""
+    by_ending: dict[str, list[str]] = {}
+    for path in sorted(paths):
+        if not _PAPERWORK.fullmatch(posixpath.basename(path)):
+            by_ending.setdefault(posixpath.splitext(path)[1].lower(), []).append(path)
+    kinds = [
+        some(found) if len(found) <= 3 else f"{some(found[:1])} and {len(found) - 1:,} like it"
+        for found in by_ending.values()
+    ]
+    if count := sum(map(len, by_ending.values())):
+        warn(f"Did not read {counted(count, 'file')} of {where}: {some(kinds, 10)}.")
+
+
+def value_range(low: float, high: float, black: float, white: float) -> str:
+    scale = "" if (black, white) == (0, 255) else f" (black is {black:,g}, white {white:,g})"
+    return f"values {low:,g} to {high:,g}{scale}"
+
+
+def is_dark(high: float, black: float, white: float) -> bool:
+    """A quarter of the range is what 14 bits fill of 16."""
+    return high - black < (white - black) / 4
+
+
+def warn_of_darkness(what: str, high: float, white: float) -> None:
+    warn(
+        f"The values of {what} reach only {high:,g} where white is {white:,g}, so the pictures "
+        "come out nearly black. If they use only part of that range, rescale them to fill it."
+    )

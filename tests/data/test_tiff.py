@@ -1,0 +1,75 @@
+import io
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image, ImageOps
+
+from diffuse.data import decoding, masks, tiff
+
+
+def written(values, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "storage", [{}, {"compression": "lzw"}, {"bigtiff": True, "byteorder": ">"}]
+)
+@pytest.mark.parametrize("is_planar", [False, True])
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1), ("f8", 1)])
+def test_colour_of_any_type_and_layout(pictures, dtype, white, is_planar, storage):
+    values = (pictures[0] * (white / 255)).astype(dtype)
+    stored = values.transpose(2, 0, 1) if is_planar else values
+    layout = "separate" if is_planar else "contig"
+    data = written(stored, photometric="rgb", planarconfig=layout, **storage)
+    np.testing.assert_array_equal(tiff.read(data, 100).values, values, strict=True)
+    np.testing.assert_array_equal(decoding.decode(data), pictures[0])
+
+
+def test_the_header_says_what_white_is():
+    data = written(np.array([[0, 1000, 2048, 4095]], np.uint16), bitspersample=12)
+    assert np.asarray(decoding.decode(data)).tolist() == [[0, 62, 128, 255]]
+    assert masks.decode(data).tolist() == [[0, 1000, 2048, 4095]]
+    inverted = written(np.array([[0, 65535]], np.uint16), photometric="miniswhite")
+    assert np.asarray(decoding.decode(inverted)).tolist() == [[255, 0]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "compression"),
+    [(mode, "tiff_lzw") for mode in ("1", "L", "LA", "P", "RGBA", "CMYK", "LAB")]
+    + [("1", "group4"), ("RGB", "packbits"), ("RGB", "jpeg"), ("YCbCr", "jpeg")],
+)
+def test_what_pillow_reads_rightly_comes_out_the_same(pictures, encode, mode, compression):
+    image = Image.fromarray(pictures[0]).convert(mode)
+    if mode.endswith("A"):
+        image.putalpha(Image.fromarray(pictures[1, ..., 0]))
+    data = encode(image, "TIFF", compression=compression)
+    expected = Image.open(io.BytesIO(data))
+    np.testing.assert_array_equal(decoding.decode(data), decoding.plain(expected))
+    if mode in ("1", "L", "P"):
+        np.testing.assert_array_equal(masks.decode(data), expected)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation(pictures, orientation):
+    data = written(pictures[0], extratags=[(274, "H", 1, orientation)])
+    image = Image.fromarray(pictures[0])
+    image.getexif()[274] = orientation
+    np.testing.assert_array_equal(decoding.decode(data), ImageOps.exif_transpose(image))
+
+
+def test_what_is_left_out_is_told(pictures):
+    stack = written(pictures[:5, ..., 0], photometric="minisblack")
+    assert decoding.inspect(stack).doubts == (tiff.MORE_FRAMES,)
+    bands = written(np.dstack(pictures[:2]), photometric="minisblack", planarconfig="contig")
+    assert "6 channels" in decoding.inspect(bands).doubts[0]
+    assert not decoding.inspect(written(pictures[0])).doubts
+
+
+def test_bad_files(pictures):
+    with pytest.raises(ValueError, match="cut short"):
+        decoding.decode(written(pictures[0])[:-20])
+    with pytest.raises(ValueError, match="limit of 47 pixels"):
+        tiff.read(written(pictures[0]), 47)
