@@ -47,7 +47,7 @@ def test_real_images_are_cropped_to_the_samples_size(capsys):
     # Only the means differ: by 0.2 in each of 25 features.
     assert out.startswith("fd_pixels_5: 1 ± ")
     assert "real_count: 20\nfake_count: 20" in out
-    assert "read at 8×8×1" in err and "warning: 20 images are too few" in err
+    assert "real: 20 images of 8×8×1" in err and "warning: 20 images are too few" in err
 
 
 def test_saved_statistics_bring_their_features_and_refuse_others(capsys):

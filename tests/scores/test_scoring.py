@@ -186,7 +186,7 @@ def test_the_floor_is_unused_images_at_the_samples_count(real, fake, extractions
     ("held_out", "note"),
     [
         (100, "100 val images against the same reference"),
-        (90, "only 90 val images against the same reference, so it reads high"),
+        (90, "only 90 val images against the same reference, which inflates FD"),
     ],
 )
 def test_the_floor_takes_another_split(fashion, real, fake, small_inception, held_out, note):

@@ -46,13 +46,13 @@ def find(
         assert extractor is not None
         sides = used, real_statistics(spare[name], extractor, others, reference.seed)
         note = f"{others} {name} images against the same reference"
-        return Floor(sides, note if others == count else f"only {note}, so it reads high")
+        return Floor(sides, note if others == count else f"only {note}, which inflates FD")
     assert used.features is not None
     chosen = choose(rows, taken, reference.seed)
     parts = np.delete(used.features, chosen, axis=0), used.features[chosen]
     rest, stand_ins = map(Statistics.of_features, parts)
     note = f"{taken} of the reference's images against {rows - taken} others of them"
-    return Floor((rest, stand_ins), f"{note}, for want of unused ones, so it reads high")
+    return Floor((rest, stand_ins), f"{note}, for want of unused ones, which inflates FD")
 
 
 def _spare_images(reference: Reference) -> dict[str, Dataset]:

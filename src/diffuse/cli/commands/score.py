@@ -115,9 +115,6 @@ def _open_sides(args: argparse.Namespace) -> tuple["Reference", "Side | None"]:
     real = open_reference(args.real, split=args.split, **options)
     sides = ("real", real.images, args.real_count), ("fake", fake, args.fake_count)
     for name, side, count in sides:
-        if isinstance(side, Dataset):
-            shape = "×".join(map(str, side.info.image_shape))
-            say(f"{name}: {len(side)} images in {side.info.name}, read at {shape}")
         if count is not None and not (isinstance(side, Dataset) and count <= len(side)):
             raise UserError(f"--{name}_count={count} needs that many images in {name.upper()}.")
     return dataclasses.replace(real, count=args.real_count, seed=args.seed), fake
