@@ -56,7 +56,7 @@ def test_class_names_stay_text_in_the_card(latent_model, tmp_path):
     names = ("<script>a</script> | {b}", "![c](https://example.org) `d`\n# e", "_f_ **g** h_i 猫")
     model = diffuse.load(latent_model[0])
     renamed = diffuse.Model(dataclasses.replace(model.description, class_names=names), model.params)
-    export.write(renamed, tmp_path / "export")
+    export.write(renamed, tmp_path / "export", {})
     card = (tmp_path / "export/README.md").read_text()
     tokens = markdown_it.MarkdownIt().enable("table").parse(card)
     (cell,) = (token for token in tokens if token.content.startswith("3 ("))

@@ -134,7 +134,7 @@ class DetCon(nn.Module, Task):
     def for_data(self, data: TrainingData) -> Self:
         if data.masks is None:
             raise UserError("DetCon needs masks. Set train_ds.masks, for example to 'auto'.")
-        if data.model_codec != Pixels():
+        if data.codec not in ("pixels", Pixels()):
             raise UserError("DetCon trains on pixels. Leave train_ds.codec unset.")
         return self.clone(image_shape=data.info.image_shape)
 

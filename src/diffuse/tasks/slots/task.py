@@ -40,7 +40,7 @@ class ObjectDiscovery(nn.Module, Task):
 
     @nn.nowrap
     def for_data(self, data: TrainingData) -> Self:
-        if data.model_codec != Pixels():
+        if data.codec not in ("pixels", Pixels()):
             raise UserError("Slot Attention trains on pixels. Leave train_ds.codec unset.")
         return self.clone(image_shape=data.info.image_shape)
 
