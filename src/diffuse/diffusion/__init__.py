@@ -2,7 +2,7 @@
 
 from diffuse.diffusion.alignment import Aligned
 from diffuse.diffusion.clocks import Clock, LinearClock, LogNoiseClock
-from diffuse.diffusion.codecs import Codec, Pixels
+from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
@@ -94,6 +94,7 @@ __all__ = [
     "RespacedGrid",
     "Sampler",
     "Solver",
+    "Standardised",
     "Step",
     "TimeDensity",
     "UniformGrid",

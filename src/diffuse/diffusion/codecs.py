@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Real, UInt8
 
 from diffuse import pixels
+from diffuse.errors import UserError
 
 Shape = tuple[int, int, int]
 """Height, width and channels of one example."""
@@ -54,3 +55,33 @@ class Pixels:
         self, x: Float[Array, "batch rows columns depth"]
     ) -> Float[Array, "batch height width channels"]:
         return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Standardised:
+    """For float data of any range: the model works on each channel at mean 0 and std 1.
+
+    It encodes float32 in the data's own units, and decodes to them.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def latent_shape(self, image_shape: Shape) -> Shape:
+        if image_shape[-1] != len(self.mean):
+            raise UserError(
+                f"The data has {image_shape[-1]} channels, and the model's statistics are for "
+                f"{len(self.mean)}. Use data with those channels."
+            )
+        return image_shape
+
+    def encode(self, images: Latents) -> tuple[Latents, None]:
+        return jnp.asarray(images, jnp.float32), None
+
+    def normalise(self, latents: Latents) -> Float[Array, "batch rows columns depth"]:
+        return (latents - jnp.array(self.mean)) / jnp.array(self.std)
+
+    def decode(
+        self, x: Float[Array, "batch rows columns depth"]
+    ) -> Float[Array, "batch height width channels"]:
+        return x * jnp.array(self.std) + jnp.array(self.mean)

@@ -41,11 +41,14 @@ class Guidance:
         channels: Guides only this many leading channels. DiT's published figures use 3.
         interval: Guides only at times within these bounds (arXiv 2404.07724). Elsewhere the weak
             model is not run.
+        on: The conditions that the weak denoiser lacks, by name; the class is `label`. By default,
+            all that were dropped in training.
     """
 
     scale: float = 1.0
     channels: int | None = None
     interval: tuple[float, float] | None = None
+    on: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"stored_if_set": True})
 
     def __post_init__(self) -> None:
         if not abs(self.scale) < float("inf"):
@@ -102,7 +105,9 @@ def _run_both(
     ):
         return strong(x, t, end), weak(x, t, end)
     # Interleaving keeps an example's two copies on the device that already holds it.
-    labels = jnp.stack([strong.labels, weak.labels], axis=1).reshape(-1)
+    labels = jax.tree.map(
+        lambda a, b: jnp.stack([a, b], axis=1).reshape(-1, *a.shape[1:]), strong.labels, weak.labels
+    )
     t = jnp.repeat(t, 2) if jnp.ndim(t) else t
     both = dataclasses.replace(strong, labels=labels)(jnp.repeat(x, 2, axis=0), t, end)
     return jax.tree.map(lambda v: v[0::2], both), jax.tree.map(lambda v: v[1::2], both)

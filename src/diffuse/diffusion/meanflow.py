@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from diffuse.diffusion.network import Network, Output, per_example
+from diffuse.diffusion.network import CLASS, Network, Output, per_example, without
 from diffuse.diffusion.objectives import Batch, Losses, drop_labels, example_mean
 from diffuse.diffusion.parameterizations import Velocity
 from diffuse.diffusion.process import Process
@@ -90,18 +90,22 @@ class MeanFlow:
         velocity: Examples,
     ) -> Examples:
         """The guided velocity of Equation 21."""
-        if (self.omega, self.kappa) == (1, 0) or not batch.null_label:
+        has_none = isinstance(batch.null_label, int) and not batch.null_label
+        if (self.omega, self.kappa) == (1, 0) or has_none:
             return velocity
-        if not self.label_dropout:
+        rates = {CLASS: self.label_dropout, **(batch.dropout or {})}
+        names = batch.labels if isinstance(batch.labels, dict) else [CLASS]
+        if not any(rates[name] for name in names):
             raise UserError(
                 "Guidance in MeanFlow's target needs the null class. "
                 "Set label_dropout above 0, or omega=1 and kappa=0."
             )
         guided = self.omega * velocity
-        null = jnp.full_like(batch.labels, batch.null_label)
+        null = without(batch.labels, batch.null_label, {name: rates[name] > 0 for name in names})
         for weight, labels in ((self.kappa, batch.labels), (1 - self.omega - self.kappa, null)):
             if weight:
                 guided += weight * process.call(network, x, t, labels, t).prediction
         lowest, highest = self.guidance_interval
-        applies = (batch.labels != batch.null_label) & (lowest <= t) & (t <= highest)
+        differs = jax.tree.map(lambda a, b: (a != b).reshape(len(t), -1).any(1), batch.labels, null)
+        applies = jax.tree.reduce(jnp.logical_or, differs) & (lowest <= t) & (t <= highest)
         return jax.lax.stop_gradient(jnp.where(per_example(applies, x), guided, velocity))

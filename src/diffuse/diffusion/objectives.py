@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from diffuse.diffusion.network import Labels, Network, Output
+from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, without
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.shapes import Examples, PerExample, Times
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
@@ -19,15 +19,19 @@ class Batch(NamedTuple):
     """Clean examples in the model's space.
 
     Attributes:
-        labels: One class number for each example; zeros if the data has no classes.
-        null_label: The label that stands for "none", which is the number of classes.
+        labels: One class number for each example; zeros if the data has no classes. With other
+            conditions, a dict of them all, which an objective passes on unopened.
+        null_label: The label that stands for "none", which is the number of classes. With other
+            conditions, a dict of each one's null value.
         features: A frozen encoder's tokens, if the objective asks for them.
+        dropout: By name, the dropout of each condition but the class.
     """
 
     data: Examples
     labels: Labels
-    null_label: int
+    null_label: Nulls
     features: Float[Array, "batch feature_rows feature_columns depth"] | None = None
+    dropout: dict[str, float] | None = None
 
 
 class Losses(NamedTuple):
@@ -56,11 +60,19 @@ def example_mean(values: Float[Array, "batch ..."]) -> PerExample:
 
 
 def drop_labels(batch: Batch, rate: float, key: PRNGKeyArray) -> Labels:
-    """Returns the labels with a random share replaced by the null label."""
+    """Replaces that fraction of the classes by the null label, and each other condition's own."""
     if not 0 <= rate <= 1:
-        raise UserError(f"label_dropout is a share from 0 to 1, not {rate}.")
-    dropped = jax.random.bernoulli(key, float(rate), batch.labels.shape)
-    return jnp.where(dropped, batch.null_label, batch.labels)
+        raise UserError(f"label_dropout is a fraction from 0 to 1, not {rate}.")
+    if not isinstance(batch.labels, dict):
+        dropped = jax.random.bernoulli(key, float(rate), batch.labels.shape)
+        return jnp.where(dropped, batch.null_label, batch.labels)
+    names, rates = sorted(batch.labels), {CLASS: rate, **(batch.dropout or {})}
+    coin, shared, *own = jax.random.uniform(key, (2 + len(names), len(batch.data)))
+    # Half of the examples lose their conditions together, since guidance asks for that case.
+    draws = {
+        name: jnp.where(coin < 0.5, shared, draw) for name, draw in zip(names, own, strict=True)
+    }
+    return without(batch.labels, batch.null_label, {n: draws[n] < rates[n] for n in names})
 
 
 def cosine_similarity(

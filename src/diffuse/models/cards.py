@@ -46,6 +46,9 @@ import diffuse
 
 images = diffuse.load("MODEL").sample(num=16, seed=0)  # uint8, NHWC
 ```"""
+_CONDITIONAL = """\
+`diffuse sample MODEL --out=grid.png` says which of `--source`, `--mask` and `--vectors` it needs,
+and their shapes. In Python they are arguments of `diffuse.load("MODEL").sample`."""
 _OWN_CODE = """
 
 This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
@@ -83,7 +86,10 @@ def for_generator(record: Json, params: Params, *, imported: bool = False) -> Ca
         "Classes": f"{len(classes)} ({listed})" if classes else "none",
     }
     summary = f"{'A class-conditional' if classes else 'An unconditional'} image generator."
-    use = _SAMPLE + _OWN_CODE * bool(modules.named_in(record))
+    if kinds := [condition["type"].replace("_", " ") for condition in record.get("conditions", ())]:
+        facts["Conditions"] = ", ".join(kinds)
+        summary = "A conditional image generator."
+    use = (_CONDITIONAL if kinds else _SAMPLE) + _OWN_CODE * bool(modules.named_in(record))
     return Card("diffusion", summary, facts, use, _IMPORTED_ADVICE if imported else _OWN_ADVICE)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 import flax.linen as nn
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 from etils import epath
 
 from diffuse import files
-from diffuse.diffusion.codecs import Codec, Pixels, Shape
-from diffuse.diffusion.network import Network, Output
+from diffuse.conditions.protocol import Condition, null_of
+from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
+from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
@@ -22,7 +24,8 @@ from diffuse.runs import descriptions, modules
 from diffuse.runs.descriptions import FILENAME
 from diffuse.trees import Json, Params
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds `conditions`. A model that has none is still written as version 1."""
 BUNDLED_CODEC = "codec"
 """The subfolder in which an export carries its autoencoder."""
 _TASK = "generation"
@@ -37,6 +40,7 @@ class Description:
         class_names: Empty if the model is unconditional.
         sampler: The defaults for sampling.
         pixel_margin: How far outside [-1, 1] black and white lay in training.
+        conditions: What the model is told besides its class.
     """
 
     network: nn.Module
@@ -46,6 +50,9 @@ class Description:
     codec: Codec = Pixels()
     sampler: Sampler = Sampler()
     pixel_margin: float = 0.0
+    conditions: tuple[Condition, ...] = dataclasses.field(
+        default=(), metadata={"stored_if_set": True}
+    )
 
     @property
     def shape(self) -> Shape:
@@ -56,16 +63,45 @@ class Description:
     def channels(self) -> int:
         return self.image_shape[-1]
 
+    @property
+    def is_float(self) -> bool:
+        """Whether its images are float32 in the data's own units, and not bytes."""
+        return isinstance(self.codec, Standardised)
+
+    @property
+    def nulls(self) -> Nulls:
+        """What stands for no label, or for each condition when it is left out."""
+        return self.labels(len(self.class_names), {c.name: null_of(c) for c in self.conditions})
+
+    @property
+    def droppable(self) -> tuple[str, ...]:
+        """The conditions that it was also trained without, by name."""
+        has_null_class = bool(self.class_names) and self.network.null_class
+        return (CLASS,) * has_null_class + tuple(c.name for c in self.conditions if c.dropout)
+
+    def labels(self, classes: Any, encoded: Mapping[str, Any]) -> Any:
+        """Joins classes and encoded conditions as the network takes them."""
+        if not self.conditions:
+            return classes
+        return {**encoded, CLASS: classes} if self.class_names else dict(encoded)
+
+    def blank_labels(self) -> Labels:
+        """Returns the labels of one example, for tracing."""
+        blank = {
+            condition.name: jnp.asarray(null_of(condition))[None] for condition in self.conditions
+        }
+        return self.labels(jnp.zeros(1, jnp.int32), blank)
+
     def init_params(self, key: jax.Array) -> Params:
         """Returns new weights. Under `jax.eval_shape` it gives their shapes at no cost."""
-        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), jnp.zeros(1, jnp.int32)
+        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), self.blank_labels()
         return self.network.init(key, *inputs)["params"]
 
     def bind(self, params: Params, dropout_key: jax.Array | None = None) -> Network:
         """Returns the network with these weights; in training mode if given a key."""
 
         def network(
-            x: jax.Array, time: jax.Array, labels: jax.Array, span: jax.Array | None = None
+            x: jax.Array, time: jax.Array, labels: Labels, span: jax.Array | None = None
         ) -> Output:
             if span is not None and not traits_of(self.network).few_step:
                 raise UserError(
@@ -95,7 +131,7 @@ class Description:
         cls, folder: epath.Path, step: int | None = None, *, allow_imports: bool = False
     ) -> Self:
         """Returns what the weights of that step, or the newest, were trained under."""
-        record = {"pixel_margin": 0.0} | read_record(folder, _TASK, step)
+        record = {"pixel_margin": 0.0, "conditions": []} | read_record(folder, _TASK, step)
         if (
             isinstance(codec := record.get("codec"), dict)
             and codec.get("source") == f"./{BUNDLED_CODEC}"
@@ -110,7 +146,7 @@ def as_record(described: Any, task: str) -> Json:
     """Returns the `model.json` that holds a dataclass's fields."""
     fields = serialising.describe(described)
     del fields["type"]
-    return {"format_version": FORMAT_VERSION, "task": task, **fields}
+    return {"format_version": 2 if "conditions" in fields else 1, "task": task, **fields}
 
 
 def built_fields(

@@ -1,7 +1,7 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -17,8 +17,9 @@ from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
 from diffuse.models import programs
+from diffuse.models.conditioning import Asked, Inputs, ask
 from diffuse.models.description import Description
-from diffuse.models.labels import Labels, label_numbers
+from diffuse.models.labels import Labels
 from diffuse.progress import say
 from diffuse.trees import Params
 
@@ -27,10 +28,12 @@ _Settings = TypeVar("_Settings", Sampler, Guidance)
 
 
 class Drawn(NamedTuple):
-    """A batch of the solver's output, in the model's space, and the labels asked for."""
+    """A batch of the solver's output, its classes, and which rows of the request it is."""
 
     x: jax.Array
     labels: np.ndarray
+    asked: Asked
+    rows: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,13 +61,20 @@ class Model:
         guide: "Model | None" = None,
         batch_size: int | None = None,
         noise: npt.ArrayLike | None = None,
+        guidance_on: Sequence[str] | None = None,
+        **inputs: Inputs,
     ) -> np.ndarray:
-        """Returns `num` uint8 NHWC images. Settings left out are the model's own.
+        """Returns `num` NHWC images: uint8, or float32 in the data's own units.
+
+        Settings left out are the model's own.
 
         Args:
-            num: By default 16, or one for each row of `noise`.
+            num: By default 16, or one for each row of `noise` or of the longest input.
             noise: Unit Gaussian start noise in the model's space, such as `invert` gives.
             labels: Class numbers or names, repeated in turn. By default, every class in turn.
+                Beside other conditions, by default the null class.
+            inputs: The `source`, `mask` and `vectors` that the model takes, repeated in turn.
+            guidance_on: The conditions to guide on, by name. By default, all.
             seed: With its index, it alone decides an image's noise.
             guide: A weaker model to guide away from, in place of this one without its label.
         """
@@ -74,13 +84,16 @@ class Model:
             guidance=guidance,
             guidance_channels=guidance_channels,
             guidance_interval=guidance_interval,
+            guidance_on=guidance_on,
         )
         start = None if noise is None else np.atleast_1d(noise)
-        num = (16 if start is None else len(start)) if num is None else num
+        asked = ask(self.description, labels, inputs)
+        if num is None:
+            num = (asked.count or 16) if start is None else len(start)
         batches = self.batches(
-            num, labels, seed, sampler=sampler, guide=guide, noise=start, batch_size=batch_size
+            num, asked, seed, sampler=sampler, guide=guide, noise=start, batch_size=batch_size
         )
-        return np.concatenate([self.to_images(batch.x) for batch in batches])
+        return np.concatenate([self.finished(batch) for batch in batches])
 
     def denoise(
         self,
@@ -89,6 +102,7 @@ class Model:
         labels: Labels | jax.Array = None,
         *,
         guidance: float = 1.0,
+        **inputs: Inputs,
     ) -> jax.Array:
         """Returns the predicted data. It works under `jax.jit`, `jax.grad` and `jax.jvp`.
 
@@ -96,20 +110,16 @@ class Model:
             x: A noisy NHWC batch in the model's space, such as `add_noise` gives.
             t: A time, or one for each example. 0 is the data.
             labels: Repeated in turn. By default the null class, if the model has one.
+            inputs: As for `sample`. They cannot be traced.
         """
         x = self._checked_input(x)
         count, description = len(x), self.description
-        if labels is None and description.class_names:
-            if not description.network.null_class:
-                raise UserError("This model was trained with a label on every image. Give labels.")
-            labels = jnp.array([len(self.class_names)])
-        elif not isinstance(labels, jax.core.Tracer):
-            labels = jnp.asarray(label_numbers(labels, self.class_names))
+        asked = ask(description, labels, inputs, every_class=False)
         sampler = self.sampler(guidance=guidance)
         programs.check_sampler(description, sampler)
         everywhere = dataclasses.replace(sampler.guidance, interval=None)
-        inputs = x, self._checked_times(t, count), jnp.resize(labels, (count,))
-        return programs.predict_data(description, everywhere, self.params, *inputs)
+        batch = x, self._checked_times(t, count), asked.labels_at(np.arange(count))
+        return programs.predict_data(description, everywhere, self.params, *batch)
 
     def add_noise(
         self,
@@ -135,10 +145,11 @@ class Model:
         steps: int | None = None,
         guidance: float = 1.0,
         batch_size: int = _IMAGES_PER_DEVICE,
+        **inputs: Inputs,
     ) -> np.ndarray:
         """Returns the noise from which `sample`, with these same settings, draws the images.
 
-        `images` are as for `encode`, and `labels` as for `sample`. The solver must add no noise.
+        `images` are as for `encode`, and the rest as for `sample`. The solver must add no noise.
         """
         sampler = self.sampler(solver=solver, steps=steps, guidance=guidance)
         programs.check_sampler(self.description, sampler)
@@ -147,24 +158,29 @@ class Model:
                 "A solver that adds noise cannot be undone. Choose heun, euler or ddim."
             )
         given, found = np.atleast_1d(images), []
-        cycle = label_numbers(labels, self.class_names)
+        asked = ask(self.description, labels, inputs)
         if min(len(given), batch_size) < 1:
             raise UserError("The number of images and the batch size must each be at least 1.")
         size = min(batch_size, len(given))
         for start in range(0, len(given), size):
             rows = np.minimum(np.arange(start, start + size), len(given) - 1)
-            inputs = self.encode(given[rows]), cycle[rows % len(cycle)]
-            found.append(programs.invert(self.description, sampler, self.params, *inputs))
+            batch = self.encode(given[rows]), asked.labels_at(rows)
+            found.append(programs.invert(self.description, sampler, self.params, *batch))
         return np.concatenate(found)[: len(given)]
 
     def encode(self, images: npt.ArrayLike) -> jax.Array:
-        """Maps uint8 NHWC images to the model's space. Floats are taken to be there already."""
+        """Maps NHWC images to the model's space.
+
+        A model of bytes takes floats to be there already. A model of floats takes the data's units.
+        """
         batch, description = jnp.asarray(images), self.description
+        batch = batch[..., None] if batch.ndim == 3 and description.channels == 1 else batch
+        if description.is_float:
+            return description.codec.normalise(self._checked_input(batch.astype(jnp.float32)))
         if jnp.issubdtype(batch.dtype, jnp.floating):
             if not isinstance(batch, jax.core.Tracer) and description.codec == Pixels():
                 _check_unit_range(batch)
             return self._checked_input(batch)
-        batch = batch[..., None] if batch.ndim == 3 and description.channels == 1 else batch
         if batch.dtype != np.uint8 or batch.shape[1:] != description.image_shape:
             raise UserError(
                 f"The images are {batch.dtype} {batch.shape}. This model takes a uint8 batch of "
@@ -182,17 +198,19 @@ class Model:
         guidance: float | None = None,
         guidance_channels: int | None = None,
         guidance_interval: tuple[float, float] | None = None,
+        guidance_on: Sequence[str] | None = None,
     ) -> Sampler:
         """Returns the model's sampler with the given settings changed."""
         own = self.description.sampler
         interval = guidance_interval and tuple(guidance_interval)
+        on = guidance_on and tuple(np.atleast_1d(guidance_on).tolist())
         guided = _changed(
-            own.guidance, scale=guidance, channels=guidance_channels, interval=interval
+            own.guidance, scale=guidance, channels=guidance_channels, interval=interval, on=on
         )
         return _changed(own, solver=solver, steps=steps, guidance=guided)
 
     def to_images(self, x: jax.Array) -> np.ndarray:
-        """Decodes a batch in the model's space to uint8 pixels."""
+        """Decodes a batch in the model's space to uint8 pixels, or to the data's float32."""
         decoded = np.asarray(self.description.codec.decode(x))
         # As bytes they would pass for black or white, and get an ordinary score.
         if not (np.isfinite(x).all() and np.isfinite(decoded).all()):
@@ -200,12 +218,16 @@ class Model:
                 "The samples hold NaN or infinity. Try less guidance, more steps or an earlier "
                 "checkpoint."
             )
-        return pixels.to_bytes(decoded)
+        return decoded if self.description.is_float else pixels.to_bytes(decoded)
+
+    def finished(self, batch: Drawn) -> np.ndarray:
+        """Decodes a batch, and imposes on it whatever its inputs fix exactly."""
+        return batch.asked.imposed(self.to_images(batch.x), batch.rows)
 
     def batches(
         self,
         num: int,
-        labels: Labels = None,
+        labels: Labels | Asked = None,
         seed: int = 0,
         *,
         sampler: Sampler | None = None,
@@ -222,7 +244,7 @@ class Model:
         sampler = sampler or self.description.sampler
         weak = guide.description if guide else None
         programs.check_sampler(self.description, sampler, weak)
-        cycle = label_numbers(labels, self.class_names)
+        asked = labels if isinstance(labels, Asked) else ask(self.description, labels, {})
         if num < 1 or (batch_size is not None and batch_size < 1):
             raise UserError("The number of images and the batch size must each be at least 1.")
         if not 0 <= seed < 2**32:
@@ -250,13 +272,13 @@ class Model:
             for start in range(share[0] * size, num, share[1] * size):
                 # The last batch is padded, so that one compilation serves them all.
                 indices = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
-                chosen = cycle[indices % len(cycle)]
                 given = None if noise is None else np.asarray(noise[indices], np.float32)
-                inputs = jax.device_put((indices, chosen, given), split)
+                inputs = jax.device_put((indices, asked.labels_at(indices), given), split)
                 x = programs.draw(
                     self.description, sampler, weak, *params, np.uint32(seed), *inputs
                 )
-                yield Drawn(x[: num - start], chosen[: num - start])
+                rows = indices[: num - start]
+                yield Drawn(x[: num - start], np.asarray(asked.classes_at(rows)), asked, rows)
 
         return stream()
 

@@ -10,8 +10,9 @@ import numpy as np
 from diffuse.diffusion import sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, clipped
+from diffuse.diffusion.network import Labels, without
 from diffuse.diffusion.sampling import Sampler
-from diffuse.errors import UserError
+from diffuse.errors import UserError, suggest
 from diffuse.models.description import Description
 from diffuse.nn.attention import in_forward_mode
 from diffuse.trees import Params
@@ -30,11 +31,19 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
             raise UserError("A guide must have the model's path and input shape. Choose another.")
         if guide.class_names not in (model.class_names, ()):
             raise UserError("A guide must have the model's classes, or none. Choose another.")
-    elif guidance.scale != 1 and not model.network.null_class:
-        cause = "label dropping" if model.class_names else "classes"
+        if guide.conditions != model.conditions:
+            raise UserError("A guide must have the model's conditions. Choose another.")
+    elif guidance.scale != 1 and not model.droppable:
+        has_any = model.class_names or model.conditions
         raise UserError(
             f"Guidance {guidance.scale} needs the null class, and this model is trained without "
-            f"{cause}. Set the guidance to 1, or give a weaker model as the guide."
+            f"{'label dropping' if has_any else 'classes'}. Set the guidance to 1, or give a "
+            "weaker model as the guide."
+        )
+    for name in set(guidance.on or ()) - set(model.droppable):
+        raise UserError(
+            f"Guidance on {name!r} needs a condition of that name that was dropped in training. "
+            + suggest(name, model.droppable)
         )
 
 
@@ -43,7 +52,9 @@ def check_by_shape(model: Description) -> None:
     check_sampler(model, model.sampler)
     params = jax.eval_shape(model.init_params, jax.random.key(0))
     first = np.zeros(1, np.uint32)
-    draw.eval_shape(model, model.sampler, None, params, None, first[0], first, first, None)
+    draw.eval_shape(
+        model, model.sampler, None, params, None, first[0], first, model.blank_labels(), None
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -55,7 +66,7 @@ def draw(
     guide_params: Params | None,
     seed: jax.Array,
     indices: jax.Array,
-    labels: jax.Array,
+    labels: Labels,
     noise: jax.Array | None,
 ) -> jax.Array:
     keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(indices)
@@ -68,7 +79,7 @@ def draw(
     weak = None
     if guide is not None and guide_params is not None:
         weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
-    denoise = _guided(model, params, labels, sampler.guidance, weak)
+    denoise = guided(model, params, labels, sampler.guidance, weak)
     return sampling.sample(
         clipped(denoise, model.process) if sampler.clip else denoise,
         model.process,
@@ -81,9 +92,9 @@ def draw(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def invert(
-    model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: jax.Array
+    model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: Labels
 ) -> jax.Array:
-    denoise = _guided(model, params, labels, sampler.guidance)
+    denoise = guided(model, params, labels, sampler.guidance)
     denoise = clipped(denoise, model.process) if sampler.clip else denoise
     times = sampler.grid(model.process, sampler.steps)
     return sampling.invert(denoise, model.process, sampling.as_solver(sampler.solver), times, x)
@@ -96,24 +107,24 @@ def predict_data(
     params: Params,
     x: jax.Array,
     t: jax.Array,
-    labels: jax.Array,
+    labels: Labels,
 ) -> jax.Array:
     first, last = model.process.time_range
     # Unlike `clip`, this keeps the whole derivative at an end.
     t = jnp.where(t < first, first, jnp.where(t > last, last, t))
     with in_forward_mode():
-        return _guided(model, params, labels, guidance)(x, t).data
+        return guided(model, params, labels, guidance)(x, t).data
 
 
-def _guided(
+def guided(
     model: Description,
     params: Params,
-    labels: jax.Array,
+    labels: Labels,
     guidance: Guidance,
     weak: Denoiser | None = None,
 ) -> Denoiser:
     strong = NetworkDenoiser(model.bind(params), model.process, labels)
     if guidance.scale == 1:
         return strong
-    null = jnp.full_like(labels, len(model.class_names))
+    null = without(labels, model.nulls, dict.fromkeys(guidance.on or model.droppable, True))
     return guidance.wrap(strong, weak or dataclasses.replace(strong, labels=null))

@@ -37,6 +37,12 @@ _BLOCKS = {
     "flow_map": "diffuse.diffusion.solvers:FlowMap",
     "churn": "diffuse.diffusion.solvers:Churn",
     "pixels": "diffuse.diffusion.codecs:Pixels",
+    "standardised": "diffuse.diffusion.codecs:Standardised",
+    "paired_image": "diffuse.conditions.paired:PairedImage",
+    "class_map": "diffuse.conditions.class_map:ClassMap",
+    "low_resolution": "diffuse.conditions.low_resolution:LowResolution",
+    "known_pixels": "diffuse.conditions.inpainting:KnownPixels",
+    "vector": "diffuse.conditions.vector:Vector",
     "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
     "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
     "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",
@@ -55,7 +61,11 @@ def describe(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         location = f"{type(value).__module__}:{type(value).__qualname__}"
         fields = [
-            f.name for f in dataclasses.fields(value) if f.init and f.name not in _FLAX_FIELDS
+            f.name
+            for f in dataclasses.fields(value)
+            if f.init and f.name not in _FLAX_FIELDS
+            # What does not use a later field is stored as it always was.
+            if not (f.metadata.get("stored_if_set") and getattr(value, f.name) == f.default)
         ]
         described = {name: describe(getattr(value, name)) for name in fields}
         return {"type": _NAMES.get(location, location), **described}

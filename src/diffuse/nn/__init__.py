@@ -1,5 +1,6 @@
 """Networks, in Flax linen."""
 
+from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit import DiT
 from diffuse.nn.protocol import DiffusionNetwork, Traits
 from diffuse.nn.resnet import ResNet
@@ -10,6 +11,7 @@ from diffuse.nn.vit_decoder import ViTDecoder
 
 __all__ = [
     "BroadcastDecoder",
+    "Conditioning",
     "ConvEncoder",
     "DiT",
     "DiffusionNetwork",

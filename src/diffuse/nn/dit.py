@@ -10,6 +10,7 @@ from diffuse.diffusion.network import Labels, Output
 from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError, suggest
 from diffuse.nn.attention import is_forward_mode
+from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit_blocks import Block, FinalLayer
 from diffuse.nn.embeddings import TimeEmbedding, position_table
 from diffuse.nn.layers import Linear, patchify, unpatchify
@@ -74,6 +75,7 @@ class DiT(nn.Module):
         width, depth, heads = self._dimensions()
         self._check_patch(x.shape)
         dtype, channels = compute_dtype(self.dtype), x.shape[-1]
+        x, classes, vector = Conditioning(width, name="conditions")(x, labels)
 
         time_embedding = TimeEmbedding(width, name="time")(time)
         if self.few_step:
@@ -83,7 +85,9 @@ class DiT(nn.Module):
         if self.num_classes:
             rows, small = self.num_classes + self.null_class, nn.initializers.normal(0.02)
             embed = nn.Embed(rows, width, embedding_init=small, name="label")
-            condition += embed(labels)[:, None, None]
+            condition += embed(classes)[:, None, None]
+        if vector is not None:
+            condition += vector[:, None, None]
         condition = condition.astype(dtype)
 
         patches = patchify(x, self.patch).astype(dtype)
@@ -107,9 +111,10 @@ class DiT(nn.Module):
 
     @nn.nowrap
     def traits(self) -> Traits:
-        inputs = {"label", "time", "span", "modulation", "patches", "head_patches"}
+        inputs = {"label", "conditions", "time", "span", "modulation", "patches", "head_patches"}
         unrolled = self.clone(scan=False) if self.is_scanned() else None
-        return Traits(frozenset({*inputs, "final"}), few_step=self.few_step, unrolled=unrolled)
+        outer = frozenset({*inputs, "final"})
+        return Traits(outer, few_step=self.few_step, unrolled=unrolled, takes_conditions=True)
 
     @nn.nowrap
     def is_scanned(self) -> bool:

@@ -27,6 +27,7 @@ class Traits:
         few_step: Whether it takes `span`.
         unrolled: The same network with no loop, if it has one. The compiler counts the FLOPs of a
             loop's body only once.
+        takes_conditions: Whether its `labels` may be a dict, which `Conditioning` takes apart.
     """
 
     outer_layers: frozenset[str] = frozenset(
@@ -36,6 +37,7 @@ class Traits:
     class_gain: float = 1.0
     few_step: bool = False
     unrolled: nn.Module | None = None
+    takes_conditions: bool = False
 
 
 class DiffusionNetwork(Protocol):

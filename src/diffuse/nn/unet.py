@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Integer
 from diffuse.diffusion.network import Labels, Output
 from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError
+from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
 from diffuse.nn.shapes import Images
@@ -51,12 +52,13 @@ class UNet(nn.Module):
     ) -> Output:
         self._check(*x.shape[1:3])
         dtype = compute_dtype(self.dtype)
-        condition = self._condition(time, labels, dtype)
+        joined, classes, vector = Conditioning(self.width, name="conditions")(x, labels)
+        condition = self._condition(time, classes, vector, dtype)
         kind = nn.remat(_Block) if self.remat else _Block
         block = functools.partial(kind, dropout=self.dropout if train else 0.0, dtype=dtype)
         levels = list(enumerate(self.width * multiplier for multiplier in self.multipliers))
 
-        h = _convolution(self.width, dtype, "stem")(x)
+        h = _convolution(self.width, dtype, "stem")(joined)
         skips = [h]
         for level, channels in levels:
             if level > 0:
@@ -85,7 +87,8 @@ class UNet(nn.Module):
     @nn.nowrap
     def traits(self) -> Traits:
         gain = math.sqrt(self.num_classes)
-        return Traits(frozenset({"label", "final"}), ("label", "kernel"), gain)
+        outer = frozenset({"label", "conditions", "final"})
+        return Traits(outer, ("label", "kernel"), gain, takes_conditions=True)
 
     def _check(self, height: int, width: int) -> None:
         if not self.multipliers or self.width < 4 or self.width % 2:
@@ -104,7 +107,11 @@ class UNet(nn.Module):
             )
 
     def _condition(
-        self, time: PerExample, labels: Integer[Array, " batch"], dtype: jnp.dtype
+        self,
+        time: PerExample,
+        labels: Integer[Array, " batch"],
+        vector: Float[Array, "batch features"] | None,
+        dtype: jnp.dtype,
     ) -> Float[Array, "batch condition"]:
         angles = time[:, None] * 10_000.0 ** -jnp.linspace(0, 1, self.width // 2)
         features = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
@@ -112,6 +119,8 @@ class UNet(nn.Module):
             # The null class is out of range, so its one-hot vector is all zeros.
             one_hot = jax.nn.one_hot(labels, self.num_classes) * math.sqrt(self.num_classes)
             features += _dense(self.width, dtype, "label")(one_hot)
+        if vector is not None:
+            features += vector
         for name in ("condition_0", "condition_1"):
             features = nn.silu(_dense(4 * self.width, dtype, name)(features))
         return features

@@ -9,14 +9,16 @@ import jax
 from etils import epath
 
 from diffuse import pixels
+from diffuse.conditions import Condition
 from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
+from diffuse.diffusion.network import CLASS
 from diffuse.errors import UserError
 from diffuse.models import export, loading
 from diffuse.models.description import Description
 from diffuse.models.model import Model
 from diffuse.models.programs import check_by_shape
 from diffuse.models.weights import NETWORK
-from diffuse.nn.protocol import check_network
+from diffuse.nn.protocol import check_network, traits_of
 from diffuse.progress import say
 from diffuse.tasks.protocol import Task, TrainingData
 from diffuse.trees import Json, Params
@@ -30,6 +32,7 @@ class Generation(nn.Module, Task):
     Attributes:
         pixel_margin: Trains with values of 0 and 255 this far outside [-1, 1]. A sample that misses
             them by less is then clipped to exactly black or white. Latents are left as they are.
+        conditions: What the network is told besides the class, such as a paired image.
     """
 
     network: nn.Module
@@ -40,6 +43,7 @@ class Generation(nn.Module, Task):
     class_names: tuple[str, ...] = ()
     codec: Codec = Pixels()
     pixel_margin: float = 0.0
+    conditions: tuple[Condition, ...] = ()
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -58,21 +62,39 @@ class Generation(nn.Module, Task):
             data = batch["latent"]
         else:
             data = pixels.to_unit_range(batch["image"], self.pixel_margin)
-        return Batch(data, batch["label"], len(self.class_names), batch.get("features"))
+        encoded = {c.name: batch[f"condition_{c.name}"] for c in self.conditions}
+        labels, nulls = self.description.labels(batch["label"], encoded), self.description.nulls
+        dropout = {condition.name: condition.dropout for condition in self.conditions}
+        return Batch(data, labels, nulls, batch.get("features"), dropout)
 
     @property
     def description(self) -> Description:
         network = self.network.clone(parent=None, name=None)
         parts = self.process, self.image_shape, self.class_names, self.codec, self.sampler
-        return Description(network, *parts, self.pixel_margin)
+        return Description(network, *parts, self.pixel_margin, self.conditions)
+
+    @nn.nowrap
+    def declared_conditions(self) -> tuple[Condition, ...]:
+        taken = [name for c in self.conditions for name in {c.name, *c.inputs}] + [CLASS]
+        if len(set(taken)) < len(taken):
+            raise UserError("Two of model.conditions have the same name or input. Keep one.")
+        for condition in self.conditions:
+            if not 0 <= condition.dropout <= 1:
+                raise UserError(f"A dropout is a fraction from 0 to 1, not {condition.dropout}.")
+        return self.conditions
 
     @nn.nowrap
     def for_data(self, data: TrainingData) -> Self:
         check_network(self.network)
         names = data.info.class_names
         null_class = bool(names) and self.objective.label_dropout > 0
-        sampler = self.sampler
-        if not names and sampler.guidance.scale != 1:
+        sampler, conditions = self.sampler, data.model_conditions
+        if conditions and not traits_of(self.network).takes_conditions:
+            raise UserError(
+                f"The network {type(self.network).__name__} takes only a class. To give it "
+                "conditions, use nn.Conditioning in it, and Traits(takes_conditions=True)."
+            )
+        if not (names or conditions) and sampler.guidance.scale != 1:
             say("note: The data has no labels, so its samples are not guided.")
             sampler = dataclasses.replace(sampler, guidance=Guidance())
         return self.clone(
@@ -81,6 +103,7 @@ class Generation(nn.Module, Task):
             image_shape=data.info.image_shape,
             class_names=names,
             codec=data.model_codec,
+            conditions=conditions,
         )
 
     @nn.nowrap

@@ -8,6 +8,7 @@ import jax
 from etils import epath
 
 from diffuse import files
+from diffuse.conditions import Condition
 from diffuse.data import DatasetInfo
 from diffuse.diffusion.codecs import Codec
 from diffuse.models import cards, export, folders, weights
@@ -25,6 +26,8 @@ class TrainingData(Protocol):
     def codec(self) -> Codec | str: ...
     @property
     def model_codec(self) -> Codec: ...
+    @property
+    def model_conditions(self) -> tuple[Condition, ...]: ...
     @property
     def masks(self) -> str | None: ...
     @property
@@ -55,6 +58,10 @@ class Task(Protocol):
 
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """Returns each example's `loss`. Other entries with one value an example are logged."""
+
+    def declared_conditions(self) -> tuple[Condition, ...]:
+        """Returns what the data must encode. Each joins the batch, as `condition_<name>`."""
+        return ()
 
     def for_data(self, data: TrainingData) -> Self:
         """Returns a copy that fits the data's shape and classes."""
@@ -100,7 +107,7 @@ class Task(Protocol):
 
 def as_task(model: nn.Module) -> Task:
     """Gives the defaults to a module that has only some of `Task`'s members."""
-    members = ("network", "for_data", "check", "after_update", "to_json")
+    members = ("network", "declared_conditions", "for_data", "check", "after_update", "to_json")
     own: dict[str, Any] = {"network": model, "for_data": lambda data: model}
     own |= {name: getattr(model, name) for name in members if hasattr(model, name)}
     task = type("Adapted", (Task,), {})()

@@ -52,6 +52,8 @@ class TrainerBase(kd.train.Trainer):
     def __post_init__(self) -> None:
         # Orbax fails on a relative path, and Kauldron trains on without saving.
         object.__setattr__(self, "workdir", files.absolute(self.workdir))
+        if conditions := self.task.declared_conditions():
+            object.__setattr__(self, "train_ds", self.train_ds.with_conditions(conditions))
         object.__setattr__(self, "model", self.task.for_data(self.train_ds))
         if isinstance(self.init_transform, config_util.UpdateFromRootCfg):
             bound = self.init_transform.update_from_root_cfg(self)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse import pixels
+from diffuse.conditions.protocol import Arrays, Condition, Randoms, null_of
 from diffuse.data import DatasetInfo
 from diffuse.data.codec_identity import probe
 from diffuse.diffusion.codecs import Codec, Pixels, Shape
@@ -26,6 +27,7 @@ class Encoding:
     codec: Codec
     teacher: PatchTokens | None
     masks: bool = False
+    conditions: tuple[Condition, ...] = ()
 
     def fields(self, image_shape: Shape) -> dict[str, tuple[tuple[int, ...], type]]:
         """Returns the shape and dtype of each field of a finished example."""
@@ -38,6 +40,8 @@ class Encoding:
             fields["features"] = self.teacher.shape, np.float16
         if self.masks:
             fields["mask"] = image_shape[:2], np.uint16
+        for condition in self.conditions:
+            fields[f"condition_{condition.name}"] = null_of(condition).shape, np.float32
         return fields
 
     def stored_fields(self, info: DatasetInfo) -> list[str]:
@@ -51,15 +55,26 @@ class Encoding:
                     "Change train_ds.features, or prepare the images again."
                 )
             wanted = [*wanted, "features" if info.features == self.teacher.name else "image"]
-        return ["label", *dict.fromkeys(wanted), *(["mask"] if self.masks else [])]
+        wanted += ["mask"] * self.masks + [f for c in self.conditions for f in c.fields]
+        return ["label", *dict.fromkeys(wanted)]
 
     def identity(self, image_shape: Shape) -> list[object]:
         """Returns values that change when the networks do, even under the same names."""
         codec = probe(self.codec, image_shape)
         return [np.round(codec, 2).tolist(), self.teacher and self.teacher.name]
 
+    def inputs(self, stored: Arrays, seed: int, step: int) -> Arrays:
+        """Returns what a user would give the model to draw these examples."""
+        randoms = _randoms(len(stored["label"]), seed, step, 0) if self.conditions else []
+        return {k: v for c in self.conditions for k, v in c.from_data(stored, randoms).items()}
+
     def finish(self, stored: dict[str, Any], seed: int, step: int) -> Examples:
-        batch = {field: stored[field] for field in stored.keys() & {"label", "mask"}}
+        batch = {field: stored[field] for field in ("label", *["mask"] * self.masks)}
+        for number, condition in enumerate(self.conditions):
+            count = len(stored["label"])
+            randoms = _randoms(count, seed, step, jax.process_index() * count, number)
+            encoded = condition.encode(condition.from_data(stored, randoms)).astype(np.float32)
+            batch[f"condition_{condition.name}"] = condition.disturbed(encoded, randoms)
         if self.codec == Pixels():
             batch["image"] = stored["image"]
         else:
@@ -82,6 +97,13 @@ def _spread(images: np.ndarray) -> Any:
         return images
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("batch",))
     return jax.device_put(images, jax.NamedSharding(mesh, jax.P("batch")))
+
+
+def _randoms(count: int, seed: int, step: int, first_row: int, stream: int = 0) -> Randoms:
+    """Each is keyed by its example's row in the global batch."""
+    return [
+        np.random.default_rng([seed, step, first_row + row, 2 + stream]) for row in range(count)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator
-from typing import Any, Self
+from collections.abc import Callable, Generator
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -12,16 +12,20 @@ from etils import enp
 from kauldron import kd
 
 from diffuse import data, files
+from diffuse.conditions import Condition
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.codec_identity import check_codec
 from diffuse.data.dataset import digest, evenly_spaced
 from diffuse.data.segmenting import segments_as_it_reads
-from diffuse.diffusion.codecs import Codec, Pixels
+from diffuse.data.surveying import FieldSurvey
+from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.errors import UserError
 from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.training.encoding import Encoding, Examples, ResizedPixels
+
+_Found = TypeVar("_Found")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=True)
@@ -43,6 +47,9 @@ class Images(kd.data.Pipeline):
         cache: Encodes and segments the data once, into the cache folder, and not at every step.
         transform: Maps an example and a NumPy generator to an example of the same shapes, for
             augmentation. The generator follows from the seed, the step and the row.
+        floats: Reads images as float32 of any range, unrounded. The model standardises them.
+        source_column: The column of a table that holds paired images, if not `conditioning_image`.
+        vector_columns: The numeric columns of a table that make each example's vector.
         num_workers: Threads that read ahead.
     """
 
@@ -60,10 +67,15 @@ class Images(kd.data.Pipeline):
     cache: bool = False
     num_workers: int | None = None
     transform: Transform | None = None
+    floats: bool = False
+    source_column: str | None = None
+    vector_columns: tuple[str, ...] = ()
     # Kauldron copies a pipeline several times, and opening a large folder is slow.
     _opened: dict[Any, data.Dataset] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
+    _conditions: tuple[Condition, ...] = dataclasses.field(default=(), repr=False)
+    _fitted: dict[object, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     _stand_ins: bool = dataclasses.field(default=False, repr=False)
 
     @functools.cached_property
@@ -95,17 +107,38 @@ class Images(kd.data.Pipeline):
         """The codec, as an object."""
         return self.encoding.codec
 
+    @property
+    def model_conditions(self) -> tuple[Condition, ...]:
+        """The model's conditions, fitted to the examples that are trained on."""
+        survey = FieldSurvey(self.dataset)
+        fitted = [self._once(c, functools.partial(c.for_data, survey)) for c in self._conditions]
+        for condition in filter(None, fitted):  # A trainer's copies start from these.
+            self._once(condition, lambda own=condition: own)  # type: ignore[misc]
+        return tuple(filter(None, fitted))
+
+    def with_conditions(self, conditions: tuple[Condition, ...]) -> Self:
+        return dataclasses.replace(self, _conditions=conditions)
+
     @functools.cached_property
     def encoding(self) -> Encoding:
         codec = open_codec(self.codec) if isinstance(self.codec, str) else self.codec
+        if self._reads_floats and (self.features or not isinstance(codec, Pixels | Standardised)):
+            raise UserError(
+                "Autoencoders and DINOv2 read 8-bit images, and this data is read as floats. "
+                "Leave train_ds.codec and train_ds.features unset."
+            )
+        if self.floats and codec == Pixels():
+            codec = self._once(
+                "codec", lambda: Standardised(*FieldSurvey(self.dataset).moments("image"))
+            )
         teacher: Any = (
             PatchTokens(self.features) if isinstance(self.features, str) else self.features
         )
-        if self._stand_ins:
+        if self._stand_ins and not self._reads_floats:
             shape = self.info.image_shape
             codec = codec if codec == Pixels() else ResizedPixels(codec.latent_shape(shape), shape)
             teacher = teacher and ResizedPixels(teacher.shape, shape)
-        return Encoding(codec, teacher, masks=self.masks is not None)
+        return Encoding(codec, teacher, self.masks is not None, self.model_conditions)
 
     @functools.cached_property
     def element_spec(self) -> dict[str, enp.ArraySpec]:
@@ -129,7 +162,7 @@ class Images(kd.data.Pipeline):
         fields = self.encoding.stored_fields(self.info)
         self.dataset.read([], fields=fields, flipped=self.flip)
         if self.transform is not None:
-            is_encoded = self.encoding.teacher or self.model_codec != Pixels()
+            is_encoded = self.features or not isinstance(self.model_codec, Pixels | Standardised)
             if (self.cache and is_encoded) or not {"mean", "features"}.isdisjoint(fields):
                 raise UserError(
                     "Stored latents and features cannot follow a transform of the pixels. Train "
@@ -165,6 +198,15 @@ class Images(kd.data.Pipeline):
             for step, stored in enumerate(stream, start):
                 yield self.encoding.finish(stored, self.seed, step)
 
+    @property
+    def _reads_floats(self) -> bool:
+        return self.floats or isinstance(self.codec, Standardised)
+
+    def _once(self, key: object, find: Callable[[], _Found]) -> _Found:
+        if (key, self.info.fingerprint) not in self._fitted:
+            self._fitted[key, self.info.fingerprint] = find()
+        return self._fitted[key, self.info.fingerprint]
+
     def _open(self, split: str) -> data.Dataset:
         options: dict[str, Any] = {
             "image_size": self.image_size,
@@ -172,6 +214,10 @@ class Images(kd.data.Pipeline):
             "split": split,
             "on_error": self.on_error,
             "masks": self.masks,
+            "floats": self._reads_floats,
+            "source_column": self.source_column,
+            "vector_columns": tuple(self.vector_columns),
+            "extra_fields": frozenset(f for c in self._conditions for f in c.fields) - {"image"},
         }
         key = (self.source, *options.values())
         if key not in self._opened:
@@ -202,12 +248,16 @@ class Images(kd.data.Pipeline):
     def _cached(self) -> data.Dataset:
         codec, teacher = self.encoding.codec, self.encoding.teacher
         options: dict[str, Any] = {}
-        if codec != Pixels() and not self.info.codec:
+        if not (isinstance(codec, Pixels | Standardised) or self.info.codec):
             options |= {"codec": codec, "codec_description": serialising.describe(codec)}
+            if any("image" in condition.fields for condition in self._conditions):
+                options["keep_pixels"] = True
         if teacher and self.info.features != teacher.name:
             options |= {"features": teacher, "features_name": teacher.name}
         if not options and not segments_as_it_reads(self.dataset):
             return self.dataset
         probe = self.encoding.identity(self.info.image_shape)
-        folder = files.cache_dir("prepared") / digest(self.info.fingerprint, self.flip, probe)
+        folder = files.cache_dir("prepared") / digest(
+            self.info.fingerprint, self.flip, probe + ["pixels"] * ("keep_pixels" in options)
+        )
         return data.prepare(self.dataset, folder, flips=self.flip, **options)

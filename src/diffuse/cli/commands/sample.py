@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
 
     def finished(progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         done = 0
-        for x, labels in batches:
+        for x, labels, *_ in batches:
             if not np.isfinite(x).all():
                 raise UserError(
                     "The samples hold NaN or infinity, so nothing was written. Try less guidance, "

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from kauldron import kd
 
+from diffuse.diffusion.network import Labels
 from diffuse.diffusion.objectives import Denoising
 from diffuse.errors import UserError
 from diffuse.models.description import Description
@@ -49,7 +50,7 @@ def _errors(
     model: Description,
     params: Params,
     data: jax.Array,
-    labels: jax.Array,
+    labels: Labels,
     seed: int,
     level: jax.Array,
 ) -> jax.Array:

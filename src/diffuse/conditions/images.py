@@ -1,0 +1,60 @@
+"""What the conditions that hold an image share."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from diffuse import pixels
+from diffuse.conditions.protocol import Condition, Survey
+from diffuse.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageCondition(Condition):
+    """The trainer fills all but `dropout` from the data.
+
+    Attributes:
+        shape: Height, width and channels of the field that it reads.
+        mean, std: Of each channel of float data. Both are empty for bytes.
+    """
+
+    dropout: float = 0.1
+    shape: tuple[int, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    def for_data(self, data: Survey) -> Self | None:
+        (field,) = self.fields
+        if (example := data.example(field)) is None:
+            raise UserError(f"{data.name} has no {self._where_it_goes()}.")
+        mean, std = data.moments(field) if example.dtype.kind == "f" else ((), ())
+        return dataclasses.replace(self, shape=example.shape, mean=mean, std=std)
+
+    def parse(self, name: str, values: np.ndarray) -> np.ndarray:
+        if self.mean:
+            return values.astype(np.float32)
+        if values.dtype != np.uint8:
+            raise UserError(
+                f"The {name} is {values.dtype}, and this model was trained on bytes. Give uint8 "
+                "pixels from 0 to 255."
+            )
+        return values
+
+    def _where_it_goes(self) -> str:
+        return "pixels. Use the original images, or prepare them with --keep_pixels"
+
+    def _scaled(self, images: np.ndarray) -> np.ndarray:
+        if not self.mean:
+            return pixels.to_unit_range(images)
+        return ((images - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
+
+
+def with_presence(values: np.ndarray) -> np.ndarray:
+    """Appends a 1 along the last axis, which tells an input of zeros from no input."""
+    return np.concatenate([values, np.ones_like(values[..., :1])], axis=-1, dtype=np.float32)
+
+
+def as_dtype_of(images: np.ndarray, values: np.ndarray) -> np.ndarray:
+    is_bytes = images.dtype == np.uint8
+    return (np.rint(values).clip(0, 255) if is_bytes else values).astype(images.dtype)

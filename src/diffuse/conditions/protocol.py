@@ -1,0 +1,105 @@
+"""What a condition is. Its methods run on the host, outside the training step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol, Self
+
+import numpy as np
+
+Arrays = Mapping[str, np.ndarray]
+"""By name, arrays with a row for each example."""
+Randoms = Sequence[np.random.Generator]
+"""A generator for each example."""
+
+
+class Survey(Protocol):
+    """The training data, as a condition sees it when it is fitted."""
+
+    @property
+    def name(self) -> str: ...
+
+    def example(self, field: str) -> np.ndarray | None:
+        """Returns the first example's value of a field, or None if the data has no such field."""
+
+    def batches(self, field: str) -> Iterator[np.ndarray]:
+        """Yields all the values of a field."""
+
+    def moments(self, field: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Returns the mean and the std along a field's last axis."""
+
+
+class Condition(Protocol):
+    """A frozen dataclass of JSON-friendly fields. Subclass it to inherit the defaults.
+
+    It turns the fields of the data into `inputs`, which are what a user gives when sampling, and
+    those into one float array. An array of (batch, size) modulates the network, and one of
+    (batch, height, width, channels) joins its input. Zeros must mean that nothing is known.
+
+    ```python
+    @dataclasses.dataclass(frozen=True)
+    class Brightness(Condition):
+        name, fields, inputs = "brightness", ("image",), ("vectors",)
+        dropout: float = 0.1
+
+        def from_data(self, batch, randoms):
+            return {"vectors": batch["image"].mean(axis=(1, 2, 3))[:, None] / 255}
+
+        def input_shape(self, name):
+            return (1,)
+
+        def encode(self, given):
+            return np.pad(given["vectors"], ((0, 0), (0, 1)), constant_values=1)
+    ```
+    """
+
+    @property
+    def name(self) -> str:
+        """Its key among the labels, and in `--guidance_on`."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """What it reads of the data."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """What it takes of `Model.sample`'s `source`, `mask` and `vectors`."""
+
+    @property
+    def dropout(self) -> float:
+        """The fraction of examples that are trained without it, so that guidance can use it."""
+
+    def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
+        """Returns the inputs of these examples."""
+
+    def input_shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of one example of an input."""
+
+    def encode(self, given: Arrays) -> np.ndarray:
+        """Returns what the network is given for these inputs."""
+
+    def for_data(self, data: Survey) -> Self | None:
+        """Returns a copy that holds the data's shapes and statistics, or None to be left out."""
+        return self
+
+    def parse(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Returns a user's input, which has the right shape, as `from_data` would give it."""
+        return values
+
+    def disturbed(self, encoded: np.ndarray, randoms: Randoms) -> np.ndarray:
+        """Augments it, in training alone."""
+        return encoded
+
+    def impose(self, images: np.ndarray, given: Arrays) -> np.ndarray:
+        """Corrects finished samples by whatever the inputs fix exactly."""
+        return images
+
+    def picture(self, given: Arrays) -> np.ndarray | None:
+        """Returns the inputs as NHWC images of the samples' size, for a grid."""
+        return None
+
+
+def null_of(condition: Condition) -> np.ndarray:
+    """Returns the value that stands for no input, for one example."""
+    blank = {
+        name: np.zeros((1, *condition.input_shape(name)), np.uint8) for name in condition.inputs
+    }
+    return np.zeros_like(condition.encode(blank)[0], np.float32)

@@ -1,0 +1,112 @@
+"""From what a user gives a model, to what its network is told of each example."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from diffuse.conditions.protocol import Arrays, Condition
+from diffuse.diffusion import network
+from diffuse.errors import UserError
+from diffuse.models.description import Description
+from diffuse.models.labels import Labels, label_numbers
+
+Inputs = npt.ArrayLike | None
+"""One condition's value, or several along a first axis."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Asked:
+    """Checked classes and inputs. Each repeats in turn, for as many examples as there are."""
+
+    model: Description
+    classes: np.ndarray | jax.Array
+    inputs: Arrays
+
+    @property
+    def count(self) -> int | None:
+        """The length of the longest input."""
+        return max(map(len, self.inputs.values()), default=None)
+
+    def classes_at(self, rows: np.ndarray) -> np.ndarray | jax.Array:
+        return self.classes[rows % len(self.classes)]
+
+    def inputs_at(self, rows: np.ndarray) -> Arrays:
+        return {name: values[rows % len(values)] for name, values in self.inputs.items()}
+
+    def labels_at(self, rows: np.ndarray) -> network.Labels:
+        inputs = self.inputs_at(rows)
+        encoded = {c.name: c.encode(inputs).astype(np.float32) for c in self.model.conditions}
+        return self.model.labels(self.classes_at(rows), encoded)
+
+    def imposed(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Corrects finished samples by whatever their inputs fix exactly."""
+        for condition in self.model.conditions:
+            images = condition.impose(images, self.inputs_at(rows))
+        return images
+
+
+def ask(
+    model: Description,
+    labels: Labels | jax.Array,
+    inputs: Mapping[str, Inputs],
+    *,
+    every_class: bool = True,
+) -> Asked:
+    """Checks a request.
+
+    Args:
+        every_class: Whether no labels mean each class in turn. Beside other conditions, and
+            without this, they mean the null class.
+    """
+    given = {name: values for name, values in inputs.items() if values is not None}
+    takers = {name: condition for condition in model.conditions for name in condition.inputs}
+    if "source" in given and "source" not in takers and "mask" in takers and "mask" not in given:
+        given["mask"] = given.pop("source")  # A class map is the source of its picture.
+    for name in given.keys() - takers.keys():
+        raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
+    for name in takers.keys() - given.keys():
+        raise UserError(f"This model needs `{name}`. It takes {what_it_takes(model)}.")
+    parsed = {name: _parsed(model, takers[name], name, values) for name, values in given.items()}
+
+    if isinstance(labels, jax.core.Tracer):
+        return Asked(model, labels.reshape(-1), parsed)
+    if labels is None and model.class_names and (model.conditions or not every_class):
+        if not model.network.null_class:
+            raise UserError("This model was trained with a label on every image. Give labels.")
+        return Asked(model, np.array([len(model.class_names)], np.int32), parsed)
+    return Asked(model, label_numbers(labels, model.class_names), parsed)
+
+
+def what_it_takes(model: Description) -> str:
+    parts = [
+        f"`{name}` of shape {'×'.join(map(str, condition.input_shape(name)))} (--{name})"
+        for condition in model.conditions
+        for name in condition.inputs
+    ]
+    parts += [f"`labels` from {len(model.class_names):,} classes (--labels)"] * bool(
+        model.class_names
+    )
+    return " and ".join(parts) or "no condition"
+
+
+def _parsed(model: Description, taker: Condition, name: str, given: npt.ArrayLike) -> np.ndarray:
+    shape = taker.input_shape(name)
+    try:
+        values = np.asarray(given)
+    except ValueError as error:
+        raise UserError(f"The rows of `{name}` differ in shape. Give all one.") from error
+    # One example needs no batch axis, and one channel needs no axis, but may have one.
+    forms = [shape, shape[:-1] if shape[-1] == 1 else (*shape, 1)]
+    if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
+        raise UserError(
+            f"`{name}` has shape {values.shape}. This model takes {what_it_takes(model)}, with "
+            "a first axis for several."
+        )
+    if values.dtype.kind not in "buif" or (
+        values.dtype.kind == "f" and not np.isfinite(values).all()
+    ):
+        raise UserError(f"`{name}` must hold finite numbers. Remove any NaN, infinity or text.")
+    return taker.parse(name, values.reshape(-1, *shape))

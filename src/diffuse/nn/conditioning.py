@@ -1,0 +1,56 @@
+"""Routes a model's conditions to the places where a network takes them, by their shapes."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
+
+from diffuse.diffusion.network import CLASS, Labels
+from diffuse.nn.layers import Linear, patchify
+
+
+class Conditioned(NamedTuple):
+    """What `Conditioning` returns.
+
+    Attributes:
+        x: The noisy input, with the channels of the conditions that are images after its own.
+        classes: Each example's class, or zeros if the model has none.
+        vector: To add to the embedding of the time, if any condition is a vector.
+    """
+
+    x: Float[Array, "batch height width joined"]
+    classes: Integer[Array, " batch"]
+    vector: Float[Array, "batch features"] | None
+
+
+class Conditioning(nn.Module):
+    """It has weights only if a condition is a vector, which it embeds at this `width`."""
+
+    width: int
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], labels: Labels
+    ) -> Conditioned:
+        if not isinstance(labels, dict):
+            return Conditioned(x, labels, None)
+        others = [value for name, value in sorted(labels.items()) if name != CLASS]
+        images = [_at_size(value, *x.shape[1:3]) for value in others if value.ndim == 4]
+        vector = None
+        if vectors := [value for value in others if value.ndim == 2]:
+            hidden = nn.silu(Linear(self.width, name="first")(jnp.concatenate(vectors, axis=-1)))
+            vector = Linear(self.width, nn.initializers.normal(0.02), name="second")(hidden)
+        classes = labels.get(CLASS, jnp.zeros(len(x), jnp.int32))
+        return Conditioned(jnp.concatenate([x, *images], axis=-1), classes, vector)
+
+
+def _at_size(
+    images: Float[Array, "batch _height _width _channels"], rows: int, columns: int
+) -> Float[Array, "batch rows columns depth"]:
+    """Beside latents, each block of pixels becomes channels, so that nothing of it is lost."""
+    side = -(-images.shape[1] // rows)
+    if images.shape[1:3] != (shape := (rows * side, columns * side)):
+        images = jax.image.resize(images, (len(images), *shape, images.shape[-1]), "nearest")
+    return patchify(images, side)
