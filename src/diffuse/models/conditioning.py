@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from diffuse.models.labels import Labels, label_numbers
 
 Inputs = npt.ArrayLike | None
 """One condition's value, or several along a first axis."""
+_Given = TypeVar("_Given")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,15 +63,8 @@ def ask(
         every_class: Whether no labels mean each class in turn. Beside other conditions, and
             without this, they mean the null class.
     """
-    given = {name: values for name, values in inputs.items() if values is not None}
-    takers = {name: condition for condition in model.conditions for name in condition.inputs}
-    if "source" in given and "source" not in takers and "mask" in takers and "mask" not in given:
-        given["mask"] = given.pop("source")  # A class map is the source of its picture.
-    for name in given.keys() - takers.keys():
-        raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
-    for name in takers.keys() - given.keys():
-        raise UserError(f"This model needs `{name}`. It takes {what_it_takes(model)}.")
-    parsed = {name: _parsed(model, takers[name], name, values) for name, values in given.items()}
+    given = routed(model, inputs)
+    parsed = {name: _parsed(model, taker, name, values) for name, (taker, values) in given.items()}
 
     if isinstance(labels, jax.core.Tracer):
         return Asked(model, labels.reshape(-1), parsed)
@@ -78,6 +73,21 @@ def ask(
             raise UserError("This model was trained with a label on every image. Give labels.")
         return Asked(model, np.array([len(model.class_names)], np.int32), parsed)
     return Asked(model, label_numbers(labels, model.class_names), parsed)
+
+
+def routed(
+    model: Description, inputs: Mapping[str, _Given | None]
+) -> dict[str, tuple[Condition, _Given]]:
+    """Pairs each input with the condition that takes it, and refuses a missing or surplus one."""
+    given = {name: values for name, values in inputs.items() if values is not None}
+    takers = {name: condition for condition in model.conditions for name in condition.inputs}
+    if "source" in given and "source" not in takers and "mask" in takers and "mask" not in given:
+        given["mask"] = given.pop("source")  # A class map is the source of its picture.
+    for name in given.keys() - takers.keys():
+        raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
+    for name in takers.keys() - given.keys():
+        raise UserError(f"This model needs `{name}`. It takes {what_it_takes(model)}.")
+    return {name: (takers[name], values) for name, values in given.items()}
 
 
 def what_it_takes(model: Description) -> str:

@@ -16,8 +16,8 @@ from diffuse.conditions import Condition
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.codec_identity import check_codec
 from diffuse.data.dataset import digest, evenly_spaced
+from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.segmenting import segments_as_it_reads
-from diffuse.data.surveying import FieldSurvey
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.errors import UserError
 from diffuse.models import serialising
@@ -214,12 +214,16 @@ class Images(kd.data.Pipeline):
             "split": split,
             "on_error": self.on_error,
             "masks": self.masks,
+        }
+        read = {field for condition in self._conditions for field in condition.fields}
+        more = {
             "floats": self._reads_floats,
             "source_column": self.source_column,
             "vector_columns": tuple(self.vector_columns),
-            "extra_fields": frozenset(f for c in self._conditions for f in c.fields) - {"image"},
+            "extra_fields": tuple(sorted(read & {"source", "vector"})),
         }
-        key = (self.source, *options.values())
+        options |= {name: value for name, value in more.items() if value}
+        key = (self.source, repr(options))
         if key not in self._opened:
             self._opened[key] = data.open_dataset(self.source, **options)
         return self._opened[key]
