@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import classes, decoding, layout, storage, tiff
+from diffuse.data import classes, decoding, layout, storage
 from diffuse.data import masks as mask_files
 from diffuse.errors import UserError
 from diffuse.progress import say
@@ -31,16 +31,13 @@ def array(text: str) -> np.ndarray:
 def images(
     text: str, shape: tuple[int, ...], *, floats: bool = False, may_resize: bool = True
 ) -> np.ndarray:
-    """Returns NHWC images. Pictures are cropped to `shape` as training data is; arrays never are."""
+    """Returns NHWC images. Pictures, but not arrays, are cropped to `shape` as in training."""
     height, width, channels = shape
 
     def read(data: bytes) -> tuple[np.ndarray, tuple[int, ...]]:
         if floats:
-            is_tiff = data.startswith(tiff.SIGNATURES)
-            values = (
-                tiff.read(data, decoding.MAX_PIXELS).values if is_tiff else decoding.upright(data)
-            )
-            return np.atleast_3d(np.asarray(values, np.float32)), np.shape(values)[:2]
+            values = np.atleast_3d(decoding.unscaled(data)).astype(np.float32)
+            return values, values.shape[:2]
         image = decoding.decode(data)
         return decoding.to_array(image, (height, width, channels)), (image.height, image.width)
 
@@ -51,16 +48,10 @@ def masks(text: str, shape: tuple[int, ...], *, are_classes: bool = False) -> np
     """Returns NHW masks, cropped as their images are. Without `are_classes`, 0 is black."""
 
     def read(data: bytes) -> tuple[np.ndarray, tuple[int, ...]]:
-        image = decoding.upright(data)
-        if are_classes and len(image.getbands()) > 1:
-            colours = np.asarray(image.convert("RGB"))
-            if np.ptp(colours, axis=-1).any():
-                raise ValueError(
-                    "it is in colour, and a class map holds each class as a grey value"
-                )
-            ids = colours[..., 0]
-        else:
-            ids = mask_files.decode(data)
+        values = np.atleast_3d(decoding.unscaled(data))
+        if are_classes and values.shape[-1] > 2 and np.ptp(values[..., :3], axis=-1).any():
+            raise ValueError("it is in colour, and a class map holds each class as a grey value")
+        ids = values[..., 0] if are_classes else mask_files.decode(data)
         return mask_files.centre_crop(ids, *shape[:2]), ids.shape
 
     return _stacked(text, shape, read, may_resize=True)
