@@ -23,9 +23,9 @@ def get_config() -> konfig.ConfigDict:
     cfg.model = tasks.Generation(
         network=nn.DiT(
             patch=4,
-            width=128,
-            depth=4,
-            heads=4,
+            width=96,
+            depth=3,
+            heads=3,
             mlp_ratio=3.0,
             rms_norm=True,
             swiglu=True,
