@@ -22,11 +22,13 @@ class Account:
         split: The data's own name for the split that was read, if it has one.
         other_splits: The names of those that were not.
         values: The range of the stored values, and how it was scaled.
+        unread: What the data holds for a condition that was not asked for.
     """
 
     split: str = ""
     other_splits: Sequence[str] = ()
     values: str = "8-bit pixels"
+    unread: list[str] = dataclasses.field(default_factory=list)
 
 
 def warn(message: str) -> None:
@@ -68,6 +70,10 @@ def value_range(low: float, high: float, black: float, white: float) -> str:
     return f"values {low:,g} to {high:,g}{scale}"
 
 
+def float_range(low: float, high: float) -> str:
+    return f"values {low:,g} to {high:,g}, as float32"
+
+
 def is_dark(high: float, black: float, white: float) -> bool:
     """A quarter of the range is what 14 bits fill of 16."""
     return high - black < (white - black) / 4
@@ -76,5 +82,6 @@ def is_dark(high: float, black: float, white: float) -> bool:
 def warn_of_darkness(what: str, high: float, white: float) -> None:
     warn(
         f"The values of {what} reach only {high:,g} where white is {white:,g}, so the pictures "
-        "come out nearly black. If they use only part of that range, rescale them to fill it."
+        "come out nearly black. If they use only part of that range, rescale them to fill it, "
+        "or train on the values as they are with --cfg=fields."
     )

@@ -16,6 +16,10 @@ Examples = dict[str, np.ndarray]
 Indices = Sequence[int] | np.ndarray
 OWN_MASKS = "data"
 """Names the masks that came with the images."""
+EXTRA_FIELDS = ("source", "vector")
+"""They are opened only when they are asked for."""
+MIRRORED_FIELDS = frozenset({"image", "mask", "source"})
+KEEP_FLOATS = "To keep the values as they are, train with --cfg=fields, or prepare with --floats"
 
 
 class UnreadableError(UserError):
@@ -38,6 +42,7 @@ class DatasetInfo:
         can_flip: False for latents or features that were prepared without their mirror images.
         codec_probe: What that codec made of a fixed pattern, for `check_codec`.
         masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
+        floats: Whether `image` and `source` are float32 in the data's own units, and not uint8.
     """
 
     name: str
@@ -51,10 +56,21 @@ class DatasetInfo:
     can_flip: bool = True
     codec_probe: tuple[float, ...] = dataclasses.field(default=(), repr=False)
     masks: str | None = None
+    floats: bool = False
 
     def masked(self) -> "DatasetInfo":
         """Returns the description of the same data with masks of its own."""
         return dataclasses.replace(self, fields=(*self.fields, "mask"), masks=OWN_MASKS)
+
+    def with_field(self, field: str, content: object) -> "DatasetInfo":
+        """Returns the description with one more field, which `content` identifies."""
+        fingerprint = digest(self.fingerprint, field, content)
+        return dataclasses.replace(self, fields=(*self.fields, field), fingerprint=fingerprint)
+
+    def as_floats(self) -> "DatasetInfo":
+        """Returns the description of the same data, read as floats."""
+        fingerprint = digest(self.fingerprint, "floats")
+        return dataclasses.replace(self, floats=True, fingerprint=fingerprint)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +86,10 @@ class Query:
     split: str
     skip_errors: bool
     account: Account = dataclasses.field(default_factory=Account)
+    floats: bool = False
+    extra_fields: tuple[str, ...] = ()
+    source_column: str | None = None
+    vector_columns: tuple[str, ...] = ()
 
     def shape(self, native: tuple[int, int, int]) -> tuple[int, int, int]:
         height, width = self.size or native[:2]
@@ -91,12 +111,14 @@ class Source(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PixelSource:
-    """Labels in memory, and functions from indices to new uint8 NHWC images and uint16 masks."""
+    """Labels and vectors in memory, and functions from indices to new images and masks."""
 
     images: Callable[[np.ndarray], np.ndarray]
     labels: np.ndarray
     decodes: bool
     masks: Callable[[np.ndarray], np.ndarray] | None = None
+    sources: Callable[[np.ndarray], np.ndarray] | None = None
+    vectors: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -109,6 +131,10 @@ class PixelSource:
             batch["label"] = self.labels[indices]
         if "mask" in fields and self.masks:
             batch["mask"] = mirror(self.masks(indices), flipped)
+        if "source" in fields and self.sources:
+            batch["source"] = mirror(self.sources(indices), flipped)
+        if "vector" in fields and self.vectors is not None:
+            batch["vector"] = self.vectors[indices]
         return batch
 
 
@@ -161,6 +187,10 @@ class Dataset:
 
     def _checked_fields(self, fields: Sequence[str] | None) -> Sequence[str]:
         for field in fields or ():
+            if field in EXTRA_FIELDS and field not in self.info.fields:
+                raise UserError(
+                    f"{self.info.name} has no {field!r}, or was opened without it in extra_fields."
+                )
             if field not in self.info.fields:
                 flags = {"image": "--keep_pixels", "features": "--features", "mask": "--masks"}
                 flag = flags.get(field, "--codec")

@@ -9,6 +9,8 @@ from diffuse.errors import UserError
 
 
 def open_image_files(images: ImageFiles, query: Query) -> Dataset:
+    if query.floats:
+        raise UserError(f"{query.name} cannot be read as floats. Save it as a .npz.")
     if query.channels not in (None, 1, 3):
         raise UserError(f"Image files give 1 or 3 channels, not {query.channels}.")
     if images.left_out and not query.skip_errors:

@@ -5,15 +5,26 @@ import itertools
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
 
 from diffuse import files
 from diffuse.data import account, classes, decoding, layout, segmenting, shards, splits, storage
-from diffuse.data.dataset import Dataset, Query
+from diffuse.data import floats as float_data
+from diffuse.data.dataset import EXTRA_FIELDS, Dataset, Query
 from diffuse.data.encoded import open_image_files
-from diffuse.data.sources import arrays, folders, multi_object, scenes, synthetic, tars, tfds
+from diffuse.data.sources import (
+    arrays,
+    folders,
+    multi_object,
+    random_fields,
+    scenes,
+    synthetic,
+    tars,
+    tfds,
+)
 from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
 from diffuse.progress import say
@@ -31,12 +42,16 @@ def open_dataset(
     split: str = "train",
     on_error: str = "stop",
     masks: str | None = None,
+    floats: bool = False,
+    extra_fields: Sequence[str] = (),
+    source_column: str | None = None,
+    vector_columns: Sequence[str] = (),
 ) -> Dataset:
     """Opens a data set, checks that all of it can be read, and says what was understood.
 
     Args:
-        spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `tfds:NAME` or
-            `synthetic:HxWxC:CLASSES`.
+        spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `random_fields`,
+            `tfds:NAME` or `synthetic:HxWxC:CLASSES`.
         image_size: A side, or (height, width), for ADM's centre crop. By default the images' own
             size, if they all have the same.
         channels: By default 1 for grey files, 3 if any is in colour, and an array's own count.
@@ -44,6 +59,11 @@ def open_dataset(
         on_error: `stop` at an unreadable image, or `skip` it.
         masks: Where the `mask` field comes from: `data`, `grid:N`, `felzenszwalb[:SCALE:MIN_SIZE]`,
             or `auto`, which is the data's own if it has any and else `felzenszwalb`.
+        floats: Gives `image` and `source` as float32 in the data's own units, and not as uint8.
+        extra_fields: Opens `source` (a paired image) and `vector`, if the data has them. With
+            `mask`, the data's masks are read as class maps.
+        source_column: A table's column of paired images, if it is not `conditioning_image`.
+        vector_columns: A table's numeric columns, which make `vector` in this order.
     """
     spec = os.fspath(spec)
     if not spec:
@@ -52,14 +72,44 @@ def open_dataset(
         raise UserError(f"on_error is {on_error!r}. It must be 'stop' or 'skip'.")
     if channels is not None and not _is_count(channels):
         raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
-    query = Query(spec, _size(image_size), channels, split, on_error == "skip")
+    if not set(extra_fields) <= {*EXTRA_FIELDS, "mask"}:
+        raise UserError(f"extra_fields is {extra_fields!r}. List source, vector or mask in it.")
+    if isinstance(vector_columns, str):
+        vector_columns = [column.strip() for column in vector_columns.split(",")]
+    query = Query(
+        spec,
+        _size(image_size),
+        channels,
+        split,
+        on_error == "skip",
+        floats=floats,
+        extra_fields=tuple(extra_fields),
+        source_column=source_column if "source" in extra_fields else None,
+        vector_columns=tuple(vector_columns) if "vector" in extra_fields else (),
+    )
+    if source_column and not query.source_column:
+        account.warn("source_column is set, and nothing reads paired images. See --cfg=paired.")
+    if vector_columns and not query.vector_columns:
+        account.warn("vector_columns is set, and nothing reads vectors. Add conditions.Vector.")
     if masks is not None:
         segmenting.check_recipe(masks)
     dataset = _open(spec, query)
     if masks is not None:
         dataset = segmenting.with_masks(dataset, masks)
+    if floats and not dataset.info.floats:
+        dataset = float_data.from_bytes(dataset)
+    _check_columns_were_read(dataset, query)
     say(_summary(dataset, query.account))
     return dataset
+
+
+def _check_columns_were_read(dataset: Dataset, query: Query) -> None:
+    for field, named in (("source", query.source_column), ("vector", query.vector_columns)):
+        if named and field not in dataset.info.fields:
+            raise UserError(
+                f"{query.name} has no table to take {named!r} from. Columns belong to Parquet "
+                "files, or to a metadata.csv or metadata.jsonl beside the images."
+            )
 
 
 def _summary(dataset: Dataset, found: account.Account) -> str:
@@ -72,6 +122,7 @@ def _summary(dataset: Dataset, found: account.Account) -> str:
         f"split {found.split}{others}" if found.split else "no splits",
         f"fields {', '.join(field for field in info.fields if names or field != 'label')}",
         *([found.values] if "image" in info.fields else []),
+        *(f"{what} not read" for what in found.unread),
     ]
     return (
         f"Data      {info.name}: {account.counted(len(dataset), 'image')} of {shape}{skipped}, "
@@ -84,6 +135,8 @@ def _open(spec: str, query: Query) -> Dataset:
         return arrays.open_arrays(epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], query)
     if spec.partition(":")[0] == scenes.NAME:
         return scenes.open_scenes(spec, query)
+    if spec.partition(":")[0] == random_fields.NAME:
+        return random_fields.open_random_fields(spec, query)
     if spec.startswith("synthetic:"):
         return synthetic.open_synthetic(spec, query)
     if spec.startswith("tfds:"):

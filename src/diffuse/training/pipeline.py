@@ -220,7 +220,7 @@ class Images(kd.data.Pipeline):
             "floats": self._reads_floats,
             "source_column": self.source_column,
             "vector_columns": tuple(self.vector_columns),
-            "extra_fields": tuple(sorted(read & {"source", "vector"})),
+            "extra_fields": tuple(sorted(read & {"mask", "source", "vector"})),
         }
         options |= {name: value for name, value in more.items() if value}
         key = (self.source, repr(options))

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from diffuse.data import decoding
+from diffuse.data.dataset import KEEP_FLOATS
 from diffuse.errors import UserError
 
 _LAYOUTS = ("NHW", "NHWC", "NCHW")
@@ -52,8 +53,6 @@ def to_nhwc(images: np.ndarray, layout: str) -> np.ndarray:
 
 def find_range(dtype: np.dtype, low: float, high: float, name: str) -> tuple[float, float]:
     """Returns the values that stand for black and white."""
-    if not np.isfinite([low, high]).all():
-        raise UserError(f"{name} holds NaN or infinite values. Remove or repair those images.")
     slack = 1e-3
     if dtype == np.uint8:
         return 0, 255
@@ -68,7 +67,8 @@ def find_range(dtype: np.dtype, low: float, high: float, name: str) -> tuple[flo
         return 0, 255
     raise UserError(
         f"The range of {name} is ambiguous: its {dtype.name} values run from {low:g} to {high:g}, "
-        "which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8."
+        "which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8. "
+        f"{KEEP_FLOATS}."
     )
 
 
@@ -79,8 +79,8 @@ def to_uint8(images: np.ndarray, black: float, white: float) -> np.ndarray:
     return np.rint(scaled).clip(0, 255).astype(np.uint8)
 
 
-def check_channels(stored: int, wanted: int, name: str) -> None:
-    if stored != wanted and (stored > 4 or wanted not in (1, 3)):
+def check_channels(stored: int, wanted: int, name: str, *, floats: bool = False) -> None:
+    if stored != wanted and (floats or stored > 4 or wanted not in (1, 3)):
         raise UserError(
             f"Cannot turn the {stored} channels of {name} into {wanted}. Leave channels unset."
         )

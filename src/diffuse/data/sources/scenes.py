@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 import math
-import os
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from diffuse.data import splits
 from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, digest, mirror
-from diffuse.errors import UserError, suggest
-from diffuse.progress import say
+from diffuse.data.sources import generated
+from diffuse.errors import UserError
 
 NAME = "scenes"
 # Raise this with any change to what is drawn, so that runs refuse to resume on other scenes.
@@ -41,10 +39,9 @@ class _Options:
 
 def open_scenes(spec: str, query: Query) -> Dataset:
     """Opens `scenes` or `scenes:OPTION,OPTION=NUMBER`, drawn at the size that is asked for."""
-    options = _parse(spec)
-    split = splits.choose(["train", "test"], query)
-    if split == "train" and os.path.isdir(spec):
-        say(f"note: {spec} means generated scenes. For the folder of that name, write ./{spec}.")
+    defaults = dataclasses.asdict(_Options())
+    options = _Options(**generated.parse_options(spec, defaults, colours=len(_COLOURS)))
+    split = generated.choose_split(query, "test", "scenes")
     shape = query.shape((_SIDE, _SIDE, 3))
     if shape[2] != 3:
         raise UserError(f"Scenes have 3 channels, not {shape[2]}. Leave the channels unset.")
@@ -65,27 +62,10 @@ def open_scenes(spec: str, query: Query) -> Dataset:
         image_shape=shape,
         class_names=tuple(_SHAPES) if options.one_shape else (),
         fingerprint=digest(NAME, _VERSION, dataclasses.asdict(options), split, shape),
-    )
-    return Dataset(_Scenes(options, split, shape[:2]), info.masked())
-
-
-def _parse(spec: str) -> _Options:
-    defaults = dataclasses.asdict(_Options())
-    chosen: dict[str, Any] = {}
-    for item in filter(None, spec.partition(":")[2].split(",")):
-        name, has_value, text = item.strip().partition("=")
-        if name not in defaults:
-            raise UserError(f"Scenes have no option {name!r}. {suggest(name, defaults)}")
-        if isinstance(defaults[name], bool):
-            if has_value:
-                raise UserError(f"{name} takes no value. Write {NAME}:{name}, or leave it out.")
-            chosen[name] = True
-            continue
-        low, high = int(name != "seed"), len(_COLOURS) if name == "colours" else 10**9
-        if not text.isdecimal() or not low <= int(text) <= high:
-            raise UserError(f"In {spec}, set {name} to a whole number from {low} to {high:,}.")
-        chosen[name] = int(text)
-    return _Options(**chosen)
+    ).masked()
+    if "source" in query.extra_fields:
+        info = info.with_field("source", "outlines")
+    return Dataset(_Scenes(options, split, shape[:2]), info)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,12 +83,14 @@ class _Scenes:
     def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
         labels = _shape_of(indices) if self.options.one_shape else np.zeros_like(indices)
         batch = {"label": labels.astype(np.int32)}
-        if "image" in fields or "mask" in fields:
+        if set(fields) != {"label"}:
             images = np.zeros((len(indices), *self.size, 3), np.uint8)
             masks = np.zeros((len(indices), *self.size), np.uint16)
             for image, mask, index in zip(images, masks, indices.tolist(), strict=True):
                 self._draw(index, image, mask)
             batch |= {"image": mirror(images, flipped), "mask": mirror(masks, flipped)}
+        if "source" in fields:
+            batch["source"] = _outlines(batch["mask"])
         return {field: batch[field] for field in fields}
 
     def _draw(self, index: int, image: np.ndarray, mask: np.ndarray) -> None:
@@ -154,6 +136,14 @@ class _Scenes:
                 image[window][covered] = np.rint(shade[covered, None] * colour)
                 return True
         return False
+
+
+def _outlines(masks: np.ndarray) -> np.ndarray:
+    """Returns one-channel images, white at each object's outermost pixels."""
+    around = np.pad(masks, ((0, 0), (1, 1), (1, 1)))
+    sides = around[:, :-2, 1:-1], around[:, 2:, 1:-1], around[:, 1:-1, :-2], around[:, 1:-1, 2:]
+    is_edge = (masks > 0) & (np.stack(sides) != masks).any(axis=0)
+    return is_edge[..., None] * np.uint8(255)
 
 
 def _shape_of(index: Any) -> Any:

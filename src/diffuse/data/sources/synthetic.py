@@ -1,18 +1,22 @@
 """Made-up images of any shape, for checking a config without its data."""
 
+import dataclasses
 import re
 
 import numpy as np
 
 from diffuse.data import splits
-from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
+from diffuse.data.dataset import OWN_MASKS, Dataset, DatasetInfo, PixelSource, Query, digest
 from diffuse.errors import UserError
 
 _COUNT = 1024
 
 
 def open_synthetic(spec: str, query: Query) -> Dataset:
-    """Each image is noise around a brightness that depends on its class."""
+    """Each image is noise around a brightness that depends on its class.
+
+    It has each extra field that is asked for, made from the image or the index.
+    """
     match = re.fullmatch(r"synthetic:([1-9]\d*)x([1-9]\d*)x([1-9]\d*)(?::(\d+))?", spec)
     if not match:
         raise UserError(f"Cannot read {spec!r}. Write it as in synthetic:32x32x3:10.")
@@ -28,6 +32,21 @@ def open_synthetic(spec: str, query: Query) -> Dataset:
             images[place] = noise + 192 * int(labels[index]) // max(class_count - 1, 1)
         return images
 
+    def read_masks(indices: np.ndarray) -> np.ndarray:
+        return (read_images(indices)[..., 0] % 4).astype(np.uint16)
+
     names = tuple(map(str, range(class_count)))
     info = DatasetInfo(spec, shape, names, digest("synthetic", shape, class_count))
-    return Dataset(PixelSource(read_images, labels, decodes=False), info)
+    for field in sorted(set(query.extra_fields)):
+        info = info.with_field(field, "synthetic")
+    source = PixelSource(
+        read_images,
+        labels,
+        decodes=False,
+        masks=read_masks,
+        sources=lambda indices: 255 - read_images(indices),
+        vectors=np.linspace(0, 1, len(labels), dtype=np.float32)[:, None],
+    )
+    return Dataset(
+        source, dataclasses.replace(info, masks=OWN_MASKS if "mask" in info.fields else None)
+    )
