@@ -14,10 +14,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from diffuse import files
 
-_BACKGROUND = 64
+BACKGROUND = 64
 # Pillow's bitmap font needs no FreeType, and has all of Latin-1. Its other one has only ASCII.
-_LETTER_WIDTH, _LINE_HEIGHT = 6, 11
-_LETTERS_IN_A_LINE, _MOST_LINES = 12, 2
+LETTER_WIDTH, _LINE_HEIGHT = 6, 11
+NAME_WIDTH, _MOST_LINES = 12 * LETTER_WIDTH, 2
 
 
 def to_unit_range(images: Any, margin: float = 0.0) -> Any:
@@ -40,7 +40,7 @@ def grid(images: np.ndarray, columns: int | None = None, gap: int = 1) -> np.nda
     columns = min(columns or math.ceil(math.sqrt(count)), count)
     rows = math.ceil(count / columns)
     shape = (rows * (height + gap) + gap, columns * (width + gap) + gap, channels)
-    canvas = np.full(shape, _BACKGROUND, np.uint8)
+    canvas = np.full(shape, BACKGROUND, np.uint8)
     for index, image in enumerate(images):
         top = gap + index // columns * (height + gap)
         left = gap + index % columns * (width + gap)
@@ -51,24 +51,34 @@ def grid(images: np.ndarray, columns: int | None = None, gap: int = 1) -> np.nda
 def with_class_names(
     images: np.ndarray, labels: npt.ArrayLike, class_names: Sequence[str]
 ) -> np.ndarray:
-    """Writes its class below each uint8 NHWC image. Small ones are enlarged to make room."""
-    zoom = math.ceil(_LETTERS_IN_A_LINE * _LETTER_WIDTH / images.shape[2])
+    """Writes its class below each uint8 NHWC image. Small ones are enlarged to make room.
+
+    The label after the last class is the null class.
+    """
+    zoom = math.ceil(NAME_WIDTH / images.shape[2])
     images = displayable(images).repeat(zoom, axis=1).repeat(zoom, axis=2)
     width = images.shape[2]
     scale = max(width // 128, 1)  # On large images, the letters are enlarged.
-    letters = width // scale // _LETTER_WIDTH
+    letters = width // scale // LETTER_WIDTH
     # The longest of all names sets the height, so that every batch gets the same.
-    wrapped = [_wrapped(label, name, letters) for label, name in enumerate(class_names)]
-    size = math.ceil(width / scale), _LINE_HEIGHT * max(map(len, wrapped)) + 2
-    font, strips = ImageFont.load_default_imagefont(), []
+    names = [*class_names, "(no class)"]
+    wrapped = [_wrapped(label, name, letters) for label, name in enumerate(names)]
+    height, strips = max(map(len, wrapped)), []
     for label in np.asarray(labels):
-        strip = Image.new("L", size, _BACKGROUND)
-        for row, line in enumerate(wrapped[label]):
-            left = (size[0] - _LETTER_WIDTH * len(line)) // 2
-            ImageDraw.Draw(strip).text((left, _LINE_HEIGHT * row), line, 255, font)
-        strips.append(np.asarray(strip).repeat(scale, axis=0).repeat(scale, axis=1)[:, :width])
-    below = np.stack(strips)[..., None].repeat(images.shape[-1], axis=-1)
-    return np.concatenate([images, below], axis=1)
+        lines = wrapped[label] + [""] * (height - len(wrapped[label]))
+        strip = lettering(lines, math.ceil(width / scale))
+        strips.append(strip.repeat(scale, axis=0).repeat(scale, axis=1)[:, :width])
+    return np.concatenate([images, np.stack(strips).repeat(images.shape[-1], axis=-1)], axis=1)
+
+
+def lettering(lines: Sequence[str], width: int, align: float = 0.5) -> np.ndarray:
+    """Returns Latin-1 text as a grey HWC strip. `align` runs from 0, the left, to 1."""
+    strip = Image.new("L", (width, _LINE_HEIGHT * len(lines) + 2), BACKGROUND)
+    font = ImageFont.load_default_imagefont()
+    for row, line in enumerate(lines):
+        left = math.floor((width - LETTER_WIDTH * len(line)) * align)
+        ImageDraw.Draw(strip).text((left, _LINE_HEIGHT * row), line, 255, font)
+    return np.asarray(strip)[..., None]
 
 
 def _wrapped(label: int, name: str, letters: int) -> list[str]:

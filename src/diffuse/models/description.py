@@ -19,6 +19,7 @@ from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
 from diffuse.models import serialising
 from diffuse.nn.protocol import traits_of
+from diffuse.pictures import Scale
 from diffuse.progress import say
 from diffuse.runs import descriptions, modules
 from diffuse.runs.descriptions import FILENAME
@@ -67,6 +68,12 @@ class Description:
     def is_float(self) -> bool:
         """Whether its images are float32 in the data's own units, and not bytes."""
         return isinstance(self.codec, Standardised)
+
+    @property
+    def scale(self) -> Scale | None:
+        """The statistics of a float model's channels."""
+        codec = self.codec
+        return Scale(codec.mean, codec.std) if isinstance(codec, Standardised) else None
 
     @property
     def nulls(self) -> Nulls:

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from kauldron import kd
 
-from diffuse import files, pixels
-from diffuse.data import Dataset
+from diffuse import files, pictures, pixels
+from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
 from diffuse.models.labels import Labels
-from diffuse.models.model import Model
+from diffuse.models.model import Drawn, Model
 from diffuse.pretrained import download
 from diffuse.pretrained.extractors import Extractor, open_extractor
 from diffuse.progress import say
@@ -28,11 +28,14 @@ from diffuse.scores.reference import Reading, Reference, open_reference, open_si
 from diffuse.scores.statistics import Statistics
 from diffuse.training import hosts
 from diffuse.training.evaluators.base import Evaluator, Result
+from diffuse.training.evaluators.examples import AskedOfData
 from diffuse.trees import Json
 
 
 class SamplingEvaluator(Evaluator):
     """Samples with the model's own sampler.
+
+    A model with conditions takes them, and its labels, from the same held-out examples each time.
 
     Attributes:
         guide: A run folder or model to guide away from (autoguidance). It may be this run.
@@ -58,12 +61,45 @@ class SamplingEvaluator(Evaluator):
         if self.guide:
             with contextlib.suppress(UserError):
                 found |= _guide_fingerprint(self.guide, self.guide_step)
+        if self.draws_examples:
+            found["examples"] = self._examples[1].info.fingerprint
         return found
+
+    @property
+    def draws_examples(self) -> bool:
+        """Whether each sample takes the class and the conditions of an example."""
+        return bool(self.base_cfg.model.conditions)
+
+    @property
+    def example_notes(self) -> dict[str, str]:
+        """Says in a row which examples those were."""
+        if not self.draws_examples:
+            return {}
+        split, examples = self._examples
+        repeats = ", repeated" * (len(examples) < self.num_samples)
+        return {"examples": f"{len(examples)} {split}{repeats}"}
+
+    @functools.cached_property
+    def asked(self) -> AskedOfData:
+        data, (split, examples) = self.base_cfg.train_ds, self._examples
+        if split == "train":
+            say(
+                f"note: {data.source} has no validation split, so {self.name} uses training "
+                "examples, which flatters the model. Set train_ds.hold_out to keep some out."
+            )
+        return AskedOfData.of(self.base_cfg.model.description, examples, data.encoding)
+
+    @property
+    def scale(self) -> pictures.Scale | None:
+        """The statistics of a float model's channels."""
+        return self.base_cfg.model.description.scale
 
     def check(self) -> None:
         super().check()
         if self.num_samples < 2:
             raise UserError(f"{self.name} needs at least 2 samples, not {self.num_samples}.")
+        if self.draws_examples:
+            _ = self._examples
 
     def smoke_test(self) -> Self:
         batch_size = 2 * jax.local_device_count()
@@ -77,14 +113,14 @@ class SamplingEvaluator(Evaluator):
         sampler = model.sampler(guidance=self.guide_scale if guide else None)
         batches = model.batches(
             self.num_samples,
-            labels,
+            self.asked if self.draws_examples else labels,
             self.seed,
             sampler=sampler,
             guide=guide,
             batch_size=self.batch_size,
             share=(jax.process_index(), jax.process_count()),
         )
-        for images in hosts.in_turn(_images_or_error(model, batch.x) for batch in batches):
+        for images in hosts.in_turn(_images_or_error(model, batch) for batch in batches):
             if isinstance(images, UserError):
                 raise images
             yield images
@@ -92,6 +128,17 @@ class SamplingEvaluator(Evaluator):
     def reference(self, spec: str | None) -> Dataset | Statistics:
         """Opens the real images: the training data, unless `spec` names others."""
         return open_side(spec, **self._reading) if spec else self.base_cfg.train_ds.dataset
+
+    @functools.cached_property
+    def _examples(self) -> tuple[str, Dataset]:
+        data = self.base_cfg.train_ds
+        try:
+            split, found = "held_out", data.held_out
+        except UserError as error:
+            if not isinstance(error.__cause__, MissingSplitError):
+                raise
+            split, found = "train", data.dataset
+        return split, found.subset(extraction.choose(len(found), self.num_samples))
 
     @property
     def _reading(self) -> Reading:
@@ -102,6 +149,8 @@ class SamplingEvaluator(Evaluator):
 
 class Samples(SamplingEvaluator):
     """A picture grid from fixed noise, with a column for each of up to ten classes.
+
+    With conditions it shows source, sample and truth. Floats get a column for each channel.
 
     Attributes:
         show_classes: Writes its class below each image, if the model has classes.
@@ -116,14 +165,38 @@ class Samples(SamplingEvaluator):
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model = self.model(state, step)
+        if self.draws_examples:
+            return Result({}, self._beside_examples(model), self.example_notes)
         classes = len(model.class_names)
         shown = np.linspace(0, classes - 1, min(classes, 10)).astype(int).tolist()
         images = np.concatenate(list(self.images(model, shown or None)))
-        if self.show_classes and shown:
-            labels = np.resize(shown, len(images))
-            images = pixels.with_class_names(images, labels, model.class_names)
+        labels = np.resize(shown, len(images))
         columns = len(shown) * math.floor(10 / len(shown)) if shown else 10
+        if self.scale:
+            cards = self._cards(pictures.columns("sample", images, self.scale), labels)
+            return Result({}, cards.grid(columns if shown else None))
+        if self.show_classes and shown:
+            images = pixels.with_class_names(images, labels, model.class_names)
         return Result({}, pixels.grid(images, columns))
+
+    def _beside_examples(self, model: Model) -> np.ndarray:
+        asked, rows = self.asked, np.arange(self.num_samples)
+        given, sources = asked.inputs_at(rows), []
+        for condition in model.description.conditions:
+            if (picture := condition.picture(given)) is not None:
+                is_alike = "image" in condition.fields and picture.shape[-1] == asked.model.channels
+                sources += pictures.columns(
+                    condition.name, picture, self.scale if is_alike else None
+                )
+        drawn = [pictures.columns("sample", np.concatenate(list(self.images(model))), self.scale)]
+        if "image" in asked.examples.info.fields:
+            drawn.append(pictures.columns("truth", asked.truth_at(rows), self.scale))
+        shown = [*sources, *pictures.by_channel(*drawn)]
+        return self._cards(shown, np.asarray(asked.classes_at(rows))).grid()
+
+    def _cards(self, shown: list[pictures.Column], labels: np.ndarray) -> pictures.Cards:
+        cards, names = pictures.cards(shown), self.base_cfg.model.class_names
+        return cards.named(labels, names) if self.show_classes and names else cards
 
 
 class Scores(SamplingEvaluator):
@@ -135,7 +208,8 @@ class Scores(SamplingEvaluator):
         real: Images or saved statistics to compare with. By default, the training data.
         held_out: Compares with the data's `val` split, or what `train_ds.hold_out` keeps.
         num_real: Uses at most this many real images.
-        labels: `balanced` gives each class in turn, and `random` draws them.
+        labels: `balanced` gives each class in turn, and `random` draws them. Beside other
+            conditions, they are the examples' own.
         k: The neighbour that sets the radii of precision, recall, density and coverage.
     """
 
@@ -200,9 +274,12 @@ class Scores(SamplingEvaluator):
         )
         for warning in scores.warnings:
             say(f"warning: {warning}")
-        chosen = self.labels if model.class_names else "none"
-        notes = {"features": str(scores.provenance), "labels": chosen}
-        return Result(scores.scalars, notes=notes | scores.notes)
+        chosen = "examples" if self.draws_examples else self.labels
+        notes = {
+            "features": str(scores.provenance),
+            "labels": chosen if model.class_names else "none",
+        }
+        return Result(scores.scalars, notes=notes | scores.notes | self.example_notes)
 
     @functools.cached_property
     def _extractor(self) -> Extractor:
@@ -248,7 +325,7 @@ class Memorisation(SamplingEvaluator):
         training = self._training
         images = np.concatenate(list(self.images(self.model(state, step))))
         found = neighbours.memorisation(images, training)
-        return Result({"near_copy_share": found.share}, found.picture)
+        return Result({"near_copy_share": found.share}, found.picture, self.example_notes)
 
     @functools.cached_property
     def _training(self) -> Dataset:
@@ -259,10 +336,10 @@ class Memorisation(SamplingEvaluator):
         return training
 
 
-def _images_or_error(model: Model, x: jax.Array) -> np.ndarray | UserError:
+def _images_or_error(model: Model, batch: Drawn) -> np.ndarray | UserError:
     """If only one process raised it, the others would wait for that one."""
     try:
-        return model.to_images(x)
+        return model.finished(batch)
     except UserError as error:
         return error
 
