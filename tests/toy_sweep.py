@@ -15,7 +15,7 @@ from diffuse.runs.trials import Group, Trial
 from diffuse.sweeps.local import LocalLauncher
 from diffuse.sweeps.points import Point
 from diffuse.sweeps.scheduling import Scheduler
-from diffuse.sweeps.shares import Slot
+from diffuse.sweeps.shares import Share
 
 STEPS = 18
 _TRAINER = pathlib.Path(__file__).parent / "sweeps" / "toy_trainer.py"
@@ -28,7 +28,7 @@ class ToySweep:
         self.group = Group(self.folder, [plan.trial for plan in self.plans], ["toy"])
         self.scheduler = Scheduler(
             self.group,
-            launcher or LocalLauncher([Slot()] * 9),
+            launcher or LocalLauncher([Share()] * 9),
             lambda stages: [sys.executable, "-S", str(_TRAINER), json.dumps(stages)],
         )
 

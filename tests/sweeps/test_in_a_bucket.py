@@ -8,14 +8,14 @@ from diffuse import files
 from diffuse.cli.main import main
 from diffuse.sweeps.local import LocalLauncher
 from diffuse.sweeps.scheduling import Scheduler
-from diffuse.sweeps.shares import Slot
+from diffuse.sweeps.shares import Share
 
 
 def fail_twice_and_report():
     sweep = ToySweep(files.absolute(f"gs://{BUCKET}/team/sweep"), [{"a": 1}])
     for attempt in ("first", "second"):
         command = [sys.executable, "-c", f"exit('The {attempt} fault.')"]
-        scheduler = Scheduler(sweep.group, LocalLauncher([Slot()]), lambda _, c=command: c)
+        scheduler = Scheduler(sweep.group, LocalLauncher([Share()]), lambda _, c=command: c)
         scheduler.advance(sweep.plans, None)
     assert main(["report", f"gs://{BUCKET}/team"]) == 0
 

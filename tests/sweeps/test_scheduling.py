@@ -10,12 +10,12 @@ from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
 from diffuse.sweeps import display, shares
 from diffuse.sweeps.local import LocalLauncher
 from diffuse.sweeps.scheduling import Stopped
-from diffuse.sweeps.shares import Slot
+from diffuse.sweeps.shares import Share
 
 
 def test_a_failed_point_stops_no_other_and_is_tried_again(tmp_path, capsys):
     points = [{"exit": 3}, {"floor": 2}, {"signal": 9}, {"floor": 1}]
-    sweep = ToySweep(tmp_path, points, LocalLauncher([Slot()] * 2)).run()
+    sweep = ToySweep(tmp_path, points, LocalLauncher([Share()] * 2)).run()
     rows = results(tmp_path)
     assert [row["status"] for row in rows] == ["failed", "done", "failed", "done"]
     assert [row["loss"] for row in rows] == ["", "2.0", "", "1.0"]
@@ -66,16 +66,16 @@ def test_points_run_side_by_side_each_in_its_own_slot(tmp_path):
 
 def test_more_points_than_gpus_share_their_memory():
     shared = shares.divide(4, [0, 1], ["a", "b"])
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in shared] == list("abab")
-    assert {slot.environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] for slot in shared} == {"0.375"}
-    assert {slot.cores for slot in shared} == {()}
+    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shared] == list("abab")
+    assert {share.environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] for share in shared} == {"0.375"}
+    assert {share.cores for share in shared} == {()}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_every_point_and_the_same_sweep_carries_on(tmp_path, number):
     gate = tmp_path / "gate"
     points = [{"floor": floor, "wait_for": str(gate)} for floor in range(3)]
-    sweep = ToySweep(tmp_path, points, LocalLauncher([Slot()] * 2))
+    sweep = ToySweep(tmp_path, points, LocalLauncher([Share()] * 2))
 
     def interrupt():
         wait_until(lambda: sweep.launch_counts == [1, 1, 0])

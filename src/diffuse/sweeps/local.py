@@ -1,4 +1,4 @@
-"""Runs jobs on this machine, one in each slot."""
+"""Runs jobs on this machine, each on its share of the cores and GPUs."""
 
 import collections
 import contextlib
@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diffuse.sweeps.jobs import Job, open_log
-from diffuse.sweeps.shares import Slot
+from diffuse.sweeps.shares import Share
 
 
 class _Started(NamedTuple):
     process: subprocess.Popen[bytes]
-    slot: Slot
+    share: Share
     resources: contextlib.ExitStack
 
 
 class LocalLauncher:
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._free = list(reversed(slots))
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self._free = list(reversed(shares))
         self._waiting: collections.deque[Job] = collections.deque()
         self._started: dict[str, _Started] = {}
 
@@ -35,7 +35,7 @@ class LocalLauncher:
         for name, started in list(self._started.items()):
             if (status := started.process.poll()) is not None:
                 news[name] = status
-                self._free.append(self._started.pop(name).slot)
+                self._free.append(self._started.pop(name).share)
                 started.resources.close()
         while self._waiting and self._free:
             job = self._waiting.popleft()
@@ -54,19 +54,19 @@ class LocalLauncher:
         return self.poll()
 
 
-def _start(job: Job, slot: Slot) -> _Started:
-    with contextlib.ExitStack() as resources, _pinned(slot.cores):
+def _start(job: Job, share: Share) -> _Started:
+    with contextlib.ExitStack() as resources, _pinned(share.cores):
         process = subprocess.Popen(
             job.command,
             stdin=subprocess.PIPE,
             stdout=resources.enter_context(open_log(job.log)),
             stderr=subprocess.STDOUT,
-            env=os.environ | slot.environment,
+            env=os.environ | share.environment,
             # Out of the terminal's reach, so that one Ctrl-C arrives once, through `stop`.
             process_group=0,
         )
         resources.enter_context(process)
-        return _Started(process, slot, resources.pop_all())
+        return _Started(process, share, resources.pop_all())
 
 
 @contextlib.contextmanager

@@ -11,21 +11,21 @@ from diffuse.errors import UserError
 from diffuse.progress import say
 
 _Unit = TypeVar("_Unit")
-# The share of a GPU's memory that JAX takes for itself by default.
+# The fraction of a GPU's memory that JAX takes for itself by default.
 _MEMORY_FRACTION = 0.75
 
 
-class Slot(NamedTuple):
+class Share(NamedTuple):
     """The cores that a point may use (all, if none are named), and what it sees of the GPUs."""
 
     cores: tuple[int, ...] = ()
     environment: dict[str, str] = {}  # noqa: RUF012
 
 
-def of_this_machine(count: int, platforms: str | None) -> list[Slot]:
+def of_this_machine(count: int, platforms: str | None) -> list[Share]:
     """`platforms` is the value of `--jax_platforms`."""
     if count == 1:
-        return [Slot()]
+        return [Share()]
     is_cpu = (platforms or os.environ.get("JAX_PLATFORMS")) == "cpu"
     if not is_cpu and importlib.util.find_spec("libtpu"):
         raise UserError("One process takes all of a host's TPU chips. Drop --parallel.")
@@ -38,21 +38,21 @@ def of_this_machine(count: int, platforms: str | None) -> list[Slot]:
     return divide(count, cores, gpus)
 
 
-def divide(count: int, cores: Sequence[int], gpus: Sequence[str]) -> list[Slot]:
-    slots = []
+def divide(count: int, cores: Sequence[int], gpus: Sequence[str]) -> list[Share]:
+    shares = []
     for index in range(count):
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(_share(gpus, index, count))} if gpus else {}
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(_part(gpus, index, count))} if gpus else {}
         if 0 < len(gpus) < count and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
             fraction = _MEMORY_FRACTION / math.ceil(count / len(gpus))
             environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.3f}"
         # Pinning points that must share cores would leave some cores idle.
-        pinned = _share(cores, index, count) if count <= len(cores) else ()
-        slots.append(Slot(tuple(pinned), environment))
-    return slots
+        pinned = _part(cores, index, count) if count <= len(cores) else ()
+        shares.append(Share(tuple(pinned), environment))
+    return shares
 
 
-def _share(units: Sequence[_Unit], index: int, count: int) -> Sequence[_Unit]:
-    """Shares are equal, so that a batch which suits one suits them all."""
+def _part(units: Sequence[_Unit], index: int, count: int) -> Sequence[_Unit]:
+    """Parts are equal, so that a batch which suits one suits them all."""
     size = max(1, len(units) // count)
     start = index * size % len(units)
     return units[start : start + size]
