@@ -19,7 +19,7 @@ def stage(arguments):
     thread.join()
     ctypes.CDLL(None).malloc_stats()
 
-worker.cli.main = stage
+worker.main = stage
 worker._main()
 """
 
