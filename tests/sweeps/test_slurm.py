@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import time
 
@@ -41,6 +42,44 @@ def test_points_run_as_one_array_and_a_failure_is_reported(slurm, tmp_path):
     assert {"#SBATCH --array=0-1%2", "#SBATCH --time=10"} <= set(script.read_text().splitlines())
 
 
+def test_a_point_gets_its_own_job_s_cores_limit_and_warning(slurm, tmp_path, monkeypatch):
+    # As if the sweep were started inside another job.
+    for name, value in {"JOB_ID": "999", "NTASKS": "7", "MEM_PER_CPU": "9", "LEAK": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("DIFFUSE_CACHE", str(tmp_path / "cache"))
+    options = "cpus-per-task=2 time=1-00:30 signal=USR2@900"
+    sweep = on_slurm(tmp_path / "a\necho broken #", [{}], options).run()
+    assert sweep.statuses == ["done"]
+    seen = sweep.launches(0)[0]["slurm"]
+    assert (seen["SLURM_NTASKS"], seen["SLURM_CPUS_PER_TASK"]) == ("1", "2")
+    assert "SLURM_LEAK" not in seen and os.environ["SLURM_LEAK"] == "1"
+    (script,) = tmp_path.rglob("*_submission.sh")
+    text = script.read_text()
+    assert "#SBATCH --signal=USR2@900\n" in text and "echo broken" not in text
+    assert " --cpus-per-task=2 " in text.partition("\nsrun ")[2]
+    (order,) = script.parent.glob("*_submitted.pkl")
+    assert pickle.loads(order.read_bytes())._timeout_min == 24 * 60 + 30
+
+
+def test_a_local_point_is_no_task_of_the_job_that_its_sweep_runs_in(tmp_path, monkeypatch):
+    for name, value in {"JOB_ID": "9", "STEP_NUM_TASKS": "4", "CONF": "/kept"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert ToySweep(tmp_path, [{}]).run().launches(0)[0]["slurm"] == {"SLURM_CONF": "/kept"}
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes", "seconds_to_save"),
+    [
+        *((None, 60, 360), ("time=10", 10, 90), ("time=30:01", 31, 186)),
+        *(("time=12:00:00", 720, 600), ("time=2-12", 3600, 600), ("time=1-0:1:1", 1442, 600)),
+        ("time=UNLIMITED signal=USR2@1200", 525_600, 1200),
+    ],
+)
+def test_time_limits_are_read_as_sbatch_reads_them(text, minutes, seconds_to_save):
+    parameters = slurm_options.parameters(text, "name", 1)
+    assert (parameters["time"], parameters["signal_delay_s"]) == (minutes, seconds_to_save)
+
+
 def test_a_point_saves_and_goes_on_after_a_preemption_and_after_a_time_limit(slurm, tmp_path):
     gate = tmp_path / "gate"
     sweep = on_slurm(tmp_path, [{"wait_for": str(gate), "seconds_to_save": 1.5}])
@@ -53,7 +92,7 @@ def test_a_point_saves_and_goes_on_after_a_preemption_and_after_a_time_limit(slu
             release_requeued(slurm, 1)
             assert sweep.plans[0].saved_step == 1
             wait_until(lambda: sweep.launch_counts == [2])
-            # What Slurm sends 90 seconds before the limit.
+            # What Slurm sends shortly before the limit.
             slurm("scancel", "--signal=USR2", *jobs_in(slurm, "RUNNING"))
             release_requeued(slurm, 1)
             assert sweep.plans[0].saved_step == 2
@@ -101,7 +140,13 @@ def test_a_machine_without_slurm_says_so(tmp_path, monkeypatch):
         SlurmLauncher(epath.Path(tmp_path), None, None)
 
 
-@pytest.mark.parametrize("text", ["-p gpu", "comment='a\ntouch b'", "array=1-3", "comment='a"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("-p gpu", "comment='a\ntouch b'", "array=1-3", "comment='a", "time=2h", "time"),
+        *("signal=TERM@90", "time=10 signal=USR2@600"),
+    ],
+)
 def test_bad_options_are_refused(text):
     with pytest.raises(UserError, match="--slurm"):
         slurm_options.parse(text)

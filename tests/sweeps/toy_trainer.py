@@ -21,7 +21,8 @@ def train(flags):
     def save(step):
         loss = point.get("floor", 0) + point.get("early", 0) / step + point.get("seed", 0)
         with open(folder / "metrics.jsonl", "a") as file:
-            print(json.dumps({"step": step, "collection": "train", "loss": loss}), file=file)
+            row = {"step": step, "collection": "train", "loss": loss}
+            print(json.dumps(row | {"settings": point.get("settings")}), file=file)
         (folder / "checkpoints" / f"ckpt_{step}").mkdir(parents=True, exist_ok=True)
 
     signals = []
@@ -34,6 +35,7 @@ def train(flags):
         "pid": os.getpid(),
         "cores": cores,
         "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "slurm": {k: v for k, v in os.environ.items() if k.startswith("SLURM_")},
         "array_task": os.environ.get("SLURM_ARRAY_TASK_ID"),
     }
     with open(folder / "launches.jsonl", "a") as file:

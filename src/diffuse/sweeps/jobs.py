@@ -1,11 +1,15 @@
 """What a launcher is given, and what it must do."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple, Protocol
 
 from diffuse import files
+
+_OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 class Job(NamedTuple):
@@ -29,6 +33,21 @@ class Launcher(Protocol):
 
     @property
     def is_busy(self) -> bool: ...
+
+
+@contextlib.contextmanager
+def outside_any_job() -> Iterator[None]:
+    """Hides the Slurm job that this process runs in, whose tasks a point would take for its own.
+
+    submitit's `clean_env` would also hide where the cluster is, and the user's `SBATCH_*` defaults.
+    """
+    names = [name for name in os.environ if name.startswith(_OF_A_JOB)]
+    is_in_a_job = "SLURM_JOB_ID" in names
+    hidden = {n: os.environ.pop(n) for n in names if is_in_a_job and n not in _OF_THE_CLUSTER}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from diffuse.sweeps.jobs import Job, open_log
+from diffuse.sweeps.jobs import Job, open_log, outside_any_job
 from diffuse.sweeps.shares import Share
 
 
@@ -55,7 +55,7 @@ class LocalLauncher:
 
 
 def _start(job: Job, share: Share) -> _Started:
-    with contextlib.ExitStack() as resources, _pinned(share.cores):
+    with contextlib.ExitStack() as resources, _pinned(share.cores), outside_any_job():
         process = subprocess.Popen(
             job.command,
             stdin=subprocess.PIPE,

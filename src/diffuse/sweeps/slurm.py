@@ -21,7 +21,7 @@ from diffuse.errors import UserError
 from diffuse.progress import say
 from diffuse.runs.trials import last_lines
 from diffuse.sweeps import slurm_options
-from diffuse.sweeps.jobs import Job, open_log
+from diffuse.sweeps.jobs import Job, open_log, outside_any_job
 from diffuse.sweeps.slurm_task import Task
 
 FORMAT_VERSION = 1
@@ -121,7 +121,8 @@ class SlurmLauncher:
         executor = submitit.SlurmExecutor(self._folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(**self._parameters)
         try:
-            made = executor.map_array(Task(), [j.command for j in jobs], [j.log for j in jobs])
+            with outside_any_job():
+                made = executor.map_array(Task(), [j.command for j in jobs], [j.log for j in jobs])
         except FailedJobError as error:
             causes = "\n  ".join(line for line in str(error).splitlines() if line.strip())
             raise UserError(f"Slurm refused the sweep. Correct --slurm.\n  {causes}") from error
@@ -184,10 +185,14 @@ class SlurmLauncher:
 
 
 def _slurm_folder(sweep_folder: epath.Path) -> epath.Path:
-    """Slurm writes only to a file system, and reads `%` in a path as a pattern."""
-    if not files.is_remote(text := os.fspath(sweep_folder)) and "%" not in text:
+    """Slurm writes only to a file system, and reads `%` and `\\` in a path as a pattern.
+
+    The path stands in the script's comments too, where a line break would start a command.
+    """
+    text = os.fspath(sweep_folder)
+    if not files.is_remote(text) and text.isprintable() and not {"%", "\\"} & set(text):
         return sweep_folder / "slurm"
-    return files.cache_dir("slurm") / hashlib.sha256(text.encode()).hexdigest()[:16]
+    return files.cache_dir("slurm") / hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def _digest(job: Job) -> str:

@@ -1,23 +1,32 @@
 """`--slurm`: sbatch's own long options, as submitit takes them."""
 
+import math
 import re
 import shlex
-from typing import Any
 
 from diffuse.errors import UserError
 
 _EXAMPLE = '--slurm="partition=gpu nodes=2 gpus-per-node=8 time=12:00:00"'
-_SET_BY_THE_SWEEP = ("array", "error", "open_mode", "output", "signal", "wait", "wrap")
+_SET_BY_THE_SWEEP = ("array", "error", "open_mode", "output", "wait", "wrap")
 # A job that reaches its limit saves and is queued again, so any limit finishes the work.
-_DEFAULT_MINUTES = 60
+_DEFAULT_TIME = "60"
+_MINUTES_IN_A_YEAR = 365 * 24 * 60
+# Slurm may send its warning this much earlier than it is asked to.
+_SECONDS_EARLY = 60
 
 
-def parameters(text: str | None, name: str, parallel: int) -> dict[str, Any]:
+def parameters(text: str | None, name: str, parallel: int) -> dict[str, object]:
     """Returns the arguments of `SlurmExecutor.update_parameters`."""
     options = parse(text or "")
+    minutes, seconds_to_save = _minutes(options), _seconds_to_save(options)
+    options.pop("signal", None)
     return {
         "job_name": re.sub(r"[^\w.-]", "_", name),
-        "time": _DEFAULT_MINUTES,
+        # By this, submitit tells a time limit from a pre-emption.
+        "time": minutes,
+        "signal_delay_s": seconds_to_save,
+        # From 22.05 to 23.02, srun does not inherit this from sbatch.
+        "srun_args": [f"--cpus-per-task={n}" for n in [options.get("cpus_per_task")] if n],
         "array_parallelism": parallel,
         "stderr_to_stdout": True,
         "wckey": None,
@@ -40,4 +49,32 @@ def parse(text: str) -> dict[str, str | bool]:
         if (key := given.replace("-", "_")) in _SET_BY_THE_SWEEP:
             raise UserError(f"The sweep sets sbatch's {given} itself. Remove it from --slurm.")
         options[key] = value if has_value else True
+    _seconds_to_save(options)
     return options
+
+
+def _minutes(options: dict[str, str | bool]) -> int:
+    """Reads M, M:S, H:M:S, D-H, D-H:M or D-H:M:S, as sbatch does."""
+    text = str(options.get("time", _DEFAULT_TIME))
+    if text.lower() in ("unlimited", "infinite", "-1"):
+        return _MINUTES_IN_A_YEAR
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        raise UserError(f"--slurm has time={text}. Write minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+    units = (86400, 3600, 60, 1) if "-" in text else (3600, 60, 1)[text.count(":") < 2 :]
+    seconds = sum(int(n) * unit for n, unit in zip(re.split("[-:]", text), units, strict=False))
+    return math.ceil(seconds / 60) or _MINUTES_IN_A_YEAR
+
+
+def _seconds_to_save(options: dict[str, str | bool]) -> int:
+    """By default a tenth of the time limit, from 90 seconds to 10 minutes."""
+    limit = 60 * _minutes(options)
+    if "signal" not in options:
+        return min(max(limit // 10, 90), 600)
+    most = min(limit - _SECONDS_EARLY - 1, 2**16 - 1)
+    given = re.fullmatch(r"(?:SIG)?USR2@(\d+)", str(options["signal"]))
+    if not given or not 0 < int(given[1]) <= most:
+        raise UserError(
+            "In --slurm, write signal=USR2@SECONDS for the time that a point has to save before "
+            f"its limit. With this time limit it is at most {most}."
+        )
+    return int(given[1])
