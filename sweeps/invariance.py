@@ -1,10 +1,9 @@
 """Plain against translation-invariant slots on 256 training scenes. For configs/isa.py."""
 
 from collections.abc import Iterator
-from typing import Any
 
 
-def sweep() -> Iterator[dict[str, Any]]:
+def sweep() -> Iterator[dict[str, object]]:
     for seed in range(3):
         for invariance in ("none", "translation"):
             yield {

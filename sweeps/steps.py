@@ -4,15 +4,14 @@
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 
-def sweep_count() -> Iterator[dict[str, Any]]:
+def sweep_count() -> Iterator[dict[str, object]]:
     for steps in (2, 4, 8, 16, 32):
         yield {"aux.sample_steps": steps}
 
 
-def sweep_solver() -> Iterator[dict[str, Any]]:
+def sweep_solver() -> Iterator[dict[str, object]]:
     for solver in ("euler", "heun"):
         yield {"aux.solver": solver}
 

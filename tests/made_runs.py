@@ -9,7 +9,7 @@ from diffuse.runs import layout, trials
 from diffuse.runs.trials import Group, Trial
 
 
-def make_run(folder, *, saved=30, loss=1.0, score=None, config=None, classes=("cat", "dog")):
+def make_run(folder, *, saved=30, loss=1.0, score=None, config=None, ran=None, classes=("a", "b")):
     """Its loss falls to `loss`, and its picture at a step has that step's grey."""
     folder = epath.Path(folder)
     layout.checkpoint_folder(folder, saved).mkdir(parents=True)
@@ -24,7 +24,7 @@ def make_run(folder, *, saved=30, loss=1.0, score=None, config=None, classes=("c
     for name, content in {
         "config": {"num_train_steps": 30, "workdir": str(folder), "seed": 0} | (config or {}),
         "model": {"class_names": list(classes)},
-        "run": {"format_version": 1, "command": command, "devices": ["cpu"]},
+        "run": {"format_version": 1, "command": command, "devices": ["cpu"]} | (ran or {}),
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
@@ -35,14 +35,24 @@ def add_rows(folder, rows):
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def add_score(folder, score, step=30, **settings):
+    settings = {"num_samples": 1000, "seed": 0, "data": "a" * 64} | settings
+    row = {"step": step, "collection": "fid", "fid": score, "fake_count": settings["num_samples"]}
+    add_rows(folder, [row | {"settings": settings}])
+
+
+def texts(table):
+    return [table.headers, *([cell.text for cell in row] for row in table.rows)]
+
+
 def make_sweep(folder, points, rank_by=None):
     """Each point is its overrides, its status, and `make_run`'s options or None for no folder."""
     folder, made = epath.Path(folder), []
     for index, (overrides, status, options) in enumerate(points):
-        if options is not None:
-            make_run(folder / f"p{index}", **options)
         command = ["diffuse", "train", f"--sweep_config={json.dumps(overrides)}"]
+        if options is not None:
+            make_run(folder / f"p{index}", **{"ran": {"command": command}} | options)
         made.append(Trial(folder / f"p{index}", overrides, status, command).refresh())
-    sweep = Group(folder, made, ["diffuse", "train", "--sweep=grid.py"], rank_by)
+    sweep = Group(folder, made, [["diffuse", "train", "--sweep=grid.py"]], rank_by)
     trials.write_sweep(sweep)
     return sweep

@@ -10,9 +10,9 @@ import time
 
 from etils import epath
 
-from diffuse.cli.sweeping.planning import Plan
 from diffuse.runs.trials import Group, Trial
 from diffuse.sweeps.local import LocalLauncher
+from diffuse.sweeps.plan import Plan
 from diffuse.sweeps.points import Point
 from diffuse.sweeps.scheduling import Scheduler
 from diffuse.sweeps.shares import Share
@@ -25,7 +25,7 @@ class ToySweep:
     def __init__(self, folder, points, launcher=None):
         self.folder = epath.Path(folder)
         self.plans = [self._plan(overrides) for overrides in points]
-        self.group = Group(self.folder, [plan.trial for plan in self.plans], ["toy"])
+        self.group = Group(self.folder, [plan.trial for plan in self.plans], [["toy"]])
         self.scheduler = Scheduler(
             self.group,
             launcher or LocalLauncher([Share()] * 9),

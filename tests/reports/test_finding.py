@@ -10,6 +10,7 @@ from PIL import Image
 from diffuse.cli.main import main
 from diffuse.errors import RunFailure
 from diffuse.reports import ending, galleries
+from diffuse.reports.page import write as page_of
 from diffuse.runs import finding, ownership
 from diffuse.runs.trials import Trial
 
@@ -62,6 +63,13 @@ def test_runs_are_told_apart_by_the_fields_that_matter(tmp_path):
         {"network": "DiT", "network.width": 16, "aux.learning_rate": 0.125},
         {"network": "UNet", "aux.learning_rate": 0.25},
     ]
+
+
+def test_a_run_that_changed_on_the_way_is_repeated_by_its_commands_in_turn(tmp_path):
+    earlier = [{"command": ["diffuse", "train", "--first"], "from_step": 0}]
+    ran = {"command": ["diffuse", "train", "--then"], "from_step": 10, "earlier_commands": earlier}
+    page = page_of(make_run(tmp_path, ran=ran)).read_text()
+    assert ">diffuse train --first --stop_at=10\ndiffuse train --then<" in page
 
 
 def test_many_large_or_damaged_pictures_make_a_small_gallery(tmp_path):

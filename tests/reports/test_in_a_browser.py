@@ -5,7 +5,7 @@ import shlex
 import shutil
 
 import pytest
-from made_runs import make_sweep
+from made_runs import make_run, make_sweep
 
 from diffuse.cli.main import main
 
@@ -51,7 +51,8 @@ def chart(page, title):
     return page.locator("figure", has=page.get_by_text(title, exact=True)).locator(".chart")
 
 
-def column(page, number):
+def column(page, header):
+    number = page.locator(".results th").all_text_contents().index(header) + 1
     return page.locator(f".results td:nth-child({number})").all_text_contents()
 
 
@@ -70,12 +71,12 @@ def test_charts_show_the_curves_and_the_score_against_each_field(page):
 
 
 def test_the_table_sorts_numbers_as_numbers(page):
-    assert column(page, 2) == ["10", "9", "0.0001", "200"]
+    assert column(page, "rate") == ["10", "9", "0.0001", "200"]
     page.get_by_role("button", name="rate").click()
-    assert column(page, 2) == ["0.0001", "9", "10", "200"]
+    assert column(page, "rate") == ["0.0001", "9", "10", "200"]
     for _ in range(2):
         page.get_by_role("button", name="fid").click()
-    assert column(page, 6) == ["40", "5", "3", ""]
+    assert column(page, "fid") == ["40", "5", "3", ""]
 
 
 def test_the_slider_moves_every_point_s_samples(page):
@@ -97,13 +98,36 @@ def test_the_slider_moves_every_point_s_samples(page):
 def test_the_user_s_text_stays_text(page):
     assert page.title().endswith("diffuse")
     assert page.locator("img[src=x], b, svg a").count() == 0
-    assert MARKUP in column(page, 3)
+    assert MARKUP in column(page, "name")
     assert page.locator("dd", has_text=MARKUP).count() == 1
     assert f"name={MARKUP}" in chart(page, "fid against rate").text_content()
     assert page.locator(".log").text_content().endswith(f"old\nerror: {MARKUP}")
 
 
 def test_each_row_leads_to_the_command_that_repeats_it(page):
-    page.get_by_role("link", name="1", exact=True).click()
+    page.get_by_role("link", name="rate=10 ").click()
     words = shlex.split(page.locator(".run .command:visible").text_content())
     assert json.loads(words[-1].removeprefix("--sweep_config=")) == {"rate": 10, "name": MARKUP}
+
+
+def test_among_unrelated_runs_the_score_shows_and_each_name_leads_to_its_page(page, tmp_path):
+    names = ["a #1?", "javascript:b", *"cdefgh"]
+    for index, name in enumerate(names):
+        config = {f"a_long_name_of_field_{i}": f"{name} {i}" for i in range(30)}
+        assert main(["report", str(make_run(tmp_path / name, score=index + 1, config=config))]) == 0
+    assert main(["report", str(tmp_path)]) == 0
+    tab = page.context.browser.new_page(viewport={"width": 1000, "height": 700})
+    tab.set_default_timeout(240_000)
+    for name in names[:2]:
+        tab.goto((tmp_path / "report.html").as_uri())
+        assert tab.get_by_role("button", name="fid").bounding_box()["x"] < 500
+        assert tab.get_by_text("Score against setting").count() == 0
+        link = tab.get_by_role("link", name=name, exact=True)
+        before = link.bounding_box()
+        assert tab.locator(".scroll").first.evaluate(
+            "box => (box.scrollLeft = 2e3, box.scrollLeft)"
+        )
+        assert link.bounding_box() == before
+        link.click()
+        tab.wait_for_url(lambda url: url != (tmp_path / "report.html").as_uri())
+        assert tab.locator("h1").text_content() == name

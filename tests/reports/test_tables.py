@@ -1,13 +1,9 @@
 import pytest
-from made_runs import add_rows, make_sweep
+from made_runs import add_rows, make_sweep, texts
 from toy_sweep import results
 
 from diffuse.reports import charts, spreadsheets, tables
 from diffuse.runs import ranking
-
-
-def texts(table):
-    return [table.headers, *([cell.text for cell in row] for row in table.rows)]
 
 
 def test_a_score_ranks_before_the_loss_and_only_differing_fields_show(tmp_path):

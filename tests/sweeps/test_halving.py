@@ -41,6 +41,12 @@ def test_seeds_go_on_together_by_their_mean(tmp_path):
     assert saved(sweep) == [2, 2, STEPS, STEPS]
 
 
+def test_points_compete_only_with_those_scored_alike(tmp_path):
+    pairs = [(1, 100), (2, 100), (3, 1000), (4, 1000)]
+    points = [{"floor": floor, "settings": {"num_samples": count}} for floor, count in pairs]
+    assert halve(tmp_path, points, factor=2).statuses == ["done", "dropped", "done", "dropped"]
+
+
 def test_a_point_already_trained_further_is_left_as_it_is(tmp_path):
     ToySweep(tmp_path, [{"floor": 5}]).run()
     sweep = halve(tmp_path, [{"floor": 5}, {"floor": 1}, {"floor": 2}], first_step=6)

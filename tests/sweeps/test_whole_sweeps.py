@@ -9,10 +9,12 @@ import types
 
 import pytest
 import tiny
+from etils import epath
+from made_runs import add_rows
 from toy_sweep import results
 
 from diffuse.cli.sweeping import worker
-from diffuse.runs import ownership
+from diffuse.runs import ownership, trials
 
 SCORE = "fd_pixels_2"
 SNAPSHOTS = "--cfg.averages.ema.snapshots=True", "--cfg.aux.checkpoint_every=2"
@@ -61,12 +63,51 @@ def test_one_command_trains_scores_ranks_and_reports(paused):
     assert table == ["aux.learning_rate", *ranked]
     (report,) = paused.folder.rglob("report.html")
     assert f"{SCORE} against aux.learning_rate" in report.read_text()
+    rows = (paused.folder / "table.md").read_text().splitlines()[2:]
+    assert [row.split()[1] for row in rows] == ranked
 
 
 def test_running_again_starts_nothing(paused):
     before = logs_of(paused.folder), results(paused.folder)
     assert tiny.launch(paused.folder, *paused.flags) == 0
     assert (logs_of(paused.folder), results(paused.folder)) == before
+
+
+def stored_commands(folder):
+    sweep = trials.read_sweep(epath.Path(folder))
+    return sweep.commands, [trial.command for trial in sweep.trials]
+
+
+@pytest.fixture
+def copied(paused, tmp_path, monkeypatch):
+    """A copy of the sweep, whose points end at once, with no work done."""
+    monkeypatch.setattr(worker, "command", lambda stages: ["true"])
+    return shutil.copytree(paused.folder, tmp_path / "runs")
+
+
+def test_an_evaluation_or_a_resume_does_not_replace_the_commands(paused, copied):
+    before = (first,), points = stored_commands(copied)
+    assert not any("--stop_at=4" in command for command in (first, *points))
+    assert tiny.launch(copied, paused.sweep, *SNAPSHOTS, "--eval_names=fid") == 0
+    assert stored_commands(copied) == before
+
+    changed = paused.sweep, "--cfg.seed=1", "--accept_changes"
+    assert tiny.launch(copied, *changed) == 0
+    then = ["diffuse", "train", *tiny.flags(copied, *changed)]
+    assert stored_commands(copied) == ([[*first, "--stop_at=4"], then], points)
+
+
+def test_a_finished_point_without_checkpoints_is_not_trained_over(paused, copied, capsys):
+    sweep = trials.read_sweep(epath.Path(copied))
+    for trial in sweep.trials:
+        add_rows(trial.folder, [{"step": 6, "collection": "train", "loss": 0.5}])
+        shutil.rmtree(trial.folder / "checkpoints")
+        trial.status = "done"
+    trials.write_sweep(sweep)
+    assert tiny.launch(copied, *paused.flags[:-1]) == 0
+    said = capsys.readouterr().err
+    assert "2 of 2 points have nothing left" in said and "no checkpoints left" in said
+    assert [(row["status"], row["loss"]) for row in results(copied)] == [("done", "0.5")] * 2
 
 
 def test_a_changed_config_is_not_taken_for_the_same(paused, capsys):

@@ -4,14 +4,16 @@ import collections
 import html
 import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from diffuse.reports import tables
-from diffuse.runs import ranking
-from diffuse.runs.ranking import Repeats
+from diffuse.runs import metrics, ranking
+from diffuse.runs.measurements import COUNTS
+from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys, flattened, is_number, shortened, shown
+from diffuse.trees import Json
 
 COLOURS = (
     *("#3366cc", "#e8710a", "#1e9e57", "#d93025", "#8e5bd0"),
@@ -19,17 +21,17 @@ COLOURS = (
 )
 _DASHES = ("solid", "dot", "dash", "dashdot")
 _MOST_VALUES, _MOST_FIELDS = 400, 12
-_NOT_CURVES = ("step", "k", "real_count", "fake_count", "real_rows", "fake_rows")
+_NOT_CURVES = ("step", *COUNTS)
 
 
 class Chart(NamedTuple):
     title: str
-    figure: dict[str, Any]
+    figure: Json
 
 
 def over_steps(trials: Sequence[Trial], labels: Sequence[str]) -> dict[str, Chart]:
     """Returns a chart for each scalar, with a curve for each trial and way of measuring it."""
-    traces: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    traces: dict[str, list[Json]] = collections.defaultdict(list)
     for index, (trial, label) in enumerate(zip(trials, labels, strict=True)):
         for scalar, curves in _curves(trial).items():
             for number, (suffix, values) in enumerate(curves.items()):
@@ -60,19 +62,25 @@ def over_steps(trials: Sequence[Trial], labels: Sequence[str]) -> dict[str, Char
 def over_fields(group: Group) -> list[Chart]:
     """Returns the ranking scalar against each field that varies, with seeds as error bars."""
     scalar = ranking.criterion(group).name
-    found = [r for r in ranking.repeats(group.trials) if r.summary(scalar)[0] is not None]
+    leagues = ranking.leagues(group, ranking.repeats(group))
+    leagues = [league for league in leagues if league[0].score]
+    found = [entry for league in leagues for entry in league]
     paths = [
         path
         for path in all_keys(each.fields for each in found)
         if len({shown(each.fields[path]) for each in found if path in each.fields}) > 1
     ]
-    return [_over_field(scalar, path, paths, found) for path in paths[:_MOST_FIELDS]]
+    if len(paths) > _MOST_FIELDS and not group.commands:
+        return []  # Unrelated runs differ in so much that no one field explains a score.
+    return [_over_field(scalar, path, paths, leagues) for path in paths[:_MOST_FIELDS]]
 
 
-def _over_field(scalar: str, path: str, paths: list[str], found: list[Repeats]) -> Chart:
-    found = [each for each in found if path in each.fields]
+def _over_field(scalar: str, path: str, paths: list[str], leagues: list[list[Entry]]) -> Chart:
+    """Only the first league's marks are full, and joined."""
+    found = [each for league in leagues for each in league if path in each.fields]
+    leaders = set(map(id, leagues[0]))
     values = [each.fields[path] for each in found]
-    axis: dict[str, Any] = {"title": {"text": _text(path)}, "type": "category"}
+    axis: Json = {"title": {"text": _text(path)}, "type": "category"}
     if is_numeric := all(is_number(value) and math.isfinite(value) for value in values):
         found.sort(key=lambda each: each.fields[path])
         axis["type"] = "log" if _is_wide(values, 8) else "linear"
@@ -92,12 +100,11 @@ def _over_field(scalar: str, path: str, paths: list[str], found: list[Repeats]) 
     is_joined = len(lines) <= len(COLOURS) and len(lines) < len(found)
     traces = []
     for index, (name, members) in enumerate(lines.items() if is_joined else [("", found)]):
-        is_mixed = any(each.is_finished for each in found)
         for is_whole in (True, False):
-            part = [m for m in members if (m.is_finished or not is_mixed) == is_whole]
+            part = [m for m in members if (id(m) in leaders) == is_whole]
             if not part:
                 continue
-            means, deviations = zip(*(each.summary(scalar) for each in part), strict=True)
+            means, stds = zip(*(each.summary(scalar) for each in part), strict=True)
             traces.append(
                 {
                     "name": _text(name),
@@ -107,7 +114,7 @@ def _over_field(scalar: str, path: str, paths: list[str], found: list[Repeats]) 
                     "y": means,
                     "text": [_text(tables.label(each.fields, paths)) for each in part],
                     "hovertemplate": "%{text}<br>%{y:.5g}<extra></extra>",
-                    "error_y": {"array": deviations, "visible": any(deviations), "thickness": 1},
+                    "error_y": {"array": stds, "visible": any(stds), "thickness": 1},
                     "mode": "lines+markers" if is_joined and is_numeric and is_whole else "markers",
                     "marker": {"size": 8, "symbol": "circle" if is_whole else "circle-open"},
                     "line": {"color": COLOURS[index], "width": 1.6},
@@ -121,7 +128,7 @@ def _over_field(scalar: str, path: str, paths: list[str], found: list[Repeats]) 
 def _curves(trial: Trial) -> dict[str, dict[str, dict[int, float]]]:
     """Returns values by scalar, by what tells its curves apart, and by step."""
     found: dict[str, dict[str, dict[int, float]]] = collections.defaultdict(dict)
-    for row in trial.rows():
+    for row in metrics.read(trial.folder):
         source = json.dumps({"evaluator": row["collection"], **(row.get("settings") or {})})
         for name, value in row.items():
             if is_number(value) and name not in _NOT_CURVES and not name.endswith("_spread"):
@@ -148,7 +155,7 @@ def _thinned(values: list[tuple[int, float]]) -> list[tuple[int, float]]:
     return sorted(kept | {values[0], values[-1]})
 
 
-def _figure(traces: list[dict[str, Any]], x_axis: Mapping[str, Any]) -> dict[str, Any]:
+def _figure(traces: list[Json], x_axis: Json) -> Json:
     values = [value for trace in traces for value in trace["y"]]
     y_axis = {"type": "log" if _is_wide(values, 5) else "linear"}
     return {"data": traces, "xaxis": x_axis, "yaxis": y_axis}

@@ -1,6 +1,7 @@
 """What the page says about one run besides its numbers."""
 
 import collections
+import contextlib
 
 from diffuse import files
 from diffuse.errors import UserError
@@ -32,6 +33,14 @@ def about(trial: Trial) -> dict[str, str]:
         "Commit": ran.get("commit"),
     }
     return {name: text for name, text in facts.items() if text}
+
+
+def commands(trial: Trial) -> list[list[str]]:
+    """Returns those that trained it, in turn, or else its sweep's command for it."""
+    with contextlib.suppress(UserError):  # `about` names the fault.
+        if ran := record.read(trial.folder):
+            return record.commands_to_repeat(ran)
+    return [trial.command] if trial.command else []
 
 
 def last_words(trial: Trial) -> str:

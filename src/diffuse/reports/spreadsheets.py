@@ -2,13 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterable
-from typing import Any
 
 from etils import epath
 
 from diffuse import files
+from diffuse.reports import tables
 from diffuse.runs import ranking
+from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group
 from diffuse.runs.values import all_keys, shown
 
@@ -19,44 +19,54 @@ SUMMARY_FILENAME = "summary.csv"
 def write(sweep: Group) -> None:
     paths = all_keys(trial.fields for trial in sweep.trials)
     scalars = [name for name in all_keys(t.scalars for t in sweep.trials) if name not in paths]
-    rows = (
+    entries = ranking.singles(sweep)
+    rows: list[list[object]] = [
         [
             *(trial.fields.get(path, "") for path in paths),
-            trial.status,
-            str(trial.folder),
+            *(trial.status, str(trial.folder)),
             *(trial.scalars.get(name, "") for name in scalars),
         ]
         for trial in sweep.trials
-    )
-    _write(sweep.folder / RESULTS_FILENAME, [*paths, "status", "workdir", *scalars], rows)
-    _write_summary(sweep, scalars)
+    ]
+    _write(sweep.folder / RESULTS_FILENAME, [*paths, "status", "workdir", *scalars], rows, entries)
 
-
-def _write_summary(sweep: Group, scalars: list[str]) -> None:
-    found = ranking.ranked_repeats(sweep)
-    if not ranking.has_seeds(found):
+    entries = [e for league in ranking.leagues(sweep, ranking.repeats(sweep)) for e in league]
+    if len(entries) == len(sweep.trials):
         (sweep.folder / SUMMARY_FILENAME).unlink(missing_ok=True)
         return
-    paths = all_keys(each.fields for each in found)
-    headers = [*paths, "seeds", *(f"{name}_{kind}" for name in scalars for kind in ("mean", "std"))]
-    rows = (
+    paths = all_keys(entry.fields for entry in entries)
+    headers = [*paths, "seeds", *(f"{n}_{kind}" for n in scalars for kind in ("mean", "std", "n"))]
+    rows = [
         [
-            *(each.fields.get(path, "") for path in paths),
-            len(each.counted),
-            *("" if v is None else v for name in scalars for v in each.summary(name)),
+            *(entry.fields.get(path, "") for path in paths),
+            len(entry.measurements(entry.by)),
+            *(value for name in scalars for value in _summary(entry, name)),
         ]
-        for each in found
-    )
-    _write(sweep.folder / SUMMARY_FILENAME, headers, rows)
+        for entry in entries
+    ]
+    _write(sweep.folder / SUMMARY_FILENAME, headers, rows, entries)
 
 
-def _write(path: epath.Path, headers: list[str], rows: Iterable[list[Any]]) -> None:
+def _summary(entry: Entry, name: str) -> list[object]:
+    return [*("" if v is None else v for v in entry.summary(name)), len(entry.measurements(name))]
+
+
+def _write(
+    path: epath.Path, headers: list[str], rows: list[list[object]], entries: list[Entry]
+) -> None:
+    """Adds how the rows' scores differ in their settings, and their steps if any is behind."""
+    more = {
+        name: [c.text for c in cells] for name, cells in tables.unlike_settings(entries).items()
+    }
+    if any(entry.score and entry.score.step < entry.counted[0].step for entry in entries):
+        more["scored.step"] = [str(entry.score.step) if entry.score else "" for entry in entries]
+    body = ([*row, *rest] for row, *rest in zip(rows, *more.values(), strict=True))
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in (headers, *rows))
+    csv.writer(text).writerows(map(_cell, row) for row in ([*headers, *more], *body))
     files.write_text(path, text.getvalue())
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A leading quote keeps a spreadsheet from running text as a formula."""
     if isinstance(value, int | float):
         return value

@@ -1,23 +1,37 @@
 """The tables of results, as rows of cells that a terminal and a page both show."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from diffuse.runs import ranking
+from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys, figure, is_number, shown
+from diffuse.trees import Json
+
+RANK = "rank"
+_FINGERPRINTS = ("data", "trained_on", "content.")
 
 
 class Cell(NamedTuple):
-    """Text to show, and the number to sort it by, if it is one."""
+    """Text to show, and the number to sort it by. A score's `text` ends with its `caveat`."""
 
     text: str
     number: float | None = None
+    std: float | None = None
+    caveat: str = ""
 
 
 class Table(NamedTuple):
+    """The first `field_count` columns are config fields, and the rest are results."""
+
     headers: list[str]
     rows: list[list[Cell]]
+    field_count: int
+
+    def results_first(self) -> "Table":
+        n = self.field_count
+        return Table(self.headers[n:] + self.headers[:n], [r[n:] + r[:n] for r in self.rows], 0)
 
 
 def differing(trials: Sequence[Trial]) -> list[str]:
@@ -29,7 +43,7 @@ def differing(trials: Sequence[Trial]) -> list[str]:
     ]
 
 
-def label(fields: dict[str, Any], paths: Sequence[str]) -> str:
+def label(fields: Json, paths: Sequence[str]) -> str:
     """Spells out the given fields, each by its last name unless that is ambiguous."""
     names = [path.rpartition(".")[2] for path in paths]
     words = (
@@ -42,47 +56,91 @@ def label(fields: dict[str, Any], paths: Sequence[str]) -> str:
 
 def of_trials(group: Group, trials: Sequence[Trial]) -> Table:
     """Returns a row for each of `trials`, under the whole group's columns."""
-    paths, scalars = differing(group.trials), ranking.headline(group)
-    rows = [
-        [
-            *(_field(trial.fields, path) for path in paths),
-            Cell(trial.status),
-            *(_scalar(trial, name) for name in ("step", *scalars)),
-        ]
-        for trial in trials
-    ]
-    return Table([*paths, "status", "step", *scalars], rows)
+    leagues = ranking.leagues(group, ranking.singles(group))
+    entries = [entry for league in leagues for entry in league]
+    results = {
+        "status": [Cell(entry.trials[0].status) for entry in entries],
+        "step": [_score(entry, "step") for entry in entries],
+    }
+    table = _table(group, leagues, differing(group.trials), results)
+    rows = {entry.trials[0].folder: row for entry, row in zip(entries, table.rows, strict=True)}
+    return table._replace(rows=[rows[trial.folder] for trial in trials])
 
 
 def of_seeds(group: Group) -> Table | None:
-    """Returns means and standard deviations, best first, if any trials differ only in a seed."""
-    found = ranking.ranked_repeats(group)
-    if not ranking.has_seeds(found):
-        return None
+    """Returns means and standard deviations, if any trials differ only in a seed."""
+    return of_repeats(group) if len(ranking.repeats(group)) < len(group.trials) else None
+
+
+def of_repeats(group: Group) -> Table:
+    leagues = ranking.leagues(group, ranking.repeats(group))
+    entries = [entry for league in leagues for entry in league]
     varied = differing(group.trials)
-    paths = [path for path in all_keys(each.fields for each in found) if path in varied]
-    scalars = ranking.headline(group)
-    rows = [
-        [
-            *(_field(each.fields, path) for path in paths),
-            Cell(str(len(each.counted)), len(each.counted)),
-            *(_mean(*each.summary(name)) for name in scalars),
-        ]
-        for each in found
-    ]
-    return Table([*paths, "seeds", *scalars], rows)
+    paths = [path for path in all_keys(entry.fields for entry in entries) if path in varied]
+    results = {"seeds": [_value(len(entry.measurements(entry.by))) for entry in entries]}
+    seeds = [path for path in varied if path not in paths]
+    unlike = [[t for t in entry.furthest if t not in entry.counted] for entry in entries]
+    if any(unlike):
+        names = (", ".join(label(trial.fields, seeds) for trial in each) for each in unlike)
+        results["left out"] = list(map(Cell, names))
+    if len({entry.counted[0].step for entry in entries if not entry.has_failed}) > 1:
+        results["step"] = [_value(entry.counted[0].step or "") for entry in entries]
+    if any(entry.has_failed for entry in entries):
+        results["status"] = [Cell(entry.counted[0].status) for entry in entries]
+    return _table(group, leagues, paths, results)
 
 
-def _field(fields: dict[str, Any], path: str) -> Cell:
-    value = fields.get(path, "")
+def unlike_settings(entries: Sequence[Entry]) -> dict[str, list[Cell]]:
+    """Returns a column for each difference in how they were scored that no field shows already."""
+    scored = [(entry.fields, entry.score.settings) for entry in entries if entry.score]
+    seen = [[fields.get(path) for fields, _ in scored] for path in all_keys(f for f, _ in scored)]
+    columns = {}
+    for path in all_keys(settings for _, settings in scored):
+        values = [settings.get(path) for _, settings in scored]
+        if values not in seen and any(value != values[0] for value in values):
+            seen.append(values)
+            cells = [_field(entry.score.settings if entry.score else {}, path) for entry in entries]
+            short = [Cell(cell.text[:8]) for cell in cells]
+            columns[f"scored.{path}"] = short if path.startswith(_FINGERPRINTS) else cells
+    return columns
+
+
+def _table(
+    group: Group, leagues: list[list[Entry]], paths: list[str], results: dict[str, list[Cell]]
+) -> Table:
+    entries = [entry for league in leagues for entry in league]
+    columns = [(path, [_field(entry.fields, path) for entry in entries]) for path in paths]
+    columns += results.items()
+    columns += [(name, [_score(e, name) for e in entries]) for name in ranking.headline(group)]
+    standings = [league[0].standing for league in leagues if league[0].score]
+    if len(set(standings)) < len(standings):
+        columns.append((RANK, list(_ranks(leagues))))
+    columns += unlike_settings(entries).items()
+    rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
+    return Table([header for header, _ in columns], rows, len(paths))
+
+
+def _ranks(leagues: list[list[Entry]]) -> Iterable[Cell]:
+    """A1, A2, B1: only places with one letter say which is better."""
+    for index, league in enumerate(leagues):
+        letter = chr(ord("A") + index % 26) * (1 + index // 26)
+        for place, entry in enumerate(league, 1):
+            yield Cell(f"{letter}{place}" if entry.score and not entry.has_failed else "")
+
+
+def _field(fields: Json, path: str) -> Cell:
+    return _value(fields.get(path, ""))
+
+
+def _value(value: object) -> Cell:
     return Cell(shown(value), value if is_number(value) else None)
 
 
-def _scalar(trial: Trial, name: str) -> Cell:
-    value = trial.scalars.get(name)
-    is_stale = value is not None and trial.steps[name] < trial.steps["step"]
-    return Cell(figure(value) + (f" at step {trial.steps[name]}" if is_stale else ""), value)
-
-
-def _mean(mean: float | None, deviation: float | None) -> Cell:
-    return Cell(figure(mean) + ("" if deviation is None else f" ± {deviation:.2g}"), mean)
+def _score(entry: Entry, name: str) -> Cell:
+    if not (found := entry.measurements(name)):
+        return Cell("")
+    mean, std = entry.summary(name) if found[1:] else (found[0].value, None)
+    caveat = f" at step {found[0].step}" * (found[0].step < entry.counted[0].step)
+    caveat += f" (n = {len(found)})" * (len(found) < len(entry.counted))
+    spread = "" if std is None else f" ± {figure(float(f'{std:.2g}'))}"
+    return Cell(figure(mean) + spread + caveat, mean, std, caveat)

@@ -1,7 +1,6 @@
 """Finds the sweeps and runs in a folder, and tells what state each is in."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from etils import epath
 
@@ -10,6 +9,7 @@ from diffuse.errors import UserError
 from diffuse.runs import failures, layout, metrics, ownership, record, trials
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys, experiment_fields, shown
+from diffuse.trees import Json
 
 _DEEPEST = 4
 
@@ -25,6 +25,8 @@ def groups(folder: epath.Path) -> list[Group]:
     found += [_sweep(place) for place in places if _is_sweep(place)]
     if not found:
         raise UserError(f"There is no run or sweep in {folder}. Name one, such as runs/dit.")
+    for group in found:
+        trials.settle(group.trials)
     return found
 
 
@@ -61,8 +63,8 @@ def _run(folder: epath.Path) -> Trial:
     trial = Trial(folder, {}).refresh()
     try:
         config = record.read_config(folder) or {}
-        trial.command = (record.read(folder) or {}).get("command", [])
-        trial.status = _status(folder, config)
+        record.read(folder)
+        trial.status = _status(trial, config)
     except UserError:  # One damaged run should not hide the others. The page gives the cause.
         trial.status = "unreadable"
         return trial
@@ -70,15 +72,16 @@ def _run(folder: epath.Path) -> Trial:
     return trial
 
 
-def _status(folder: epath.Path, config: dict[str, Any]) -> str:
-    if ownership.is_held(folder):
+def _status(trial: Trial, config: Json) -> str:
+    if ownership.is_held(trial.folder):
         return "running"
-    if failures.read(folder):
+    if failures.read(trial.folder):
         return "failed"
-    saved = layout.saved_step(folder)
-    if saved >= (config.get("num_train_steps") or 0):
+    # The last step is always logged, and the log outlasts checkpoints that were deleted.
+    reached = max(layout.saved_step(trial.folder), trial.step)
+    if reached >= (config.get("num_train_steps") or 0):
         return "done"
-    return "paused" if saved == config.get("stop_after_steps") else "interrupted"
+    return "paused" if reached == config.get("stop_after_steps") else "interrupted"
 
 
 def _keep_differences(runs: list[Trial]) -> None:

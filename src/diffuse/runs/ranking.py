@@ -1,18 +1,23 @@
-"""Which scalar decides, in which direction, and which trials are repeats with another seed."""
+"""Which scalar decides, which trials repeat each other, and which may be ranked together."""
 
+import collections
 import dataclasses
+import functools
 import json
 import math
 import re
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 from diffuse.errors import UserError
+from diffuse.runs.measurements import COUNTS, Measurement, is_floor
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys
+from diffuse.trees import Json
 
 _DISTANCE = re.compile(r"fid|fd_.*(?<!_spread)(?<!_spatial)")
+_TRAINING_SEED = re.compile(r"(?!evals\.)(.*\.)?seed")
 _HIGHER_IS_BETTER = (
     *("is", "precision", "recall", "density", "coverage", "psnr"),
     *("fg_ari", "probe_accuracy", "knn_accuracy"),
@@ -29,6 +34,8 @@ class Criterion(NamedTuple):
         name, _, direction = text.partition(":")
         if not name or direction not in ("", "min", "max"):
             raise UserError(f"--rank_by is NAME, NAME:min or NAME:max, not {text!r}.")
+        if is_floor(name) and _DISTANCE.fullmatch(score := name.removesuffix("_real")):
+            raise UserError(f"{name} is what real images score. Pass --rank_by={score}.")
         return cls(name, direction == "max" if direction else name in _HIGHER_IS_BETTER)
 
     def cost(self, value: float | None) -> float:
@@ -42,9 +49,9 @@ def headline(group: Group) -> list[str]:
     """Returns the scalars worth a column, with the one that ranks the trials first."""
     names = all_keys(trial.scalars for trial in group.trials)
     chosen = [Criterion.parse(group.rank_by).name] if group.rank_by else []
-    known = [*chosen, *filter(_DISTANCE.fullmatch, names), *_OTHER_SCORES]
-    found = [name for name in dict.fromkeys(known) if name in names]
-    return found or [name for name in names if name != "step"][:3]
+    own = [name for name in names if name not in ("step", *COUNTS) and not is_floor(name)]
+    known = [*chosen, *filter(_DISTANCE.fullmatch, own), *_OTHER_SCORES]
+    return [name for name in dict.fromkeys(known) if name in names] or own[:3]
 
 
 def criterion(group: Group) -> Criterion:
@@ -53,62 +60,111 @@ def criterion(group: Group) -> Criterion:
     return chosen if chosen.name == name else Criterion.parse(name)
 
 
-def ranked(group: Group) -> list[Trial]:
-    """Finished trials come first, then the others by how far they got, and failures last."""
-    by = criterion(group)
-    return sorted(group.trials, key=lambda t: (*_standing(t), by.cost(t.scalars.get(by.name))))
-
-
 @dataclasses.dataclass(frozen=True)
-class Repeats:
-    """Trials that differ only in a seed."""
+class Entry:
+    """What is ranked: one trial, or several that differ only in a seed.
 
-    fields: dict[str, Any]
+    Attributes:
+        by: The ranking scalar, whose measurements decide which trials count.
+    """
+
+    fields: Json
     trials: list[Trial]
+    by: str
 
     @property
-    def counted(self) -> list[Trial]:
-        """Those that got furthest, since a half-trained seed would skew the mean."""
+    def furthest(self) -> list[Trial]:
+        """A half-trained seed would skew the mean."""
         best = min(map(_standing, self.trials))
-        return [t for t in self.trials if _standing(t) == best and t.status != "failed"]
+        return [trial for trial in self.trials if _standing(trial) == best]
+
+    @functools.cached_property
+    def counted(self) -> list[Trial]:
+        return [trial for trial, _ in _alike(self.furthest, self.by)] or self.furthest
 
     @property
-    def is_finished(self) -> bool:
-        return any(trial.status == "done" for trial in self.trials)
+    def has_failed(self) -> bool:
+        return all(trial.status == "failed" for trial in self.trials)
+
+    def measurements(self, name: str) -> list[Measurement]:
+        """Returns the values of a scalar that may be averaged."""
+        return [measurement for _, measurement in _alike(self.counted, name)]
 
     def summary(self, name: str) -> tuple[float | None, float | None]:
         """Returns a scalar's mean and its sample standard deviation, where they exist."""
-        values = [trial.scalars[name] for trial in self.counted if name in trial.scalars]
+        values = [m.value for m in self.measurements(name) if m.value is not None]
         return (
             statistics.fmean(values) if values else None,
             statistics.stdev(values) if len(values) > 1 else None,
         )
 
+    @property
+    def score(self) -> Measurement | None:
+        """Says how the ranking scalar was measured."""
+        return next(iter(self.measurements(self.by)), None)
 
-def repeats(trials: Iterable[Trial]) -> list[Repeats]:
-    found: dict[str, Repeats] = {}
-    for trial in trials:
-        fields = {p: v for p, v in trial.fields.items() if p.rpartition(".")[2] != "seed"}
+    @property
+    def standing(self) -> tuple[bool, float]:
+        return _standing(self.counted[0])
+
+
+def singles(group: Group) -> list[Entry]:
+    by = criterion(group).name
+    return [Entry(trial.fields, [trial], by) for trial in group.trials]
+
+
+def repeats(group: Group) -> list[Entry]:
+    """Joins the trials that differ only in a seed of training. An evaluator's is a setting.
+
+    A failed trial's scalars count in no mean.
+    """
+    found: dict[str, Entry] = {}
+    by = criterion(group).name
+    for trial in group.trials:
+        fields = {p: v for p, v in trial.fields.items() if not _TRAINING_SEED.fullmatch(p)}
         # Two runs with the same seed as well are not independent, so they stay apart.
         key = json.dumps(fields, sort_keys=True)
         if key in found and any(other.fields == trial.fields for other in found[key].trials):
             key = str(trial.folder)
-        found.setdefault(key, Repeats(fields, [])).trials.append(trial)
+        member = dataclasses.replace(trial, measured={}) if trial.status == "failed" else trial
+        found.setdefault(key, Entry(fields, [], by)).trials.append(member)
     return list(found.values())
 
 
-def ranked_repeats(group: Group) -> list[Repeats]:
-    by = criterion(group)
-    return sorted(
-        repeats(group.trials),
-        key=lambda r: (*min(map(_standing, r.trials)), by.cost(r.summary(by.name)[0])),
+def leagues(group: Group, entries: Iterable[Entry]) -> list[list[Entry]]:
+    """Sorts entries into those measured alike, each best first. Across them, no score counts.
+
+    Finished entries come first, then the others by how far they got, and failures last.
+    """
+    by, found = criterion(group), collections.defaultdict(list)
+    # A sweep over the length of training asks which length ends best.
+    is_length_swept = group.commands and any("num_train_steps" in t.fields for t in group.trials)
+    for entry in entries:
+        key = None
+        if score := entry.score:
+            is_final = is_length_swept and score.step == entry.counted[0].step
+            key = math.inf if is_final else score.step, score.sample_count, score.yardstick
+        found[entry.standing, key].append(entry)
+    keys = sorted(
+        found, key=lambda k: (k[0], (-len(found[k]), -k[1][0], -k[1][1]) if k[1] else (0,))
     )
+    return [sorted(found[key], key=lambda e: by.cost(e.summary(by.name)[0])) for key in keys]
 
 
-def has_seeds(found: Sequence[Repeats]) -> bool:
-    return any(len(each.trials) > 1 for each in found)
+def ranked(group: Group) -> list[Trial]:
+    return [entry.trials[0] for league in leagues(group, singles(group)) for entry in league]
+
+
+def _alike(trials: Iterable[Trial], name: str) -> list[tuple[Trial, Measurement]]:
+    """Of the newest values, returns the most that were measured in one way."""
+    found = collections.defaultdict(list)
+    for trial in trials:
+        if measurement := trial.measurement(name):
+            key = measurement.step, measurement.sample_count, measurement.procedure
+            found[key].append((trial, measurement))
+    return found[max(found, key=lambda key: (key[0], len(found[key]), key[1]))] if found else []
 
 
 def _standing(trial: Trial) -> tuple[bool, float]:
-    reached = math.inf if trial.status == "done" else trial.scalars.get("step", 0)
+    reached = math.inf if trial.status == "done" else trial.step
     return trial.status == "failed", -reached

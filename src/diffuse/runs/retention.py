@@ -1,5 +1,6 @@
 """Finds the checkpoints that must outlive the newest few: the best, and those being scored."""
 
+import collections
 import contextlib
 from collections.abc import Collection, Iterator
 
@@ -7,19 +8,26 @@ from etils import epath
 
 from diffuse import files
 from diffuse.runs import layout, metrics
+from diffuse.runs.measurements import is_floor
 
 _CLAIM = ".scoring_"
 
 
 def best_step(run: epath.Path, steps: Collection[int], name: str, mode: str) -> int | None:
-    """Compares by a scalar, or by an evaluator's first. Only like settings are compared."""
-    scored = [(row, _score(row, name)) for row in metrics.read(run)]
-    known = [(row, score) for row, score in scored if score is not None and row["step"] in steps]
-    if not known:
-        return None
-    source = metrics.key(known[-1][0])[1:]
-    sign = 1 if mode == "min" else -1
-    return min((sign * s, row["step"]) for row, s in known if metrics.key(row)[1:] == source)[1]
+    """Returns the best by the settings of the latest score."""
+    return next(iter(best_steps(run, steps, name, mode)), None)
+
+
+def best_steps(run: epath.Path, steps: Collection[int], name: str, mode: str) -> list[int]:
+    """Compares by a scalar, or by an evaluator's first.
+
+    Each way of scoring has its own best, so a quick rescoring cannot displace the true one.
+    """
+    costs = collections.defaultdict(list)
+    for row in reversed(metrics.read(run)):
+        if (score := _score(row, name)) is not None and row["step"] in steps:
+            costs[metrics.key(row)[1:]].append((score if mode == "min" else -score, row["step"]))
+    return [min(alike)[1] for alike in costs.values()]
 
 
 @contextlib.contextmanager
@@ -47,5 +55,5 @@ def claimed_steps(run: epath.Path) -> set[int]:
 
 def _score(row: metrics.Row, name: str) -> float | None:
     scalars = {k: v for k, v in row.items() if k != "step" and isinstance(v, int | float)}
-    first = next(iter(scalars.values()), None) if row["collection"] == name else None
-    return scalars.get(name, first)
+    first = next((v for k, v in scalars.items() if not is_floor(k)), None)
+    return scalars.get(name, first if row["collection"] == name else None)

@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 from etils import epath
 
 from diffuse import files
-from diffuse.runs import metrics
-from diffuse.runs.values import is_number
+from diffuse.runs import measurements, metrics
+from diffuse.runs.measurements import Measurement
+from diffuse.trees import Json
 
 SWEEP_FILENAME = "sweep.json"
 OUTPUT_FILENAME = "output.log"
@@ -24,41 +26,58 @@ class Trial:
         status: pending, queued, running, done, paused, dropped, interrupted, failed or unreadable.
         command: Repeats it alone.
         settings: By evaluator, the settings that count when it has been scored with several.
-        scalars: Each scalar's newest value.
-        steps: The step that each of those values is from.
+        measured: Each scalar's values at its newest step. The last one counts.
     """
 
     folder: epath.Path
-    fields: dict[str, Any]
+    fields: Json
     status: str = "pending"
     command: list[str] = dataclasses.field(default_factory=list)
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    scalars: dict[str, float] = dataclasses.field(default_factory=dict)
-    steps: dict[str, int] = dataclasses.field(default_factory=dict)
+    settings: Json = dataclasses.field(default_factory=dict)
+    measured: dict[str, list[Measurement]] = dataclasses.field(default_factory=dict)
 
-    def rows(self) -> list[metrics.Row]:
-        return [
+    @property
+    def scalars(self) -> dict[str, float]:
+        """A value that was not finite hides the older ones."""
+        values = {name: rivals[-1].value for name, rivals in self.measured.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def step(self) -> int:
+        """How far it was trained, or if it borrows its weights, the step that it scored."""
+        return self.measured["step"][-1].step if self.measured else 0
+
+    def measurement(self, name: str) -> Measurement | None:
+        rivals = self.measured.get(name)
+        return rivals[-1] if rivals and rivals[-1].value is not None else None
+
+    def refresh(self, step: int | None = None) -> Self:
+        """Reads the scalars again: the newest, or only those of a step."""
+        rows = (
             row
             for row in metrics.read(self.folder)
-            if row["collection"] not in self.settings
-            or row.get("settings") in (None, self.settings[row["collection"]])
-        ]
-
-    def refresh(self) -> Self:
-        """Reads the scalars again. Of the same name, the trainer's wins."""
-        self.scalars, self.steps = {}, {}
-        for row in sorted(self.rows(), key=_precedence):
-            # A null stands for a value that was not finite, and hides the older one.
-            for name in (name for name, value in row.items() if value is None):
-                self.scalars.pop(name, None)
-            numbers = {name: value for name, value in row.items() if is_number(value)}
-            self.scalars |= numbers
-            self.steps |= dict.fromkeys(numbers, int(row["step"]))
+            if step in (None, row["step"])
+            and (
+                row["collection"] not in self.settings
+                or row.get("settings") in (None, self.settings[row["collection"]])
+            )
+        )
+        self.measured = measurements.newest(self.folder, rows)
         return self
 
-    def scalars_at(self, step: int) -> dict[str, float]:
-        rows = sorted((row for row in self.rows() if row["step"] == step), key=_precedence)
-        return {name: value for row in rows for name, value in row.items() if is_number(value)}
+
+def settle(trials: Sequence[Trial]) -> None:
+    """Of several scores at one step, counts the one most like the other trials', then the largest.
+
+    So scoring one run again, on a few samples or with another seed, changes no table.
+    """
+    for name in {n for trial in trials for n, rivals in trial.measured.items() if rivals[1:]}:
+        contests = [trial.measured[name] for trial in trials if name in trial.measured]
+        uses = collections.Counter(
+            key for rivals in contests for key in {k for m in rivals for k in _likeness(m)}
+        )
+        for rivals in contests:
+            rivals.sort(key=lambda m: (*(uses[key] for key in _likeness(m)), m.sample_count))
 
 
 @dataclasses.dataclass
@@ -66,13 +85,13 @@ class Group:
     """Trials that are compared with each other: a sweep's points, or a folder's runs.
 
     Attributes:
-        command: The sweep's own.
+        commands: Those that trained a sweep, in turn.
         rank_by: `NAME`, `NAME:min` or `NAME:max`.
     """
 
     folder: epath.Path
     trials: list[Trial]
-    command: list[str] = dataclasses.field(default_factory=list)
+    commands: list[list[str]] = dataclasses.field(default_factory=list)
     rank_by: str | None = None
 
 
@@ -92,7 +111,8 @@ def write_sweep(sweep: Group) -> None:
         }
         for trial in sweep.trials
     ]
-    record = {"command": sweep.command, "rank_by": sweep.rank_by, "points": points}
+    first, *later = sweep.commands or [[]]
+    record = {"command": first, "later_commands": later, "rank_by": sweep.rank_by, "points": points}
     files.write_json(sweep.folder / SWEEP_FILENAME, {"format_version": FORMAT_VERSION} | record)
 
 
@@ -103,7 +123,9 @@ def read_sweep(folder: epath.Path) -> Group:
         Trial(folder / p["name"], p["overrides"], p["status"], p["command"], p["settings"])
         for p in record["points"]
     ]
-    return Group(folder, trials, record["command"], record["rank_by"])
+    return Group(
+        folder, trials, [record["command"], *record.get("later_commands", ())], record["rank_by"]
+    )
 
 
 def is_point(folder: epath.Path) -> bool:
@@ -119,5 +141,5 @@ def last_lines(log: epath.Path, count: int) -> list[str]:
     return [line for line in lines if line.strip()][-count:]
 
 
-def _precedence(row: metrics.Row) -> tuple[bool, int]:
-    return row["collection"] == metrics.TRAIN, row["step"]
+def _likeness(measurement: Measurement) -> tuple[str, str]:
+    return measurement.yardstick, measurement.procedure

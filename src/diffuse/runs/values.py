@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TypeGuard
+
+from diffuse.trees import Json
 
 _CALL, _CONSTANT = "__qualname__", "__const__"
 # Fields that differ between two commands on the same experiment.
 OF_THE_COMMAND = ("workdir", "accept_changes", "stop_after_steps", "checkpointer.create")
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """Returns a value as text, and a config object as the call that made it."""
     if isinstance(value, list):
         return f"[{', '.join(map(shown, value))}]"
@@ -41,11 +43,11 @@ def figure(value: float | None) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(node: Json, prefix: str = "") -> Json:
     """Returns a config's leaves by path. An object's own path holds the name of its class."""
     fields = {prefix: _last_name(node[_CALL])} if prefix and _CALL in node else {}
     for key, value in node.items():
@@ -57,11 +59,11 @@ def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return fields
 
 
-def experiment_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+def experiment_fields(config: Json) -> Json:
     return {path: v for path, v in flattened(config).items() if path not in OF_THE_COMMAND}
 
 
-def all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
+def all_keys(mappings: Iterable[Mapping[str, object]]) -> list[str]:
     """Returns every key once, in the order first seen."""
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 

@@ -70,6 +70,8 @@ def print_results(sweep: Group) -> None:
             console.print("", _rendered(table._replace(rows=table.rows[:_MOST_ROWS])))
             if len(table.rows) > _MOST_ROWS:
                 console.print(f" and {len(table.rows) - _MOST_ROWS:,} more")
+            if tables.RANK in table.headers:
+                console.print(" Not all were scored alike: only ranks with one letter compare.")
     console.print()
 
 

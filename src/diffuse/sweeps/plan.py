@@ -21,6 +21,7 @@ class Plan:
         evaluation: The further arguments that evaluate it, if this command does.
         has_loose_ends: Whether the trainer has work at the saved step: a config that has changed
             in fields that may, or an evaluation that was cut short.
+        is_cleared: Whether it has finished, and its checkpoints have been deleted since.
         is_evaluated: Whether the saved step has every result that was asked for.
     """
 
@@ -31,11 +32,12 @@ class Plan:
     trains: bool = True
     evaluation: Sequence[str] = ()
     has_loose_ends: bool = False
+    is_cleared: bool = False
     is_evaluated: bool = False
 
     @property
     def saved_step(self) -> int:
-        return layout.saved_step(self.weights)
+        return self.steps if self.is_cleared else layout.saved_step(self.weights)
 
     @property
     def resting_status(self) -> str:
@@ -44,6 +46,8 @@ class Plan:
 
     def stages(self, stop_at: int | None) -> list[list[str]]:
         """Returns the launcher's arguments for each thing left to do up to a step."""
+        if self.is_cleared:  # Training it anew would erase its scores.
+            return []
         saved, last = self.saved_step, min(stop_at or self.steps, self.steps)
         stages = []
         if self.trains and (saved < last or (saved == last and self.has_loose_ends)):

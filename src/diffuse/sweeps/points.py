@@ -7,14 +7,15 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
 from kauldron import konfig
 
 from diffuse.config.scripts import Script
 from diffuse.errors import UserError, suggest
 from diffuse.runs.values import printable, shown
+from diffuse.trees import Json
 
 MOST_POINTS = 100_000
 _EXAMPLE = '{"aux.batch_size": 8}'
@@ -24,12 +25,12 @@ _EXAMPLE = '{"aux.batch_size": 8}'
 class Point:
     """Overrides as JSON, in which config objects keep konfig's own form."""
 
-    overrides: dict[str, Any]
+    overrides: Json
 
     @functools.cached_property
     def name(self) -> str:
         """Readable as far as is safe; the hash keeps any two points apart."""
-        plain = _canonical(self.overrides)
+        plain = {path: _canonical(self.overrides[path]) for path in sorted(self.overrides)}
         words = "_".join(f"{path.rpartition('.')[2]}={shown(v)}" for path, v in plain.items())
         readable = re.sub(r"[^A-Za-z0-9=._+-]+", "-", words)[:80].strip(".-") or "default"
         return f"{readable}_{hashlib.sha256(json.dumps(plain).encode()).hexdigest()[:12]}"
@@ -59,7 +60,7 @@ def read_points(source: Script) -> list[Point]:
     return list(points.values())
 
 
-def _generators(source: Script) -> dict[str, Any]:
+def _generators(source: Script) -> dict[str, Callable[[], Iterable[object] | None]]:
     known = {
         name: value
         for name, value in vars(source.run()).items()
@@ -75,9 +76,9 @@ def _generators(source: Script) -> dict[str, Any]:
     return {name: known[name] for name in wanted}
 
 
-def _yielded(name: str, generator: Any) -> list[Mapping[str, Any]]:
+def _yielded(name: str, generator: Callable[[], Iterable[object] | None]) -> list[Json]:
     # A copy of each, since a generator may change one dict and yield it again.
-    found: list[Mapping[str, Any]] = []
+    found: list[Json] = []
     for given in itertools.islice(generator() or (), MOST_POINTS + 1):
         if not (isinstance(given, Mapping) and all(isinstance(path, str) for path in given)):
             raise UserError(f"{name}() must yield dicts such as {_EXAMPLE}, not {given!r}.")
@@ -85,7 +86,7 @@ def _yielded(name: str, generator: Any) -> list[Mapping[str, Any]]:
     return found
 
 
-def _overrides(given: Mapping[str, Any], source: Script) -> dict[str, Any]:
+def _overrides(given: Json, source: Script) -> Json:
     overrides = {}
     for path, value in given.items():
         try:
@@ -100,9 +101,9 @@ def _overrides(given: Mapping[str, Any], source: Script) -> dict[str, Any]:
     return overrides
 
 
-def _as_json(value: Any) -> Any:
-    if hasattr(type(value), "tolist"):
-        value = value.tolist()  # NumPy's numbers, as from np.logspace.
+def _as_json(value: object) -> object:
+    if hasattr(type(value), "__array__"):  # NumPy's numbers, as from np.logspace.
+        value = np.asarray(value).tolist()
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, list | tuple):
@@ -110,7 +111,7 @@ def _as_json(value: Any) -> Any:
     return json.loads(konfig.ConfigDict({"value": value}).to_json())["value"]
 
 
-def _canonical(value: Any) -> Any:
+def _canonical(value: object) -> object:
     """Gives one form to what means the same: keys in any order, and 2.0 for 2."""
     if isinstance(value, dict):
         return {key: _canonical(value[key]) for key in sorted(value)}

@@ -59,6 +59,7 @@ class Scheduler:
             raise Stopped(signals[0])
 
     def save(self) -> None:
+        trials.settle(self._sweep.trials)
         trials.write_sweep(self._sweep)
         spreadsheets.write(self._sweep)
 

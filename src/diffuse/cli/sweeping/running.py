@@ -40,7 +40,8 @@ def run(request: Request) -> int:
 
     launcher = _launcher(request, points, folder)
     plans = planning.plans(request, points, folder)
-    sweep = Group(folder, [plan.trial for plan in plans], request.command(), flags.rank_by)
+    commands = planning.commands(request, plans, folder)
+    sweep = Group(folder, [plan.trial for plan in plans], commands, flags.rank_by)
     scheduler = Scheduler(sweep, launcher, worker.command)
     say(f"Sweep     {len(points):,} points in {files.shortened(folder)}")
     folder.mkdir(parents=True, exist_ok=True)
@@ -120,6 +121,7 @@ def _conclude(request: Request, sweep: Group) -> None:
     if flags.rank_by and ranking.criterion(sweep) != ranking.Criterion.parse(flags.rank_by):
         say(f"warning: No point logged {flags.rank_by}, so they are not ranked by it.")
     say(f"Results   {files.shortened(sweep.folder / spreadsheets.RESULTS_FILENAME)}")
+    say(f"Tables    {files.shortened(sweep.folder)}/table.md and table.tex")
     ending.report(sweep.folder)
     statuses = {trial.status for trial in sweep.trials}
     is_scored = any(trial.settings for trial in sweep.trials)

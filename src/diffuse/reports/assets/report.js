@@ -74,6 +74,6 @@ for (const gallery of all(".gallery")) {
   });
 }
 
-for (const link of all("td a")) {
+for (const link of all('td a[href^="#"]')) {
   link.addEventListener("click", () => (document.querySelector(link.hash).open = true));
 }
