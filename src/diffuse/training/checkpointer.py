@@ -181,7 +181,10 @@ class Checkpointer(checkpointer.BaseCheckpointer):
     def _remove_old(self) -> None:
         old = self.all_steps[: -self.max_to_keep] if self.max_to_keep else []
         # In this order, since a claim ends only after its score is written.
-        kept = {*retention.claimed_steps(self.run), self.best_step} if old else set()
+        kept = retention.claimed_steps(self.run) if old else set()
+        if old and self.keep_best:
+            best = retention.best_steps(self.run, self.all_steps, self.keep_best, self.best_mode)
+            kept.update(best)
         for step in old:
             if step not in kept and not (self.keep_period and step % self.keep_period == 0):
                 checkpoints.remove(self.run, step)
