@@ -4,10 +4,12 @@ import os
 import pathlib
 
 import pytest
+import shape_checks
 
 ROOT = pathlib.Path(__file__).parent.parent
 # The tests' models are so small that compiling them takes longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+shape_checks.install()
 
 
 def pytest_addoption(parser):

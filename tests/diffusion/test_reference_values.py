@@ -33,7 +33,8 @@ def hybrid_loss(model, params, values, steps):
 def test_forward_pass(dit):
     model, values = dit
     network = jax.jit(model.description.bind(model.params))
-    output = network(values["forward_x"], values["forward_t"], values["forward_label"])
+    time = values["forward_t"].astype(np.float32)
+    output = network(values["forward_x"], time, values["forward_label"])
     joined = np.concatenate([output.prediction, output.variance], axis=-1)
     np.testing.assert_allclose(joined, values["forward_out"], rtol=0, atol=1e-4)
 
