@@ -1,13 +1,14 @@
 """Running averages of the weights. They are float32 and start as a copy of the weights."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from diffuse.errors import UserError
+from diffuse.trees import Params
 
 
 class Average(Protocol):
@@ -32,7 +33,10 @@ class EMA:
 
 @dataclasses.dataclass(frozen=True)
 class HalfLifeEMA:
-    """EDM's average. Its half-life is `steps`, but at most `ramp` of the training so far."""
+    """EDM's average (arXiv 2206.00364), with a half-life of `steps`.
+
+    Early on, the half-life is at most `ramp` of the training so far.
+    """
 
     steps: float
     ramp: float = 0.05
@@ -43,7 +47,9 @@ class HalfLifeEMA:
 
 @dataclasses.dataclass(frozen=True)
 class PowerEMA:
-    """EDM2's average, whose length is a fixed share of the training so far.
+    """EDM2's average, whose length is a fixed fraction of the training so far.
+
+    Its decay is Equation 127 of arXiv 2312.02696.
 
     Attributes:
         length: The deviation of the averaging profile over the steps so far (σ_rel).
@@ -61,17 +67,17 @@ class PowerEMA:
 
 
 def power_exponent(length: float) -> float:
-    """Returns the γ with length² = (γ+1)/((γ+2)²(γ+3))."""
+    """Returns the γ with length² = (γ+1)/((γ+2)²(γ+3)), EDM2's Equation 123."""
     if not 0 < length < 12**-0.5:
         raise UserError(f"An average's relative length lies between 0 and 0.288, not {length}.")
     inverse = length**-2
     return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
 
 
-def start(params: Any) -> Any:
+def start(params: Params) -> Params:
     return jax.tree.map(lambda p: jnp.array(p, jnp.float32), params)
 
 
-def update(average: Average, averaged: Any, params: Any, step: jax.Array) -> Any:
+def update(average: Average, averaged: Params, params: Params, step: jax.Array) -> Params:
     rate = average.rate(step)
     return jax.tree.map(lambda a, p: a + rate * (p - a), averaged, params)

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,12 +37,14 @@ def muon(
     """Muon for the hidden matrices and kernels, and Adam for the rest, at one learning rate.
 
     The rest are vectors, and the network's `Traits.outer_layers`.
-    Muon's updates are scaled to the size of Adam's, so rates carry over between the two. Only
-    Muon's weights decay. With `turbo`, Turbo-Muon's rescaling stands in for two of the five
-    rounds that make an update orthogonal.
+    Muon's updates are scaled to the size of Adam's (arXiv 2502.16982), so rates carry over between
+    the two. Only Muon's weights decay. With `turbo`, Turbo-Muon's rescaling stands in for two of
+    the five rounds that make an update orthogonal.
     """
 
-    def layout(path: Any, weights: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+    def layout(
+        path: jax.tree_util.KeyPath, weights: jax.Array
+    ) -> optax.contrib.MuonDimensionNumbers | None:
         names = [key.key for key in path]
         outer = _OUTER_LAYERS.get({}).get(names[0] if names else "", Traits.outer_layers)
         if weights.ndim < 2 or outer.intersection(names):
@@ -68,13 +69,13 @@ def lars(
     momentum: float = 0.9,
     trust: float = 0.001,
 ) -> optax.GradientTransformation:
-    """LARS as BYOL has it: each gradient is scaled to `trust` times the norm of its weights.
+    """LARS (arXiv 1708.03888): each gradient is scaled to `trust` times the norm of its weights.
 
-    Biases and gains get plain SGD with momentum. The rate multiplies the momentum, where
-    `optax.lars` multiplies what goes into it.
+    As in BYOL, biases and gains get plain SGD with momentum. The rate multiplies the momentum,
+    where `optax.lars` multiplies what goes into it.
     """
 
-    def is_matrix(params: Any) -> Any:
+    def is_matrix(params: optax.Params) -> optax.Params:
         return jax.tree.map(lambda weights: weights.ndim > 1, params)
 
     return optax.chain(
@@ -89,7 +90,7 @@ def trapezoid(
 ) -> optax.Schedule:
     """Rises to `peak`, holds, and falls to 0. The two slopes are given as shares of `steps`."""
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         rising = (step + 1) / max(warm_up * steps, 1)
         falling = (steps - step) / max(cool_down * steps, 1)
         return peak * jnp.clip(jnp.minimum(rising, falling), 0, 1)
@@ -98,9 +99,9 @@ def trapezoid(
 
 
 def inverse_root(peak: float, warm_up_steps: int, decay_from: int | None = None) -> optax.Schedule:
-    """EDM's linear warm-up. Given `decay_from`, the rate then falls as 1/√step, as in EDM2."""
+    """EDM's linear warm-up. Given `decay_from`, it then falls as 1/√step (EDM2, Equation 67)."""
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         rate = peak * jnp.minimum((step + 1) / max(warm_up_steps, 1), 1)
         return rate / jnp.sqrt(jnp.maximum(step / decay_from, 1)) if decay_from else rate
 

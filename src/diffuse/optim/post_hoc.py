@@ -10,7 +10,7 @@ from diffuse.optim.averages import power_exponent
 def mixing_weights(
     steps: Sequence[int], lengths: Sequence[float], target_step: int, target_length: float
 ) -> np.ndarray:
-    """Returns the weight of each snapshot in the least-squares fit to the wanted average."""
+    """Returns each snapshot's weight in the least-squares fit to an average: Algorithm 3."""
     at = np.asarray(steps, np.float64)
     exponents = np.array([power_exponent(length) for length in lengths])
     between = _overlap(at[:, None], exponents[:, None], at, exponents)
@@ -22,7 +22,7 @@ def mixing_weights(
 
 
 def _overlap(a: np.ndarray, gamma_a: np.ndarray, b: np.ndarray, gamma_b: np.ndarray) -> np.ndarray:
-    """The inner product of two averaging profiles that end at steps `a` and `b`."""
+    """The inner product of two averaging profiles that end at steps `a` and `b`: Equation 151."""
     early, late = np.minimum(a, b), np.maximum(a, b)
     decay = (early / late) ** np.where(a < b, gamma_b, gamma_a)
     return (gamma_a + 1) * (gamma_b + 1) * decay / ((gamma_a + gamma_b + 1) * late)

@@ -5,7 +5,6 @@ import functools
 import math
 import pathlib
 import re
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import safetensors.numpy
 from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import frozen, hub, resizing
+from diffuse.trees import Json, Params
 
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
 SHORT_NAMES = tuple(f"dinov2-{size}" for size in _WIDTHS)
@@ -85,7 +85,7 @@ class PatchTokens:
         spec = Spec.parse(self.spec)
         return spec.pixels // _PATCH, spec.pixels // _PATCH, spec.width()
 
-    def __call__(self, images: Any) -> jax.Array:
+    def __call__(self, images: jax.Array | np.ndarray) -> jax.Array:
         resizing.check_colour_or_grey(images)
         return self._network(images, affine=self.affine)[1]
 
@@ -93,7 +93,7 @@ class PatchTokens:
     def _network(self) -> "Dinov2":
         return Dinov2(Spec.parse(self.spec))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Data workers receive the description, not the loaded weights.
         return type(self), (self.spec, self.affine)
 
@@ -120,14 +120,16 @@ class Dinov2:
     def digest(self) -> str:
         return frozen.digest(self._tensors)
 
-    def __call__(self, images: Any, *, affine: bool = True) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, images: jax.Array | np.ndarray, *, affine: bool = True
+    ) -> tuple[jax.Array, jax.Array]:
         """Returns the class token and the grid of patch tokens, both after the final norm."""
         return _forward(self._weights.beside(images), images, affine=affine, **self._settings)
 
 
 @functools.partial(jax.jit, static_argnames=("pixels", "heads", "eps", "affine"))
 def _forward(
-    weights: Any, images: jax.Array, *, pixels: int, heads: int, eps: float, affine: bool
+    weights: Params, images: jax.Array, *, pixels: int, heads: int, eps: float, affine: bool
 ) -> tuple[jax.Array, jax.Array]:
     count, side = len(images), pixels // _PATCH
     x = images.astype(jnp.float32) / 255
@@ -147,7 +149,7 @@ def _forward(
     return x[:, 0], x[:, len(weights["prefix"]) :].reshape(count, side, side, -1)
 
 
-def _attend(x: jax.Array, block: Any, count: int, heads: int) -> jax.Array:
+def _attend(x: jax.Array, block: Params, count: int, heads: int) -> jax.Array:
     depth = x.shape[-1] // heads
     query, key, value = (
         _dense(x, block[name]).reshape(count, -1, heads, depth).swapaxes(1, 2)
@@ -157,25 +159,27 @@ def _attend(x: jax.Array, block: Any, count: int, heads: int) -> jax.Array:
     return _dense((attention @ value).swapaxes(1, 2).reshape(x.shape), block["mix"])
 
 
-def _feed_forward(x: jax.Array, block: Any) -> jax.Array:
+def _feed_forward(x: jax.Array, block: Params) -> jax.Array:
     if "gelu" in block:
         return _dense(jax.nn.gelu(_dense(x, block["gelu"]), approximate=False), block["down"])
     gate, value = jnp.split(_dense(x, block["swiglu"]), 2, axis=-1)
     return _dense(jax.nn.silu(gate) * value, block["down"])
 
 
-def _dense(x: jax.Array, layer: Any) -> jax.Array:
+def _dense(x: jax.Array, layer: tuple[jax.Array, jax.Array]) -> jax.Array:
     kernel, bias = layer
     return x @ kernel + bias
 
 
-def _norm(x: jax.Array, layer: Any, eps: float) -> jax.Array:
+def _norm(
+    x: jax.Array, layer: tuple[jax.typing.ArrayLike, jax.typing.ArrayLike], eps: float
+) -> jax.Array:
     gain, bias = layer
     centred = x - x.mean(-1, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + eps) * gain + bias
 
 
-def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> dict[str, Any]:
+def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> Params:
     """Turns the checkpoint's named tensors into the tree that `_forward` reads."""
 
     def dense(name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -186,7 +190,7 @@ def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> dict[str,
     def norm(name: str) -> tuple[np.ndarray, np.ndarray]:
         return tensors[f"{name}.weight"], tensors[f"{name}.bias"]
 
-    def block(at: str) -> dict[str, Any]:
+    def block(at: str) -> Params:
         layers = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
         layers["mix"] = "attention.output.dense"
         if f"{at}.mlp.weights_in.weight" in tensors:
@@ -216,7 +220,7 @@ def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> dict[str,
     }
 
 
-def _read_config(folder: pathlib.Path) -> dict[str, Any]:
+def _read_config(folder: pathlib.Path) -> Json:
     path = folder / "config.json"
     config = files.read_json(path) if path.is_file() else {}
     if config.get("model_type") not in ("dinov2", "dinov2_with_registers"):

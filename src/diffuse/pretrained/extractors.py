@@ -1,10 +1,11 @@
 """The networks whose features the scores compare, behind one interface."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -208,6 +209,6 @@ class PixelFeatures:
         return {"pooled": (rows @ planes @ columns.T).reshape(len(images), -1)}
 
 
-def _full_precision() -> Any:
+def _full_precision() -> contextlib.AbstractContextManager[None]:
     """Stops accelerators from rounding products, which would make scores depend on the device."""
     return jax.default_matmul_precision("highest")

@@ -2,21 +2,22 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from diffuse.trees import Params
+
 
 class Weights:
     """A tree of NumPy arrays that moves to each set of devices once, not on every call."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Params) -> None:
         self.tree = tree
-        self._copies: dict[Any, Any] = {}
+        self._copies: dict[Mesh | None, Params] = {}
 
-    def beside(self, images: Any) -> Any:
+    def beside(self, images: jax.Array | np.ndarray) -> Params:
         """Returns the weights, replicated over the mesh that `images` are sharded on."""
         concrete = isinstance(images, jax.Array) and not isinstance(images, jax.core.Tracer)
         mesh = getattr(images.sharding, "mesh", None) if concrete else None
@@ -43,7 +44,7 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
     return total.hexdigest()
 
 
-def _replicate(array: np.ndarray, mesh: Any) -> jax.Array:
+def _replicate(array: np.ndarray, mesh: Mesh | None) -> jax.Array:
     if mesh is None:
         return jax.device_put(array)
     sharding = NamedSharding(mesh, PartitionSpec())

@@ -3,13 +3,13 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from diffuse.pretrained import resizing
+from diffuse.trees import Params
 
 # For each convention: its resize, then the shift and divisor that bring bytes near [-1, 1].
 CONVENTIONS = {"adm": (resizing.corner_linear, 128.0), "pytorch-fid": (resizing.linear, 127.5)}
@@ -46,9 +46,9 @@ _BLOCKS: dict[str, _Block] = {
 _REDUCING = ("Mixed_6a", "Mixed_7a")
 
 
-def arrange(tensors: Mapping[str, Any]) -> dict[str, Any]:
+def arrange(tensors: Mapping[str, np.ndarray]) -> Params:
     """Folds each batch norm into its convolution. Raises `KeyError` for another network's file."""
-    weights: dict[str, Any] = {}
+    weights: Params = {}
     for name in tensors:
         if unit := re.fullmatch(r"((?:Conv2d|Mixed)_.+)\.conv\.weight", str(name)):
             gain, bias, mean, variance = (
@@ -72,7 +72,7 @@ def prepare(images: jax.Array, convention: str) -> jax.Array:
 
 
 @jax.jit
-def forward(weights: Any, x: jax.Array) -> dict[str, jax.Array]:
+def forward(weights: Params, x: jax.Array) -> dict[str, jax.Array]:
     """Returns `pooled` features, sFID's `spatial` ones, and `logits` if there is a classifier."""
     outputs = _trunk(weights, x)
     if "classifier" in weights:
@@ -81,7 +81,7 @@ def forward(weights: Any, x: jax.Array) -> dict[str, jax.Array]:
     return outputs
 
 
-def _trunk(weights: Any, x: jax.Array) -> dict[str, jax.Array]:
+def _trunk(weights: Params, x: jax.Array) -> dict[str, jax.Array]:
     x = _unit(x, weights["Conv2d_1a_3x3"], 2, "VALID")
     x = _unit(x, weights["Conv2d_2a_3x3"], 1, "VALID")
     x = _max_pool(_unit(x, weights["Conv2d_2b_3x3"], 1, "SAME"), 2, "VALID")
@@ -94,7 +94,7 @@ def _trunk(weights: Any, x: jax.Array) -> dict[str, jax.Array]:
     return {"pooled": x.mean(axis=(1, 2)), "spatial": spatial}
 
 
-def _branch(x: jax.Array, weights: Any, block: str, steps: tuple[str, ...]) -> jax.Array:
+def _branch(x: jax.Array, weights: Params, block: str, steps: tuple[str, ...]) -> jax.Array:
     for step in steps:
         reduces = block in _REDUCING and step == steps[-1]
         stride, padding = (2, "VALID") if reduces else (1, "SAME")
@@ -108,7 +108,7 @@ def _branch(x: jax.Array, weights: Any, block: str, steps: tuple[str, ...]) -> j
     return x
 
 
-def _unit(x: jax.Array, unit: Any, stride: int, padding: str) -> jax.Array:
+def _unit(x: jax.Array, unit: tuple[jax.Array, jax.Array], stride: int, padding: str) -> jax.Array:
     kernel, bias = unit
     layout = ("NHWC", "HWIO", "NHWC")
     x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)

@@ -4,7 +4,6 @@ Each function returns the (new, old) matrix that resizes one axis.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,13 +44,13 @@ def area(old: int, new: int) -> np.ndarray:
     return np.diff(np.clip(edges - np.arange(old), 0, 1), axis=0) * new / old
 
 
-def resize(images: Any, size: int, rule: Rule) -> jax.Array:
+def resize(images: jax.Array | np.ndarray, size: int, rule: Rule) -> jax.Array:
     """Resizes float NHWC images to `size` × `size`."""
     rows, columns = (rule(old, size).astype(np.float32) for old in images.shape[1:3])
     return jnp.einsum("yh,xw,nhwc->nyxc", rows, columns, images, precision="highest")
 
 
-def check_colour_or_grey(images: Any) -> None:
+def check_colour_or_grey(images: jax.Array | np.ndarray) -> None:
     if images.ndim != 4 or images.dtype != np.uint8 or images.shape[-1] not in (1, 3):
         raise UserError(
             "Pretrained networks read uint8 NHWC images with 1 or 3 channels, and these are "

@@ -10,11 +10,12 @@ import os
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple
 
 import jax
 import numpy as np
+import numpy.typing as npt
 import safetensors
 from etils import epath
 
@@ -23,13 +24,13 @@ from diffuse.errors import UserError
 
 # The start of a file from before PyTorch 1.6 is this number, pickled.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_DTYPES: dict[str, Any] = {
+_STORAGE_DTYPES: dict[str, npt.DTypeLike] = {
     "DoubleStorage": "f8", "FloatStorage": "f4", "HalfStorage": "f2",
     "BFloat16Storage": jax.dtypes.bfloat16, "LongStorage": "i8", "IntStorage": "i4",
     "ShortStorage": "i2", "CharStorage": "i1", "ByteStorage": "u1", "BoolStorage": "?",
     "ComplexFloatStorage": "c8", "ComplexDoubleStorage": "c16",
 }  # fmt: skip
-_SAFETENSORS_DTYPES: dict[str, Any] = {
+_SAFETENSORS_DTYPES: dict[str, npt.DTypeLike] = {
     "F64": "f8", "F32": "f4", "F16": "f2", "BF16": jax.dtypes.bfloat16, "I64": "i8", "I32": "i4",
     "I16": "i2", "I8": "i1", "U64": "u8", "U32": "u4", "U16": "u2", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
@@ -65,7 +66,7 @@ def read(path: epath.PathLike) -> dict[str, Any]:
     return content
 
 
-def _reader_for(start: bytes, path: object) -> Callable[[IO[bytes], memoryview], Any]:
+def _reader_for(start: bytes, path: object) -> Callable[[IO[bytes], memoryview], object]:
     if start.startswith(b"PK\x03\x04"):
         return _read_zip
     if start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start:
@@ -87,7 +88,7 @@ def _read_safetensors(stream: IO[bytes], whole: memoryview) -> dict[str, np.ndar
     }
 
 
-def _read_zip(stream: IO[bytes], whole: memoryview) -> Any:
+def _read_zip(stream: IO[bytes], whole: memoryview) -> object:
     archive = zipfile.ZipFile(stream)
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
@@ -106,7 +107,7 @@ def _read_zip(stream: IO[bytes], whole: memoryview) -> Any:
     return _plain(_Unpickler(io.BytesIO(archive.read(entries["data.pkl"]))).load(), storage, {})
 
 
-def _read_legacy(stream: IO[bytes], whole: memoryview) -> Any:
+def _read_legacy(stream: IO[bytes], whole: memoryview) -> object:
     _magic, _protocol, system = (_Unpickler(stream).load() for _ in range(3))
     if not system["little_endian"]:
         raise ValueError("it was saved on a big-endian machine")
@@ -137,36 +138,36 @@ class _Tensor(NamedTuple):
 class _Inert:
     """Stands in for any class or function that a file names, and records what it was given."""
 
-    arguments: tuple[Any, ...]
-    content: dict[Any, Any]
+    arguments: tuple[object, ...]
+    content: dict[str, object]
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Inert":
+    def __new__(cls, *arguments: object, **keywords: object) -> "_Inert":
         self = super().__new__(cls)
         self.arguments, self.content = arguments, keywords
         return self
 
-    def __call__(self, *arguments: Any) -> "_Inert":
+    def __call__(self, *arguments: object) -> "_Inert":
         return _Inert(*arguments)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         # A state dict has both items and a `_metadata` attribute. The items are what matters.
         if isinstance(state, dict) and not self.content:
             self.content = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.content[key] = value
 
-    def extend(self, values: Any) -> None:
+    def extend(self, values: Iterable[object]) -> None:
         self.arguments += tuple(values)
 
-    def append(self, value: Any) -> None:
+    def append(self, value: object) -> None:
         self.extend([value])
 
 
 class _StateDict(dict):
     """An ordered dictionary that accepts, and drops, the attributes that PyTorch sets on one."""
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
@@ -175,7 +176,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(stream, encoding="latin1")
         self.dtypes: dict[str, np.dtype] = {}
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         # Each stand-in is made afresh, because a pickle can set attributes on what it is given.
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return lambda *arguments: _Tensor(*arguments[:4])
@@ -185,7 +186,7 @@ class _Unpickler(pickle.Unpickler):
             return lambda *items: _StateDict(*items)
         return type(name, (_Inert,), {})
 
-    def persistent_load(self, reference: Any) -> Any:
+    def persistent_load(self, reference: tuple[Any, ...]) -> object:
         if reference[0] == "module":  # The legacy format saves a class with its source code.
             return reference[1]
         storage_class, key = reference[1:3]
@@ -195,7 +196,7 @@ class _Unpickler(pickle.Unpickler):
         return _Storage(key, self.dtypes[key])
 
 
-def _plain(value: Any, storage: Callable[[str], memoryview], seen: dict[int, Any]) -> Any:
+def _plain(value: object, storage: Callable[[str], memoryview], seen: dict[int, object]) -> object:
     """Replaces the stand-ins by arrays, dictionaries and lists. Shared parts are visited once."""
     if id(value) in seen:
         return seen[id(value)]

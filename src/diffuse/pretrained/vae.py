@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import pathlib
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.pretrained import frozen, hub, torch_file, vae_network
 from diffuse.pretrained.vae_network import Config
+from diffuse.trees import Json
 
 # Knowing these two lets the ImageNet configs be checked, and latents be sampled, offline.
 _WELL_KNOWN = ("stabilityai/sd-vae-ft-ema", "stabilityai/sd-vae-ft-mse")
@@ -130,7 +130,7 @@ class StableDiffusionVAE:
             ) from error
         return frozen.Weights(tensors)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Data workers receive the description, not the loaded weights.
         return type(self), (self.source,)
 
@@ -152,7 +152,7 @@ def _read_config(path: pathlib.Path) -> Config:
             "Stable Diffusion's own autoencoder are supported."
         )
     given = {field.name: stored.get(field.name) for field in dataclasses.fields(Config)}
-    values: dict[str, Any] = {
+    values: Json = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in given.items()
         if value is not None
