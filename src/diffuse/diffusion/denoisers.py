@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from diffuse.diffusion.network import Labels, Network
 from diffuse.diffusion.process import Prediction, Process
-from diffuse.diffusion.shapes import Examples, Times
+from diffuse.diffusion.shapes import Batched, Times
 from diffuse.errors import UserError
 
 
 class Denoiser(Protocol):
-    def __call__(self, x: Examples, t: Times, end: Times | None = None) -> Prediction:
+    def __call__(self, x: Batched, t: Times, end: Times | None = None) -> Prediction:
         """Takes a batch and one time. Few-step models also take the time to reach."""
 
 
@@ -25,7 +25,7 @@ class NetworkDenoiser:
     process: Process
     labels: Labels
 
-    def __call__(self, x: Examples, t: Times, end: Times | None = None) -> Prediction:
+    def __call__(self, x: Batched, t: Times, end: Times | None = None) -> Prediction:
         return self.process.separate(x, t, self.process.call(self.network, x, t, self.labels, end))
 
 
@@ -56,7 +56,7 @@ class Guidance:
             raise UserError(f"A guidance interval is (lowest, highest) time, not {self.interval}.")
 
     def wrap(self, strong: Denoiser, weak: Denoiser) -> Denoiser:
-        def guided(x: Examples, t: Times, end: Times | None = None) -> Prediction:
+        def guided(x: Batched, t: Times, end: Times | None = None) -> Prediction:
             good, bad = _run_both(strong, weak, x, t, end)
             chosen = jnp.arange(x.shape[-1]) < (self.channels or x.shape[-1])
             extra = jnp.where(chosen, self.scale - 1, 0)
@@ -69,7 +69,7 @@ class Guidance:
             return guided
         lowest, highest = self.interval
 
-        def limited(x: Examples, t: Times, end: Times | None = None) -> Prediction:
+        def limited(x: Batched, t: Times, end: Times | None = None) -> Prediction:
             inside = (lowest <= t) & (t <= highest)
             # `cond` hashes its branches, and a denoiser that holds labels cannot be hashed.
             return jax.lax.cond(inside, lambda: guided(x, t, end), lambda: strong(x, t, end))
@@ -80,7 +80,7 @@ class Guidance:
 def clipped(denoise: Denoiser, process: Process) -> Denoiser:
     """Holds the predicted image within [-1, 1]. It suits pixels, and never latents."""
 
-    def within_range(x: Examples, t: Times, end: Times | None = None) -> Prediction:
+    def within_range(x: Batched, t: Times, end: Times | None = None) -> Prediction:
         prediction = denoise(x, t, end)
         alpha, sigma = process.path.scales(t)
         data = prediction.data.clip(-1, 1)
@@ -92,7 +92,7 @@ def clipped(denoise: Denoiser, process: Process) -> Denoiser:
 
 
 def _run_both(
-    strong: Denoiser, weak: Denoiser, x: Examples, t: Times, end: Times | None
+    strong: Denoiser, weak: Denoiser, x: Batched, t: Times, end: Times | None
 ) -> tuple[Prediction, Prediction]:
     """Runs two denoisers, in one batch when they differ only in their labels."""
     if not (

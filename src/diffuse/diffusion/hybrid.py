@@ -13,7 +13,7 @@ import numpy as np
 from diffuse.diffusion.network import Labels, Network, per_example
 from diffuse.diffusion.objectives import Denoising, Losses, example_mean
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Examples, Times
+from diffuse.diffusion.shapes import Batched, Times
 from diffuse.diffusion.times import DiscreteTimes, TimeDensity, discrete_path
 from diffuse.errors import UserError
 
@@ -28,10 +28,10 @@ class Hybrid(Denoising):
         self,
         network: Network,
         process: Process,
-        data: Examples,
+        data: Batched,
         labels: Labels,
         t: Times,
-        noise: Examples,
+        noise: Batched,
     ) -> Losses:
         path = discrete_path(process, "Hybrid")
         simple = super().at(network, process, data, labels, t, noise)
@@ -66,10 +66,10 @@ class Hybrid(Denoising):
         return Losses(simple.loss + bound, {**simple.logs, "vb": bound}, output)
 
 
-def _byte_surprise(data: Examples, miss: Examples, log_variance: Examples) -> Examples:
+def _byte_surprise(data: Batched, miss: Batched, log_variance: Batched) -> Batched:
     """DDPM's Equation 13: −ln of a Gaussian's mass on a byte. The outer bytes take the tails."""
 
-    def cumulative(offset: float) -> Examples:
+    def cumulative(offset: float) -> Batched:
         a = (miss + offset) * jnp.exp(-log_variance / 2)
         return (1 + jnp.tanh(np.sqrt(2 / np.pi) * (a + 0.044715 * a**3))) / 2
 

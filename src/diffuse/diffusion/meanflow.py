@@ -10,7 +10,7 @@ from diffuse.diffusion.network import Network, Output, per_example
 from diffuse.diffusion.objectives import Batch, Losses, drop_labels, example_mean
 from diffuse.diffusion.parameterizations import Velocity
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Examples, PerExample
+from diffuse.diffusion.shapes import Batched, PerExample
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
@@ -58,7 +58,7 @@ class MeanFlow:
         batch: Batch,
         t: PerExample,
         end: PerExample,
-        noise: Examples,
+        noise: Batched,
     ) -> Losses:
         """Algorithm 1, for given steps and noise. Its target is the identity of Equation 6."""
         if process.parameterization != Velocity():
@@ -66,7 +66,7 @@ class MeanFlow:
         x = process.noised(batch.data, noise, t)
         velocity = self._guided(network, process, batch, x, t, process.target(batch.data, noise, t))
 
-        def average(x: Examples, t: PerExample) -> tuple[Examples, Output]:
+        def average(x: Batched, t: PerExample) -> tuple[Batched, Output]:
             output = process.call(network, x, t, batch.labels, end)
             return output.prediction, output
 
@@ -85,10 +85,10 @@ class MeanFlow:
         network: Network,
         process: Process,
         batch: Batch,
-        x: Examples,
+        x: Batched,
         t: PerExample,
-        velocity: Examples,
-    ) -> Examples:
+        velocity: Batched,
+    ) -> Batched:
         """The guided velocity of Equation 21."""
         if (self.omega, self.kappa) == (1, 0) or not batch.null_label:
             return velocity

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Integer, Shaped
 
-from diffuse.diffusion.shapes import Examples, PerExample
+from diffuse.diffusion.shapes import Batched, PerExample
 
 Labels = Integer[Array, " batch"]
 """What each example is conditioned on: its class number."""
@@ -19,8 +19,8 @@ class Output(NamedTuple):
         hidden: Each transformer block's tokens.
     """
 
-    prediction: Examples
-    variance: Examples | None = None
+    prediction: Batched
+    variance: Batched | None = None
     hidden: tuple[Float[Array, "batch rows columns _features"], ...] = ()
 
 
@@ -28,7 +28,7 @@ class Network(Protocol):
     """A network with its weights bound. Few-step networks also take the span of time to cross."""
 
     def __call__(
-        self, x: Examples, time: PerExample, labels: Labels, span: PerExample | None = None
+        self, x: Batched, time: PerExample, labels: Labels, span: PerExample | None = None
     ) -> Output: ...
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.network import Labels, Network, Output
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Examples, PerExample, Times
+from diffuse.diffusion.shapes import Batched, PerExample, Times
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
         features: A frozen encoder's tokens, if the objective asks for them.
     """
 
-    data: Examples
+    data: Batched
     labels: Labels
     null_label: int
     features: Float[Array, "batch feature_rows feature_columns depth"] | None = None
@@ -138,10 +138,10 @@ class Denoising:
         self,
         network: Network,
         process: Process,
-        data: Examples,
+        data: Batched,
         labels: Labels,
         t: Times,
-        noise: Examples,
+        noise: Batched,
     ) -> Losses:
         """The loss at given times and noise."""
         output = process.call(network, process.noised(data, noise, t), t, labels)

@@ -12,7 +12,7 @@ from diffuse.diffusion.clocks import Clock, LinearClock
 from diffuse.diffusion.network import Labels, Network, Output, per_example
 from diffuse.diffusion.parameterizations import Parameterization, Velocity
 from diffuse.diffusion.paths import LinearPath, Path
-from diffuse.diffusion.shapes import Examples, PerExample, Times
+from diffuse.diffusion.shapes import Batched, PerExample, Times
 
 # How far to stay from a singular end, as a share of the path's length. They are SiT's margins.
 _DATA_MARGIN, _NOISE_MARGIN = 1e-5, 1e-3
@@ -21,9 +21,9 @@ _DATA_MARGIN, _NOISE_MARGIN = 1e-5, 1e-3
 class Prediction(NamedTuple):
     """A noisy image taken apart, with the network's learned variance if it has one."""
 
-    data: Examples
-    noise: Examples
-    variance: Examples | None = None
+    data: Batched
+    noise: Batched
+    variance: Batched | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +34,22 @@ class Process:
     parameterization: Parameterization = Velocity()
     clock: Clock = LinearClock()
 
-    def noised(self, data: Examples, noise: Examples, t: Times) -> Examples:
+    def noised(self, data: Batched, noise: Batched, t: Times) -> Batched:
         alpha, sigma = self.path.scales(per_example(t, data))
         return alpha * data + sigma * noise
 
-    def target(self, data: Examples, noise: Examples, t: Times) -> Examples:
+    def target(self, data: Batched, noise: Batched, t: Times) -> Batched:
         p, q = self.parameterization.coefficients(self.path, per_example(t, data))
         return p * data + q * noise
 
-    def velocity(self, prediction: Prediction, t: Times) -> Examples:
+    def velocity(self, prediction: Prediction, t: Times) -> Batched:
         alpha_rate, sigma_rate = self.path.rates(per_example(t, prediction.data))
         return alpha_rate * prediction.data + sigma_rate * prediction.noise
 
     def call(
         self,
         network: Network,
-        x: Examples,
+        x: Batched,
         t: Times,
         labels: Labels,
         end: Times | None = None,
@@ -60,7 +60,7 @@ class Process:
         span = None if end is None else t - end
         return network(scaled, self.clock(self.path, t), labels, span)
 
-    def separate(self, x: Examples, t: Times, output: Output) -> Prediction:
+    def separate(self, x: Batched, t: Times, output: Output) -> Prediction:
         """Solves x = α·x0 + σ·ε and y = p·x0 + q·ε for x0 and ε."""
         t = per_example(t, x)
         alpha, sigma = self.path.scales(t)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Integer
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, UniformGrid
 from diffuse.diffusion.process import Prediction, Process
-from diffuse.diffusion.shapes import Examples, Times
+from diffuse.diffusion.shapes import Batched, Times
 from diffuse.diffusion.solvers import (
     DDIM,
     DDPM,
@@ -28,7 +28,7 @@ from diffuse.diffusion.solvers import (
 )
 from diffuse.errors import UserError, suggest
 
-_Carry = tuple[Examples, Memory]
+_Carry = tuple[Batched, Memory]
 _CORRECTIONS = 3
 # What `--solver` and `aux.solver` accept. Any solver object works without being listed.
 SOLVERS: dict[str, Solver] = {
@@ -78,9 +78,9 @@ def sample(
     process: Process,
     solver: Solver,
     times: Float[np.ndarray, " times"],
-    noise: Examples,
-    step_noise: Callable[[Integer[Array, ""]], Examples],
-) -> Examples:
+    noise: Batched,
+    step_noise: Callable[[Integer[Array, ""]], Batched],
+) -> Batched:
     """Carries unit Gaussian `noise` through the falling `times`.
 
     `step_noise(index)` gives the fresh noise of a step. The compiler drops the call for solvers
@@ -103,8 +103,8 @@ def invert(
     process: Process,
     solver: Solver,
     times: Float[np.ndarray, " times"],
-    data: Examples,
-) -> Examples:
+    data: Batched,
+) -> Batched:
     """Returns the unit noise that `sample` carries to `data`, with a solver that adds no noise.
 
     Each step is guessed by DDIM run backwards, and corrected by how far the solver then misses.
@@ -112,11 +112,11 @@ def invert(
     grid = jnp.asarray(times, data.dtype)
     count = len(times) - 1
 
-    def retreat(goal: Examples, index: Integer[Array, ""]) -> tuple[Examples, None]:
+    def retreat(goal: Batched, index: Integer[Array, ""]) -> tuple[Batched, None]:
         step = Step(grid[index], grid[index + 1], jnp.zeros_like(goal), count)
         parts = denoise(goal, jnp.maximum(step.end, process.time_range[0]))
 
-        def correct(turn: Integer[Array, ""], x: Examples) -> Examples:
+        def correct(turn: Integer[Array, ""], x: Batched) -> Batched:
             return x + goal - solver.step(denoise, process, x, solver.init(x), step)[0]
 
         guess = process.noised(parts.data, parts.noise, step.t)
@@ -130,7 +130,7 @@ def invert(
 def adds_noise(sampler: Sampler, process: Process) -> bool:
     """Says whether the result depends on more than the start noise, by trying it on a number."""
 
-    def halves(x: Examples, t: Times, end: Times | None = None) -> Prediction:
+    def halves(x: Batched, t: Times, end: Times | None = None) -> Prediction:
         return Prediction(x / 2, x / 2)
 
     start, fresh = jnp.ones((2, 1, 1, 1)), jnp.arange(2.0).reshape(2, 1, 1, 1)

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float
 
-Examples = Float[Array, "batch *example"]
+Batched = Float[Array, "batch *example"]
 """A batch in the model's space, or noise for one. Images are (batch, height, width, channels)."""
 PerExample = Float[Array, " batch"]
 Scalar = Float[Array, ""]

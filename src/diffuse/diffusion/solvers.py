@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from diffuse.diffusion.denoisers import Denoiser
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Examples, Scalar
+from diffuse.diffusion.shapes import Batched, Scalar
 
 Memory = PyTree[Array]
 """What a solver keeps from one step to the next."""
@@ -21,26 +21,24 @@ class Step(NamedTuple):
 
     t: Scalar
     end: Scalar
-    noise: Examples
+    noise: Batched
     total: int
 
 
 class Solver(Protocol):
     """Subclass it to inherit the default of keeping no memory between steps."""
 
-    def init(self, x: Examples) -> Memory:
+    def init(self, x: Batched) -> Memory:
         """Returns the memory before the first step."""
         return None
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         """Returns the batch at `step.end`, and the new memory."""
 
 
-def _euler(
-    denoise: Denoiser, process: Process, x: Examples, step: Step
-) -> tuple[Examples, Examples]:
+def _euler(denoise: Denoiser, process: Process, x: Batched, step: Step) -> tuple[Batched, Batched]:
     slope = process.velocity(denoise(x, step.t), step.t)
     return x + (step.end - step.t) * slope, slope
 
@@ -50,8 +48,8 @@ class Euler(Solver):
     """First order."""
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         return _euler(denoise, process, x, step)[0], memory
 
 
@@ -63,11 +61,11 @@ class Heun(Solver):
     """
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         guess, slope = _euler(denoise, process, x, step)
 
-        def corrected() -> Examples:
+        def corrected() -> Batched:
             end_slope = process.velocity(denoise(guess, step.end), step.end)
             return x + (step.end - step.t) * (slope + end_slope) / 2
 
@@ -81,8 +79,8 @@ class EulerMaruyama(Solver):
     strength: float = 1.0
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         prediction, size = denoise(x, step.t), step.t - step.end
         # W·score = −strength·ε, which stays finite as σ vanishes.
         drift = process.velocity(prediction, step.t) + self.strength * prediction.noise
@@ -112,8 +110,8 @@ class DDIM(Solver):
     eta: float = 0.0
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         prediction = denoise(x, step.t)
         alpha, sigma = process.path.scales(step.end)
         fresh = self.eta**2 * _step_variances(process, step)[1]
@@ -129,8 +127,8 @@ class DDPM(Solver):
     """
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         prediction = denoise(x, step.t)
         alpha, sigma = process.path.scales(step.end)
         forward, variance = _step_variances(process, step)
@@ -151,13 +149,13 @@ class DPMSolverPP2M(Solver):
 
     eta: float = 0.0
 
-    def init(self, x: Examples) -> Memory:
+    def init(self, x: Batched) -> Memory:
         # An endless previous step makes the first step first order.
         return jnp.zeros_like(x), jnp.asarray(jnp.inf, x.dtype)
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         previous_data, previous_size = memory
         data = denoise(x, step.t).data
         alpha, sigma = process.path.scales(step.t)
@@ -178,8 +176,8 @@ class FlowMap(Solver):
     """Crosses each step at a few-step model's average velocity (arXiv 2505.13447, Equation 12)."""
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         average = process.velocity(denoise(x, step.t, step.end), step.t)
         return x + (step.end - step.t) * average, memory
 
@@ -198,12 +196,12 @@ class Churn(Solver):
     sigma_max: float = 50.0
     noise_scale: float = 1.003
 
-    def init(self, x: Examples) -> Memory:
+    def init(self, x: Batched) -> Memory:
         return self.solver.init(x)
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Examples, memory: Memory, step: Step
-    ) -> tuple[Examples, Memory]:
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
         path = process.path
         alpha, sigma = path.scales(step.t)
         ratio = sigma / alpha

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from diffuse.nn import cpu_kernels
-from diffuse.nn.shapes import Images, Kernel, Tokens
+from diffuse.nn.shapes import NHWC, Kernel, Tokens
 
 # A matrix product needs a copy of every window, which at full size would take gigabytes.
 _MOST_COPIED = 2**23
@@ -20,7 +20,7 @@ class Conv(nn.Module):
     kernel_init: nn.initializers.Initializer = nn.initializers.lecun_normal()
 
     @nn.compact
-    def __call__(self, x: Images) -> Tokens:
+    def __call__(self, x: NHWC) -> Tokens:
         shape = self.size, self.size, x.shape[-1], self.features
         kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
         fits = self.size == 1 or x.size * (self.size / self.stride) ** 2 <= _MOST_COPIED
@@ -32,7 +32,7 @@ class Conv(nn.Module):
         return y
 
 
-def _directly(x: Images, kernel: Kernel, stride: int) -> Tokens:
+def _directly(x: NHWC, kernel: Kernel, stride: int) -> Tokens:
     padding = [(len(kernel) // 2,) * 2] * 2
     layout = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)

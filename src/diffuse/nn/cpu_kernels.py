@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from diffuse.diffusion.shapes import Elementwise
-from diffuse.nn.shapes import Heads, Images, Kernel, Tokens
+from diffuse.nn.shapes import NHWC, Heads, Kernel, Tokens
 
 _Square = Float[Array, "heads tokens tokens"]
 _Saved = tuple[Heads, Heads, Heads, _Square, Float[Array, "heads tokens 1"], Heads]
@@ -55,7 +55,7 @@ def attend(q: Heads, k: Heads, v: Heads) -> Heads:
 attend.defvjp(attend_and_save, _attend_backward)
 
 
-def convolve_by_matmul(x: Images, kernel: Kernel, stride: int) -> Tokens:
+def convolve_by_matmul(x: NHWC, kernel: Kernel, stride: int) -> Tokens:
     """Copies every window into a row of one matrix (im2col)."""
     size, (_, height, width, _) = len(kernel), x.shape
     padded = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])

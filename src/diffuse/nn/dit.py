@@ -15,7 +15,7 @@ from diffuse.nn.embeddings import TimeEmbedding, position_table
 from diffuse.nn.layers import Linear, patchify, unpatchify
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
-from diffuse.nn.shapes import Images, Modulation, Tokens
+from diffuse.nn.shapes import NHWC, Modulation, Tokens
 from diffuse.nn.stack import block_weights, run_blocks
 
 # Width, depth and heads.
@@ -64,7 +64,7 @@ class DiT(nn.Module):
     @nn.compact
     def __call__(
         self,
-        x: Images,
+        x: NHWC,
         time: PerExample,
         labels: Labels,
         span: PerExample | None = None,

@@ -9,7 +9,7 @@ import flax.linen as nn
 from diffuse.diffusion.network import Labels, Output
 from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError
-from diffuse.nn.shapes import Images
+from diffuse.nn.shapes import NHWC
 
 _GUIDE = "docs/extending.md has an example."
 
@@ -66,9 +66,7 @@ class DiffusionNetwork(Protocol):
     num_classes: int
     null_class: bool
 
-    def __call__(
-        self, x: Images, time: PerExample, labels: Labels, *, train: bool = False
-    ) -> Output:
+    def __call__(self, x: NHWC, time: PerExample, labels: Labels, *, train: bool = False) -> Output:
         """Takes NHWC inputs, and the clock's time and a label for each.
 
         With `train` it may draw from the `dropout` stream. A few-step network also takes `span`,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from diffuse.errors import UserError
 from diffuse.nn.convolution import Conv
 from diffuse.nn.precision import compute_dtype
-from diffuse.nn.shapes import Images, Tokens
+from diffuse.nn.shapes import NHWC, Tokens
 
 _Conv = functools.partial(
     Conv, use_bias=False, kernel_init=nn.initializers.variance_scaling(2, "fan_out", "normal")
@@ -35,7 +35,7 @@ class ResNet(nn.Module):
     dtype: str | None = None
 
     @nn.compact
-    def __call__(self, images: Images, train: bool = False) -> Tokens:
+    def __call__(self, images: NHWC, train: bool = False) -> Tokens:
         if min(self.width, min(self.blocks, default=0)) < 1:
             raise UserError(
                 f"The ResNet has width {self.width} and blocks {self.blocks}. Each must be at "
@@ -65,7 +65,7 @@ class _Block(nn.Module):
     norm: Callable[..., nn.Module]
 
     @nn.compact
-    def __call__(self, x: Images) -> Tokens:
+    def __call__(self, x: NHWC) -> Tokens:
         layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
         if self.bottleneck:
             layers = [(self.width, 1, 1), layers[0], (4 * self.width, 1, 1)]

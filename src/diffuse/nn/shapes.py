@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float
 
-Images = Float[Array, "batch height width channels"]
+NHWC = Float[Array, "batch height width channels"]
 Tokens = Float[Array, "batch rows columns features"]
 Modulation = Float[Array, "batch #rows #columns condition"]
 """What modulates tokens: a vector for each image, or one for each token."""

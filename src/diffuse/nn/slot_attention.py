@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from diffuse.errors import UserError, suggest
 from diffuse.nn.layers import Linear
-from diffuse.nn.slot_frames import INVARIANCES, Frames, Grid, PerCell, Slots
+from diffuse.nn.slot_frames import INVARIANCES, Frames, PerCell, Places, Slots
 
 _EPSILON, _NORM_EPSILON = 1e-8, 1e-6
 
@@ -44,7 +44,7 @@ class SlotAttention(nn.Module):
     def __call__(
         self,
         features: Float[Array, "batch cells channels"],
-        grid: Grid,
+        grid: Places,
         frames: Frames | None = None,
     ) -> tuple[Slots, Frames]:
         """Returns the slots and their frames. It draws from the `slots` stream.

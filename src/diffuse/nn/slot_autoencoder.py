@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from diffuse.errors import UserError
 from diffuse.nn.convolution import Conv
 from diffuse.nn.layers import Linear, unpatchify
-from diffuse.nn.shapes import Images, Tokens
+from diffuse.nn.shapes import NHWC, Tokens
 from diffuse.nn.slot_attention import SlotAttention
 from diffuse.nn.slot_frames import Frames, Slots, coordinates
 
@@ -22,7 +22,7 @@ class Decomposition(NamedTuple):
         masks: They sum to 1 over the slots.
     """
 
-    reconstruction: Images
+    reconstruction: NHWC
     masks: Float[Array, "batch slots height width"]
     slots: Slots
     frames: Frames
@@ -36,7 +36,7 @@ class ConvEncoder(nn.Module):
     strides: tuple[int, ...] = (1, 1, 1, 1)
 
     @nn.compact
-    def __call__(self, x: Images) -> Tokens:
+    def __call__(self, x: NHWC) -> Tokens:
         is_odd = all(size > 0 and size % 2 for size in self.kernels)
         if len(self.kernels) != len(self.strides) or not is_odd or min(self.strides, default=0) < 1:
             raise UserError(
@@ -105,7 +105,7 @@ class SlotAutoencoder(nn.Module):
     attention: nn.Module = SlotAttention()
     decoder: nn.Module = BroadcastDecoder()
 
-    def __call__(self, images: Images) -> Decomposition:
+    def __call__(self, images: NHWC) -> Decomposition:
         features = self.encoder(images)
         batch, rows, columns, channels = features.shape
         cells = features.reshape(batch, -1, channels)

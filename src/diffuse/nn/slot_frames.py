@@ -13,7 +13,7 @@ _SCALES = 0.001, 2.0
 _EPSILON = 1e-8
 
 Slots = Float[Array, "batch slots features"]
-Grid = Float[Array, "cells 2"]
+Places = Float[Array, "cells 2"]
 """The (y, x) of each cell."""
 PerCell = Float[Array, "#batch #slots cells"]
 
@@ -47,14 +47,14 @@ class Frames(NamedTuple):
         )
         return cls(*parts[: INVARIANCES.index(invariance)])
 
-    def relative(self, grid: Grid) -> tuple[PerCell, PerCell]:
+    def relative(self, grid: Places) -> tuple[PerCell, PerCell]:
         """Returns the y and x of each cell in each frame."""
         y, x = self._turned(grid)
         if self.scale is None:
             return y, x
         return y / (5 * self.scale[..., :1]), x / (5 * self.scale[..., 1:])
 
-    def fitted(self, weights: PerCell, grid: Grid) -> "Frames":
+    def fitted(self, weights: PerCell, grid: Places) -> "Frames":
         """Returns the frames of weights that sum to 1 over the cells, as in Algorithm 1."""
         if self.position is None:
             return self
@@ -68,7 +68,7 @@ class Frames(NamedTuple):
             frames = frames._replace(scale=jnp.sqrt(clipped))
         return frames
 
-    def _turned(self, grid: Grid) -> tuple[PerCell, PerCell]:
+    def _turned(self, grid: Places) -> tuple[PerCell, PerCell]:
         y, x = grid[None, None, :, 0], grid[None, None, :, 1]
         if self.position is not None:
             y, x = y - self.position[..., :1], x - self.position[..., 1:]

@@ -14,7 +14,7 @@ from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
-from diffuse.nn.shapes import Images
+from diffuse.nn.shapes import NHWC
 
 # The last layer of each branch starts this small, so that every block starts near the identity.
 _CLOSING_GAIN = 1e-5
@@ -46,9 +46,7 @@ class UNet(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(
-        self, x: Images, time: PerExample, labels: Labels, *, train: bool = False
-    ) -> Output:
+    def __call__(self, x: NHWC, time: PerExample, labels: Labels, *, train: bool = False) -> Output:
         self._check(*x.shape[1:3])
         dtype = compute_dtype(self.dtype)
         condition = self._condition(time, labels, dtype)
@@ -126,7 +124,7 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Images, condition: Float[Array, "batch condition"]
+        self, x: NHWC, condition: Float[Array, "batch condition"]
     ) -> Float[Array, "batch new_height new_width new_channels"]:
         channels, dtype = self.channels, self.dtype
         h = self._resampled(nn.silu(_normalise(x, "norm_0")))
@@ -145,7 +143,7 @@ class _Block(nn.Module):
         h = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=-1)).reshape(x.shape)
         return (x + _dense(channels, dtype, "out", _CLOSING_GAIN)(h)) / math.sqrt(2)
 
-    def _resampled(self, x: Images) -> Float[Array, "batch new_height new_width channels"]:
+    def _resampled(self, x: NHWC) -> Float[Array, "batch new_height new_width channels"]:
         batch, height, width, channels = x.shape
         if self.resample == "down":
             return x.reshape(batch, height // 2, 2, width // 2, 2, channels).mean(axis=(2, 4))
@@ -154,7 +152,7 @@ class _Block(nn.Module):
         return x
 
 
-def _normalise(x: Images, name: str) -> Images:
+def _normalise(x: NHWC, name: str) -> NHWC:
     channels = x.shape[-1]
     # At most 32 groups, of at least 4 channels.
     groups = max(n for n in range(1, min(32, channels // 4) + 1) if channels % n == 0)

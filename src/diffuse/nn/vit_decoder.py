@@ -8,7 +8,7 @@ from diffuse.nn.dit_blocks import MLP, Attention
 from diffuse.nn.embeddings import position_table
 from diffuse.nn.layers import Linear
 from diffuse.nn.precision import compute_dtype
-from diffuse.nn.shapes import Images, Tokens
+from diffuse.nn.shapes import NHWC, Tokens
 
 
 class ViTDecoder(nn.Module):
@@ -31,7 +31,7 @@ class ViTDecoder(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, tokens: Tokens) -> Images:
+    def __call__(self, tokens: Tokens) -> NHWC:
         batch, rows, columns, _ = tokens.shape
         height, width, channels = self.image_shape
         if height % rows or width % columns:
