@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import gc
 import importlib.util
 import os
@@ -59,9 +58,16 @@ def add_xla_flag(name: str, value: object) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
-@functools.cache
+def is_deterministic() -> bool:
+    """Says whether XLA has been told to give the same bits on every run on a GPU."""
+    return "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
+
+
 def configure() -> None:
-    """Turns on the persistent compilation cache and, on a CPU, wide vectors and memory reuse."""
+    """Turns on the persistent compilation cache and, on a CPU, wide vectors and memory reuse.
+
+    It may be called again, and then follows the flags that have been set since.
+    """
     add_xla_flag("xla_cpu_prefer_vector_width", 512)
     keep_freed_memory()
     import jax
@@ -69,3 +75,8 @@ def configure() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        # On several devices, cuDNN's attention puts an address in the key, which never repeats.
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    if is_deterministic():
+        # The cache would also hand on kernels that an earlier run chose by timing them.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

@@ -3,12 +3,12 @@
 import contextlib
 import contextvars
 import functools
-import os
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 
+from diffuse import runtime
 from diffuse.nn import cpu_kernels
 from diffuse.nn.shapes import Heads
 
@@ -46,7 +46,7 @@ def _fused(q: Heads, k: Heads, v: Heads) -> Heads:
 
 def _has_fused_kernel(q: Heads) -> bool:
     """cuDNN's needs 16-bit inputs and an Ampere GPU or later. It sums gradients in any order."""
-    if q.dtype != jnp.bfloat16 or "deterministic_ops=true" in os.environ.get("XLA_FLAGS", ""):
+    if q.dtype != jnp.bfloat16 or runtime.is_deterministic():
         return False
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
     return major.isdecimal() and int(major) >= 8 and _cudnn_accepts(q.shape)
