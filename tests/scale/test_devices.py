@@ -11,10 +11,14 @@ import optax
 import pytest
 import reference_run
 import tiny
+from jax._src import compiler
+from kauldron import kd
+from pretended_gpu import for_cuda, pretended_gpu
 from reference_run import arguments, losses, state
 
-from diffuse import nn, optim, training
+from diffuse import nn, optim, runtime, training
 from diffuse.errors import UserError
+from diffuse.nn import mesh
 from diffuse.nn.vit_decoder import ViTDecoder
 from diffuse.training import cost
 
@@ -24,6 +28,7 @@ WIDTH, BATCH = 256, 512
 def test_a_run_that_moves_over_four_two_and_one_devices_equals_one_that_stays_on_one(tmp_path):
     reference = reference_run.folder()
     split = ["--jax_num_cpu_devices=4", "--cfg.fsdp=True", "--cfg.model.network.remat=True"]
+    split.append("--cfg.model.network.scan=True")
     for flags in ([*split, "--stop_at=2"], ["--jax_num_cpu_devices=2", "--stop_at=4"]):
         trainer = forked.run(arguments(tmp_path, *flags))
         assert trainer.status == 0, trainer.output
@@ -118,6 +123,61 @@ def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):
     assert fsdp.state_bytes == pytest.approx(plain.state_bytes / 4, rel=0.02)
     activations = 4 * 4 * (16 * BATCH // 4) * WIDTH
     assert parts.working_bytes < activations < plain.working_bytes
+
+
+def compare_scanned_blocks_under_fsdp(folder):
+    jax.config.update("jax_num_cpu_devices", 8)
+    sizes = {"aux.image_size": 32, "aux.batch_size": 64, "aux.data": "synthetic:32x32x1:3"}
+    network = {"depth": 2, "width": 64, "heads": 4, "patch": 2, "scan": True}
+    fields = sizes | {f"model.network.{name}": value for name, value in network.items()}
+    whole, split = (
+        tiny.trainer(folder, fields | {"fsdp": fsdp}, "sit").trace_step().lower().compile()
+        for fsdp in (False, True)
+    )
+    held = [program.memory_analysis().temp_size_in_bytes for program in (whole, split)]
+    assert held[1] < 1.1 * held[0], held
+
+
+def test_fsdp_adds_no_working_memory_to_scanned_blocks(tmp_path):
+    process = forked.run(forked.Call(compare_scanned_blocks_under_fsdp, tmp_path))
+    assert process.status == 0, process.output
+
+
+def lower_cudnn_for_four_devices():
+    jax.config.update("jax_num_cpu_devices", 4)
+    network = nn.DiT(width=16, depth=2, heads=2, dtype="bfloat16", scan=True)
+    params = jax.eval_shape(network.init, jax.random.key(0), *IMAGES)
+    params = kd.sharding.with_sharding_constraint(params, kd.sharding.REPLICATED)
+    encoded = [mesh.over_local_devices(array) for array in IMAGES]
+    left_over = [mesh.over_local_devices(array[:3]) for array in IMAGES]
+    other = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("other",)), jax.P("other"))
+    elsewhere = jax.device_put(IMAGES, other)
+    jax.clear_caches()  # They hold the block as it was traced for a CPU.
+    with pretended_gpu():
+        for inputs in (encoded, left_over):
+            assert "CustomSPMDPartitioning" in for_cuda(network.apply, params, *inputs)
+        with pytest.raises(Exception, match=r"(?i)mesh"):
+            for_cuda(network.apply, params, *elsewhere)
+
+
+def test_cudnn_takes_the_trainers_weights_with_a_codecs_batch():
+    process = forked.run(forked.Call(lower_cudnn_for_four_devices))
+    assert process.status == 0, process.output
+
+
+def check_the_cache(is_deterministic):
+    runtime.configure()
+    options = compiler.get_compile_options(1, 1)
+    folder = options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir
+    assert bool(folder) != is_deterministic
+    assert jax.config.values["jax_remove_custom_partitioning_ptr_from_cache_key"]
+
+
+@pytest.mark.parametrize("flags", ["", "--xla_gpu_deterministic_ops=true"])
+def test_only_runs_that_may_vary_share_the_kernels_that_timing_chose(flags):
+    work = forked.Call(check_the_cache, bool(flags))
+    process = forked.run(work, environment={"XLA_FLAGS": flags})
+    assert process.status == 0, process.output
 
 
 def test_the_plan_counts_every_block_of_a_scan(tmp_path):

@@ -19,6 +19,7 @@ from diffuse.errors import UserError
 from diffuse.models import programs
 from diffuse.models.description import Description
 from diffuse.models.labels import Labels, label_numbers
+from diffuse.nn import mesh
 from diffuse.progress import say
 from diffuse.trees import Params
 
@@ -240,8 +241,7 @@ class Model:
 
         def stream() -> Iterator[Drawn]:
             devices = jax.local_devices()
-            mesh = jax.sharding.Mesh(np.array(devices), ("batch",))
-            split = jax.NamedSharding(mesh, jax.P("batch"))
+            split = mesh.by_example()
             params = jax.device_put(
                 (self.params, guide and guide.params), split.update(spec=jax.P())
             )

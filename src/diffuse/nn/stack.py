@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from diffuse.nn.mesh import kept_by_example
 from diffuse.nn.shapes import Modulation, Tokens
 from diffuse.trees import Params
 
@@ -42,7 +43,9 @@ def run_blocks(
         apply = functools.partial(_apply, block)
         if remat:
             apply = jax.checkpoint(apply, prevent_cse=not scan)  # type: ignore[assignment]
-        tokens = apply(params, tokens, condition)
+        # In a loop over split weights, the partitioner would otherwise split the tokens' width.
+        keep = kept_by_example if scan else lambda tokens: tokens
+        tokens = keep(apply(params, keep(tokens), condition))
         return tokens, tokens
 
     if scan:

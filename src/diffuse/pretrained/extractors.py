@@ -13,6 +13,7 @@ from PIL import Image
 
 from diffuse import files
 from diffuse.errors import UserError, suggest
+from diffuse.nn.mesh import over_local_devices
 from diffuse.pretrained import dinov2, download, frozen, inception, resizing, torch_file
 
 INCEPTION_URL = (
@@ -126,7 +127,7 @@ class Inception:
 
     def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
         resizing.check_colour_or_grey(images)
-        x = inception.prepare(frozen.over_local_devices(images), self.provenance.preprocessing)
+        x = inception.prepare(over_local_devices(images), self.provenance.preprocessing)
         with _full_precision():
             return jax.device_get(inception.forward(self._weights.beside(x), x))
 
@@ -179,7 +180,7 @@ class ClassToken:
         resized = [Image.fromarray(x).resize(size, Image.Resampling.BICUBIC) for x in planes]
         batch = np.stack([np.atleast_3d(np.asarray(x)) for x in resized])
         with _full_precision():
-            return {"pooled": np.asarray(self._network(frozen.over_local_devices(batch))[0])}
+            return {"pooled": np.asarray(self._network(over_local_devices(batch))[0])}
 
     @functools.cached_property
     def _network(self) -> dinov2.Dinov2:

@@ -28,13 +28,6 @@ class Weights:
         return self._copies[mesh]
 
 
-def over_local_devices(images: np.ndarray) -> jax.Array:
-    """Splits a batch between this process's devices, if it divides evenly."""
-    devices = jax.local_devices()
-    mesh = Mesh(np.array(devices if len(images) % len(devices) == 0 else devices[:1]), ("batch",))
-    return jax.device_put(images, NamedSharding(mesh, PartitionSpec("batch")))
-
-
 def digest(tensors: Mapping[str, np.ndarray]) -> str:
     """Returns the SHA-256 of named tensors, which does not depend on the file's format."""
     total = hashlib.sha256()

@@ -13,6 +13,7 @@ from diffuse.data import DatasetInfo
 from diffuse.data.codec_identity import probe
 from diffuse.diffusion.codecs import Codec, Pixels, Shape
 from diffuse.errors import UserError
+from diffuse.nn.mesh import over_local_devices
 from diffuse.pretrained.dinov2 import PatchTokens
 
 Examples = dict[str, jax.Array | np.ndarray]
@@ -66,22 +67,14 @@ class Encoding:
             if "mean" in stored:
                 mean, deviation = stored["mean"], stored.get("std")
             else:
-                mean, deviation = self.codec.encode(_spread(stored["image"]))
+                mean, deviation = self.codec.encode(over_local_devices(stored["image"]))
             first_row = jax.process_index() * len(mean)
             batch["latent"] = _draw(self.codec, mean, deviation, seed % 2**31, step, first_row)
         if "features" in stored:
             batch["features"] = stored["features"]
         elif self.teacher:
-            batch["features"] = self.teacher(_spread(stored["image"])).astype(np.float16)
+            batch["features"] = self.teacher(over_local_devices(stored["image"])).astype(np.float16)
         return batch
-
-
-def _spread(images: np.ndarray) -> Any:
-    """Shares the images among this process's devices, when they divide."""
-    if len(images) % jax.local_device_count():
-        return images
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("batch",))
-    return jax.device_put(images, jax.NamedSharding(mesh, jax.P("batch")))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,0 +1,31 @@
+"""The one mesh of devices that every program uses.
+
+Arrays from two meshes cannot meet in cuDNN's attention, even if only an axis's name differs. So
+this one equals the trainer's, which is Kauldron's, whenever there is one process.
+"""
+
+import jax
+import numpy as np
+
+from diffuse.nn.shapes import Tokens
+
+_AXIS = "devices"
+
+
+def by_example() -> jax.NamedSharding:
+    """Splits the first axis between this process's devices."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
+    return jax.NamedSharding(mesh, jax.P(_AXIS))
+
+
+def over_local_devices(images: np.ndarray) -> jax.Array:
+    """Splits a batch between this process's devices. One that does not divide is tied to none."""
+    return jax.device_put(images, None if len(images) % jax.local_device_count() else by_example())
+
+
+def kept_by_example(tokens: Tokens) -> Tokens:
+    """Tells the partitioner to split traced tokens by example, if they are on such a mesh."""
+    mesh = jax.typeof(tokens).sharding.mesh
+    if mesh.auto_axes != (_AXIS,) or mesh.size == 1 or len(tokens) % mesh.size:
+        return tokens
+    return jax.lax.with_sharding_constraint(tokens, jax.NamedSharding(mesh, jax.P(_AXIS)))
