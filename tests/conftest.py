@@ -36,11 +36,17 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def references():
+    """The folder of values that other implementations gave."""
+    return ROOT / "tests/reference"
+
+
+@pytest.fixture(scope="session")
 def shared():
-    """The folder of reference values and outside data, beside the checkout."""
+    """The folder of outside data, beside the checkout."""
     folder = ROOT.parent / "shared"
-    if not (folder / "reference").is_dir():
-        pytest.skip("needs the reference files in ../shared")
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the data in ../shared")
     return folder
 
 

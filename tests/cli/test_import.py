@@ -20,8 +20,8 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
-def sample_reference(shared, model, tmp_path, *flags):
-    reference = np.load(shared / "reference/dit.npz")
+def sample_reference(references, model, tmp_path, *flags):
+    reference = np.load(references / "dit.npz")
     np.save(tmp_path / "noise.npy", reference["noise"])
     labels = ",".join(map(str, reference["label"]))
     inputs = f"--noise={tmp_path}/noise.npy", f"--labels={labels}"
@@ -43,16 +43,16 @@ def sample_reference(shared, model, tmp_path, *flags):
         ("sit", "dit_tiny.pt", "heun8", "--solver=heun --steps=8"),
     ],
 )
-def test_samples_equal_the_official_codes(shared, tmp_path, format, file, key, flags):
-    source, model = shared / "reference" / file, tmp_path / "model"
+def test_samples_equal_the_official_codes(references, tmp_path, format, file, key, flags):
+    source, model = references / file, tmp_path / "model"
     assert command("import", source, model, f"--format={format}", "--num_heads=4") == 0
-    found = sample_reference(shared, model, tmp_path, *flags.split())
-    assert_close(found, np.load(shared / f"reference/{format}.npz")[key])
+    found = sample_reference(references, model, tmp_path, *flags.split())
+    assert_close(found, np.load(references / f"{format}.npz")[key])
 
 
 @pytest.mark.parametrize("layout", ["ema", "model", "chosen", "wrapped"])
-def test_training_checkpoints_give_the_same_samples(shared, torch, tmp_path, layout):
-    right = torch.load(shared / "reference/dit_tiny.pt")
+def test_training_checkpoints_give_the_same_samples(references, torch, tmp_path, layout):
+    right = torch.load(references / "dit_tiny.pt")
     wrong = {name: torch.zeros_like(tensor) for name, tensor in right.items()}
     args = argparse.Namespace(model="DiT-S/2", num_classes=10, image_size=64, vae="mse")
     saved, flags = {
@@ -63,8 +63,10 @@ def test_training_checkpoints_give_the_same_samples(shared, torch, tmp_path, lay
     }[layout]
     torch.save({**saved, "args": args}, tmp_path / "a.pt")
     assert command("import", tmp_path / "a.pt", tmp_path / "model", "--num_heads=4", *flags) == 0
-    found = sample_reference(shared, tmp_path / "model", tmp_path, "--solver=ddim", "--steps=10")
-    assert_close(found, np.load(shared / "reference/dit.npz")["ddim10"])
+    found = sample_reference(
+        references, tmp_path / "model", tmp_path, "--solver=ddim", "--steps=10"
+    )
+    assert_close(found, np.load(references / "dit.npz")["ddim10"])
     record = json.loads((tmp_path / "model/model.json").read_text())
     assert record["codec"]["source"] == "stabilityai/sd-vae-ft-mse"
     assert record["image_shape"] == [64, 64, 3]

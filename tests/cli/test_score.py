@@ -25,8 +25,8 @@ def scored(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-def test_feature_files_give_the_reference_values(shared, capsys):
-    reference = np.load(shared / "reference/metrics.npz")
+def test_feature_files_give_the_reference_values(references, capsys):
+    reference = np.load(references / "metrics.npz")
     np.save("a.npy", reference["real"])
     np.save("b.npy", reference["fake"])
     names = ["precision", "recall", "density", "coverage"]

@@ -19,9 +19,9 @@ def assert_matches(actual, expected, tolerance=1e-4):
 
 
 @pytest.fixture(scope="module")
-def dit(shared):
-    model = import_checkpoint(shared / "reference/dit_tiny.safetensors", "dit", num_heads=4)
-    return model, dict(np.load(shared / "reference/dit.npz"))
+def dit(references):
+    model = import_checkpoint(references / "dit_tiny.safetensors", "dit", num_heads=4)
+    return model, dict(np.load(references / "dit.npz"))
 
 
 def hybrid_loss(model, params, values, steps):
@@ -84,9 +84,9 @@ def test_respaced_ddpm_with_learned_variance(dit):
 @pytest.mark.parametrize(
     ("key", "path"), [("loss_linear", diffusion.LinearPath()), ("loss_gvp", diffusion.CosinePath())]
 )
-def test_sit_loss(shared, dit, key, path):
-    model = import_checkpoint(shared / "reference/dit_tiny.pt", "sit", num_heads=4)
-    values = dict(dit[1]) | dict(np.load(shared / "reference/sit.npz"))
+def test_sit_loss(references, dit, key, path):
+    model = import_checkpoint(references / "dit_tiny.pt", "sit", num_heads=4)
+    values = dict(dit[1]) | dict(np.load(references / "sit.npz"))
     process = dataclasses.replace(model.description.process, path=path)
     network = model.description.bind(model.params)
     loss = jax.jit(lambda *inputs: diffusion.Denoising().at(network, process, *inputs).loss)
@@ -95,8 +95,8 @@ def test_sit_loss(shared, dit, key, path):
     )
 
 
-def test_edm_heun(shared):
-    values = np.load(shared / "reference/edm.npz")
+def test_edm_heun(references):
+    values = np.load(references / "edm.npz")
     process = diffusion.Process(
         diffusion.EDMPath(), diffusion.Preconditioned(), diffusion.LogNoiseClock()
     )
@@ -115,8 +115,8 @@ def test_edm_heun(shared):
     assert_matches(samples, values["heun18"])
 
 
-def test_post_hoc_weights(shared):
-    values = np.load(shared / "reference/edm.npz")
+def test_post_hoc_weights(references):
+    values = np.load(references / "edm.npz")
     lengths = np.atleast_1d(values["target_std"])
     snapshots = values["snapshot_step"], values["snapshot_std"]
     weights = np.stack([post_hoc.mixing_weights(*snapshots, 8000, s) for s in lengths], axis=-1)

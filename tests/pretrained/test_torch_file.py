@@ -14,11 +14,11 @@ from diffuse.pretrained import torch_file
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
 
-def test_the_reference_checkpoint_is_the_same_in_both_formats(shared):
-    pickled = torch_file.read(shared / "reference/dit_tiny.pt")
-    expected = safetensors.numpy.load_file(shared / "reference/dit_tiny.safetensors")
+def test_the_reference_checkpoint_is_the_same_in_both_formats(references):
+    pickled = torch_file.read(references / "dit_tiny.pt")
+    expected = safetensors.numpy.load_file(references / "dit_tiny.safetensors")
     np.testing.assert_equal(pickled, expected)
-    np.testing.assert_equal(torch_file.read(shared / "reference/dit_tiny.safetensors"), expected)
+    np.testing.assert_equal(torch_file.read(references / "dit_tiny.safetensors"), expected)
 
 
 @both_formats

@@ -19,8 +19,8 @@ def distance(real, fake):
     return Frechet(Moments.of(real)).distance(Moments.of(fake))
 
 
-def test_the_reference_distances(shared):
-    reference = np.load(shared / "reference/metrics.npz")
+def test_the_reference_distances(references):
+    reference = np.load(references / "metrics.npz")
     real, fake = reference["real"], reference["fake"]
     assert distance(real, fake) == pytest.approx(reference["frechet"], rel=1e-9)
     for pair in [(real, fake[:20]), (fake[:20], real)]:

@@ -18,8 +18,8 @@ def inception_score(logits, **options):
 
 
 @pytest.mark.parametrize("block", [2048, 97])
-def test_the_reference_values(shared, block):
-    reference = np.load(shared / "reference/metrics.npz")
+def test_the_reference_values(references, block):
+    reference = np.load(references / "metrics.npz")
     real, fake = reference["real"], reference["fake"]
     assert kernel_distance(real, fake) == pytest.approx(reference["kid"], rel=1e-9)
     names = ("precision", "recall", "density", "coverage")

@@ -22,8 +22,8 @@ from diffuse.tasks.detcon import detcon_loss
 ARGUMENTS = [f"{name}_{view}" for name in ("prediction", "target", "mask_id") for view in (1, 2)]
 
 
-def test_the_loss_is_the_references(shared):
-    reference = np.load(shared / "reference/detcon.npz")
+def test_the_loss_is_the_references(references):
+    reference = np.load(references / "detcon.npz")
     loss = jax.jit(detcon_loss)(*(reference[name] for name in ARGUMENTS))
     assert float(loss) == pytest.approx(float(reference["loss"]), abs=1e-5)
 
