@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from diffuse.diffusion.denoisers import Denoiser
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.shapes import Batched, Scalar
 
-Memory = PyTree[Array]
+Memory: TypeAlias = PyTree[Array]
 """What a solver keeps from one step to the next."""
 
 

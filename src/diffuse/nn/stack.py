@@ -6,6 +6,7 @@ the blocks were scanned.
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -62,4 +63,4 @@ def run_blocks(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(block: nn.Module, params: Params, tokens: Tokens, condition: Modulation) -> Tokens:
-    return block.apply({"params": params}, tokens, condition)
+    return cast(jax.Array, block.apply({"params": params}, tokens, condition))

@@ -19,8 +19,9 @@ class Weights:
 
     def beside(self, images: jax.Array | np.ndarray) -> Params:
         """Returns the weights, replicated over the mesh that `images` are sharded on."""
-        concrete = isinstance(images, jax.Array) and not isinstance(images, jax.core.Tracer)
-        mesh = getattr(images.sharding, "mesh", None) if concrete else None
+        mesh = None
+        if isinstance(images, jax.Array) and not isinstance(images, jax.core.Tracer):
+            mesh = getattr(images.sharding, "mesh", None)
         if mesh not in self._copies:
             # The copies outlive any trace that asks for them first.
             with jax.ensure_compile_time_eval():

@@ -196,7 +196,7 @@ class _Unpickler(pickle.Unpickler):
         return _Storage(key, self.dtypes[key])
 
 
-def _plain(value: object, storage: Callable[[str], memoryview], seen: dict[int, object]) -> object:
+def _plain(value: Any, storage: Callable[[str], memoryview], seen: dict[int, object]) -> object:
     """Replaces the stand-ins by arrays, dictionaries and lists. Shared parts are visited once."""
     if id(value) in seen:
         return seen[id(value)]
