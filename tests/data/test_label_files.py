@@ -85,7 +85,7 @@ def test_an_image_without_a_label_stops_or_is_skipped(labelled, pictures, assert
         ("labels.csv", b"a.png,cat\na.png,dog\n", "line 2: a.png is labelled 'dog'"),
         ("labels.csv", b"file,label\nz.png,cat\n", "names none of the images"),
         ("labels.csv", b"file,age,kind\na.png,1,cat\n", "unclear which column"),
-        ("labels.csv", b"file,label\na.png,shirt, red\n", "line 2 has 3 cells, and the header 2"),
+        ("labels.csv", b"file,label\na.png,shirt, red\n", "line 2 has more cells than the header"),
         ("metadata.jsonl", b'{"file_name": "a.png"}\n[1]', "line 2 is not a JSON object"),
         ("dataset.json", b'{"labels": [', "not valid JSON"),
         ("dataset.json", b'{"labels": [1, 2]}', "must be a list of"),
@@ -108,6 +108,7 @@ def test_json_lines_give_what_the_same_rows_give_as_csv(labelled, pictures, asse
     ("data", "warning"),
     [
         (b"file,label\na.png,\nb c.png,\nd.png,\n", "label column of labels.csv is empty"),
+        (b"file,label,text\na.png,x,\nb c.png,x,y,z\nd.png,x\n", "line 3 has more cells"),
         (b"file,label,split\na.png,x,train\nb c.png,x,test\nd.png,x,train", "1 image as held out"),
     ],
 )

@@ -26,7 +26,7 @@ class Account:
 
     split: str = ""
     other_splits: Sequence[str] = ()
-    values: str = "8-bit pixels"
+    values: str = "in 8 bits"
 
 
 def warn(message: str) -> None:
@@ -65,7 +65,7 @@ def warn_of_unread_files(paths: Iterable[str], where: str) -> None:
 
 def value_range(low: float, high: float, black: float, white: float) -> str:
     scale = "" if (black, white) == (0, 255) else f" (black is {black:,g}, white {white:,g})"
-    return f"values {low:,g} to {high:,g}{scale}"
+    return f"{low:,g} to {high:,g}{scale}"
 
 
 def is_dark(high: float, black: float, white: float) -> bool:

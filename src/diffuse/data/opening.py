@@ -71,7 +71,7 @@ def _summary(dataset: Dataset, found: account.Account) -> str:
     details = [
         f"split {found.split}{others}" if found.split else "no splits",
         f"fields {', '.join(field for field in info.fields if names or field != 'label')}",
-        *([found.values] if "image" in info.fields else []),
+        *([f"values {found.values}"] if "image" in info.fields else []),
     ]
     return (
         f"Data      {info.name}: {account.counted(len(dataset), 'image')} of {shape}{skipped}, "

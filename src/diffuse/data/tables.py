@@ -32,46 +32,45 @@ def read_table(text: str, path: str, find: Callable[[str], list[str]]) -> list[E
 
     def file_column(rows: list[Row]) -> tuple[int, int]:
         # Counting each name once tells files called 0 to 9 from labels called the same.
-        names = {
-            (column, cell)
-            for _, cells in rows[:1000]
-            for column, cell in enumerate(cells)
-            if len(cells) > 1 and cell and find(cell)
-        }
-        counts = collections.Counter(column for column, _ in names)
-        return max(((count, -column) for column, count in counts.items()), default=(0, 0))
+        cells = {cell for _, row in rows[:1000] if len(row) > 1 for cell in enumerate(row)}
+        counts = collections.Counter(n for n, cell in sorted(cells) if cell and find(cell))
+        return counts.most_common(1)[0] if counts else (0, 0)
 
     readings = (_split(text, delimiter, path) for delimiter in ",;\t|")
-    rows = _json_lines(text, path) if _is_jsonl(path) else max(readings, key=file_column)
-    count, name_at = file_column(rows)
-    name_at = -name_at
+    rows = (
+        _json_lines(text, path)
+        if _is_jsonl(path)
+        else max(readings, key=lambda r: file_column(r)[1])
+    )
+    name_at, count = file_column(rows)
     if not count:
         if _is_optional(path):
             account.warn(f"{path} gives no labels for these images, so it is passed over.")
             return None
         raise names_nothing(path)
-    rows = [(line, cells) for line, cells in rows if len(cells) > name_at]
-    first = next(n for n, (_, cells) in enumerate(rows) if find(cells[name_at]))
+    width = max(len(cells) for _, cells in rows)
+    first = next(n for n, (_, row) in enumerate(rows) if row[name_at:] and find(row[name_at]))
     header, start = _header(rows[:first])
+    rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
     label_at = _label_column(header, rows[first:], name_at, path)
     unread = {n: head for n, head in enumerate(header) if head and n not in (name_at, label_at)}
     account.warn_of_unread("column", list(unread.values()), path)
     for n in (n for n, head in unread.items() if _word(head) in splits.COLUMN_NAMES):
-        splits.warn_of_held_out(("".join(cells[n : n + 1]) for _, cells in rows[first:]), path)
+        splits.warn_of_held_out((cells[n] for _, cells in rows[first:]), path)
     if label_at is None:
         return None
-    entries: list[Entry] = []
-    # A delimiter in a caption at the end of the row moves no other cell.
-    has_fixed_width = header and _word(header[-1]) not in _CAPTION_HEADS
-    for line, cells in rows[start:]:
-        if has_fixed_width and any(cells[len(header) :]) and find(cells[name_at]):
-            raise UserError(
-                f"{path}, line {line} has {len(cells)} cells, and the header {len(header)}. "
-                "Put quotes around a label that holds the delimiter."
-            )
-        label = "".join(cells[label_at : label_at + 1])
-        if cells[name_at] and not _NO_VALUE.fullmatch(label) and cells != header:
-            entries.append((f"line {line}", cells[name_at], _plain_number(label)))
+    too_long = (n for n, cells in rows if any(cells[len(header) :]) and find(cells[name_at]))
+    if header and (line := next(too_long, None)):
+        message = f"{path}, line {line} has more cells than the header. Quote those with commas."
+        if _word(header[-1]) not in _CAPTION_HEADS:  # A comma in a last caption moves no label.
+            raise UserError(message)
+        account.warn(message)
+    entries: list[Entry] = [
+        (f"line {line}", cells[name_at], _plain_number(cells[label_at]))
+        for line, cells in rows[start:]
+        if cells[name_at] and not _NO_VALUE.fullmatch(cells[label_at])
+        if cells[: len(header) or None] != header
+    ]
     if not entries:
         account.warn(f"The label column of {path} is empty, so the images have no labels.")
     return entries
@@ -101,7 +100,7 @@ def _split(text: str, delimiter: str, path: str) -> list[Row]:
 
 
 def _clean(cell: str) -> str:
-    return cell.replace("\u200b", "").replace("\ufeff", "").replace("\xa0", " ").strip()
+    return re.sub("[\0\u200b\ufeff]", "", cell).replace("\xa0", " ").strip()
 
 
 def _plain_number(label: str) -> str:
@@ -132,17 +131,16 @@ def _label_column(header: list[str], rows: list[Row], name_at: int, path: str) -
         if head in heads and heads.index(head) != name_at:
             return heads.index(head)
     others = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
-    others -= {name_at}
-    if _is_optional(path):
-        others -= {column for column, head in enumerate(heads) if head in _CAPTION_HEADS}
-    others -= {column for column, head in enumerate(heads) if head == "split"}
+    no_labels = ("split", *(_CAPTION_HEADS if _is_optional(path) else ()))
+    others -= {name_at, *(column for column, head in enumerate(heads) if head in no_labels)}
     if len(others) == 1 and not _is_jsonl(path):
         column = others.pop()
         if column < len(header):
             say(f"The labels are the column {header[column]!r} of {path}.")
         return column
     if _is_optional(path):
-        account.warn(f"{path} has no column named 'label', so it is passed over.")
+        if not header:  # Otherwise its columns are named as unread.
+            account.warn(f"{path} has no column named 'label', so it is passed over.")
         return None
     raise UserError(f"It is unclear which column of {path} holds the labels. Name it 'label'.")
 
