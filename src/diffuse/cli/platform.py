@@ -2,12 +2,17 @@
 
 import importlib.util
 import os
-from typing import Any
 
 from diffuse import runtime
 from diffuse.cli import cluster
 from diffuse.cli.request import Request
 from diffuse.errors import UserError, how_to_install, suggest
+
+_WAYS_TO_A_PLATFORM = {
+    "cpu": "pass --jax_platforms=cpu.",
+    "gpu": f"{how_to_install('cuda')}\nFor a V100, or a driver before 580, the extra is `cuda12`.",
+    "tpu": how_to_install("tpu"),
+}
 
 
 def start(request: Request) -> None:
@@ -38,8 +43,7 @@ def start(request: Request) -> None:
         raise UserError(f"JAX cannot start its backend: {error}") from error
     wanted = request.flags.require_platform
     if wanted not in (None, found):
-        extra = {"gpu": "cuda"}.get(wanted, wanted)
-        fix = "pass --jax_platforms=cpu." if wanted == "cpu" else how_to_install(extra)
+        fix = _WAYS_TO_A_PLATFORM[wanted]
         raise UserError(
             f"--require_platform={wanted}, and JAX found only a {found}. Drop the flag, or {fix}"
         )
@@ -53,7 +57,7 @@ def start_for_checks() -> None:
     runtime.configure()
 
 
-def _value(kind: Any, text: str) -> Any:
+def _value(kind: type | str, text: str) -> object:
     if kind is bool:
         return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-    return kind(text) if kind in (int, float) else text
+    return int(text) if kind is int else float(text) if kind is float else text
