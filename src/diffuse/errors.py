@@ -1,6 +1,7 @@
 """The exceptions that commands report without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -23,6 +24,13 @@ def how_to_install(extra: str) -> str:
         f"install the `{extra}` extra. In diffuse's folder, run one of:\n"
         f"  pip install '.[{extra}]'\n  uv pip install --no-config --editable '.[{extra}]'"
     )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python or XLA could not allocate. It needs no JAX, which is slow to import."""
+    is_jaxs = type(error).__name__ == "JaxRuntimeError"
+    is_about_memory = re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)) is not None
+    return isinstance(error, MemoryError) or (is_jaxs and is_about_memory)
 
 
 class RunFailure(RuntimeError):

@@ -1,6 +1,7 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from diffuse import pixels
+from diffuse import memory, pixels
 from diffuse.diffusion import sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Guidance
@@ -247,15 +248,18 @@ class Model:
             )
             size = min(batch_size or _IMAGES_PER_DEVICE * len(devices), -(-num // share[1]))
             size += -size % len(devices)
+            drawing = f"Drawing {size:,} images at once", "Lower the batch size (--batch_size)."
+            memory.require(4 * size // len(devices) * math.prod(self.description.shape), *drawing)
             for start in range(share[0] * size, num, share[1] * size):
                 # The last batch is padded, so that one compilation serves them all.
                 indices = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
                 chosen = cycle[indices % len(cycle)]
                 given = None if noise is None else np.asarray(noise[indices], np.float32)
                 inputs = jax.device_put((indices, chosen, given), split)
-                x = programs.draw(
-                    self.description, sampler, weak, *params, np.uint32(seed), *inputs
-                )
+                arguments = self.description, sampler, weak, *params, np.uint32(seed), *inputs
+                if start == share[0] * size:
+                    memory.check(programs.draw.trace(*arguments), *drawing)
+                x = programs.draw(*arguments)
                 yield Drawn(x[: num - start], chosen[: num - start])
 
         return stream()

@@ -97,7 +97,7 @@ class TrainerBase(kd.train.Trainer):
         rows = self.train_ds.batch_size
         batch = {k: jax.ShapeDtypeStruct((rows, *v.shape[1:]), v.dtype) for k, v in specs}
         batch = kd.sharding.with_sharding_constraint(batch, self.sharding.batch)
-        return jax.jit(self.trainstep.step, donate_argnums=0).trace(self.state_shapes, batch)
+        return self.trainstep.trace(self.state_shapes, batch, self.checkify_error_categories)
 
     @property
     def task(self) -> Task:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from diffuse import memory
 from diffuse.nn.protocol import traits_of
 from diffuse.training.base import TrainerBase
 
@@ -17,21 +18,21 @@ class Cost(NamedTuple):
     working_bytes: int
 
     def __str__(self) -> str:
-        total, state, working = (_scaled(count, "B", 1024) for count in (sum(self[1:]), *self[1:]))
+        sizes, limit = (sum(self[1:]), *self[1:]), memory.device_limit()
+        total, state, working = (memory.in_units(size, "B", 1024) for size in sizes)
+        verdict = f"\n          That would not fit here: {limit}." if sizes[0] > limit.size else ""
         return (
-            f"Compute   {_scaled(self.flops, 'FLOP', 1000)} a step\n"
+            f"Compute   {memory.in_units(self.flops, 'FLOP', 1000)} a step\n"
             f"Memory    {total} a device: {state} of weights, averages and optimiser state, "
-            f"{working} while it steps"
+            f"{working} while it steps{verdict}"
         )
 
 
 def of_a_step(trainer: TrainerBase) -> Cost:
     lowered = trainer.trace_step().lower()
     compiled = lowered.compile()
-    memory = compiled.memory_analysis()
     state = sum(map(_bytes_on_a_device, jax.tree.leaves(trainer.state_shapes)))
-    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    total = memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
+    total = memory.needed_by(compiled)
     if (unrolled := _without_loops(trainer)) is not trainer:
         lowered = unrolled.trace_step().lower()
     if cost := lowered.cost_analysis():
@@ -53,7 +54,9 @@ def _bytes_on_a_device(leaf: jax.ShapeDtypeStruct) -> int:
     return math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
 
 
-def _scaled(value: float, unit: str, base: int) -> str:
-    power = min(int(math.log(max(value, 1), base)), 5)
-    prefix = " KMGTP"[power].strip() + "i" * (base == 1024 and power > 0)
-    return f"{value / base**power:.4g} {prefix}{unit}"
+def check_memory(trainer: TrainerBase) -> None:
+    """Refuses a step that cannot fit. Training reuses what this traces and compiles."""
+    batch, shape = trainer.train_ds.batch_size, trainer.train_ds.info.image_shape
+    what = f"A training step on {batch:,} images of {'×'.join(map(str, shape))}"
+    advice = "Lower aux.batch_size, aux.image_size or the network's size, or raise microbatches."
+    memory.check(trainer.trace_step(), what, advice)

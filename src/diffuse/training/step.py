@@ -67,6 +67,15 @@ class TrainStep(kd.train.TrainStep):
             checkify_error_categories=options.get("checkify_error_categories", frozenset()),
         )
 
+    def trace(
+        self, state: kd.train.TrainState, batch: Examples, checks: frozenset[object]
+    ) -> jax.stages.Traced:
+        """Traces the very program that `step` runs, so that the two share one compilation."""
+        outputs = {"return_losses": True, "return_metrics": True, "return_summaries": False}
+        return kd.train.TrainStep.step.trace(
+            self, state, batch, **outputs, checkify_error_categories=checks
+        )
+
     def _step(
         self, state: kd.train.TrainState, batch: Examples
     ) -> tuple[kd.train.TrainState, kd.train.Context]:

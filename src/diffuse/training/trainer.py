@@ -10,7 +10,7 @@ from kauldron.train.auxiliaries import AuxiliariesState
 
 from diffuse.progress import Progress, say
 from diffuse.runs import checkpoints, descriptions, layout
-from diffuse.training import hosts, restoring, starting, watching
+from diffuse.training import cost, hosts, restoring, starting, watching
 from diffuse.training.base import TrainerBase
 from diffuse.training.divergence import SkippedUpdates
 from diffuse.training.encoding import Examples
@@ -47,6 +47,8 @@ class Trainer(TrainerBase):
             on_start: Gets the step resumed from, once the run folder is this trainer's.
         """
         self.check()
+        if hosts.on_first(lambda: self.saved_step) < self.last_step:
+            hosts.together(lambda: cost.check_memory(self))
         with contextlib.ExitStack() as stack:
             start, check_still_ours = starting.take_folder(self, command, stack)
             on_start(start)
