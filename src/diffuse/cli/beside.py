@@ -5,13 +5,14 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from diffuse.errors import RunFailure, UserError
 from diffuse.progress import say
 
 if TYPE_CHECKING:
     from diffuse.cli.request import Request
+    from diffuse.training import Trainer
 
 _NOT_FOR_THE_EVALUATOR = (
     *("mode", "eval_names", "workdir", "bucket", "prefix", "require_platform"),
@@ -22,7 +23,7 @@ _NOT_FOR_THE_EVALUATOR = (
 class Evaluation:
     """At its end it waits for the last score, or after an interruption stops the evaluator."""
 
-    def __init__(self, request: "Request", trainer: Any, names: list[str]) -> None:
+    def __init__(self, request: "Request", trainer: "Trainer", names: list[str]) -> None:
         self._request, self._trainer = request, trainer
         self._names = names
         if request.flags.eval_names is None:

@@ -82,7 +82,8 @@ def leaving_on_error() -> Iterator[None]:
                 farewell.join(_SECONDS_TO_LEAVE)
             if jax.distributed.is_initialized():
                 say(_last_words(error))
-                os._exit(2 if isinstance(error, UserError) else 1)
+                is_interrupted = isinstance(error, KeyboardInterrupt)
+                os._exit(130 if is_interrupted else 2 if isinstance(error, UserError) else 1)
         raise
 
 

@@ -1,6 +1,7 @@
 """Sends what the libraries print to a log file, so that the terminal stays readable."""
 
 import contextlib
+import faulthandler
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import IO
 from etils import epath
 
 from diffuse import files
+from diffuse.cli import interrupts, last_words
 from diffuse.runs import metrics, staging
 
 _STDOUT, _STDERR = 1, 2
@@ -19,8 +21,17 @@ _STDOUT, _STDERR = 1, 2
 class Log:
     """Holds the output in a temporary file until there is a run folder to keep it in."""
 
-    def __init__(self, held: IO[bytes], stack: contextlib.ExitStack) -> None:
-        self._held, self._stack, self._is_kept = held, stack, True
+    def __init__(self, terminal: IO[str], stack: contextlib.ExitStack) -> None:
+        self._terminal, self._stack, self._is_kept = terminal, stack, True
+        with tempfile.NamedTemporaryFile() as named:  # Nameless from here on, so none is left.
+            self._held = stack.enter_context(open(named.name, "a+b"))  # noqa: SIM115
+            self._watcher = last_words.Watcher(named.name, terminal)
+        stack.callback(lambda: self._watcher.close())
+        _divert(_STDERR, self._held, stack)
+
+    def mark_as_survived(self) -> None:
+        """What the log holds so far is not the cause of any later crash."""
+        self._watcher.forget()
 
     def keep_in(self, path: epath.Path) -> None:
         if not self._is_kept:
@@ -35,6 +46,8 @@ class Log:
                 file.write(self._held.read())
                 file.flush()
                 os.dup2(file.fileno(), _STDERR)
+            self._watcher.close()
+            self._watcher = last_words.Watcher(local, self._terminal)
         self._stack.callback(_upload, path.parent)
 
     def discard_all(self) -> None:
@@ -49,9 +62,14 @@ class Log:
 class _Handler(logging.Handler):
     """It has no buffer, which on a full disk would fail again at the end."""
 
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self._log = log
+
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(Exception):
             os.write(_STDERR, f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            self._log.mark_as_survived()
 
 
 @contextlib.contextmanager
@@ -62,10 +80,14 @@ def quiet_libraries() -> Iterator[Log]:
         terminal = stack.enter_context(open(os.dup(_STDERR), "w", 1, errors="backslashreplace"))
         if sys.stderr is sys.__stderr__:
             stack.enter_context(contextlib.redirect_stderr(terminal))
-        held = stack.enter_context(tempfile.TemporaryFile("a+b"))
-        _divert(_STDERR, held, stack)
+        log = Log(terminal, stack)
+        interrupts.before_leaving.append(log.mark_as_survived)
+        stack.callback(interrupts.before_leaving.pop)
+        if not faulthandler.is_enabled():  # A segmentation fault has no words of its own.
+            faulthandler.enable(_STDERR, all_threads=False)
+            stack.callback(faulthandler.disable)
 
-        handler = _Handler()
+        handler = _Handler(log)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         logging.root.addHandler(handler)
         stack.callback(logging.root.removeHandler, handler)
@@ -78,7 +100,7 @@ def quiet_libraries() -> Iterator[Log]:
         sys.unraisablehook = lambda found: logging.warning("Ignored: %r", found.exc_value)
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
-        yield Log(held, stack)
+        yield log
 
 
 def _divert(descriptor: int, file: IO[bytes] | IO[str], stack: contextlib.ExitStack) -> None:

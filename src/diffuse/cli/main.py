@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from diffuse.errors import RunFailure, UserError, suggest
-from diffuse.progress import say
+from diffuse.cli import interrupts
+from diffuse.errors import RunFailure, UserError, is_out_of_memory, suggest
 
 _COMMANDS = {
     "train": "Train, evaluate or sweep a config.",
@@ -31,16 +31,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_USAGE)
         return 0 if arguments else 2
     try:
-        return _run(arguments[0], arguments[1:])
+        return interrupts.guarded(lambda: _run(arguments[0], arguments[1:]))
     except UserError as error:
-        say(f"error: {error}")
-        return 2
+        status, message = 2, str(error)
     except (RunFailure, OSError) as error:
-        say(f"error: {error}")
-        return 1
-    except KeyboardInterrupt:
-        say("Interrupted.")
-        return 130
+        status, message = 1, str(error)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0][:300].rstrip(".") or "no size is known"
+        status, message = 2, f"Memory ran out ({cause}). Lower the batch size or the image size."
+    # Not through `progress`, whose imports would come before Ctrl-C is in hand.
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    return status
 
 
 def _run(name: str, arguments: list[str]) -> int:

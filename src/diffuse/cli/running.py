@@ -40,6 +40,7 @@ def run(request: Request) -> int:
             from diffuse.training import hosts
             from diffuse.training.building import build, summary
 
+        log.mark_as_survived()
         if not hosts.is_first():
             log.discard_all()
         # Another run may take the next number between two processes' looks at a bucket.
