@@ -103,3 +103,8 @@ def test_a_folders_own_name_is_no_pattern(tmp_path, name):
         files.write_text(tmp_path / folder / "in" / "x.txt", "")
     found = (files.absolute(tmp_path) / name).glob("*/*.txt")
     assert list(found) == [tmp_path / name / "in" / "x.txt"]
+
+
+def test_a_pattern_in_a_bucket_is_refused_before_any_request():
+    with pytest.raises(UserError, match="for a pattern"):
+        files.check_bucket("memory://bucket/Projects [2026]/run")

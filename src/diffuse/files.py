@@ -116,6 +116,11 @@ def check_bucket(path: epath.PathLike) -> None:
     """Takes a first look at an object store, whose client has error types of its own."""
     if not is_remote(path):
         return
+    if found := re.search(r"[*?[]", os.fspath(path)):
+        raise UserError(
+            f"An object store's client takes the {found[0]} in {path} for a pattern, which may "
+            "match other folders. Choose a name without *, ? or [."
+        )
     place = "/".join(os.fspath(path).split("/")[:3])
     try:
         next(absolute(place).iterdir(), None)

@@ -12,8 +12,9 @@ import pytest
 import tiny
 
 import diffuse
+from diffuse import files
 from diffuse.cli.main import main
-from diffuse.runs import layout, metrics
+from diffuse.runs import checksums, layout, metrics
 
 pytestmark = pytest.mark.end_to_end
 
@@ -137,3 +138,33 @@ def test_is_test_runs_every_evaluator_offline_and_keeps_nothing(tmp_path, capfd,
     printed = capfd.readouterr().out
     assert "fd_pixels" in printed and "near_copy_share" in printed
     assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_gpu_names_both_cuda_extras(tmp_path, capfd):
+    assert tiny.launch(tmp_path / "run", "--require_platform=gpu") == 2
+    said = capfd.readouterr().err
+    assert "pip install '.[cuda]'" in said and "`cuda12`" in said
+
+
+def test_a_folders_name_is_never_a_pattern(run, tmp_path):
+    odd = tmp_path / "Projects [2026] ** ? #1 100%20 {a}" / "run"
+    assert tiny.launch(odd, "--stop_at=3") == tiny.launch(odd) == 0
+    assert (odd / "checkpoints/ckpt_6/default/manifest.ocdbt").exists()  # Orbax alone can read it.
+    np.testing.assert_equal(diffuse.load(odd).params, diffuse.load(run).params)
+    assert tiny.launch(odd, "--eval_names=fid") == 0 and len(rows(odd, "fid")) == 1
+
+
+def test_checkpoints_with_no_index_open_and_resume(run, tmp_path):
+    """As release 7ca1773 left them below a name with brackets."""
+    old = shutil.copytree(run, tmp_path / "Projects [2026]" / "run")
+    shutil.rmtree(old / "checkpoints/ckpt_6")
+    checkpoint = files.absolute(old / "checkpoints/ckpt_4")
+    (checkpoint / "default/d").rmtree()
+    for name in ("default/manifest.ocdbt", "checksums.json"):
+        (checkpoint / name).unlink()
+    checksums.write(checkpoint)
+    before = files.files_below(checkpoint)
+    np.testing.assert_equal(diffuse.load(old).params, diffuse.load(run, step=4).params)
+    assert tiny.launch(old) == 0
+    np.testing.assert_equal(diffuse.load(old).params, diffuse.load(run).params)
+    assert files.files_below(checkpoint) == before

@@ -1,7 +1,5 @@
 """Reads a network's weights from an export or a run folder, without Kauldron."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import safetensors.numpy
@@ -11,8 +9,9 @@ from flax import traverse_util
 from diffuse import files
 from diffuse.errors import UserError, suggest
 from diffuse.optim import post_hoc
-from diffuse.runs import checkpoints, checksums
+from diffuse.runs import arrays, checkpoints, checksums
 from diffuse.runs.layout import checkpoint_folder, checkpoint_steps
+from diffuse.trees import Params
 
 FILENAME = "model.safetensors"
 NETWORK = "net"
@@ -21,22 +20,22 @@ RAW = "none"
 """The value of `ema` that chooses the weights as trained."""
 
 
-def write_safetensors(path: epath.Path, params: Any) -> None:
+def write_safetensors(path: epath.Path, params: Params) -> None:
     """Stores a tree of weights under dotted names."""
     flat = traverse_util.flatten_dict(params, sep=".")
-    arrays = {name: np.asarray(value, order="C") for name, value in flat.items()}
+    tensors = {name: np.asarray(value, order="C") for name, value in flat.items()}
     with files.replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(arrays, metadata={"format_version": "1"}))
+        partial.write_bytes(safetensors.numpy.save(tensors, metadata={"format_version": "1"}))
 
 
-def read_safetensors(path: epath.Path) -> Any:
+def read_safetensors(path: epath.Path) -> Params:
     try:
         return traverse_util.unflatten_dict(safetensors.numpy.load(path.read_bytes()), sep=".")
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged ({error}). Copy or export it again.") from error
 
 
-def read(folder: epath.Path, step: int | None = None, ema: str | float | None = None) -> Any:
+def read(folder: epath.Path, step: int | None = None, ema: str | float | None = None) -> Params:
     """Returns the network's weights.
 
     Args:
@@ -55,7 +54,7 @@ def read(folder: epath.Path, step: int | None = None, ema: str | float | None = 
     return _read_checkpoint(checked_checkpoint(folder, step), ema)
 
 
-def read_collection(run: epath.Path, step: int | None, name: str) -> Any:
+def read_collection(run: epath.Path, step: int | None, name: str) -> Params:
     """Returns a Flax collection that the task keeps beside its parameters."""
     return _read_checkpoint(checked_checkpoint(run, step), None, ("collections", name))
 
@@ -85,7 +84,7 @@ def _as_length(ema: str | float | None) -> float | None:
 
 def _read_checkpoint(
     checkpoint: epath.Path, ema: str | float | None, prefix: tuple[str, ...] = ()
-) -> Any:
+) -> Params:
     import orbax.checkpoint as ocp  # It takes seconds to load, and exports do not need it.
 
     try:
@@ -95,19 +94,20 @@ def _read_checkpoint(
             raise UserError(f"This run has no average {name!r}. {suggest(name, names)}")
         owner = ("params",) if name == RAW else ("collections", "averages", name)
         prefix = prefix or (*owner, NETWORK)
-        reader = ocp.PyTreeCheckpointer()
-        stored = ocp.PyTreeCheckpointHandler().metadata(checkpoint / "default").tree
-        wanted = traverse_util.unflatten_dict(
-            {
-                path: ocp.RestoreArgs(restore_type=np.ndarray)
-                for path in traverse_util.flatten_dict({key: stored[key] for key in prefix[:1]})
-                if path[: len(prefix)] == prefix
-            }
-        )
-        tree = reader.restore(
-            checkpoint / "default",
-            args=ocp.args.PyTreeRestore(item=wanted, restore_args=wanted, partial_restore=True),
-        )
+        with arrays.readable(checkpoint) as folder:
+            reader = ocp.PyTreeCheckpointer()
+            stored = ocp.PyTreeCheckpointHandler().metadata(folder).tree
+            wanted = traverse_util.unflatten_dict(
+                {
+                    path: ocp.RestoreArgs(restore_type=np.ndarray)
+                    for path in traverse_util.flatten_dict({key: stored[key] for key in prefix[:1]})
+                    if path[: len(prefix)] == prefix
+                }
+            )
+            tree = reader.restore(
+                folder,
+                args=ocp.args.PyTreeRestore(item=wanted, restore_args=wanted, partial_restore=True),
+            )
     except UserError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
@@ -120,7 +120,7 @@ def _read_checkpoint(
     return tree
 
 
-def _rebuild(run: epath.Path, step: int | None, length: float) -> Any:
+def _rebuild(run: epath.Path, step: int | None, length: float) -> Params:
     folder = run / "snapshots"
     paths = sorted(folder.glob("[0-9]*_*.safetensors")) if folder.exists() else []
     saved = [(int(p.stem.split("_")[0]), float(p.stem.split("_")[1]), p) for p in paths]

@@ -1,14 +1,16 @@
 """Reads a checkpoint onto the devices that there are now, however many wrote it."""
 
-from typing import Any
-
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from kauldron import kd
 
 from diffuse.errors import UserError
-from diffuse.runs import checkpoints
+from diffuse.runs import arrays, checkpoints
+from diffuse.trees import Params
+
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, ocp.metadata.ArrayMetadata)
 
 
 def read(
@@ -28,12 +30,14 @@ def read(
         restore_args=ocp.checkpoint_utils.construct_restore_args(shapes),
         partial_restore=True,
     )
-    return like.replace(**ocp.PyTreeCheckpointer().restore(checkpoint / "default", args=arguments))
+    with arrays.readable(checkpoint) as tree:
+        return like.replace(**ocp.PyTreeCheckpointer().restore(tree, args=arguments))
 
 
 def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
     checkpoints.contents(checkpoint)
-    stored = _shapes(ocp.PyTreeCheckpointHandler().metadata(checkpoint / "default").tree)
+    with arrays.readable(checkpoint) as tree:
+        stored = _shapes(ocp.PyTreeCheckpointHandler().metadata(tree).tree)
     wanted = _shapes(_parts(like))
     # A network must use all its weights. An average or an optimiser's state may be left behind.
     for name in [*wanted, *(name for name in stored if name.startswith("params."))]:
@@ -46,13 +50,13 @@ def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
             )
 
 
-def _parts(state: kd.train.TrainState) -> dict[str, Any]:
+def _parts(state: kd.train.TrainState) -> Params:
     return {name: part for name, part in vars(state).items() if jax.tree.leaves(part)}
 
 
-def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+def _shapes(tree: Params) -> dict[str, tuple[int, ...]]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): tuple(leaf.shape)
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if hasattr(leaf, "shape")
+        if isinstance(leaf, _ARRAYS)
     }
