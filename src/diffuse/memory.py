@@ -9,12 +9,12 @@ import pathlib
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
-import jax.extend.core
 import psutil
+from jax.extend import core
 
 from diffuse.errors import UserError, is_out_of_memory
 
@@ -93,12 +93,27 @@ def in_units(value: float, unit: str, base: int) -> str:
     return f"{value / base**power:.4g} {prefix}{unit}"
 
 
-def _all_values(program: jax.extend.core.Jaxpr) -> int:
+def largest_product(program: jax.stages.Traced) -> int:
+    """Returns the bytes of the largest result of a matrix product or a convolution."""
+    names = ("dot_general", "conv_general_dilated")
+    steps = (step for step in _steps(program.jaxpr.jaxpr) if step.primitive.name in names)
+    return max((_bytes(step.outvars) for step in steps), default=0)
+
+
+def _all_values(program: core.Jaxpr) -> int:
     """The bytes that it would take if no value were ever fused away, freed or split."""
-    values = [*program.invars, *(value for step in program.eqns for value in step.outvars)]
+    return _bytes(program.invars) + sum(_bytes(step.outvars) for step in _steps(program))
+
+
+def _steps(program: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    yield from program.eqns
+    for inner in core.subjaxprs(program):
+        yield from _steps(inner)
+
+
+def _bytes(values: Iterable[core.Var]) -> int:
     arrays = (value.aval for value in values if isinstance(value.aval, jax.core.ShapedArray))
-    inner = sum(map(_all_values, jax.extend.core.subjaxprs(program)))
-    return inner + sum(array.size * array.dtype.itemsize for array in arrays)
+    return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def _control_groups(root: pathlib.Path) -> Iterator[pathlib.Path]:

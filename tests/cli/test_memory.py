@@ -1,6 +1,7 @@
 """Work that cannot fit is refused with its size, and work that can fit never is."""
 
 import types
+from unittest import mock
 
 import jax
 import pytest
@@ -77,7 +78,8 @@ def test_a_step_that_plainly_fits_is_not_compiled_to_find_out(tmp_path, monkeypa
 
 def test_a_huge_batch_is_refused_and_a_dry_run_only_reports_it(tmp_path, limit, capfd):
     limit(GIB)
-    assert tiny.launch(tmp_path / "run", "--cfg.aux.batch_size=10000000") == 2
+    with mock.patch.object(jax.stages.Traced, "lower", side_effect=AssertionError("It compiled.")):
+        assert tiny.launch(tmp_path / "run", "--cfg.aux.batch_size=100000000") == 2
     assert "GiB of memory, and this machine has 1 GiB. Lower aux.batch" in capfd.readouterr().err
     assert tiny.launch(tmp_path / "run", "--cfg.aux.batch_size=10000000", "--dry_run") == 0
     assert "would not fit here: this machine has 1 GiB" in capfd.readouterr().out

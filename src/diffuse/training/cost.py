@@ -59,4 +59,10 @@ def check_memory(trainer: TrainerBase) -> None:
     batch, shape = trainer.train_ds.batch_size, trainer.train_ds.info.image_shape
     what = f"A training step on {batch:,} images of {'×'.join(map(str, shape))}"
     advice = "Lower aux.batch_size, aux.image_size or the network's size, or raise microbatches."
-    memory.check(trainer.trace_step(), what, advice)
+    step = trainer.trace_step()
+    # Compiling takes a while. A CPU keeps each product's result whole for the backward pass, so
+    # one that is far too large settles it. An accelerator may compute it in tiles.
+    largest = memory.largest_product(step) // jax.device_count()
+    if jax.default_backend() == "cpu" and largest > 4 * memory.device_limit().size:
+        memory.require(largest, what, advice)
+    memory.check(step, what, advice)
