@@ -132,7 +132,9 @@ def check_bucket(path: epath.PathLike) -> None:
 
 
 @contextlib.contextmanager
-def writing(what: str, errors: type[Exception] = OSError) -> Iterator[None]:
+def writing(
+    what: str, errors: type[Exception] | tuple[type[Exception], ...] = OSError
+) -> Iterator[None]:
     """Reports a failed write to a run folder in one message. Each library has its own `errors`."""
     try:
         yield
