@@ -62,7 +62,7 @@ def prepare(
         raise ValueError("Pass features and features_name together.")
     target, info = files.absolute(out), dataset.info
     if not files.is_remote(target):
-        target = epath.Path(os.path.realpath(target))  # A link may lead to a larger disk.
+        target = files.absolute(os.path.realpath(target))  # A link may lead to a larger disk.
     if not len(dataset):
         raise UserError(f"{info.name} has no examples to prepare.")
     if codec is not None:

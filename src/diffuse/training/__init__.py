@@ -5,9 +5,9 @@ import os
 from diffuse import runtime
 
 # The settings must come before TensorFlow and JAX start their threads.
-runtime.configure()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # It announces itself at any level.
+runtime.configure()
 
 import tensorflow as tf
 
