@@ -4,10 +4,12 @@ import os
 import pathlib
 
 import pytest
+import shape_checks
 
 ROOT = pathlib.Path(__file__).parent.parent
 # The tests' models are so small that compiling them takes longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+shape_checks.install()
 
 
 def pytest_addoption(parser):
@@ -34,11 +36,17 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def references():
+    """The folder of values that other implementations gave."""
+    return ROOT / "tests/reference"
+
+
+@pytest.fixture(scope="session")
 def shared():
-    """The folder of reference values and outside data, beside the checkout."""
+    """The folder of outside data, beside the checkout."""
     folder = ROOT.parent / "shared"
-    if not (folder / "reference").is_dir():
-        pytest.skip("needs the reference files in ../shared")
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the data in ../shared")
     return folder
 
 

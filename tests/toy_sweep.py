@@ -10,12 +10,12 @@ import time
 
 from etils import epath
 
-from diffuse.cli.sweeping.planning import Plan
 from diffuse.runs.trials import Group, Trial
 from diffuse.sweeps.local import LocalLauncher
+from diffuse.sweeps.plan import Plan
 from diffuse.sweeps.points import Point
 from diffuse.sweeps.scheduling import Scheduler
-from diffuse.sweeps.shares import Slot
+from diffuse.sweeps.shares import Share
 
 STEPS = 18
 _TRAINER = pathlib.Path(__file__).parent / "sweeps" / "toy_trainer.py"
@@ -25,10 +25,10 @@ class ToySweep:
     def __init__(self, folder, points, launcher=None):
         self.folder = epath.Path(folder)
         self.plans = [self._plan(overrides) for overrides in points]
-        self.group = Group(self.folder, [plan.trial for plan in self.plans], ["toy"])
+        self.group = Group(self.folder, [plan.trial for plan in self.plans], [["toy"]])
         self.scheduler = Scheduler(
             self.group,
-            launcher or LocalLauncher([Slot()] * 9),
+            launcher or LocalLauncher([Share()] * 9),
             lambda stages: [sys.executable, "-S", str(_TRAINER), json.dumps(stages)],
         )
 

@@ -27,7 +27,7 @@ class Account:
 
     split: str = ""
     other_splits: Sequence[str] = ()
-    values: str = "8-bit pixels"
+    values: str = "in 8 bits"
     unread: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -67,11 +67,11 @@ def warn_of_unread_files(paths: Iterable[str], where: str) -> None:
 
 def value_range(low: float, high: float, black: float, white: float) -> str:
     scale = "" if (black, white) == (0, 255) else f" (black is {black:,g}, white {white:,g})"
-    return f"values {low:,g} to {high:,g}{scale}"
+    return f"{low:,g} to {high:,g}{scale}"
 
 
 def float_range(low: float, high: float) -> str:
-    return f"values {low:,g} to {high:,g}, as float32"
+    return f"{low:,g} to {high:,g}, as float32"
 
 
 def is_dark(high: float, black: float, white: float) -> bool:

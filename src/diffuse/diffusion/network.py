@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
-from diffuse.diffusion.shapes import Examples, PerExample
+from diffuse.diffusion.shapes import Batched, PerExample
 
 CLASS = "label"
 """The key of the class among a model's several conditions."""
@@ -25,8 +25,8 @@ class Output(NamedTuple):
         hidden: Each transformer block's tokens.
     """
 
-    prediction: Examples
-    variance: Examples | None = None
+    prediction: Batched
+    variance: Batched | None = None
     hidden: tuple[Float[Array, "batch rows columns _features"], ...] = ()
 
 
@@ -34,7 +34,7 @@ class Network(Protocol):
     """A network with its weights bound. Few-step networks also take the span of time to cross."""
 
     def __call__(
-        self, x: Examples, time: PerExample, labels: Labels, span: PerExample | None = None
+        self, x: Batched, time: PerExample, labels: Labels, span: PerExample | None = None
     ) -> Output: ...
 
 

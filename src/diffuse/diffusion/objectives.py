@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, without
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Examples, PerExample, Times
+from diffuse.diffusion.shapes import Batched, PerExample, Times
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
         dropout: By name, the dropout of each condition but the class.
     """
 
-    data: Examples
+    data: Batched
     labels: Labels
     null_label: Nulls
     features: Float[Array, "batch feature_rows feature_columns depth"] | None = None
@@ -150,10 +150,10 @@ class Denoising:
         self,
         network: Network,
         process: Process,
-        data: Examples,
+        data: Batched,
         labels: Labels,
         t: Times,
-        noise: Examples,
+        noise: Batched,
     ) -> Losses:
         """The loss at given times and noise."""
         output = process.call(network, process.noised(data, noise, t), t, labels)

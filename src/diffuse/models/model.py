@@ -1,6 +1,7 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from diffuse import pixels
+from diffuse import memory, pixels
 from diffuse.diffusion import sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Guidance
@@ -20,6 +21,7 @@ from diffuse.models import programs
 from diffuse.models.conditioning import Asked, Inputs, ask
 from diffuse.models.description import Description
 from diffuse.models.labels import Labels
+from diffuse.nn import mesh
 from diffuse.progress import say
 from diffuse.trees import Params
 
@@ -262,21 +264,23 @@ class Model:
 
         def stream() -> Iterator[Drawn]:
             devices = jax.local_devices()
-            mesh = jax.sharding.Mesh(np.array(devices), ("batch",))
-            split = jax.NamedSharding(mesh, jax.P("batch"))
+            split = mesh.by_example()
             params = jax.device_put(
                 (self.params, guide and guide.params), split.update(spec=jax.P())
             )
             size = min(batch_size or _IMAGES_PER_DEVICE * len(devices), -(-num // share[1]))
             size += -size % len(devices)
+            drawing = f"Drawing {size:,} images at once", "Lower the batch size (--batch_size)."
+            memory.require(4 * size // len(devices) * math.prod(self.description.shape), *drawing)
             for start in range(share[0] * size, num, share[1] * size):
                 # The last batch is padded, so that one compilation serves them all.
                 indices = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
                 given = None if noise is None else np.asarray(noise[indices], np.float32)
                 inputs = jax.device_put((indices, asked.labels_at(indices), given), split)
-                x = programs.draw(
-                    self.description, sampler, weak, *params, np.uint32(seed), *inputs
-                )
+                arguments = self.description, sampler, weak, *params, np.uint32(seed), *inputs
+                if start == share[0] * size:
+                    memory.check(programs.draw.trace(*arguments), *drawing)
+                x = programs.draw(*arguments)
                 rows = indices[: num - start]
                 yield Drawn(x[: num - start], np.asarray(asked.classes_at(rows)), asked, rows)
 

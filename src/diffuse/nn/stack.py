@@ -6,11 +6,13 @@ the blocks were scanned.
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from diffuse.nn.mesh import kept_by_example
 from diffuse.nn.shapes import Modulation, Tokens
 from diffuse.trees import Params
 
@@ -42,7 +44,9 @@ def run_blocks(
         apply = functools.partial(_apply, block)
         if remat:
             apply = jax.checkpoint(apply, prevent_cse=not scan)  # type: ignore[assignment]
-        tokens = apply(params, tokens, condition)
+        # In a loop over split weights, the partitioner would otherwise split the tokens' width.
+        keep = kept_by_example if scan else lambda tokens: tokens
+        tokens = keep(apply(params, keep(tokens), condition))
         return tokens, tokens
 
     if scan:
@@ -59,4 +63,4 @@ def run_blocks(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(block: nn.Module, params: Params, tokens: Tokens, condition: Modulation) -> Tokens:
-    return block.apply({"params": params}, tokens, condition)
+    return cast(jax.Array, block.apply({"params": params}, tokens, condition))

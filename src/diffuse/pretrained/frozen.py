@@ -2,36 +2,31 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from diffuse.trees import Params
+
 
 class Weights:
     """A tree of NumPy arrays that moves to each set of devices once, not on every call."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Params) -> None:
         self.tree = tree
-        self._copies: dict[Any, Any] = {}
+        self._copies: dict[Mesh | None, Params] = {}
 
-    def beside(self, images: Any) -> Any:
+    def beside(self, images: jax.Array | np.ndarray) -> Params:
         """Returns the weights, replicated over the mesh that `images` are sharded on."""
-        concrete = isinstance(images, jax.Array) and not isinstance(images, jax.core.Tracer)
-        mesh = getattr(images.sharding, "mesh", None) if concrete else None
+        mesh = None
+        if isinstance(images, jax.Array) and not isinstance(images, jax.core.Tracer):
+            mesh = getattr(images.sharding, "mesh", None)
         if mesh not in self._copies:
             # The copies outlive any trace that asks for them first.
             with jax.ensure_compile_time_eval():
                 self._copies[mesh] = jax.tree.map(lambda x: _replicate(x, mesh), self.tree)
         return self._copies[mesh]
-
-
-def over_local_devices(images: np.ndarray) -> jax.Array:
-    """Splits a batch between this process's devices, if it divides evenly."""
-    devices = jax.local_devices()
-    mesh = Mesh(np.array(devices if len(images) % len(devices) == 0 else devices[:1]), ("batch",))
-    return jax.device_put(images, NamedSharding(mesh, PartitionSpec("batch")))
 
 
 def digest(tensors: Mapping[str, np.ndarray]) -> str:
@@ -43,7 +38,7 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
     return total.hexdigest()
 
 
-def _replicate(array: np.ndarray, mesh: Any) -> jax.Array:
+def _replicate(array: np.ndarray, mesh: Mesh | None) -> jax.Array:
     if mesh is None:
         return jax.device_put(array)
     sharding = NamedSharding(mesh, PartitionSpec())
