@@ -56,7 +56,7 @@ def open_random_fields(spec: str, query: Query) -> Dataset:
     info = DatasetInfo(spec, shape, (), fingerprint, floats=True)
     if "vector" in query.extra_fields and not options.amplitude:
         info = info.with_field("vector", "amplitude")
-    query.account.values = "float32 values"
+    query.account.values = "as float32"
     return Dataset(_Fields(options, split, np.sqrt(spectrum(*shape[:2]))), info)
 
 
