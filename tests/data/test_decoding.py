@@ -84,7 +84,7 @@ def test_exif_rotation_is_undone(pictures, encode, format):
     data = encode(np.rot90(pictures[0]), format, exif=exif, lossless=True)
     np.testing.assert_array_equal(pixels(data), pictures[0])
     facts = decoding.inspect(data)
-    assert facts.size == (6, 8) and facts.is_colour
+    assert facts.size == (6, 8) and facts.channels == 3
 
 
 def test_every_orientation_of_a_real_photo_comes_out_upright(shared):

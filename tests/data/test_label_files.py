@@ -122,6 +122,6 @@ def test_rows_that_share_a_base_name_take_linear_work(monkeypatch):
     monkeypatch.setattr(label_files, "_fold", lambda text: folded.append(text) or fold(text))
     images = [f"all/s{n}/image.png" for n in range(300)]
     table = "".join(f"S{n}/image.png,{n % 2}\n" for n in range(300)).encode()
-    labels = label_files.read_all({"labels.csv": 0}, lambda _: table, images)
+    labels = label_files.read_all({"labels.csv": table.decode()}, images, ())
     assert [labels[path] for path in images] == ["0", "1"] * 150
     assert len(folded) < 20 * len(images)

@@ -8,6 +8,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import classes, decoding, layout, storage
+from diffuse.data import floats as float_files
 from diffuse.data import masks as mask_files
 from diffuse.errors import UserError
 from diffuse.progress import say
@@ -36,7 +37,7 @@ def images(
 
     def read(data: bytes) -> tuple[np.ndarray, tuple[int, ...]]:
         if floats:
-            values = np.atleast_3d(decoding.unscaled(data)).astype(np.float32)
+            values = float_files.decode(data)[0]
             return values, values.shape[:2]
         image = decoding.decode(data)
         return decoding.to_array(image, (height, width, channels)), (image.height, image.width)
@@ -48,10 +49,9 @@ def masks(text: str, shape: tuple[int, ...], *, are_classes: bool = False) -> np
     """Returns NHW masks, cropped as their images are. Without `are_classes`, 0 is black."""
 
     def read(data: bytes) -> tuple[np.ndarray, tuple[int, ...]]:
-        values = np.atleast_3d(decoding.unscaled(data))
-        if are_classes and values.shape[-1] > 2 and np.ptp(values[..., :3], axis=-1).any():
+        ids, is_renumbered = mask_files.read(data, as_classes=are_classes)
+        if are_classes and is_renumbered:
             raise ValueError("it is in colour, and a class map holds each class as a grey value")
-        ids = values[..., 0] if are_classes else mask_files.decode(data)
         return mask_files.centre_crop(ids, *shape[:2]), ids.shape
 
     return _stacked(text, shape, read, may_resize=True)

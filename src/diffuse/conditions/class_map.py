@@ -31,6 +31,12 @@ class ClassMap(Condition):
                 f"{data.name} has no masks. Put them in `masks/` beside `images/`, or under "
                 "`masks` in a .npz."
             )
+        if data.mask_ids_vary:
+            raise UserError(
+                f"The masks of {data.name} are numbered one file at a time, as colours and "
+                "segments are, so they cannot be class maps. Save them as grey PNG files with "
+                "each class as one value, and give `diffuse prepare` the flag --class_maps."
+            )
         ids = sorted({int(value) for batch in data.batches("mask") for value in np.unique(batch)})
         if len(ids) > _MOST_CLASSES:
             raise UserError(

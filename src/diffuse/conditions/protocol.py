@@ -17,6 +17,10 @@ class Survey(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def mask_ids_vary(self) -> bool:
+        """Whether each mask is numbered by itself, so that its ids mean nothing in another."""
+
     def example(self, field: str) -> np.ndarray | None:
         """Returns the first example's value of a field, or None if the data has no such field."""
 

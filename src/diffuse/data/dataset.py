@@ -18,6 +18,7 @@ OWN_MASKS = "data"
 """Names the masks that came with the images."""
 EXTRA_FIELDS = ("source", "vector")
 """They are opened only when they are asked for."""
+SOURCE_COLUMN = "conditioning_image"
 MIRRORED_FIELDS = frozenset({"image", "mask", "source"})
 KEEP_FLOATS = "To keep the values as they are, train with --cfg=fields, or prepare with --floats"
 
@@ -43,6 +44,7 @@ class DatasetInfo:
         codec_probe: What that codec made of a fixed pattern, for `check_codec`.
         masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
         floats: Whether `image` and `source` are float32 in the data's own units, and not uint8.
+        mask_ids_vary: Whether a mask's ids mean nothing in another, as when colours are numbered.
     """
 
     name: str
@@ -57,6 +59,7 @@ class DatasetInfo:
     codec_probe: tuple[float, ...] = dataclasses.field(default=(), repr=False)
     masks: str | None = None
     floats: bool = False
+    mask_ids_vary: bool = False
 
     def masked(self) -> "DatasetInfo":
         """Returns the description of the same data with masks of its own."""

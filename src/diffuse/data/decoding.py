@@ -45,7 +45,7 @@ class Facts:
     """What one file holds. `low`, `high` and `white` are in its own units; see `tiff.Page`."""
 
     size: tuple[int, int]
-    is_colour: bool
+    channels: int
     low: float
     high: float
     white: int
@@ -70,6 +70,39 @@ def unscaled(data: bytes) -> np.ndarray:
     return np.asarray(image if len(image.getbands()) == 1 else image.convert("RGBA"))
 
 
+def palette(data: bytes) -> dict[int, bytes]:
+    """Returns the colour of each palette index that a PNG or GIF uses."""
+    if not data.startswith((b"\x89PNG", b"GIF")) or (image := _open_header(data)).mode != "P":
+        return {}
+    colours = bytes(image.getpalette() or ())
+    return {n: colours[3 * n : 3 * n + 3] for n in np.flatnonzero(image.histogram()).tolist()}
+
+
+def own_values(data: bytes) -> tuple[np.ndarray, Facts]:
+    """Returns a file's values as it stores them: upright, HWC, unscaled and with every channel."""
+    doubts: tuple[str, ...] = ()
+    if _is_tiff(data):
+        page = tiff.read(data, MAX_PIXELS, stacks=True)
+        is_coded = page.mode in ("P", "PA", "YCbCr")
+        values, white = np.asarray(plain(page.picture())) if is_coded else page.values, page.white
+        doubts = tuple(doubt for doubt in page.doubts if doubt in tiff.FRAME_DOUBTS)
+    else:
+        image = _open(data)
+        if image.format in ("PPM", "JPEG2000", "AVIF"):
+            raise ValueError(f"{image.format} may lose bits when read, so save it as TIFF or PNG")
+        white = 65535 if image.format == "PNG" and data[24] == 16 else 255
+        if white > 255 and not _deep_white(image):
+            import imagecodecs  # Pillow keeps only the high byte of 16-bit colour.
+
+            values = tiff.upright(imagecodecs.png_decode(data), _orientation(image))
+        else:
+            values = np.asarray(plain(image) if image.mode in ("1", "P") else _turned(image))
+        doubts = (tiff.MORE_FRAMES,) if getattr(image, "is_animated", False) else ()
+    values = np.atleast_3d(values)
+    facts = _facts_of_values(values, values.shape[2], white)
+    return values, dataclasses.replace(facts, doubts=doubts)
+
+
 def is_jpeg(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8\xff")
 
@@ -84,8 +117,8 @@ def inspect(data: bytes, *, quick: bool = False) -> Facts:
         page = tiff.read(data, MAX_PIXELS)
         facts = _facts(plain(page.picture()))
         if page.values.itemsize > 1:
-            colours = page.values[..., : 3 if facts.is_colour else 1]
-            facts = _facts_of_values(colours, facts.is_colour, page.white)
+            colours = page.values[..., : facts.channels]
+            facts = _facts_of_values(colours, facts.channels, page.white)
         return dataclasses.replace(facts, doubts=page.doubts, was_misread=page.was_misread)
     image = _open(data)
     if is_jpeg(data):
@@ -95,19 +128,19 @@ def inspect(data: bytes, *, quick: bool = False) -> Facts:
         return dataclasses.replace(_facts(plain(image)), size=size)
     facts = _facts(plain(image))
     if white := _deep_white(image):
-        facts = _facts_of_values(np.asarray(_turned(image)), False, white)
+        facts = _facts_of_values(np.asarray(_turned(image)), 1, white)
     if getattr(image, "is_animated", False):  # Pillow's way to ask, since only some formats can be.
         return dataclasses.replace(facts, doubts=(tiff.MORE_FRAMES,))
     return facts
 
 
 def _facts(image: Image.Image) -> Facts:
-    return _facts_of_values(np.asarray(image), image.mode == "RGB", 255)
+    return _facts_of_values(np.asarray(image), len(image.getbands()), 255)
 
 
-def _facts_of_values(values: np.ndarray, is_colour: bool, white: int) -> Facts:
+def _facts_of_values(values: np.ndarray, channels: int, white: int) -> Facts:
     height, width = values.shape[:2]
-    return Facts((height, width), is_colour, float(values.min()), float(values.max()), white)
+    return Facts((height, width), channels, float(values.min()), float(values.max()), white)
 
 
 def to_array(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:

@@ -1,60 +1,92 @@
 """Makes a data set of image files, wherever they are stored, after checking every one."""
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 
-from diffuse.data import account, decoding, masks, storage, survey
+from diffuse.data import account, decoding, floats, masks, storage, survey
 from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, UnreadableError, digest
 from diffuse.data.survey import ImageFiles, complaint, listing, refusal
 from diffuse.errors import UserError
 
 
 def open_image_files(images: ImageFiles, query: Query) -> Dataset:
-    if query.floats:
-        raise UserError(f"{query.name} cannot be read as floats. Save it as a .npz.")
-    if query.channels not in (None, 1, 3):
+    if query.channels not in (None, 1, 3) and not query.floats:
         raise UserError(f"Image files give 1 or 3 channels, not {query.channels}.")
-    if images.left_out and not query.skip_errors:
-        raise refusal(images.left_out)
+    if (images.left_out or images.faults) and not query.skip_errors:
+        raise refusal([*images.left_out, *images.faults.values()])
+    reading = query.floats, images.read_source is not None, "mask" in query.extra_fields
     found = storage.remembered(
-        ("survey", images.stamp, len(images.labels)), lambda: survey.take(images, query)
+        ("survey", images.stamp, len(images.labels), reading), lambda: survey.take(images, query)
     )
-    problems = [*images.left_out, *(message for _, message in found["unreadable"])]
+    faults = {**dict(found["unreadable"]), **images.faults}
+    problems = [*images.left_out, *faults.values()]
     if problems and not query.skip_errors:
         raise refusal(problems)
-    rows = np.delete(np.arange(len(images.labels)), [row for row, _ in found["unreadable"]])
+    rows = np.delete(np.arange(len(images.labels)), list(faults))
     if not len(rows):
         raise UserError(f"{query.name} has no readable images.\n{listing(problems)}".strip())
     if problems:
         account.warn(f"Skipped {len(problems)} of the images.\n{listing(problems)}")
     survey.report(found, query)
 
-    height, width = query.size or _only_size(found["sizes"], query.name)
-    shape = height, width, query.channels or (3 if found["colour"] else 1)
+    fields, name = found["fields"], query.name
+    height, width = query.size or _only_size(fields["image"]["sizes"], name)
+    shape = height, width, _channels(fields["image"], query.channels, query)
 
-    def read_images(indices: np.ndarray) -> np.ndarray:
-        pixels = np.empty((len(indices), *shape), np.uint8)
-        for place, row in enumerate(rows[indices].tolist()):
-            try:
-                pixels[place] = decoding.to_array(decoding.decode(images.read(row)), shape)
-            except Exception as error:
-                raise UnreadableError(complaint(images.name(row), error)) from error
-        return pixels
+    def reader(
+        field: str, read: Callable[[int], np.ndarray], shape: tuple[int, ...], dtype: type
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        def read_rows(indices: np.ndarray) -> np.ndarray:
+            values: np.ndarray = np.empty((len(indices), *shape), dtype)
+            for place, row in enumerate(rows[indices].tolist()):
+                try:
+                    values[place] = read(row)
+                except Exception as error:
+                    raise UnreadableError(complaint(images.name_of(field, row), error)) from error
+            return values
 
-    def read_masks(indices: np.ndarray) -> np.ndarray:
-        ids = np.empty((len(indices), height, width), np.uint16)
-        for place, row in enumerate(rows[indices].tolist()):
-            try:
-                ids[place] = masks.centre_crop(images.mask(row), height, width)
-            except Exception as error:
-                name = f"the mask of {images.name(row)}"
-                raise UnreadableError(complaint(name, error)) from error
-        return ids
+        return read_rows
+
+    def pictures(
+        field: str, read: Callable[[int], bytes], shape: tuple[int, int, int]
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        def crop(row: int) -> np.ndarray:
+            if query.floats:
+                return floats.centre_crop(floats.decode(read(row))[0], height, width)
+            return decoding.to_array(decoding.decode(read(row)), shape)
+
+        return reader(field, crop, shape, np.float32 if query.floats else np.uint8)
+
+    def crop_mask(row: int) -> np.ndarray:
+        return masks.centre_crop(images.mask(row, query).ids, height, width)
 
     labels = images.labels[rows]
     fingerprint = digest(found["content"], labels, images.class_names, shape)
-    info = DatasetInfo(query.name, shape, images.class_names, fingerprint, skipped=len(problems))
-    source = PixelSource(read_images, labels, decodes=True, masks=read_masks)
-    return Dataset(source, info.masked() if images.read_mask else info)
+    info = DatasetInfo(name, shape, images.class_names, fingerprint, skipped=len(problems))
+    source = PixelSource(pictures("image", images.read, shape), labels, decodes=True)
+    if images.read_mask:
+        source = dataclasses.replace(source, masks=reader("mask", crop_mask, shape[:2], np.uint16))
+        info = dataclasses.replace(info.masked(), mask_ids_vary=found["mask_ids_vary"])
+    if images.read_source:
+        own = height, width, _channels(fields["source"], None, query)
+        source = dataclasses.replace(source, sources=pictures("source", images.read_source, own))
+        info = info.with_field("source", own)
+    if images.vectors is not None:
+        source = dataclasses.replace(source, vectors=images.vectors[rows])
+        info = info.with_field("vector", (digest(source.vectors), sorted(faults)))
+    return Dataset(source, info.as_floats() if query.floats else info)
+
+
+def _channels(pictures: survey.Pictures, wanted: int | None, query: Query) -> int:
+    """Grey and colour are turned into each other, but the channels of floats never are."""
+    found = {int(count): name for count, name in pictures["channels"].items()}
+    if query.floats and len({*found, wanted or min(found)}) > 1:
+        examples = " and ".join(f"{name} has {count}" for count, name in found.items())
+        fix = "Give all files the same number" if len(found) > 1 else "Leave channels unset"
+        raise UserError(f"The channels of float data are never converted: {examples}. {fix}.")
+    return wanted or max(found)
 
 
 def _only_size(sizes: dict[str, str], name: str) -> tuple[int, int]:

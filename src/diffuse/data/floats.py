@@ -15,6 +15,14 @@ def are_finite(values: np.ndarray | Sequence[float]) -> np.ndarray:
     return np.abs(np.asarray(values, np.float64)) <= np.finfo(np.float32).max
 
 
+def decode(data: bytes) -> tuple[np.ndarray, decoding.Facts]:
+    """Returns an image file as float32 HWC, and what it holds."""
+    values, facts = decoding.own_values(data)
+    if not are_finite([facts.low, facts.high]).all():
+        raise ValueError("it holds NaN or infinite values")
+    return values.astype(np.float32), facts
+
+
 def centre_crop(values: np.ndarray, height: int, width: int) -> np.ndarray:
     """Crops an HWC array as pictures are cropped, a channel at a time."""
     values = values.astype(np.float32)

@@ -13,11 +13,12 @@ from etils import epath
 from PIL import Image
 
 from diffuse import files
-from diffuse.data import decoding
+from diffuse.data import decoding, floats
 from diffuse.errors import UserError
 from diffuse.progress import Progress
 
 _KEYS = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
+_KEYS |= {"source": "sources", "conditioning_image": "sources", "vector": "vectors"}
 _KINDS = "an array of images, a mapping of arrays, or an object with __len__ and __getitem__"
 
 
@@ -31,14 +32,17 @@ Size = int | tuple[int, int] | None
 
 
 @contextlib.contextmanager
-def saved(data: Data, folder: epath.Path, size: Size) -> Iterator[epath.Path]:
+def saved(
+    data: Data, folder: epath.Path, size: Size, *, keeps_floats: bool = False
+) -> Iterator[epath.Path]:
     """Yields a file that is named by its content. If it is new, an error in the block removes it.
 
     Args:
         size: What Pillow images are cropped to, since they may each have their own.
+        keeps_floats: Whether 16-bit and float Pillow images keep their values.
     """
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/data.npz", "w+b") as file:
-        _write(file, _arrays(data, size, scratch))
+        _write(file, _arrays(data, size, keeps_floats, scratch))
         file.seek(0)
         path = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.npz"
         if is_new := not path.exists():
@@ -65,7 +69,7 @@ def _write(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
                 np.lib.format.write_array(entry, arrays[key])
 
 
-def _arrays(data: Any, size: Size, scratch: str) -> dict[str, np.ndarray]:
+def _arrays(data: Any, size: Size, keeps_floats: bool, scratch: str) -> dict[str, np.ndarray]:
     if isinstance(data, Mapping):
         return {str(key): _array(values, key) for key, values in data.items()}
     if hasattr(data, "__array__"):
@@ -75,7 +79,7 @@ def _arrays(data: Any, size: Size, scratch: str) -> dict[str, np.ndarray]:
     arrays: dict[str, Any] = {}
     with Progress("Reading the data", len(data)) as progress:
         for index in range(len(data)):
-            fields = _fields(data[index], size)
+            fields = _fields(data[index], size, keeps_floats)
             if index == 0:  # On disk, since an object that loads as it goes may not fit in memory.
                 arrays = {
                     key: np.memmap(f"{scratch}/{n}", v.dtype, "w+", shape=(len(data), *v.shape))
@@ -108,13 +112,20 @@ def _array(values: Any, key: object) -> np.ndarray:
     return array.astype(str) if is_text else array
 
 
-def _fields(item: Any, size: Size) -> dict[str, np.ndarray]:
+def _fields(item: Any, size: Size, keeps_floats: bool) -> dict[str, np.ndarray]:
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         item = dict(zip(("image", "label"), item, strict=False))
     fields = item if isinstance(item, Mapping) else {"image": item}
     named = {_KEYS.get(key, key): value for key, value in fields.items()}
-    if isinstance(picture := named.get("images"), Image.Image):
-        picture = decoding.plain(picture)
-        height, width = np.broadcast_to(size or picture.size[::-1], 2).tolist()
-        named["images"] = np.atleast_3d(np.array(decoding.centre_crop(picture, height, width)))
+    pictures = {key: value for key, value in named.items() if isinstance(value, Image.Image)}
+    if len({pictures[key].size for key in pictures.keys() & {"images", "sources"}}) > 1:
+        sizes = " and ".join(f"{p.height}x{p.width}" for p in pictures.values())
+        raise UserError(f"An image of the data and its source are {sizes}. Give both one size.")
+    for key in pictures.keys() & {"images", "sources"}:
+        height, width = np.broadcast_to(size or pictures[key].size[::-1], 2).tolist()
+        if keeps_floats and pictures[key].mode.startswith(("I", "F")):
+            named[key] = floats.centre_crop(np.atleast_3d(pictures[key]), height, width)
+        else:
+            picture = decoding.centre_crop(decoding.plain(pictures[key]), height, width)
+            named[key] = np.atleast_3d(np.array(picture))
     return {key: _array(value, key) for key, value in named.items()}

@@ -6,7 +6,7 @@ import collections
 import json
 import posixpath
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from diffuse.data import tables
 from diffuse.data.account import warn
@@ -20,27 +20,36 @@ def is_label_file(path: str) -> bool:
     return posixpath.basename(path).lower() in _NAMES
 
 
+def read_texts(label_files: dict[str, int], read: Callable[[int], bytes]) -> dict[str, str]:
+    texts = {}
+    for path, index in label_files.items():
+        try:
+            texts[path] = _to_text(read(index))
+        except Exception as error:
+            raise UserError(f"Cannot read {path}: {error}. Repair or remove it.") from error
+    return texts
+
+
 def read_all(
-    label_files: dict[str, int], read: Callable[[int], bytes], images: Sequence[str]
+    texts: dict[str, str], images: Sequence[str], reserved: Collection[str]
 ) -> dict[str, Label] | None:
     """Returns labels by image path, or `None` if no file has a say about labels."""
     labels: dict[str, Label] = {}
     found_any, images = False, sorted(images)
-    for path, index in label_files.items():
-        try:
-            text = _to_text(read(index))
-        except Exception as error:
-            raise UserError(f"Cannot read {path}: {error}. Repair or remove it.") from error
-        finder = _ImageFinder(posixpath.dirname(path), images)
-        is_json = path.lower().endswith(".json")
-        entries = _read_json(text, path) if is_json else tables.read_table(text, path, finder.find)
+    for path, text in texts.items():
+        finder = ImageFinder(posixpath.dirname(path), images)
+        entries = (
+            _read_json(text, path)
+            if path.lower().endswith(".json")
+            else tables.read_labels(text, path, finder.find, reserved)
+        )
         if entries is not None:
             found_any = True
             _assign(entries, path, finder, labels)
     return _merge_spellings(labels) if found_any else None
 
 
-class _ImageFinder:
+class ImageFinder:
     """Matches a cell to one of the sorted images: by its path, the end of it, or its stem."""
 
     def __init__(self, folder: str, images: Sequence[str]) -> None:
@@ -63,28 +72,29 @@ class _ImageFinder:
         keys = [ends[0], *(f"/{end}" for end in ends)]
         return sorted({path for key in keys for path in self._by_end.get(key, [])[:2]})
 
+    def one(self, cell: str, place: str) -> str | None:
+        if len(matches := self.find(cell)) > 1:
+            raise UserError(
+                f"{place}: {cell!r} could be {matches[0]} or {matches[1]}. Give the whole path."
+            )
+        return next(iter(matches), None)
+
 
 def _ends(path: str) -> list[str]:
     return [path.split("/", cuts)[-1] for cuts in range(path.count("/") + 1)]
 
 
 def _assign(
-    entries: list[tables.Entry], path: str, finder: _ImageFinder, labels: dict[str, Label]
+    entries: list[tables.Entry], path: str, finder: ImageFinder, labels: dict[str, Label]
 ) -> None:
     absent = []
     for place, name, label in entries:
-        matches = finder.find(name)
-        if not matches:
+        if (image := finder.one(name, f"{path}, {place}")) is None:
             absent.append(name)
-        elif len(matches) > 1:
-            raise UserError(
-                f"{path}, {place}: {name!r} could be {matches[0]} or {matches[1]}. "
-                "Give the whole path."
-            )
-        elif _fold(str(labels.setdefault(matches[0], label))) != _fold(str(label)):
+        elif _fold(str(labels.setdefault(image, label))) != _fold(str(label)):
             raise UserError(
                 f"{path}, {place}: {name} is labelled {label!r}, and before that "
-                f"{labels[matches[0]]!r}. Keep one label for each image."
+                f"{labels[image]!r}. Keep one label for each image."
             )
     if absent and len(absent) == len(entries):
         raise tables.names_nothing(path)

@@ -7,7 +7,7 @@ import posixpath
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from diffuse.data import account, classes, decoding, label_files, splits, storage
+from diffuse.data import account, classes, decoding, label_files, partners, splits, storage
 from diffuse.data.classes import Label
 from diffuse.data.dataset import Query, digest
 from diffuse.data.survey import ImageFiles
@@ -51,20 +51,24 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
         )
     table_rows = {paths[i]: i for i in visible if label_files.is_label_file(paths[i])}
     unread = set(visible) - set(images) - set(table_rows.values())
-    images, mask_of, lone_masks = _pair_with_masks(paths, images)
+    texts = label_files.read_texts(table_rows, lambda i: tree.read(i, None))
+    beside = partners.beside_images("masks", paths, images)
+    beside.check_names(paths)
+    mask_of, images = beside.of_image, [i for i in images if i not in beside.files]
+    images, columns, source_of, lone_sources = _pair_with_sources(paths, images, texts, query)
     groups, split_folders = _group_by_split(paths, images)
     shown = {split: " + ".join(folders) for split, folders in split_folders.items()}
     chosen = splits.choose(groups, query, shown)
     training = splits.find(groups, "train", query.name)
     if query.split == "train":
-        unread |= lone_masks | set(images).difference(*groups.values())
+        unread |= lone_sources | (beside.files - set(mask_of.values()))
+        unread |= set(images).difference(*groups.values())
         account.warn_of_unread_files((paths[i] for i in unread), query.name)
         splits.warn_of_held_out((paths[i] for i in groups[chosen]), query.name)
     _warn_of_masks([paths[i] for i in groups[chosen]], query.name)
 
-    tables = label_files.read_all(
-        table_rows, lambda i: tree.read(i, None), [paths[i] for i in images]
-    )
+    reserved = (*partners.source_heads(query), *query.vector_columns)
+    tables = label_files.read_all(texts, [paths[i] for i in images], reserved)
     depth = _shared_depth([paths[i] for i in groups[training]])
     if len(groups) == 1 and not query.account.split:  # As in an archive of `test/` alone.
         query.account.split = splits.named_in("/".join(paths[images[-1]].split("/")[:depth])) or ""
@@ -107,41 +111,60 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
             raise ValueError("`masks/` has no file of that name")
         return tree.read(mask_of[rows[index]], None)
 
+    sources = [source_of[i] for i in rows] if source_of else []
+
+    def read_source(index: int) -> bytes:
+        if isinstance(source := sources[index], str):
+            raise ValueError(source)
+        return tree.read(source, None)
+
+    used = rows + masks + [i for i in sources if isinstance(i, int)]
+    vectors, faults = None, {}
+    if columns.vectors:
+        vectors, faults = columns.vectors_of([paths[i] for i in rows], len(query.vector_columns))
     return ImageFiles(
         read=lambda index: tree.read(rows[index], None),
         name=lambda index: f"{tree.paths[rows[index]]} in {query.name}",
         labels=numbers,
         class_names=class_names,
-        stamp=digest(tree.stamp(rows + masks), [paths[i] for i in rows + masks]),
+        stamp=digest(
+            tree.stamp(used), [paths[i] for i in used], [isinstance(i, str) and i for i in sources]
+        ),
         left_out=left_out,
         read_mask=read_mask if masks else None,
+        read_source=read_source if sources else None,
+        source_name=lambda index: "" if isinstance(i := sources[index], str) else tree.paths[i],
+        vectors=vectors,
+        faults=faults,
     )
 
 
-def _pair_with_masks(
-    paths: Sequence[str], files: list[int]
-) -> tuple[list[int], dict[int, int], set[int]]:
-    """Sets apart each `masks/` that lies beside an `images/`.
+def _pair_with_sources(
+    paths: Sequence[str], files: list[int], texts: dict[str, str], query: Query
+) -> tuple[list[int], partners.Columns, dict[int, int | str], set[int]]:
+    """Sets apart the paired images, in `sources/` or in a table, even if they are not asked for.
 
-    Returns the other files, the mask of each, and the masks that have no image.
+    Returns the other files, the tables' columns, each image's source or why it has none, and the
+    sources that have no image.
     """
-
-    def below(folder: str) -> dict[int, tuple[str, str]]:
-        pieces = ((i, f"/{paths[i]}".partition(f"/{folder}/")) for i in files)
-        return {i: (top, posixpath.splitext(rest)[0]) for i, (top, found, rest) in pieces if found}
-
-    masks = below("masks")
-    images = below("images") if masks else {}
-    parents = {parent for parent, _ in images.values()}
-    masks = {i: place for i, place in masks.items() if place[0] in parents and i not in images}
-    by_place = {place: i for i, place in masks.items()}
-    mask_of = {i: by_place[place] for i, place in images.items() if place in by_place}
-    if masks and not mask_of:
-        raise UserError(
-            f"No file in `images/` has the name of one in `masks/`, such as {paths[min(masks)]}. "
-            "Name each mask as its image; only the ending may differ."
-        )
-    return [i for i in files if i not in masks], mask_of, masks.keys() - mask_of.values()
+    beside = partners.beside_images("sources", paths, files)
+    images = [i for i in files if i not in beside.files]
+    by_path = {paths[i]: i for i in files} if texts else {}
+    columns = partners.read_columns(texts, [paths[i] for i in images], by_path, query)
+    # In a sequence, each frame is an example and also the source of the next.
+    listed = set(columns.sources.values())
+    images = [i for i in images if i not in listed or paths[i] in columns.sources]
+    source_of: dict[int, int | str] = {}
+    if "source" not in query.extra_fields:
+        query.account.unread += filter(None, [columns.source_head, "sources/" * bool(beside.files)])
+        return images, columns, source_of, set()
+    if columns.source_head:
+        source_of = {i: columns.sources.get(paths[i], "no table lists it") for i in images}
+    elif beside.files:
+        beside.check_names(paths)
+        absent = "`sources/` has no file of that name"
+        source_of = {i: beside.of_image.get(i, absent) for i in images}
+    return images, columns, source_of, beside.files.difference(source_of.values())
 
 
 def _warn_of_masks(paths: Sequence[str], name: str) -> None:

@@ -1,5 +1,7 @@
 """From a stored mask to a uint16 map of ids that lines up with its cropped image."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from diffuse.data import decoding
@@ -7,17 +9,29 @@ from diffuse.data import decoding
 _MOST_IDS = 2**16
 
 
+class Mask(NamedTuple):
+    ids: np.ndarray
+    is_renumbered: bool
+
+
 def decode(data: bytes) -> np.ndarray:
     """Returns a file's grey values or palette indices, or a number for each of its colours."""
+    return read(data).ids
+
+
+def read(data: bytes, *, as_classes: bool = False) -> Mask:
+    """With `as_classes`, an RGB file that holds only greys keeps their values."""
     values = decoding.unscaled(data)
     if decoding.is_jpeg(data):
         raise ValueError("JPEG blurs a mask's ids, so save it as PNG")
     if values.ndim == 2:
-        return as_ids(values)
-    colours = values.astype(np.int64)
-    packed = (colours[..., :3] @ (2**16, 2**8, 1)) * (colours[..., 3] > 0)
+        return Mask(as_ids(values), is_renumbered=False)
+    colours = values[..., :3].astype(np.int64) * (values[..., 3:] > 0)
+    if as_classes and (colours == colours[..., :1]).all():
+        return Mask(as_ids(colours[..., 0]), is_renumbered=False)
+    packed = colours @ (2**16, 2**8, 1)
     # Black stays 0, the background, even in a mask that has none.
-    return as_ids(np.searchsorted(np.union1d(packed, 0), packed))
+    return Mask(as_ids(np.searchsorted(np.union1d(packed, 0), packed)), is_renumbered=True)
 
 
 def as_ids(values: np.ndarray) -> np.ndarray:

@@ -130,6 +130,11 @@ def _summary(dataset: Dataset, found: account.Account) -> str:
     )
 
 
+def stored_extra_fields(spec: str) -> tuple[str, ...]:
+    """Returns those to ask for to get all that the data has, and none that is made on request."""
+    return () if spec.partition(":")[0] in (scenes.NAME, "synthetic") else EXTRA_FIELDS
+
+
 def _open(spec: str, query: Query) -> Dataset:
     if spec in _EMBEDDED:
         return arrays.open_arrays(epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], query)

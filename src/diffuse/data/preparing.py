@@ -13,7 +13,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import account, codec_identity, shards, threads, writing
-from diffuse.data.dataset import Dataset, Examples, Query, digest
+from diffuse.data.dataset import EXTRA_FIELDS, Dataset, Examples, Query, digest
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
@@ -65,12 +65,14 @@ def prepare(
         target = files.absolute(os.path.realpath(target))  # A link may lead to a larger disk.
     if not len(dataset):
         raise UserError(f"{info.name} has no examples to prepare.")
+    if info.floats and (codec or features):
+        raise UserError("Autoencoders and DINOv2 read 8-bit images. Leave out --floats, or them.")
     if codec is not None:
         codec.latent_shape(info.image_shape)
     encoder = writing.Encoder(dataset, codec, features, keep_pixels, batch_size)
     is_plain = not (codec or features or info.codec or info.features)
     plan: dict[str, Any] = {
-        "format_version": shards.FORMAT_VERSION,
+        "format_version": shards.format_version(info),
         "count": len(dataset),
         "skipped": info.skipped,
         "class_names": list(info.class_names),
@@ -81,9 +83,13 @@ def prepare(
         "flips": flips and not is_plain and info.can_flip,
         "examples_per_shard": max(_FEWEST_PER_SHARD, math.ceil(len(dataset) / _MOST_SHARDS)),
     }
+    plan |= {"floats": True} if info.floats else {}
+    plan |= {"mask_ids_vary": True} if info.mask_ids_vary else {}
     recipe = codec_identity.without_locations(plan["codec"]), plan["features"], plan["flips"]
     plan["recipe"] = digest(info.fingerprint, recipe, encoder.keeps_pixels)
-    query = Query(info.name, None, None, "train", skip_errors=False)
+    query = Query(
+        info.name, None, None, "train", False, floats=info.floats, extra_fields=EXTRA_FIELDS
+    )
 
     def complete_plan() -> dict[str, Any]:
         probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
@@ -141,7 +147,8 @@ def _is_finished(target: epath.Path, plan: dict[str, Any], query: Query) -> bool
     manifest = _record(target / shards.MANIFEST)
     if manifest:
         files.check_format_version(manifest, shards.FORMAT_VERSION, target / shards.MANIFEST)
-    is_same = all(manifest.get(key) == plan[key] for key in ("recipe", "count", "class_names"))
+    keys = "recipe", "count", "class_names", "mask_ids_vary"
+    is_same = all(manifest.get(key) == plan.get(key) for key in keys)
     return is_same and shards.are_sound(target, query)
 
 

@@ -46,6 +46,7 @@ def with_masks(dataset: Dataset, recipe: str) -> Dataset:
     info = dataclasses.replace(
         info,
         masks=recipe,
+        mask_ids_vary=method != "grid",
         fields=tuple(dict.fromkeys((*info.fields, "mask"))),
         fingerprint=digest(info.fingerprint, recipe),
     )

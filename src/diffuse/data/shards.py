@@ -2,8 +2,11 @@
 
 A record is one view of one example: the raw bytes of its fields, in the manifest's order. With
 `"flips": true` each example has two records, the second made from the mirrored pixels.
+
+Version 2 adds `source`, `vector` and float images. Data with none of them is written as version 1.
 """
 
+import dataclasses
 import os
 import shutil
 import threading
@@ -15,11 +18,27 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import storage, threads
-from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, UnreadableError, mirror
+from diffuse.data.dataset import (
+    EXTRA_FIELDS,
+    KEEP_FLOATS,
+    MIRRORED_FIELDS,
+    Dataset,
+    DatasetInfo,
+    Examples,
+    Query,
+    UnreadableError,
+    digest,
+    mirror,
+)
 from diffuse.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "prepared.json"
+
+
+def format_version(info: DatasetInfo) -> int:
+    """The oldest that holds this data, so that earlier releases read all that they can."""
+    return 2 if info.floats or set(EXTRA_FIELDS) & set(info.fields) else 1
 
 
 def shard_name(number: int) -> str:
@@ -54,6 +73,8 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             skipped=manifest["skipped"],
             can_flip=manifest["flips"] or not (manifest["codec"] or manifest["features"]),
             masks=manifest.get("masks"),
+            floats=manifest.get("floats", False),
+            mask_ids_vary=manifest.get("mask_ids_vary", False),
         )
     except UserError:
         raise
@@ -67,7 +88,25 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             f"{'x'.join(map(str, wanted))} is asked for. Change the image size or channels to "
             "match, or prepare the images again."
         )
-    return Dataset(source, info)
+    return Dataset(source, _as_asked(info, query))
+
+
+def _as_asked(info: DatasetInfo, query: Query) -> DatasetInfo:
+    if info.floats and not query.floats:
+        raise UserError(f"{query.name} is float data. {KEEP_FLOATS}.")
+    if query.floats and not info.floats:
+        raise UserError(
+            f"{query.name} was rounded to 8 bits when it was prepared, and floats are asked for. "
+            "Prepare the data again with --floats."
+        )
+    if info.floats:
+        query.account.values = "as float32"
+    unread = [f for f in EXTRA_FIELDS if f in info.fields and f not in query.extra_fields]
+    if not unread:
+        return info
+    query.account.unread += unread
+    fields = tuple(field for field in info.fields if field not in unread)
+    return dataclasses.replace(info, fields=fields, fingerprint=digest(info.fingerprint, fields))
 
 
 class _ShardSource:
@@ -95,7 +134,7 @@ class _ShardSource:
             for field, values in batch.items():
                 values[place] = record[field][0]
         if self._views == 1:
-            for field in batch.keys() & {"image", "mask"}:
+            for field in batch.keys() & MIRRORED_FIELDS:
                 mirror(batch[field], flipped)
         return batch
 

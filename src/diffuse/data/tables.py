@@ -1,13 +1,14 @@
-"""Reads a table of file names and labels, however a spreadsheet has saved it."""
+"""Reads a table of file names, labels and other columns, however a spreadsheet has saved it."""
 
 import collections
 import csv
+import dataclasses
 import io
 import json
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from diffuse.data import account, splits
 from diffuse.data.classes import Label
@@ -24,56 +25,115 @@ Entry = tuple[str, str, Label]
 """A row's place, its file name and its label."""
 
 
-def read_table(text: str, path: str, find: Callable[[str], list[str]]) -> list[Entry] | None:
-    """Returns the rows, or `None` for a table without labels.
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The rows from the header on, padded to one width.
+
+    Attributes:
+        delimiter: Empty for JSON lines.
+        name_at: The column that names the images.
+        first: The first row that names one that is there.
+    """
+
+    path: str
+    delimiter: str
+    header: list[str]
+    rows: list[Row]
+    name_at: int
+    first: int
+
+    def column(self, *names: str) -> int | None:
+        """Finds a column by any of its names: as written, or else by its letters and digits."""
+        for spell in (str, _word):
+            wanted = set(map(spell, names)) - {""}
+            found = [n for n, head in enumerate(self.header) if spell(head) in wanted]
+            if len(found) > 1:
+                raise UserError(f"{self.path} has two columns like {names[0]!r}. Rename one.")
+            if found:
+                return found[0]
+        return None
+
+    def overflow(self, find: Callable[[str], list[str]]) -> str | None:
+        """Tells of the first row of an image that has more cells than the header."""
+        for line, cells in self.rows if self.header else ():
+            if any(cells[len(self.header) :]) and find(cells[self.name_at]):
+                return (
+                    f"{self.path}, line {line} has more cells than the header. Quote those with "
+                    "commas."
+                )
+        return None
+
+
+def parse(
+    text: str, path: str, find: Callable[[str], list[str]], reserved: Collection[str]
+) -> Table | None:
+    """Returns `None` if it names no image. Columns with `reserved` names hold something else.
 
     The table is found by the cells that name images, so titles and footers do not matter.
     """
+    words = set(map(_word, reserved)) - {""}
 
     def file_column(rows: list[Row]) -> tuple[int, int]:
         # Counting each name once tells files called 0 to 9 from labels called the same.
         cells = {cell for _, row in rows[:1000] if len(row) > 1 for cell in enumerate(row)}
-        counts = collections.Counter(n for n, cell in sorted(cells) if cell and find(cell))
+        others = {n for n, cell in cells if _word(cell) in words and not find(cell)}
+        names = (n for n, cell in sorted(cells) if cell and n not in others and find(cell))
+        counts = collections.Counter(names)
         return counts.most_common(1)[0] if counts else (0, 0)
 
-    readings = (_split(text, delimiter, path) for delimiter in ",;\t|")
-    rows = (
-        _json_lines(text, path)
+    readings = ((delimiter, _split(text, delimiter, path)) for delimiter in ",;\t|")
+    delimiter, rows = (
+        ("", _json_lines(text, path))
         if _is_jsonl(path)
-        else max(readings, key=lambda r: file_column(r)[1])
+        else max(readings, key=lambda reading: file_column(reading[1])[1])
     )
     name_at, count = file_column(rows)
     if not count:
+        return None
+    width = max(len(cells) for _, cells in rows)
+    first = next(n for n, (_, row) in enumerate(rows) if row[name_at:] and find(row[name_at]))
+    header, start = _header(rows[:first], {*_LABEL_HEADS, *_CAPTION_HEADS, *words})
+    rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows[start:]]
+    return Table(path, delimiter, header, rows, name_at, first - start)
+
+
+def read_labels(
+    text: str, path: str, find: Callable[[str], list[str]], reserved: Collection[str]
+) -> list[Entry] | None:
+    """Returns the rows, or `None` for a table without labels."""
+    if (table := parse(text, path, find, reserved)) is None:
         if _is_optional(path):
             account.warn(f"{path} gives no labels for these images, so it is passed over.")
             return None
         raise names_nothing(path)
-    width = max(len(cells) for _, cells in rows)
-    first = next(n for n, (_, row) in enumerate(rows) if row[name_at:] and find(row[name_at]))
-    header, start = _header(rows[:first])
-    rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
-    label_at = _label_column(header, rows[first:], name_at, path)
-    unread = {n: head for n, head in enumerate(header) if head and n not in (name_at, label_at)}
+    header, name_at, rows = table.header, table.name_at, table.rows[table.first :]
+    taken = {n for name in reserved if (n := table.column(name)) is not None}
+    label_at = _label_column(header, rows, {name_at, *taken}, path)
+    read = {name_at, label_at, *taken}
+    unread = {n: head for n, head in enumerate(header) if head and n not in read}
     account.warn_of_unread("column", list(unread.values()), path)
     for n in (n for n, head in unread.items() if _word(head) in splits.COLUMN_NAMES):
-        splits.warn_of_held_out((cells[n] for _, cells in rows[first:]), path)
+        splits.warn_of_held_out((cells[n] for _, cells in rows), path)
     if label_at is None:
         return None
-    too_long = (n for n, cells in rows if any(cells[len(header) :]) and find(cells[name_at]))
-    if header and (line := next(too_long, None)):
-        message = f"{path}, line {line} has more cells than the header. Quote those with commas."
+    if message := table.overflow(find):
         if _word(header[-1]) not in _CAPTION_HEADS:  # A comma in a last caption moves no label.
             raise UserError(message)
         account.warn(message)
     entries: list[Entry] = [
         (f"line {line}", cells[name_at], _plain_number(cells[label_at]))
-        for line, cells in rows[start:]
+        for line, cells in table.rows
         if cells[name_at] and not _NO_VALUE.fullmatch(cells[label_at])
         if cells[: len(header) or None] != header
     ]
     if not entries:
         account.warn(f"The label column of {path} is empty, so the images have no labels.")
     return entries
+
+
+def may_have(text: str, column: str) -> bool:
+    """A quick test, which spares most tables a second reading."""
+    return _word(column) in _word(text[: 2**16])
 
 
 def _json_lines(text: str, path: str) -> list[Row]:
@@ -116,23 +176,25 @@ def _word(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _header(rows: list[Row]) -> tuple[list[str], int]:
+def _header(rows: list[Row], known: Collection[str]) -> tuple[list[str], int]:
     """Picks the header from the rows above the first image. Also returns where the data starts."""
     wide = [(n, cells) for n, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1]
     for n, cells in reversed(wide):
-        if any(_word(cell) in _LABEL_HEADS + _CAPTION_HEADS for cell in cells):
+        if any(_word(cell) in known for cell in cells):
             return cells, n + 1
     return (wide[-1][1] if wide else []), len(rows)
 
 
-def _label_column(header: list[str], rows: list[Row], name_at: int, path: str) -> int | None:
+def _label_column(header: list[str], rows: list[Row], taken: set[int], path: str) -> int | None:
     heads = [_word(cell) for cell in header]
     for head in _LABEL_HEADS:
-        if head in heads and heads.index(head) != name_at:
+        if head in heads and heads.index(head) not in taken:
             return heads.index(head)
     others = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
     no_labels = ("split", *(_CAPTION_HEADS if _is_optional(path) else ()))
-    others -= {name_at, *(column for column, head in enumerate(heads) if head in no_labels)}
+    others -= {*taken, *(column for column, head in enumerate(heads) if head in no_labels)}
+    if len(taken) > 1:  # Beside pairs or vectors, one more column is as likely another number.
+        return None
     if len(others) == 1 and not _is_jsonl(path):
         column = others.pop()
         if column < len(header):

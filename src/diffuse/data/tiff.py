@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
+from diffuse.data.dataset import KEEP_FLOATS
+
 if TYPE_CHECKING:
     import tifffile
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MORE_FRAMES = "has several frames, and only the first is read"
+_STACKED = "has several frames, which are read as channels"
+FRAME_DOUBTS = (MORE_FRAMES, _STACKED)
 # Pillow's mode for each photometric interpretation.
 _MODES = {"MINISBLACK": "L", "MINISWHITE": "L", "PALETTE": "P", "RGB": "RGB"}
 _MODES |= {"SEPARATED": "CMYK", "YCBCR": "YCbCr", "CIELAB": "LAB"}
@@ -53,14 +57,19 @@ class Page:
 
 
 def to_bytes(values: np.ndarray, white: int) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ValueError("it holds NaN or infinite values")
     if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values, {values.min()} to {values.max()}, are outside 0 to {white}")
+        raise ValueError(
+            f"its values, {values.min()} to {values.max()}, are outside 0 to {white}. {KEEP_FLOATS}"
+        )
     if white == 255:
         return values.astype(np.uint8)
     return np.rint(values * np.float32(255 / white)).astype(np.uint8)
 
 
-def read(data: bytes, most_pixels: int) -> Page:
+def read(data: bytes, most_pixels: int, *, stacks: bool = False) -> Page:
+    """With `stacks`, the one-channel pages of a three-dimensional array become its channels."""
     import tifffile  # Most data has no TIFF in it.
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
@@ -80,12 +89,14 @@ def read(data: bytes, most_pixels: int) -> Page:
         # Thumbnails and transparency masks are marked as such, and are no further frames.
         others = (other.aspage() for other in file.pages[1:3])
         if page.imagedepth > 1 or any(not other.subfiletype & 0b101 for other in others):
-            doubts.append(MORE_FRAMES)
+            is_stack = stacks and mode == "L" and values.shape[2] == 1 and file.series[0].ndim == 3
+            values = _stack(file.series[0], most_pixels) if is_stack else values
+            doubts.append(_STACKED if is_stack else MORE_FRAMES)
         bits, is_inverted = int(np.max(page.bitspersample)), page.photometric == 0
         is_raw_planar = len(planes) > 1 and page.compression == 1
         colours = page.colormap if mode in ("P", "PA") else None
         return Page(
-            values=_upright(values, page.tags.valueof(_ORIENTATION_TAG, 1)),
+            values=upright(values, page.tags.valueof(_ORIENTATION_TAG, 1)),
             white=1 if values.dtype.kind == "f" else 2 ** min(bits, 16) - 1,
             mode=mode,
             is_inverted=is_inverted,
@@ -93,6 +104,16 @@ def read(data: bytes, most_pixels: int) -> Page:
             doubts=tuple(doubts),
             was_misread=bits == 12 or (bits > 8 and (is_raw_planar or is_inverted)),
         )
+
+
+def _stack(series: "tifffile.TiffPageSeries", most_pixels: int) -> np.ndarray:
+    """tifffile writes an HWC array as H pages and a CHW one as C. Channels are usually fewest."""
+    if series.size // 4 > most_pixels:
+        raise ValueError(f"it has more than the limit of {most_pixels:,} pixels")
+    values = series.asarray(maxworkers=1)
+    first, middle, last = values.shape
+    is_hwc = first == middle != last or (last < first and last != middle)
+    return values if is_hwc and series.kind == "shaped" else np.moveaxis(values, 0, 2)
 
 
 def _mode(page: "tifffile.TiffPage") -> tuple[str, list[str]]:
@@ -113,7 +134,7 @@ def _mode(page: "tifffile.TiffPage") -> tuple[str, list[str]]:
     return mode, []
 
 
-def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)

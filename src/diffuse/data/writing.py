@@ -161,16 +161,17 @@ def write_npz(dataset: Dataset, path: epath.Path) -> None:
     shape = len(dataset), *info.image_shape
     labels = np.empty(len(dataset), np.int32)
     small = {"labels": labels, "class_names": np.array(info.class_names, str)}
-    large: dict[str, tuple[str, tuple[int, ...]]] = {"image": ("|u1", shape)}
-    if info.masks:
-        large["mask"] = "<u2", shape[:3]
+    first = dataset.read([0], fields=[field for field in info.fields if field != "label"])
+    if info.mask_ids_vary:
+        small["mask_ids_vary"] = np.array(True)
     if array_pixels.likely_layouts(shape) != {"NHWC"}:
         small["layout"] = np.array("NHWC")
     with _local_then_moved(path) as local, zipfile.ZipFile(local, "w") as archive:
         archive.comment = _NPZ_MARK + info.fingerprint.encode()
-        for field, (dtype, sizes) in large.items():
+        for field, values in first.items():
             with archive.open(f"{field}s.npy", "w", force_zip64=True) as file:
-                header = {"descr": dtype, "fortran_order": False, "shape": sizes}
+                sizes = len(dataset), *values.shape[1:]
+                header = {"descr": values.dtype.str, "fortran_order": False, "shape": sizes}
                 npy.write_array_header_1_0(file, header)
                 for span in threads.chunks(0, len(dataset), 32):
                     batch = dataset.read(span, fields=[field, "label"])

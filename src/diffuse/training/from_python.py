@@ -51,7 +51,9 @@ def train(
         if data is not None:
             if not isinstance(data, str | os.PathLike):
                 folder, size = files.absolute(cfg.workdir) / "data", cfg.train_ds.get("image_size")
-                data = unless_started.enter_context(in_memory.saved(data, folder, size))
+                floats = bool(cfg.train_ds.get("floats"))
+                saved = in_memory.saved(data, folder, size, keeps_floats=floats)
+                data = unless_started.enter_context(saved)
             field = "aux.data" if "data" in cfg.get("aux", ()) else "train_ds.source"
             apply_overrides(cfg, {field: data})
         trainer = build(cfg)

@@ -20,6 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", default="train", help="train, val or test (default: train)")
     add("--on_error", choices=("stop", "skip"), default="stop", help="at an unreadable image")
     add("--masks", help="store these masks: grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
+    add("--class_maps", action="store_true", help="store the data's masks for paired:masks")
+    add("--floats", action="store_true", help="store float32 in the data's own units, for fields")
+    add("--source_column", help="a table's column of paired images (default: conditioning_image)")
+    add("--vector_columns", default=(), help="a table's numeric columns to store, as in mass,spin")
     add("--codec", help="store this autoencoder's latents: a folder or hub name")
     add("--features", help="store this DINOv2's patch tokens, for REPA: NAME_OR_FOLDER[@PIXELS]")
     add("--keep_pixels", action="store_true", help="store the pixels beside the latents")
@@ -30,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from diffuse import data, files
+    from diffuse.data.opening import stored_extra_fields
 
     out = files.absolute(args.out)
     if out == files.absolute(args.source):
@@ -44,6 +49,10 @@ def run(args: argparse.Namespace) -> None:
         split=args.split,
         on_error=args.on_error,
         masks=args.masks,
+        floats=args.floats,
+        extra_fields=stored_extra_fields(args.source) + ("mask",) * args.class_maps,
+        source_column=args.source_column,
+        vector_columns=args.vector_columns,
     )
     prepared = data.prepare(
         dataset,

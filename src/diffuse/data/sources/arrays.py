@@ -76,6 +76,7 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> dict[str, str]:
         "training_labels": find("train", _LABEL_KEYS) if query.split != "train" else None,
         "class_names": find("train", ("class_names", "classes")),
         "layout": find("train", ("layout",)),
+        "mask_ids_vary": find("train", ("mask_ids_vary",)),
         "masks": find(query.split, ("masks",)),
     }
     for field in EXTRA_FIELDS:
@@ -133,7 +134,11 @@ def _dataset(large: dict[str, _Array], small: dict[str, np.ndarray], query: Quer
             return masks.centre_crop(ids.take(indices), *images.shape[:2]).astype(np.uint16)
 
         source = dataclasses.replace(source, masks=read_masks)
-        info = dataclasses.replace(info, fingerprint=digest(fingerprint, content)).masked()
+        info = dataclasses.replace(
+            info.masked(),
+            fingerprint=digest(fingerprint, content),
+            mask_ids_vary=bool(np.any(small.get("mask_ids_vary", False))),
+        )
     if "sources" in large:
         own_layout = _source_layout(large["sources"].stored, layout, count, images, name)
         own_query = dataclasses.replace(query, name=f"`sources` in {name}", channels=None)

@@ -1,5 +1,6 @@
 """Parquet files as the Hugging Face hub stores images: a column of {bytes, path}."""
 
+import functools
 import json
 import os
 import struct
@@ -11,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from diffuse.data import account, classes, splits, storage
-from diffuse.data.dataset import Query
+from diffuse.data import account, classes, floats, splits, storage
+from diffuse.data.dataset import SOURCE_COLUMN, Query, digest
 from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
 
@@ -21,7 +22,7 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "cls", "category")
 
 
 def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
-    shards = [_Shard(folder / name) for name in splits.choose_shards(names, query)]
+    shards = [_Shard(folder / name, query) for name in splits.choose_shards(names, query)]
     unread = dict.fromkeys(column for shard in shards for column in shard.unread_columns)
     account.warn_of_unread("column", list(unread), query.name)
     if query.split == "train":
@@ -45,68 +46,97 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
             labels,
             query.name,
             names=shards[0].class_names,
-            training_labels=[label for n in training for label in _Shard(folder / n).labels or ()],
+            training_labels=[
+                label for n in training for label in _Shard(folder / n, query).labels or ()
+            ],
         )
+    fields = ["image", *(["source"] if any("source" in s.columns for s in shards) else [])]
     for shard in shards:
-        shard.unpack()
+        shard.unpack(fields)
 
     def locate(index: int) -> tuple[_Shard, int]:
         number = int(np.searchsorted(starts, index, side="right")) - 1
         return shards[number], index - int(starts[number])
 
-    def read(index: int) -> bytes:
+    def read(field: str, index: int) -> bytes:
         shard, row = locate(index)
-        return shard.read(row)
+        return shard.read(field, row)
 
     def name(index: int) -> str:
         shard, row = locate(index)
         return f"row {row} of {shard.path}"
 
-    return ImageFiles(read, name, numbers, class_names, storage.stamp(s.path for s in shards))
+    vectors, faults = None, {}
+    if query.vector_columns:
+        if len({shard.vectors.shape[1] for shard in shards}) > 1:
+            raise UserError(f"The vectors in the files of {query.name} differ in length.")
+        vectors = np.concatenate([shard.vectors for shard in shards])
+        is_sound = floats.are_finite(vectors).all(axis=1)
+        for index in np.flatnonzero(~is_sound).tolist():
+            faults[index] = f"The vector in {name(index)} has a missing, NaN or infinite value."
+        vectors = np.where(is_sound[:, None], vectors, 0).astype(np.float32)
+    return ImageFiles(
+        read=functools.partial(read, "image"),
+        name=name,
+        labels=numbers,
+        class_names=class_names,
+        stamp=digest(storage.stamp(s.path for s in shards), [s.columns for s in shards]),
+        read_source=functools.partial(read, "source") if "source" in fields else None,
+        vectors=vectors,
+        faults=faults,
+    )
 
 
 class _Shard:
     """Parquet can only be read a row group at a time, so the images are copied to the cache."""
 
-    def __init__(self, path: epath.Path) -> None:
+    def __init__(self, path: epath.Path, query: Query) -> None:
         self.path = path
+        self._copies: dict[str, tuple[str, np.ndarray]] = {}
         try:
             with storage.open_binary(path) as file:
                 table = pq.ParquetFile(file)
-                self.count = table.metadata.num_rows
-                self._column = _image_column(table.schema_arrow, path)
-                column, self.class_names = _label_column(table.schema_arrow)
+                self.count, names = table.metadata.num_rows, table.schema_arrow.names
+                self.columns = _picture_columns(table.schema_arrow, path, query)
+                column, self.class_names = _label_column(table.schema_arrow, query.vector_columns)
                 self.labels = table.read([column])[column].to_pylist() if column else None
-                names = table.schema_arrow.names
-                self.unread_columns = [n for n in names if n not in (self._column, column)]
+                numbers = [_numbers(table, name, path) for name in query.vector_columns]
+                self.vectors = np.hstack([np.zeros((self.count, 0)), *numbers])
+                read = *self.columns.values(), column, *query.vector_columns
+                self.unread_columns = [n for n in names if n not in read]
                 marks = table.read([n for n in names if n.lower() in splits.COLUMN_NAMES])
                 self.marks = [str(mark) for cells in marks.columns for mark in cells.to_pylist()]
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from error
 
-    def unpack(self) -> None:
-        self._copy = os.fspath(storage.unpacked(storage.stamp([self.path]), self._write_copy))
-        size = 8 * (self.count + 1)
-        table = storage.read_range(self._copy, storage.size_and_time(self._copy)[0] - size, size)
-        self._offsets = np.frombuffer(table, "<i8")
+    def unpack(self, fields: Sequence[str]) -> None:
+        for field in fields:
+            if field not in self.columns:
+                raise UserError(f"{self.path} has no paired images, though other files do.")
+            key = storage.stamp([self.path]), self.columns[field]
+            copy = storage.unpacked(key, functools.partial(self._write_copy, self.columns[field]))
+            size = 8 * (self.count + 1)
+            table = storage.read_range(copy, storage.size_and_time(copy)[0] - size, size)
+            self._copies[field] = os.fspath(copy), np.frombuffer(table, "<i8")
 
-    def read(self, row: int) -> bytes:
-        start, stop = self._offsets[row : row + 2].tolist()
+    def read(self, field: str, row: int) -> bytes:
+        copy, offsets = self._copies[field]
+        start, stop = offsets[row : row + 2].tolist()
         storage.check_entry_size(stop - start)
-        return storage.read_range(self._copy, start, stop - start)
+        return storage.read_range(copy, start, stop - start)
 
-    def _write_copy(self, out: IO[bytes]) -> None:
+    def _write_copy(self, column: str, out: IO[bytes]) -> None:
         """Writes the files end to end, and then their offsets."""
         offsets = [0]
-        for data in self._images():
+        for data in self._images(column):
             offsets.append(offsets[-1] + out.write(data))
         out.write(struct.pack(f"<{len(offsets)}q", *offsets))
 
-    def _images(self) -> Iterator[bytes]:
+    def _images(self, column: str) -> Iterator[bytes]:
         try:
             with storage.open_binary(self.path) as file:
                 table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                for batch in table.iter_batches(32, columns=[self._column], use_threads=False):
+                for batch in table.iter_batches(32, columns=[column], use_threads=False):
                     for cell in batch[0].to_pylist():
                         yield self._bytes(cell if isinstance(cell, dict) else {"bytes": cell})
         except (pa.ArrowException, OSError) as error:
@@ -128,23 +158,55 @@ class _Shard:
         )
 
 
-def _image_column(schema: pa.Schema, path: epath.Path) -> str:
+def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[str, str]:
+    """Returns the column of `image` and, if it is there and asked for, of `source`."""
+
     def holds_bytes(kind: pa.DataType) -> bool:
         if pa.types.is_struct(kind):
             return kind.get_field_index("bytes") >= 0
         return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
     found = [field.name for field in schema if holds_bytes(field.type)]
+    source, paired = query.source_column or SOURCE_COLUMN, {}
+    if "source" in query.extra_fields and (query.source_column or source in schema.names):
+        if source not in found:
+            raise UserError(
+                f"{path} has no column {source!r} of encoded images. Those that it has are "
+                f"{', '.join(found)}."
+            )
+        paired = {"source": source}
+    found = [name for name in found if name != source] or ([] if paired else found)
     found = [name for name in found if name.lower() in _IMAGE_COLUMNS][:1] or found
     if len(found) != 1:
         raise UserError(
             f"{path} needs one column of encoded images, or one named 'image'. Its columns are "
             f"{', '.join(schema.names)}."
         )
-    return found[0]
+    return {"image": found[0]} | paired
 
 
-def _label_column(schema: pa.Schema) -> tuple[str | None, tuple[str, ...]]:
+def _numbers(table: pq.ParquetFile, name: str, path: epath.Path) -> np.ndarray:
+    """Returns a column of numbers, or of lists of them, as (N, D) with NaN for what is missing."""
+    if name not in (names := table.schema_arrow.names):
+        raise UserError(f"{path} has no column {name!r}. Its columns are {', '.join(names)}.")
+    column, types = table.read([name])[name], pa.types
+    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    kind = column.type.value_type if is_list else column.type
+    numeric = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
+    if not any(test(kind) for test in numeric):
+        raise UserError(f"The column {name!r} of {path} holds {column.type}. Save it as numbers.")
+    rows = [cell if is_list else [cell] for cell in column.to_pylist()]
+    width = next((len(row) for row in rows if row), 1)
+    for number, row in enumerate(rows):
+        if row and len(row) != width:
+            raise UserError(
+                f"Row {number} of {path} has {len(row)} numbers in {name!r}, and earlier rows "
+                f"{width}. Give all the same number."
+            )
+    return np.array([row or [None] * width for row in rows], np.float64).reshape(-1, width)
+
+
+def _label_column(schema: pa.Schema, taken: Sequence[str]) -> tuple[str | None, tuple[str, ...]]:
     """Returns the column of labels, and the class names that the hub's metadata gives it."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features: dict[str, Any] = metadata.get("info", {}).get("features", {})
@@ -155,5 +217,6 @@ def _label_column(schema: pa.Schema) -> tuple[str | None, tuple[str, ...]]:
     }
     columns = {name.lower(): name for name in schema.names}
     usual = [columns[name] for name in _LABEL_COLUMNS if name in columns]
-    column = next((name for name in [*usual, *declared] if name in schema.names), None)
+    free = set(schema.names) - set(taken)
+    column = next((name for name in [*usual, *declared] if name in free), None)
     return column, declared.get(column or "", ())
