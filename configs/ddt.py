@@ -19,7 +19,9 @@ def get_config() -> konfig.ConfigDict:
             patch=4, width=64, depth=3, heads=2, head_depth=1, head_width=128, head_heads=4
         ),
         process=diffusion.Process(
-            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
+            path=diffusion.LinearPath(),
+            parameterization=diffusion.Velocity(),
+            clock=diffusion.LinearClock(),
         ),
         objective=diffusion.Denoising(times=diffusion.LogitNormalTimes(), label_dropout=0.1),
         sampler=diffusion.Sampler(
@@ -31,7 +33,9 @@ def get_config() -> konfig.ConfigDict:
     )
 
     cfg.schedules = {
-        "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+        "learning_rate": optim.trapezoid(
+            peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.6
+        )
     }
     cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}

@@ -47,7 +47,9 @@ def get_config(choice: str = "linear") -> konfig.ConfigDict:
     )
 
     cfg.schedules = {
-        "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)
+        "learning_rate": optim.trapezoid(
+            peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.6
+        )
     }
     cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"])
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}

@@ -23,9 +23,7 @@ def get_config() -> konfig.ConfigDict:
 
     cfg.model = tasks.Generation(
         network=nn.DiT(size="B", patch=4, few_step=True),
-        process=diffusion.Process(
-            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
-        ),
+        process=diffusion.Process(diffusion.LinearPath(), diffusion.Velocity()),
         objective=diffusion.MeanFlow(omega=1.0, kappa=0.5, label_dropout=0.1),
         sampler=diffusion.Sampler(
             solver=aux.solver,

@@ -25,9 +25,7 @@ def get_config(model: str = "XL/2") -> konfig.ConfigDict:
 
     cfg.model = tasks.Generation(
         network=nn.DiT(size=size, patch=int(patch or 2)),
-        process=diffusion.Process(
-            path=diffusion.LinearPath(), parameterization=diffusion.Velocity()
-        ),
+        process=diffusion.Process(diffusion.LinearPath(), diffusion.Velocity()),
         objective=diffusion.Aligned(
             objective=diffusion.Denoising(times=diffusion.UniformTimes(), label_dropout=0.1),
             block=8,

@@ -9,6 +9,7 @@ import tiny
 from reference_run import launch, losses
 
 import diffuse
+from diffuse.cli.main import main
 from diffuse.errors import UserError
 from diffuse.runs import record
 
@@ -85,7 +86,7 @@ def test_weights_load_with_the_description_that_they_were_trained_under(tmp_path
 def test_a_change_that_never_trained_leaves_nothing_behind(tmp_path):
     run = reference_run.copy(tmp_path / "run", up_to=4)
     assert launch(run, "--cfg.model.process.clock.scale=7", "--accept_changes", "--stop_at=4") == 0
-    assert launch(run) == 0
+    assert main(["train", f"--resume={run}"]) == 0
     reference_run.assert_same(run)
     assert diffuse.load(run, step=4).description == diffuse.load(run).description
 
@@ -96,3 +97,9 @@ def test_an_unknown_key_in_a_description_is_named(tmp_path, capfd):
     (run / "model.json").write_text(json.dumps(described | {"samplre": {}}))
     diffuse.load(run)
     assert re.search("Nothing reads 'samplre' .* Did you mean 'sampler'", capfd.readouterr().err)
+
+
+def test_saving_memory_is_no_other_model(tmp_path):
+    run = reference_run.copy(tmp_path / "run")
+    assert launch(run, "--cfg.model.network.remat=True") == 0
+    assert not (run / "earlier").exists()

@@ -130,6 +130,7 @@ def test_start_noise_is_said_not_to_fix_a_stochastic_solvers_picture(solver, is_
         (lambda m: m.invert(IMAGES[:, :2]), r"uint8 batch of \(4, 4, 1\)"),
         (lambda m: m.invert(IMAGES.astype(float)), "as uint8"),
         (lambda m: m.invert(IMAGES, solver="ddpm"), "cannot be undone"),
+        (lambda m: m.invert(IMAGES, solver="dpmpp_2m"), "cannot be undone"),
         (lambda m: m.sample(2, guidance=1e39), "NaN or infinity"),
     ],
 )

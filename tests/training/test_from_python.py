@@ -131,3 +131,9 @@ def test_a_task_of_ones_own_trains_and_exports(task, tmp_path, monkeypatch):
         level = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")["level"]
         assert level == pytest.approx(0.2, abs=1e-4)
         assert json.loads((tmp_path / "out/model.json").read_text())["task"].endswith(task)
+
+
+def test_grey_pictures_among_colour_ones_become_colour(tmp_path):
+    pictures = [Image.new("L", (5, 9), 7), Image.new("RGB", (8, 8), (1, 2, 3))]
+    with in_memory.saved(pictures, epath.Path(tmp_path), 6) as path:
+        assert np.load(path)["images"][:, 0, 0].tolist() == [[7, 7, 7], [1, 2, 3]]

@@ -1,18 +1,22 @@
 """A config and a network in a folder outside the package."""
 
+import importlib
 import json
 import shutil
 import sys
+import types
 
 import numpy as np
 import pytest
 import tiny
+from etils import epath
 from kauldron import konfig
 from reference_run import losses
 
 import diffuse
 from diffuse.cli.main import main
-from diffuse.runs import record
+from diffuse.config.resolving import resolve
+from diffuse.runs import modules, record
 
 SMALL = {"num_train_steps": 4, "log_metrics_every": 1, "aux.image_size": 8, "aux.batch_size": 8}
 SMALL |= {"aux.sample_steps": 2, "aux.features": "pixels@2", "aux.eval_samples": 16}
@@ -132,3 +136,47 @@ def test_a_network_that_breaks_the_protocol_is_told_how(root, capfd, old, new, m
     edit(root / "project/mixer.py", old, new)
     assert train(root / "project", root / "new") == 2
     assert message in capfd.readouterr().err
+
+
+def test_a_module_that_is_edited_after_its_first_import_is_imported_again(tmp_path):
+    project = shutil.copytree(tiny.ROOT / "docs/examples/own_network", tmp_path / "project")
+    forget_the_project()
+    for default, next_one in ((False, None), (None, 0)):
+        resolve(diffuse.load_config(project / "config.py"))
+        assert sys.modules["mixer"].Mixer.null_class is default
+        edit(
+            project / "mixer.py", f"null_class: bool = {default}", f"null_class: bool = {next_one}"
+        )
+    forget_the_project()
+
+
+def test_loading_a_run_leaves_the_working_copy_to_be_imported(root):
+    forget_the_project()
+    edit(root / "project/parts/gains.py", "1.0", "0.25")
+    sys.path.append(str(root / "project"))
+    first, second = (diffuse.load(root / "run", allow_imports=True) for _ in range(2))
+    assert first.description == second.description
+    assert importlib.import_module("parts.gains").GAIN == 0.25
+
+
+def test_a_folder_of_the_users_own_named_modules_is_left_alone(tmp_path):
+    (tmp_path / "modules").mkdir()
+    (tmp_path / "modules/attention.py").write_text("mine")
+    modules.write(epath.Path(tmp_path), {})
+    with pytest.raises(diffuse.UserError, match="holds other files"):
+        modules.write(epath.Path(tmp_path), {"attention.py": b""})
+    assert (tmp_path / "modules/attention.py").read_text() == "mine"
+
+
+def test_a_scripts_function_changes_with_its_globals_and_not_its_comments(tmp_path, monkeypatch):
+    def seen(text):
+        path = tmp_path / f"{hash(text)}.py"
+        path.write_text(text)
+        script = types.ModuleType("__main__")
+        exec(compile(text, path, "exec"), vars(script))
+        monkeypatch.setitem(sys.modules, "__main__", script)
+        return modules.needed(["__main__:darken"])
+
+    text = "x = 5\nstrength = 0.1\ndef darken(x):\n    return x * strength\n"
+    assert seen(text) == seen(text.replace("5", "6").replace("x * ", "x*") + "    # Darker.\n")
+    assert modules.edited(seen(text), seen(text.replace("0.1", "0.9"))) == ["__main__.txt"]

@@ -45,6 +45,11 @@ def warn_of_unread(cfg: konfig.ConfigDict) -> None:
 def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> None:
     """Makes the fields of a stored config follow each other again."""
     for path in overridden:
+        if path == _LENGTH and _LENGTH not in links:
+            say(
+                "warning: Fields that were computed from the run's length, such as a warm-up, keep "
+                "their stored values. To compute them anew, use --cfg and --workdir."
+            )
         if path.startswith("aux.") and path[4:] in cfg.get("aux", ()) and not links.get(path):
             same = [p for p, v in _leaves(cfg).items() if p[0] != "aux" and v == cfg.aux[path[4:]]]
             raise UserError(
@@ -52,14 +57,12 @@ def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> 
                 + (f", as in --cfg.{'.'.join(map(str, same[0]))}" if same else "")
                 + ", or use --cfg and --workdir in place of --resume."
             )
-    scheduled = [
-        place
-        for place, value in _leaves(cfg).items()
-        if place[0] == "schedules" and "steps" in str(place[-1]) and value == cfg.get(_LENGTH)
-    ]
+    leaves = _leaves(cfg)
+    scheduled = [p for p in leaves if p[0] == "schedules" and "steps" in str(p[-1])]
     for source, places in {_LENGTH: scheduled, **links}.items():
-        for place in places:
-            if isinstance(owner := _at(cfg, place[:-1]), konfig.ConfigDict):
+        for place in map(tuple, places):
+            is_linked = place in leaves and leaves[place] == leaves.get(tuple(source.split(".")))
+            if is_linked and isinstance(owner := _at(cfg, place[:-1]), konfig.ConfigDict):
                 owner[place[-1]] = functools.reduce(getattr, source.split("."), cfg.ref)
 
 

@@ -10,7 +10,7 @@ from diffuse import files
 from diffuse.config import links
 from diffuse.config.overrides import allow_any_type, apply_overrides
 from diffuse.errors import UserError
-from diffuse.runs import modules, record
+from diffuse.runs import checkpoints, descriptions, modules, record
 
 
 def stored_config(folder: epath.PathLike, overrides: Mapping[str, object]) -> konfig.ConfigDict:
@@ -22,7 +22,9 @@ def stored_config(folder: epath.PathLike, overrides: Mapping[str, object]) -> ko
             f"{folder} has no {record.CONFIG_FILENAME}, so there is no run to resume. Give a run's "
             "folder, or for a sweep one of its points'."
         )
-    if sources := modules.read(run):
+    if config.get("accept_changes"):  # The change may never have reached a checkpoint.
+        config = checkpoints.newest_contents(run).get("config") or config
+    if sources := modules.read(descriptions.folder(run)):
         modules.use(sources)
     for name in ("accept_changes", "stop_after_steps"):  # They were for one command.
         config.pop(name, None)

@@ -73,9 +73,10 @@ def _arrays(data: Any, size: Size, scratch: str) -> dict[str, np.ndarray]:
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
         raise UserError(f"The data is an empty or unknown {type(data).__name__}. Give {_KINDS}.")
     arrays: dict[str, Any] = {}
+    modes: set[str] = set()
     with Progress("Reading the data", len(data)) as progress:
         for index in range(len(data)):
-            fields = _fields(data[index], size)
+            fields = _fields(data[index], size, modes)
             if index == 0:  # On disk, since an object that loads as it goes may not fit in memory.
                 arrays = {
                     key: np.memmap(f"{scratch}/{n}", v.dtype, "w+", shape=(len(data), *v.shape))
@@ -94,8 +95,10 @@ def _arrays(data: Any, size: Size, scratch: str) -> dict[str, np.ndarray]:
             for key, value in fields.items():
                 arrays[key][index] = value
             progress.update(index + 1)
-    names = getattr(data, "class_names", None) or getattr(data, "classes", None)
-    named = {"class_names": np.array(names, str)} if names and "labels" in arrays else {}
+    names = getattr(data, "class_names", getattr(data, "classes", ()))
+    named = {"class_names": np.array(names, str)} if np.ndim(names) == 1 and len(names) else {}
+    if modes == {"L"}:
+        arrays["images"] = arrays["images"][..., :1]
     return {key: np.asarray(values) for key, values in arrays.items()} | named
 
 
@@ -108,13 +111,15 @@ def _array(values: Any, key: object) -> np.ndarray:
     return array.astype(str) if is_text else array
 
 
-def _fields(item: Any, size: Size) -> dict[str, np.ndarray]:
+def _fields(item: Any, size: Size, modes: set[str]) -> dict[str, np.ndarray]:
+    """Pillow images all become RGB, and `modes` collects what they were."""
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         item = dict(zip(("image", "label"), item, strict=False))
     fields = item if isinstance(item, Mapping) else {"image": item}
     named = {_KEYS.get(key, key): value for key, value in fields.items()}
     if isinstance(picture := named.get("images"), Image.Image):
         picture = decoding.plain(picture)
+        modes.add(picture.mode)
         height, width = np.broadcast_to(size or picture.size[::-1], 2).tolist()
-        named["images"] = np.atleast_3d(np.array(decoding.centre_crop(picture, height, width)))
+        named["images"] = decoding.to_array(picture, (height, width, 3))
     return {key: _array(value, key) for key, value in named.items()}

@@ -58,7 +58,7 @@ def locate(source: epath.PathLike) -> epath.Path:
         f'"./{BUNDLED_CODEC}"' in text
     )
     if text and modules.named_in(files.read_json(folder / FILENAME)):
-        more.append(f"{modules.FOLDER}/*.py")
+        more.append(f"{modules.FOLDER}/*")
     if more:
         folder = epath.Path(hub.locate(name, wanted + more))
     return folder

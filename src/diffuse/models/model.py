@@ -144,9 +144,11 @@ class Model:
         """
         sampler = self.sampler(solver=solver, steps=steps, guidance=guidance)
         programs.check_sampler(self.description, sampler)
-        if sampling.adds_noise(sampler, self.description.process):
+        has_memory = sampling.as_solver(sampler.solver).init(jnp.zeros(1)) is not None
+        if has_memory or sampling.adds_noise(sampler, self.description.process):
             raise UserError(
-                "A solver that adds noise cannot be undone. Choose heun, euler or ddim."
+                "A solver that adds noise, or reuses earlier steps, cannot be undone. Choose heun, "
+                "euler or ddim."
             )
         given, found = np.atleast_1d(images), []
         cycle = label_numbers(labels, self.class_names)

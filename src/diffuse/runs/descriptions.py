@@ -11,6 +11,7 @@ from diffuse.trees import Json
 
 FILENAME = "model.json"
 _EARLIER = "earlier"
+_GIVE_WEIGHTS_NO_MEANING = {"sampler", "remat", "scan"}
 
 
 def folder(run: epath.Path, step: int | None = None) -> epath.Path:
@@ -38,13 +39,12 @@ def update(run: epath.Path, start: int, record: Json | None, sources: modules.So
 
 
 def agree(described: epath.Path, record: Json, sources: modules.Sources) -> bool:
-    """Says whether a folder describes this model. The sampler gives weights no meaning."""
+    """Says whether a folder describes this model."""
     if not (described / FILENAME).exists():
         return True
     then = files.read_json(described / FILENAME)
     code = modules.needed(modules.named_in(then), modules.read(described))
-    no_sampler = {"sampler": None}
-    return _includes(record | no_sampler, then | no_sampler) and not modules.edited(code, sources)
+    return _includes(record, then) and not modules.edited(code, sources)
 
 
 def _ends(run: epath.Path) -> list[int]:
@@ -55,5 +55,8 @@ def _ends(run: epath.Path) -> list[int]:
 def _includes(now: object, then: object) -> bool:
     """A later release may describe the same model with more fields."""
     if isinstance(then, dict) and isinstance(now, dict):
-        return all(key in now and _includes(now[key], value) for key, value in then.items())
+        keys = then.keys() - _GIVE_WEIGHTS_NO_MEANING
+        return all(key in now and _includes(now[key], then[key]) for key in keys)
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(_includes, now, then))
     return then == now

@@ -15,19 +15,24 @@ import sys
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
+import psutil
 from etils import epath
 
 from diffuse import files
+from diffuse.errors import UserError
 from diffuse.runs import main_module
 
 FOLDER = "modules"
+FORMAT_VERSION = 1
+_INDEX = "copies.json"
 Sources = dict[str, bytes]
 """Files by their path below a folder of `sys.path`."""
 
 # Never the user's, even when they are installed from a checkout.
 _LIBRARIES = {"diffuse", "etils", "flax", "grain", "jax", "kauldron", "optax", "orbax"}
 _added_folders: list[str] = []
-_first_seen: dict[str, tuple[object, bytes]] = {}
+_first_seen: dict[str, tuple[object, bytes | None]] = {}
+_imported_copies: dict[str, dict[str, ModuleType]] = {}
 
 
 def named_in(node: object) -> set[str]:
@@ -79,14 +84,29 @@ def fingerprint(sources: Sources) -> str:
 
 
 def read(folder: epath.Path) -> Sources:
-    names = [name for name in files.files_below(folder / FOLDER) if "__pycache__" not in name]
+    """Returns the copies in a run or an export."""
+    if not (folder / FOLDER / _INDEX).exists():
+        return {}
+    index = files.read_json(folder / FOLDER / _INDEX)
+    files.check_format_version(index, FORMAT_VERSION, folder / FOLDER / _INDEX)
+    names = [name for name in files.files_below(folder / FOLDER) if name in index["files"]]
     return {name: (folder / FOLDER / name).read_bytes() for name in names}
 
 
 def write(folder: epath.Path, sources: Sources) -> None:
-    earlier = read(folder)
+    if (earlier := read(folder)) == sources:
+        return
+    if not (folder / FOLDER / _INDEX).exists() and any(
+        n[0] != "." for n in files.names_in(folder / FOLDER)
+    ):
+        raise UserError(
+            f"A run keeps copies of your code in {folder / FOLDER}, which holds other files. "
+            "Choose another --workdir."
+        )
     for name in earlier.keys() - sources.keys():
         (folder / FOLDER / name).unlink()
+    index = {"format_version": FORMAT_VERSION, "files": sorted(sources)}
+    files.write_json(folder / FOLDER / _INDEX, index)
     for name, text in sources.items():
         if earlier.get(name) != text:
             with files.replacing(folder / FOLDER / name) as partial:
@@ -104,14 +124,24 @@ def add_folder(folder: str) -> None:
 def refresh(import_paths: Iterable[str]) -> None:
     """Forgets modules that were edited since their import, so that what is stored is what runs."""
     sources = needed(import_paths)
-    for file, text in sources.items():
-        if module := sys.modules.get(_module_name(file)):
-            # A reload gives the module a new spec.
-            if _first_seen.get(file, (None,))[0] is not module.__spec__:
-                _first_seen[file] = module.__spec__, _text_of(module.__file__)
-            if _first_seen[file][1] != text:
-                _forget(sources)
-                return
+    _refresh(sources)
+
+
+def _refresh(sources: Sources) -> None:
+    if any(_is_stale(file, text) for file, text in sources.items()):
+        _forget(sources)
+        _first_seen.update({file: (None, text) for file, text in sources.items()})
+
+
+def _is_stale(file: str, text: bytes) -> bool:
+    if (module := sys.modules.get(_module_name(file))) is None or not file.endswith(".py"):
+        _first_seen[file] = None, text  # It is about to be imported.
+        return False
+    spec, seen = _first_seen.get(file, (False, b""))
+    if spec not in (None, module.__spec__):  # Someone else imported it, or reloaded it, some time.
+        seen = _unchanged_text(module.__file__)
+    _first_seen[file] = module.__spec__, seen
+    return seen != text
 
 
 def use(sources: Sources) -> str:
@@ -129,19 +159,21 @@ def use(sources: Sources) -> str:
 @contextlib.contextmanager
 def imported(sources: Sources) -> Iterator[None]:
     """Within it, these stand in for any other modules of the same names."""
-    if not sources:
+    code = {file: text for file, text in sources.items() if file.endswith(".py")}
+    if all(_own_text(file) == text for file, text in code.items()):
+        _refresh(code)
         yield
         return
-    earlier = _forget(sources)
-    folder = use(sources)
+    earlier = _forget(code)
+    folder = use(code)
+    sys.modules.update(_imported_copies.get(folder, {}))  # Two loads then give equal objects.
     try:
         yield
     finally:
         sys.path.remove(folder)
-        if earlier:
-            _forget(sources)
-            sys.modules.update(earlier)
-        elif folder not in _added_folders:  # For imports within functions.
+        _imported_copies[folder] = _forget(code)
+        sys.modules.update(earlier)
+        if folder not in _added_folders:  # Last of all, for imports within functions.
             _added_folders.append(folder)
             sys.path.append(folder)
 
@@ -170,8 +202,12 @@ def _own_text(file: str) -> bytes | None:
     return None
 
 
-def _text_of(path: str | None) -> bytes:
-    return pathlib.Path(path).read_bytes() if path and os.path.isfile(path) else b""
+def _unchanged_text(path: str | None) -> bytes | None:
+    """Returns a file's text if it is older than this process, and so is what was imported."""
+    is_old = (
+        path and os.path.isfile(path) and os.path.getmtime(path) < psutil.Process().create_time()
+    )
+    return pathlib.Path(path).read_bytes() if path and is_old else None
 
 
 def _imports(file: str, text: bytes) -> Iterator[str]:

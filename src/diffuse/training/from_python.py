@@ -1,7 +1,6 @@
 """`diffuse.train`."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Mapping
 
@@ -30,7 +29,8 @@ def train(
     """Trains as the launcher does, or goes on with the run in `workdir`, and returns the model.
 
     Args:
-        config: `FILE[:ARG]`, a shipped config's name, or what `load_config` returned.
+        config: `FILE[:ARG]`, a shipped config's name, or what `load_config` returned, which
+            the other arguments then change.
         data: Anything that `aux.data` takes; an array of images; a mapping of arrays with a
             `.npz`'s keys; or an object with `__len__` and `__getitem__`, whose items are images,
             `(image, label)` pairs or mappings. What is in memory is read once, and saved in the
@@ -42,7 +42,7 @@ def train(
     Returns:
         The model with its averaged weights, or `None` for a task that generates nothing.
     """
-    cfg = copy.deepcopy(config) if isinstance(config, konfig.ConfigDict) else load_config(config)
+    cfg = config if isinstance(config, konfig.ConfigDict) else load_config(config)
     apply_overrides(cfg, {**(overrides or {}), **({} if workdir is None else {"workdir": workdir})})
     if not cfg.get("workdir"):
         raise UserError("The config names no run folder. Pass `workdir`.")
