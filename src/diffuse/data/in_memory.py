@@ -77,9 +77,10 @@ def _arrays(data: Any, size: Size, keeps_floats: bool, scratch: str) -> dict[str
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
         raise UserError(f"The data is an empty or unknown {type(data).__name__}. Give {_KINDS}.")
     arrays: dict[str, Any] = {}
+    modes: dict[str, set[str]] = {}
     with Progress("Reading the data", len(data)) as progress:
         for index in range(len(data)):
-            fields = _fields(data[index], size, keeps_floats)
+            fields = _fields(data[index], size, keeps_floats, modes)
             if index == 0:  # On disk, since an object that loads as it goes may not fit in memory.
                 arrays = {
                     key: np.memmap(f"{scratch}/{n}", v.dtype, "w+", shape=(len(data), *v.shape))
@@ -98,8 +99,9 @@ def _arrays(data: Any, size: Size, keeps_floats: bool, scratch: str) -> dict[str
             for key, value in fields.items():
                 arrays[key][index] = value
             progress.update(index + 1)
-    names = getattr(data, "class_names", None) or getattr(data, "classes", None)
-    named = {"class_names": np.array(names, str)} if names and "labels" in arrays else {}
+    names = getattr(data, "class_names", getattr(data, "classes", ()))
+    named = {"class_names": np.array(names, str)} if np.ndim(names) == 1 and len(names) else {}
+    arrays |= {key: arrays[key][..., :1] for key in modes if modes[key] == {"L"}}
     return {key: np.asarray(values) for key, values in arrays.items()} | named
 
 
@@ -112,7 +114,10 @@ def _array(values: Any, key: object) -> np.ndarray:
     return array.astype(str) if is_text else array
 
 
-def _fields(item: Any, size: Size, keeps_floats: bool) -> dict[str, np.ndarray]:
+def _fields(
+    item: Any, size: Size, keeps_floats: bool, modes: dict[str, set[str]]
+) -> dict[str, np.ndarray]:
+    """8-bit Pillow images all become RGB, and `modes` collects what they were."""
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         item = dict(zip(("image", "label"), item, strict=False))
     fields = item if isinstance(item, Mapping) else {"image": item}
@@ -126,6 +131,7 @@ def _fields(item: Any, size: Size, keeps_floats: bool) -> dict[str, np.ndarray]:
         if keeps_floats and pictures[key].mode.startswith(("I", "F")):
             named[key] = floats.centre_crop(np.atleast_3d(pictures[key]), height, width)
         else:
-            picture = decoding.centre_crop(decoding.plain(pictures[key]), height, width)
-            named[key] = np.atleast_3d(np.array(picture))
+            picture = decoding.plain(pictures[key])
+            modes.setdefault(key, set()).add(picture.mode)
+            named[key] = decoding.to_array(picture, (height, width, 3))
     return {key: _array(value, key) for key, value in named.items()}
