@@ -10,7 +10,6 @@ A finished run in runs/conditions/ is only measured again.
 
 import argparse
 import time
-from collections.abc import Callable
 
 import numpy as np
 from kauldron import konfig
@@ -18,6 +17,7 @@ from PIL import Image
 
 import diffuse
 from diffuse import data, pixels
+from diffuse.data.sources import random_fields
 from diffuse.models.conditioning import ask
 from diffuse.pretrained.extractors import open_extractor
 from diffuse.scores.frechet import Frechet
@@ -98,7 +98,37 @@ def masks(args: argparse.Namespace) -> None:
     show(args, own, other, batch["image"])
 
 
-JOBS: dict[str, Callable[[argparse.Namespace], None]] = {"superres": superres, "masks": masks}
+def fields(args: argparse.Namespace) -> None:
+    model, _ = trained(args, "fields", {})
+    waves = np.hypot(*np.meshgrid(*[np.fft.fftfreq(32, 1 / 32)] * 2)).round().astype(int)
+    for amplitude in (0.6, 1.2, 1.9):
+        samples = model.sample(512, vectors=[amplitude])
+        power = np.square(abs(np.fft.fft2(samples, axes=(1, 2), norm="ortho"))).mean(axis=0)
+        exact = random_fields.spectrum(amplitude=amplitude)
+        rings = [
+            power[waves == k].mean(axis=0) / exact[waves == k].mean(axis=0) for k in range(1, 17)
+        ]
+        errors = np.abs(np.array(rings) - 1)
+        stds = np.sqrt(power.mean(axis=(0, 1)) / exact.mean(axis=(0, 1))) - 1
+        for channel in range(2):
+            print(
+                f"amplitude {amplitude}, channel {channel}: std {stds[channel]:+.1%}; spectrum off by "
+                f"{errors[:, channel].mean():.1%}, and at worst {errors[:, channel].max():.1%} "
+                f"(wavenumber {errors[:, channel].argmax() + 1})"
+            )
+
+
+def likelihood(args: argparse.Namespace) -> None:
+    model, held_out = trained(args, "fields", {"aux.data": "random_fields:amplitude=1"})
+    images, variances = held_out.read(range(64))["image"], random_fields.spectrum()
+    power = np.square(abs(np.fft.fft2(images, axes=(1, 2), norm="ortho")))
+    exact = (np.log(2 * np.pi * variances) + power / variances).mean(axis=(1, 2, 3)) / 2 / np.log(2)
+    gaps = -model.log_likelihood(images) / variances.size / np.log(2) - exact
+    error = gaps.std(ddof=1) / np.sqrt(len(gaps))
+    print(f"exact {exact.mean():.3f} bits a value; the model's is {gaps.mean():+.3f} ± {error:.3f}")
+
+
+JOBS = {job.__name__: job for job in (superres, masks, fields, likelihood)}
 
 
 def main() -> None:
