@@ -78,7 +78,8 @@ def superres(args: argparse.Namespace) -> None:
         distance = frechet.distance(MomentStream.over(extractor(images)["pooled"]))
         again = psnr(resized(images, 16, Image.Resampling.BOX), small)
         print(
-            f"{name}: distance {distance:.0f}, {psnr(images, truth):.1f} dB from the truth, shrunk again {again:.1f} dB"
+            f"{name}: distance {distance:.0f}, {psnr(images, truth):.1f} dB from the truth, "
+            f"shrunk again {again:.1f} dB"
         )
     show(args, candidates["bicubic"], candidates["model"], truth)
 
@@ -112,8 +113,8 @@ def fields(args: argparse.Namespace) -> None:
         stds = np.sqrt(power.mean(axis=(0, 1)) / exact.mean(axis=(0, 1))) - 1
         for channel in range(2):
             print(
-                f"amplitude {amplitude}, channel {channel}: std {stds[channel]:+.1%}; spectrum off by "
-                f"{errors[:, channel].mean():.1%}, and at worst {errors[:, channel].max():.1%} "
+                f"amplitude {amplitude}, channel {channel}: std {stds[channel]:+.1%}; spectrum "
+                f"off by {errors[:, channel].mean():.1%}, and at worst {errors[:, channel].max():.1%} "
                 f"(wavenumber {errors[:, channel].argmax() + 1})"
             )
 
