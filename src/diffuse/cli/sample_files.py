@@ -1,23 +1,26 @@
 """Writes a stream of samples to a folder, a grid or an array file, a batch at a time."""
 
+import io
 import itertools
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
 from etils import epath
 
-from diffuse import files, pixels
+from diffuse import files, pictures, pixels
 from diffuse.errors import UserError
 from diffuse.models import folders
+from diffuse.progress import say
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]
 """Pairs of NHWC samples and their labels."""
 
+_FORMATS = {".npy", ".npz", ".png"}
 _OTHER_FORMATS = {".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".pdf", ".zip", ".pt"}
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # By number of channels.
 
@@ -31,23 +34,55 @@ def check(path: epath.Path) -> None:
     """Refuses a path that cannot take the samples."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"Samples cannot be {path.suffix}. Give a folder, .png, .npz or .npy.")
-    if path.suffix.lower() not in _WRITERS:
+    if path.suffix.lower() not in _FORMATS:
         folders.check_unused(path)
     elif path.is_dir():
         raise UserError(f"{path} is a folder, but its name asks for a file. Choose another path.")
 
 
-def write(path: epath.Path, batches: Batches, count: int) -> None:
-    """Writes the `count` samples in the form that the path's ending asks for."""
-    writer = _WRITERS.get(path.suffix.lower())
-    if writer is None:
+def write(
+    path: epath.Path,
+    batches: Batches,
+    count: int,
+    *,
+    scale: pictures.Scale | None = None,
+    class_names: Sequence[str] = (),
+) -> None:
+    """Writes the `count` samples in the form that the path's ending asks for.
+
+    Args:
+        scale: The statistics of a float model's channels.
+        class_names: If given, a grid has its class below each image.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in _FORMATS:
         with folders.filling(path) as folder:
             digits = max(6, len(str(count - 1)))
             for index, image in enumerate(_one_by_one(batches)):
-                pixels.write_png(folder / f"{index:0{digits}d}.png", image)
-    else:
-        with files.replacing(path) as partial, partial.open("wb") as stream:
-            writer(stream, batches, count)
+                _write_image(folder, f"{index:0{digits}d}", image)
+        return
+    with files.replacing(path) as partial, partial.open("wb") as stream:
+        if suffix == ".png":
+            _write_grid(stream, _strips(batches, count, scale, class_names))
+        else:
+            (_write_npy if suffix == ".npy" else _write_npz)(stream, batches, count)
+    if scale and takes_floats(path):
+        say(
+            "note: A .npy holds the solver's output, in which each channel is standardised. For "
+            "the data's own units, give --out a .npz or a folder."
+        )
+
+
+def _write_image(folder: epath.Path, stem: str, image: np.ndarray) -> None:
+    if image.dtype == np.uint8:
+        pixels.write_png(folder / f"{stem}.png", image)
+        return
+    import tifffile  # Only floats need it.
+
+    encoded, is_grey = io.BytesIO(), image.shape[-1] == 1
+    values, planes = (image[..., 0], None) if is_grey else (image, "contig")
+    tifffile.imwrite(encoded, values, photometric="minisblack", planarconfig=planes)
+    (folder / f"{stem}.tif").write_bytes(encoded.getvalue())
 
 
 def _one_by_one(batches: Batches) -> Iterator[np.ndarray]:
@@ -78,30 +113,50 @@ def _write_npz(stream: IO[bytes], batches: Batches, count: int) -> None:
             np.save(entry, np.array(all_labels, np.int64))
 
 
-def _write_grid(stream: IO[bytes], batches: Batches, count: int) -> None:
-    """Encodes the PNG one row of pictures at a time. Pillow would need the whole grid at once."""
+def _strips(
+    batches: Batches, count: int, scale: pictures.Scale | None, class_names: Sequence[str]
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Yields a grid from the top down, a row of pictures at a time, with the whole's height."""
+    examples = itertools.chain.from_iterable(zip(*batch, strict=True) for batch in batches)
+    first = next(examples)
+    examples = itertools.chain([first], examples)
+    columns, headings = math.ceil(math.sqrt(count)), None
+    if first[0].dtype != np.uint8:
+        scale = scale or pictures.Scale.of(first[0])
+        cards = pictures.cards(pictures.columns("sample", first[0][None], scale))
+        columns = cards.per_row(count)
+        headings = cards.headings(columns)
+    rows = math.ceil(count / columns)
+    for row in range(rows):
+        images, labels = map(np.stack, zip(*itertools.islice(examples, columns), strict=True))
+        if headings is not None:
+            images = pictures.cards(pictures.columns("sample", images, scale)).images
+        if class_names:
+            images = pixels.with_class_names(images, labels, class_names)
+        strip = pixels.grid(images, columns)
+        strip = strip if strip.shape[-1] <= 4 else pixels.displayable(strip)
+        height = rows * (len(strip) - 1) + 1 + (0 if headings is None else len(headings))
+        if headings is not None and not row:
+            yield headings, height
+        yield strip[min(row, 1) :], height  # Strips share their borders.
+
+
+def _write_grid(stream: IO[bytes], strips: Iterable[tuple[np.ndarray, int]]) -> None:
+    """Encodes the PNG a strip at a time. Pillow would need the whole grid at once."""
 
     def chunk(kind: bytes, data: bytes) -> None:
         stream.write(struct.pack(">I4s", len(data), kind) + data)
         stream.write(struct.pack(">I", zlib.crc32(kind + data)))
 
-    columns, images = math.ceil(math.sqrt(count)), _one_by_one(batches)
-    rows, compressor = math.ceil(count / columns), zlib.compressobj()
-    for row in range(rows):
-        pictures = np.stack(list(itertools.islice(images, columns)))
-        strip = pixels.grid(pictures, columns)
-        strip = strip if strip.shape[-1] <= 4 else pixels.displayable(strip)
-        if row == 0:
-            height, width, channels = strip.shape
-            size, colour = (width, rows * (height - 1) + 1), _PNG_COLOUR_TYPES[channels]
+    compressor = zlib.compressobj()
+    for index, (strip, height) in enumerate(strips):
+        if index == 0:
+            _, width, channels = strip.shape
             stream.write(b"\x89PNG\r\n\x1a\n")
-            chunk(b"IHDR", struct.pack(">IIBB3x", *size, 8, colour))
-        # Strips share their borders, and the last may be short. Each line starts with filter 0.
-        lines = np.pad(strip, ((0, 0), (0, width - strip.shape[1]), (0, 0)), "edge")[min(row, 1) :]
+            chunk(b"IHDR", struct.pack(">IIBB3x", width, height, 8, _PNG_COLOUR_TYPES[channels]))
+        # The last strip may be short. Each line starts with filter 0.
+        lines = np.pad(strip, ((0, 0), (0, width - strip.shape[1]), (0, 0)), "edge")
         lines = np.pad(lines.reshape(len(lines), -1), ((0, 0), (1, 0)))
         chunk(b"IDAT", compressor.compress(lines.tobytes()))
     chunk(b"IDAT", compressor.flush())
     chunk(b"IEND", b"")
-
-
-_WRITERS = {".npy": _write_npy, ".npz": _write_npz, ".png": _write_grid}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffuse import files, pixels
+from diffuse import files
 from diffuse.cli import sample_files
 from diffuse.cli.commands import condition_flags, model_flags, sampling_flags
 from diffuse.errors import UserError
@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         required=True,
         metavar="PATH",
-        help="a new folder (PNG files), .png (a grid), .npz (uint8 images in arr_0, labels in "
-        "arr_1) or .npy (the solver's float output, not decoded)",
+        help="a new folder (PNG files, or TIFF for floats), .png (a grid), .npz (images in arr_0, "
+        "labels in arr_1) or .npy (the solver's float output, not decoded)",
     )
     add(
         "--num",
@@ -80,13 +80,11 @@ def run(args: argparse.Namespace) -> None:
                 )
             done += len(labels)
             progress.update(done)
-            samples = model.finished(batch) if decode else np.asarray(x)
-            if args.show_classes:
-                samples = pixels.with_class_names(samples, labels, model.class_names)
-            yield samples, labels
+            yield model.finished(batch) if decode else np.asarray(x), labels
 
+    names, scale = model.class_names if args.show_classes else (), model.description.scale
     with Progress("Sampling", count) as progress:
-        sample_files.write(out, finished(progress), count)
+        sample_files.write(out, finished(progress), count, scale=scale, class_names=names)
     say(f"Wrote {count} {'sample' if count == 1 else 'samples'} to {args.out}.")
 
 
