@@ -8,7 +8,7 @@ from kauldron import konfig
 from diffuse import load_config
 
 with konfig.imports(lazy=True):
-    from diffuse import conditions, diffusion, nn, optim, tasks
+    from diffuse import conditions, diffusion, nn, optim, tasks, training
 
 
 def get_config() -> konfig.ConfigDict:
@@ -57,4 +57,5 @@ def get_config() -> konfig.ConfigDict:
         learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.1, turbo=True
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
+    cfg.evals["spectra"] = training.Spectra(every=aux.checkpoint_every)
     return cfg

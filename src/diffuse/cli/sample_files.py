@@ -117,7 +117,7 @@ def _strips(
     batches: Batches, count: int, scale: pictures.Scale | None, class_names: Sequence[str]
 ) -> Iterator[tuple[np.ndarray, int]]:
     """Yields a grid from the top down, a row of pictures at a time, with the whole's height."""
-    examples = itertools.chain.from_iterable(zip(*batch, strict=True) for batch in batches)
+    examples = itertools.chain.from_iterable(zip(*batch, strict=False) for batch in batches)
     first = next(examples)
     examples = itertools.chain([first], examples)
     columns, headings = math.ceil(math.sqrt(count)), None

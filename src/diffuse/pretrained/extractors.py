@@ -14,6 +14,7 @@ from PIL import Image
 from diffuse import files
 from diffuse.errors import UserError, suggest
 from diffuse.nn.mesh import over_local_devices
+from diffuse.pictures import Scale
 from diffuse.pretrained import dinov2, download, frozen, inception, resizing, torch_file
 
 INCEPTION_URL = (
@@ -32,16 +33,19 @@ class Provenance:
     Attributes:
         name: The features' name in results.
         spec: What `open_extractor` takes to make them again.
+        scale: For float data, the statistics that standardised each channel.
     """
 
     name: str = dataclasses.field(compare=False)
     spec: str = dataclasses.field(compare=False)
     weights_sha256: str
     preprocessing: str
+    scale: Scale | None = None
 
     def __str__(self) -> str:
         weights = f", weights {self.weights_sha256[:8]}" if self.weights_sha256 else ""
-        return f"{self.name} ({self.preprocessing} resize{weights})"
+        floats = ", standardised floats" if self.scale else ""
+        return f"{self.name} ({self.preprocessing} resize{weights}{floats})"
 
 
 class Extractor(Protocol):
@@ -189,13 +193,19 @@ class ClassToken:
 
 @dataclasses.dataclass(frozen=True)
 class PixelFeatures:
-    """The image itself in [0, 1], averaged down to `side` × `side`. It needs no weights."""
+    """The image itself in [0, 1], averaged down to `side` × `side`. It needs no weights.
+
+    Attributes:
+        scale: With it the images are floats, and each channel is standardised instead.
+    """
 
     side: int = 8
+    scale: Scale | None = None
 
     @property
     def provenance(self) -> Provenance:
-        return Provenance(f"pixels_{self.side}", f"pixels@{self.side}", "", f"area-{self.side}")
+        side = self.side
+        return Provenance(f"pixels_{side}", f"pixels@{side}", "", f"area-{side}", self.scale)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -206,7 +216,8 @@ class PixelFeatures:
 
     def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
         rows, columns = (resizing.area(n, self.side).astype(np.float32) for n in images.shape[1:3])
-        planes = np.ascontiguousarray(images.transpose(0, 3, 1, 2)) / np.float32(255)
+        x = self.scale.standardised(images) if self.scale else images / np.float32(255)
+        planes = np.ascontiguousarray(x.transpose(0, 3, 1, 2), np.float32)
         return {"pooled": (rows @ planes @ columns.T).reshape(len(images), -1)}
 
 

@@ -19,10 +19,13 @@ from diffuse.trees import Json
 _DISTANCE = re.compile(r"fid|fd_.*(?<!_spread)(?<!_spatial)")
 _TRAINING_SEED = re.compile(r"(?!evals\.)(.*\.)?seed")
 _HIGHER_IS_BETTER = (
-    *("is", "precision", "recall", "density", "coverage", "psnr"),
+    *("is", "precision", "recall", "density", "coverage", "psnr", "psnr_hidden", "ssim"),
     *("fg_ari", "probe_accuracy", "knn_accuracy"),
 )
-_OTHER_SCORES = ("kid", *_HIGHER_IS_BETTER, "held_out_loss", "loss")
+_OTHER_SCORES = (
+    *("kid", *_HIGHER_IS_BETTER, "spectrum_error", "histogram_error"),
+    *("held_out_loss", "loss"),
+)
 
 
 class Criterion(NamedTuple):

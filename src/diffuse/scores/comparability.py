@@ -3,8 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
+from diffuse.data import Dataset
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Extractor, Inception, Provenance, frechet_name
+from diffuse.pretrained.extractors import (
+    Extractor,
+    Inception,
+    PixelFeatures,
+    Provenance,
+    frechet_name,
+)
+from diffuse.scores.spectra import scale_of
 from diffuse.scores.statistics import Statistics
 
 _ENOUGH_FOR_MOMENTS = 10_000
@@ -22,10 +30,41 @@ def follow_convention(extractor: Extractor, saved: Sequence[Statistics]) -> Extr
     return extractor
 
 
+def follow_scale(extractor: Extractor, real: Dataset | Statistics) -> Extractor:
+    """For float data, has both sides standardised by the real side's channel statistics."""
+    if not holds_floats(real):
+        return extractor
+    pixels = check_reads_floats(extractor)
+    if isinstance(real, Dataset):
+        return dataclasses.replace(pixels, scale=scale_of(real))
+    return dataclasses.replace(pixels, scale=real.provenance and real.provenance.scale)
+
+
+def holds_floats(side: Dataset | Statistics | None) -> bool:
+    if isinstance(side, Dataset):
+        return side.info.floats
+    return bool(side and side.provenance and side.provenance.scale)
+
+
+def check_reads_floats(extractor: Extractor) -> PixelFeatures:
+    if not isinstance(extractor, PixelFeatures):
+        raise UserError(
+            "Inception and DINOv2 read 8-bit pictures, and this is float data. Use the features "
+            "`pixels` or `pixels@SIDE` (--features, or aux.features in a config)."
+        )
+    return extractor
+
+
 def check_provenance(statistics: Statistics, other: Provenance) -> list[str]:
     """Refuses statistics known not to come from `other`, and warns where that is unknown."""
     made, origin, implied = statistics.provenance, statistics.origin, statistics.convention
     if made is not None:
+        if made.scale != other.scale:
+            cause = "float data, standardised by its own statistics" if made.scale else "8-bit data"
+            raise UserError(
+                f"{origin} was saved from {cause}, and the other side is not read that way. Give "
+                "the samples themselves, in the real data's form."
+            )
         if made != other:
             raise UserError(
                 f"{origin} was made with {made}, and the other side uses {other}. Score with the "

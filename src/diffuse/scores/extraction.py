@@ -20,7 +20,7 @@ _READ_AT_ONCE = 256
 
 @dataclasses.dataclass(frozen=True)
 class ImageStream:
-    """Exactly `count` images, from uint8 NHWC batches of any sizes. A surplus is left unread."""
+    """Exactly `count` images, from NHWC batches of any sizes. A surplus is left unread."""
 
     batches: Iterable[np.ndarray]
     count: int
@@ -78,7 +78,7 @@ def extract(
     kept_positions, kept = choose(count, keep), None
     size, done = min(_BATCH_PER_DEVICE * jax.local_device_count(), count), 0
     with Progress(f"Features of {title}", count) as progress:
-        for images in _rebatched(samples, size):
+        for images in _rebatched(samples, size, floats=bool(extractor.provenance.scale)):
             # The last batch is padded, so that the network compiles only once.
             outputs = extractor(np.resize(images, (size, *images.shape[1:])))
             outputs = {name: rows[: len(images)] for name, rows in outputs.items()}
@@ -105,15 +105,16 @@ def extract(
     )
 
 
-def _rebatched(samples: ImageStream, size: int) -> Iterator[np.ndarray]:
+def _rebatched(samples: ImageStream, size: int, *, floats: bool) -> Iterator[np.ndarray]:
     """Yields batches of `size`, then the remainder, and stops at exactly the count."""
     waiting, missing = None, samples.count
     for given in samples.batches:
         batch = np.asarray(given)[:missing]
-        if batch.dtype != np.uint8 or batch.ndim != 4:
+        if batch.dtype != (np.float32 if floats else np.uint8) or batch.ndim != 4:
             raise UserError(
-                f"Scores read uint8 NHWC images, and got {batch.dtype} {batch.shape}. "
-                "Quantise them with diffuse.pixels.to_bytes."
+                f"The real side was read as {'float32' if floats else 'uint8'} NHWC images, and "
+                f"these are {batch.dtype} {batch.shape}. "
+                + ("Give float32." if floats else "Quantise them with diffuse.pixels.to_bytes.")
             )
         missing -= len(batch)
         waiting = batch if waiting is None else np.concatenate([waiting, batch])

@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from diffuse import pixels
+from diffuse import pictures, pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import PixelFeatures
+from diffuse.pretrained.extractors import Extractor, PixelFeatures
 from diffuse.progress import Progress
+from diffuse.scores.comparability import follow_scale
 from diffuse.scores.extraction import ImageStream, check_has_pixels
 from diffuse.scores.manifolds import squared_distances
 
@@ -40,9 +41,10 @@ class NearCopies:
 def memorisation(
     samples: np.ndarray, training: Dataset, *, neighbours: int = 5, rows: int = 16
 ) -> NearCopies:
-    """Compares uint8 NHWC samples with every training image and its mirror image.
+    """Compares NHWC samples with every training image and its mirror image.
 
-    Distances are Euclidean, on pixels averaged down to at most 32 × 32.
+    Distances are Euclidean, on pixels averaged down to at most 32 × 32. Floats are first
+    standardised by the training set's channel statistics.
 
     Args:
         samples: Images of the training set's shape.
@@ -51,15 +53,15 @@ def memorisation(
         rows: How many samples the picture shows.
     """
     check_has_pixels(training)
-    shape = tuple(training.info.image_shape)
-    if samples.dtype != np.uint8 or samples.shape[1:] != shape or not len(samples):
+    shape, dtype = tuple(training.info.image_shape), "float32" if training.info.floats else "uint8"
+    if samples.dtype != dtype or samples.shape[1:] != shape or not len(samples):
         raise UserError(
-            f"The samples are {samples.dtype} {samples.shape}, and must be uint8 images of the "
+            f"The samples are {samples.dtype} {samples.shape}, and must be {dtype} images of the "
             f"training set's shape, {shape}."
         )
     if min(neighbours, rows) < 1:
         raise UserError("The picture needs at least 1 row and 1 neighbour.")
-    extractor = PixelFeatures(min(max(shape[:2]), _LARGEST_SIDE))
+    extractor = follow_scale(PixelFeatures(min(max(shape[:2]), _LARGEST_SIDE)), training)
     distances, positions, mirrored = _search(
         samples, training, extractor, max(neighbours, _YARDSTICK_RANK)
     )
@@ -76,13 +78,23 @@ def memorisation(
     for row in np.argsort(ratios, kind="stable")[:rows]:
         found = training.read(positions[row], fields=["image"])["image"]
         flips = mirrored[row, :, None, None, None]
-        cells += [samples[row], *np.where(flips, found[:, :, ::-1], found)]
-    picture = pixels.grid(pixels.displayable(np.stack(cells)), columns=1 + positions.shape[1])
+        cells.append([samples[row], *np.where(flips, found[:, :, ::-1], found)])
+    picture = _draw(np.array(cells), extractor.provenance.scale)
     return NearCopies(float(np.mean(ratios <= _NEAR_COPY_RATIO)), ratios, positions, picture)
 
 
+def _draw(rows: np.ndarray, scale: pictures.Scale | None) -> np.ndarray:
+    if scale is None:
+        return pixels.grid(pixels.displayable(np.concatenate(rows)), columns=rows.shape[1])
+    groups = (
+        pictures.columns("near" if rank else "sample", rows[:, rank], scale)
+        for rank in range(rows.shape[1])
+    )
+    return pictures.cards(pictures.by_channel(*groups)).grid(per_row=1)
+
+
 def _search(
-    samples: np.ndarray, training: Dataset, extractor: PixelFeatures, count: int
+    samples: np.ndarray, training: Dataset, extractor: Extractor, count: int
 ) -> tuple[np.ndarray, ...]:
     """Returns the distances, positions and mirroring of each sample's `count` nearest images."""
     # Mirroring the samples is the same as mirroring the training set, and is done only once.

@@ -27,6 +27,7 @@ class Reading(TypedDict, total=False):
     image_size: int | tuple[int, int] | None
     channels: int | None
     on_error: str
+    floats: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,7 @@ def real_statistics(
         "subset": [images.count, seed if images.count < len(dataset) else None],
         "weights": provenance.weights_sha256,
         "preprocessing": provenance.preprocessing,
-    }
+    } | ({"scale": provenance.scale} if provenance.scale else {})
 
     def read(path: epath.Path) -> Statistics:
         found = read_statistics(path)

@@ -12,11 +12,11 @@ FROM_ROWS = ("kid", *MANIFOLD)
 METRICS = ("fd", "sfid", "kid", "is", *MANIFOLD)
 
 
-def check_request(metrics: Sequence[str], k: int) -> None:
+def check_request(metrics: Sequence[str], k: int, known: Sequence[str] = METRICS) -> None:
     """Refuses bad settings. It is cheap, so callers may use it before they open anything."""
     for name in metrics or [""]:
-        if name not in METRICS:
-            hint = "FID is 'fd' on Inception features." if name == "fid" else suggest(name, METRICS)
+        if name not in known:
+            hint = "FID is 'fd' on Inception features." if name == "fid" else suggest(name, known)
             raise UserError(f"There is no metric {name!r}. {hint}")
     if k < 1:
         raise UserError(f"k counts neighbours, so it must be at least 1, not {k}.")

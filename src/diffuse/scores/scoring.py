@@ -9,7 +9,7 @@ from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
 from diffuse.progress import Progress
-from diffuse.scores import cache, comparability, floor
+from diffuse.scores import cache, comparability, floor, spectra
 from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.frechet import Frechet
 from diffuse.scores.kernel import kernel_distance
@@ -65,7 +65,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = []
-        for metric in (key for key in self.values if key in METRICS):
+        for metric in (key for key in self.values if key in (*METRICS, *spectra.METRICS)):
             spread = self.values.get(f"{metric}_spread")
             margin = "" if spread is None else f" ± {spread:.2g}"
             lines.append(f"{self.name_of(metric)}: {self.values[metric]:.6g}{margin}")
@@ -98,6 +98,7 @@ def score(
     provenance = next((side.provenance for side in saved if side.provenance), None)
     if extractor is not None:
         extractor = comparability.follow_convention(extractor, saved)
+        extractor = comparability.follow_scale(extractor, real)
         provenance = extractor.provenance
     warnings = []
     for side in saved:
@@ -133,7 +134,26 @@ def score(
     counts = _counts("real", real, needs_rows) | _counts("fake", fake, needs_rows)
     counts |= {"k": k} if set(MANIFOLD) & set(metrics) else {}
     notes = {"split": reference.split, "floor": note}
+    if provenance and provenance.scale:
+        notes["floats"] = "each channel is standardised by the real side's mean and std"
     return Comparison(values | of_real, counts, provenance, tuple(warnings), notes)
+
+
+def score_values(
+    reference: Reference, fake: ImageStream | Statistics, metrics: Sequence[str]
+) -> Comparison:
+    """Gives some of `spectra.METRICS`, which read the images' values and no features."""
+    images = reference.images
+    if isinstance(images, Statistics) or isinstance(fake, Statistics):
+        raise UserError(
+            f"Statistics and features do not hold what is needed for {', '.join(metrics)}. Give "
+            "the images themselves, or leave that out of the metrics."
+        )
+    real, scale = ImageStream.of(images, reference.count, reference.seed), spectra.scale_of(images)
+    errors = spectra.errors(*(spectra.Summary.of(side.batches, scale) for side in (real, fake)))
+    values = {name: float(errors[name].mean()) for name in metrics}
+    counts = {"real_count": real.count, "fake_count": fake.count}
+    return Comparison(values, counts, None, (), {"split": reference.split})
 
 
 def _real_values(

@@ -14,6 +14,7 @@ from etils import epath
 from diffuse import files
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
+from diffuse.pictures import Scale
 from diffuse.pretrained import inception
 from diffuse.pretrained.extractors import Provenance
 from diffuse.scores.moments import Moments, MomentStream
@@ -77,7 +78,7 @@ class Statistics:
             "format_version": FORMAT_VERSION,
             "count": self.pooled.count,
             "inception_score": self.inception_score,
-            "provenance": self.provenance and dataclasses.asdict(self.provenance),
+            "provenance": self.provenance and _as_record(self.provenance),
             "image_size": self.image_size,
             "convention": self.convention,
             "split": self.split,
@@ -160,12 +161,22 @@ def _from_arrays(arrays: Mapping[str, np.ndarray], origin: str) -> Statistics:
         spatial,
         features=features,
         inception_score=record["inception_score"],
-        provenance=record["provenance"] and Provenance(**record["provenance"]),
+        provenance=record["provenance"] and _provenance(record["provenance"]),
         image_size=record["image_size"] and tuple(record["image_size"]),
         convention=record["convention"],
         origin=origin,
         split=record.get("split"),
     )
+
+
+def _as_record(provenance: Provenance) -> Json:
+    """Only float data has a scale, so that the first release reads the files of any other."""
+    return {key: x for key, x in dataclasses.asdict(provenance).items() if x is not None}
+
+
+def _provenance(record: Json) -> Provenance:
+    scale = Scale(*map(tuple, record["scale"])) if "scale" in record else None
+    return Provenance(**record | {"scale": scale})
 
 
 def _check_finite(values: np.ndarray, origin: str) -> None:

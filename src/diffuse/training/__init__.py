@@ -12,6 +12,7 @@ runtime.configure()
 import tensorflow as tf
 
 from diffuse.training.checkpointer import Checkpointer
+from diffuse.training.evaluators.against_truth import Fidelity, Spectra
 from diffuse.training.evaluators.base import Evaluator, Result
 from diffuse.training.evaluators.held_out_loss import HeldOutLoss
 from diffuse.training.evaluators.probing import LinearProbe, NearestNeighbours
@@ -30,6 +31,7 @@ tf.config.set_visible_devices([], "GPU")
 __all__ = [
     "Checkpointer",
     "Evaluator",
+    "Fidelity",
     "FromModel",
     "HeldOutLoss",
     "Images",
@@ -42,6 +44,7 @@ __all__ = [
     "Samples",
     "Scores",
     "Segmentation",
+    "Spectra",
     "Trainer",
     "WandbWriter",
     "description_of",

@@ -12,7 +12,7 @@ from diffuse.trees import Json
 if TYPE_CHECKING:
     from diffuse.data import Dataset
     from diffuse.pretrained.extractors import Extractor
-    from diffuse.scores.reference import Reading, Reference
+    from diffuse.scores.reference import Reference
     from diffuse.scores.scoring import Comparison
     from diffuse.scores.statistics import Statistics
 
@@ -26,14 +26,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--features",
         help="inception, dinov2, dinov2-small@56, pixels, or local weights. "
-        "Default: those of saved statistics, or else inception.",
+        "Default: those of saved statistics, or else inception, or pixels for float data.",
     )
     add(
         "--metrics",
         default="fd",
-        help="Any of fd,sfid,kid,is,precision,recall,density,coverage. Default: fd.",
+        help="Any of fd,sfid,kid,is,precision,recall,density,coverage,histogram_error,"
+        "spectrum_error. Default: fd.",
     )
     add("--k", type=int, default=3, help="The neighbour that sets each ball's radius. Default: 3.")
+    add(
+        "--floats",
+        action="store_true",
+        help="Read both sides unrounded, in their own units. Default: only if REAL's range is "
+        "not that of pictures.",
+    )
     add("--json", action="store_true", help="Print one JSON object.")
     add("--image_size", type=int, help="Crop both sides to this. Default: the samples' size.")
     add("--channels", type=int, help="Convert both sides to this. Default: the samples' channels.")
@@ -55,13 +62,20 @@ def run(args: argparse.Namespace) -> None:
     # Imported here, so that --help does not wait for JAX.
     from diffuse import runtime
     from diffuse.data import Dataset
-    from diffuse.scores import requirements, scoring
+    from diffuse.scores import requirements, scoring, spectra
     from diffuse.scores.extraction import ImageStream
+    from diffuse.scores.sides import open_sides
 
     names = [name.strip().lower() for name in args.metrics.split(",")]
-    requirements.check_request(names, args.k)
+    requirements.check_request(names, args.k, (*requirements.METRICS, *spectra.METRICS))
     _check_flags(args)
-    real, fake = _open_sides(args)
+    reading = {name: vars(args)[name] for name in ("image_size", "channels", "on_error", "floats")}
+    real, fake = open_sides(args.real, args.fake, args.split, **reading)
+    for name, side in ("real", real.images), ("fake", fake):
+        count = vars(args)[f"{name}_count"]
+        if count is not None and not (isinstance(side, Dataset) and count <= len(side)):
+            raise UserError(f"--{name}_count={count} needs that many images in {name.upper()}.")
+    real = dataclasses.replace(real, count=args.real_count, seed=args.seed)
     extractor = _extractor(args.features, [real.images] if fake is None else [real.images, fake])
     if extractor is not None:
         runtime.configure()
@@ -69,13 +83,18 @@ def run(args: argparse.Namespace) -> None:
         _save(real, extractor, args)
     if fake is None:
         return
-    scores = scoring.score(
-        real,
-        ImageStream.of(fake, args.fake_count, args.seed) if isinstance(fake, Dataset) else fake,
-        extractor,
-        metrics=names,
-        k=args.k,
-    )
+
+    def samples() -> "ImageStream | Statistics":
+        if isinstance(fake, Dataset):
+            return ImageStream.of(fake, args.fake_count, args.seed)
+        return fake
+
+    of_values = [name for name in names if name in spectra.METRICS]
+    of_features = [name for name in names if name not in of_values]
+    parts = [scoring.score_values(real, samples(), of_values)] if of_values else []
+    if of_features:
+        parts.append(scoring.score(real, samples(), extractor, metrics=of_features, k=args.k))
+    scores = dataclasses.replace(parts[-1], values=parts[-1].values | parts[0].values)
     for warning in scores.warnings:
         say(f"warning: {warning}")
     print(json.dumps(_record(scores)) if args.json else scores)
@@ -97,40 +116,18 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"--save would overwrite the input {args.save}. Choose another name.")
 
 
-def _open_sides(args: argparse.Namespace) -> tuple["Reference", "Side | None"]:
-    from diffuse.data import Dataset
-    from diffuse.scores.reference import open_reference, open_side
-
-    options: Reading = {
-        "image_size": args.image_size,
-        "channels": args.channels,
-        "on_error": args.on_error,
-    }
-    fake = None if args.fake is None else open_side(args.fake, **options)
-    # The real images are read as a model that made these samples would have seen them.
-    if isinstance(fake, Dataset):
-        options |= {"image_size": fake.info.image_shape[:2], "channels": fake.info.image_shape[2]}
-    elif fake is not None and args.image_size is None:
-        options["image_size"] = fake.image_size
-    real = open_reference(args.real, split=args.split, **options)
-    sides = ("real", real.images, args.real_count), ("fake", fake, args.fake_count)
-    for name, side, count in sides:
-        if count is not None and not (isinstance(side, Dataset) and count <= len(side)):
-            raise UserError(f"--{name}_count={count} needs that many images in {name.upper()}.")
-    return dataclasses.replace(real, count=args.real_count, seed=args.seed), fake
-
-
 def _extractor(spec: str | None, sides: list["Side"]) -> "Extractor | None":
     from diffuse.pretrained.extractors import open_extractor
-    from diffuse.scores.comparability import follow_convention
+    from diffuse.scores.comparability import follow_convention, follow_scale, holds_floats
     from diffuse.scores.statistics import Statistics
 
     saved = [side for side in sides if isinstance(side, Statistics)]
     if spec is None:
         if len(saved) == len(sides) and not any(side.images_file for side in saved):
             return None
-        spec = next((side.provenance.spec for side in saved if side.provenance), "inception")
-    return follow_convention(open_extractor(spec), saved)
+        default = "pixels" if holds_floats(sides[0]) else "inception"
+        spec = next((side.provenance.spec for side in saved if side.provenance), default)
+    return follow_scale(follow_convention(open_extractor(spec), saved), sides[0])
 
 
 def _save(reference: "Reference", extractor: "Extractor | None", args: argparse.Namespace) -> None:
@@ -143,6 +140,8 @@ def _save(reference: "Reference", extractor: "Extractor | None", args: argparse.
     real, images = reference.images, None
     if isinstance(real, Dataset):
         assert extractor is not None
+        if args.save_images and real.info.floats:
+            raise UserError("--save_images is for ADM's evaluator, of 8-bit images. Leave it out.")
         if args.save_images:
             images = np.concatenate(list(ImageStream.of(real, args.save_images, args.seed).batches))
             # ADM's evaluator reads only colour.
@@ -161,4 +160,7 @@ def _record(scores: "Comparison") -> Json:
         record["fd_name"] = scores.name_of("fd")
     if made := scores.provenance:
         record |= {"preprocessing": made.preprocessing, "weights_sha256": made.weights_sha256}
+        record |= (
+            {"channel_mean": made.scale.mean, "channel_std": made.scale.std} if made.scale else {}
+        )
     return record | {"warnings": list(scores.warnings)}

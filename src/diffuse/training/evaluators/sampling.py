@@ -23,7 +23,7 @@ from diffuse.pretrained import download
 from diffuse.pretrained.extractors import Extractor, open_extractor
 from diffuse.progress import say
 from diffuse.runs import checksums, descriptions, layout
-from diffuse.scores import extraction, neighbours, requirements, scoring
+from diffuse.scores import comparability, extraction, neighbours, requirements, scoring
 from diffuse.scores.reference import Reading, Reference, open_reference, open_side, optional_split
 from diffuse.scores.statistics import Statistics
 from diffuse.training import hosts
@@ -144,7 +144,8 @@ class SamplingEvaluator(Evaluator):
     def _reading(self) -> Reading:
         data = self.base_cfg.train_ds
         height, width, channels = data.info.image_shape
-        return {"image_size": (height, width), "channels": channels, "on_error": data.on_error}
+        size, floats = (height, width), data.info.floats
+        return Reading(image_size=size, channels=channels, on_error=data.on_error, floats=floats)
 
 
 class Samples(SamplingEvaluator):
@@ -249,7 +250,9 @@ class Scores(SamplingEvaluator):
             self._own_images()
         # Weights at a path need be there only when a score is asked for.
         if os.sep not in self.features or files.absolute(self.features).exists():
-            open_extractor(self.features)
+            extractor = open_extractor(self.features)
+            if self.scale:
+                comparability.check_reads_floats(extractor)
 
     def smoke_test(self) -> Self:
         offline = tuple(name for name in self.metrics if name not in ("sfid", "is")) or ("fd",)

@@ -1,0 +1,55 @@
+"""PSNR and SSIM: how near each sample is to the one image that it should be."""
+
+import numpy as np
+
+_SSIM_WINDOW = 7
+
+
+class FidelityStream:
+    """Takes NHWC samples and their truths in batches.
+
+    Args:
+        low, high: The range of the values, for all channels or for each.
+    """
+
+    def __init__(self, low: np.ndarray | float, high: np.ndarray | float) -> None:
+        self._low = np.asarray(low, np.float64)
+        self._range = np.where(high > self._low, high - self._low, 1)
+        self._errors: list[float] = []
+        self._similarities: list[float] = []
+        self._hidden_error, self._hidden_fraction = 0.0, 0.0
+
+    def add(
+        self, samples: np.ndarray, truths: np.ndarray, hidden: np.ndarray | None = None
+    ) -> None:
+        """`hidden` marks the NHW pixels that the model was not given."""
+        from skimage.metrics import structural_similarity  # It is slow to load.
+
+        window = min(_SSIM_WINDOW, *(side - 1 + side % 2 for side in truths.shape[1:3]))
+        for row, pair in enumerate(zip(samples, truths, strict=True)):
+            sample, truth = ((image - self._low) / self._range for image in pair)
+            error = np.square(sample - truth).mean(axis=-1)
+            self._errors.append(error.mean())
+            if hidden is not None:
+                self._hidden_error += (error * hidden[row]).mean()
+                self._hidden_fraction += hidden[row].mean()
+            if window > 1:
+                self._similarities.append(
+                    structural_similarity(
+                        sample, truth, win_size=window, data_range=1, channel_axis=-1
+                    )
+                )
+
+    def result(self) -> dict[str, float]:
+        """PSNR is that of the mean error, since one exact image would make a mean PSNR infinite."""
+        scores = {"psnr": _decibels(float(np.mean(self._errors)))}
+        if self._similarities:
+            scores["ssim"] = float(np.mean(self._similarities))
+        if self._hidden_fraction:
+            scores["psnr_hidden"] = _decibels(self._hidden_error / self._hidden_fraction)
+            scores["hidden_fraction"] = float(self._hidden_fraction / len(self._errors))
+        return scores
+
+
+def _decibels(squared_error: float) -> float:
+    return float(-10 * np.log10(squared_error)) if squared_error else np.inf

@@ -1,0 +1,86 @@
+"""Evaluators give a conditional model the inputs of held-out examples, and judge it by them."""
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import diffuse
+from diffuse import pictures, training
+
+RANDOM = np.random.default_rng(0)
+IMAGES = RANDOM.integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
+FIELDS = RANDOM.normal([300, 0], [10, 1e-3], (40, 8, 8, 2)).astype(np.float32)
+VECTORS = np.arange(40, dtype=np.float32)[:, None]
+
+
+def untrained(folder, config, hold_out=10, **arrays):
+    """Returns the evaluators of a config, and a state. Every fourth example is held out."""
+    folder.mkdir(exist_ok=True)
+    np.savez(folder / "data.npz", **arrays)
+    overrides = {"aux.data": str(folder / "data.npz"), "train_ds.hold_out": hold_out}
+    trainer = tiny.trainer(folder / "run", overrides, config)
+    trainer.check()
+    state = jax.tree.map(lambda x: np.full(x.shape, 0.01, np.float32), trainer.state_shapes)
+    return {name: each.replace(num_samples=12) for name, each in trainer.evals.items()}, state
+
+
+def samples(evaluator, state):
+    return np.concatenate(list(evaluator.images(evaluator.model(state, 0))))
+
+
+def test_inpainting_is_scored_on_the_same_held_out_masks_at_any_batch_size(tmp_path):
+    evals, state = untrained(tmp_path, "inpaint", images=IMAGES, labels=np.arange(40) % 3)
+    fidelity, rows = evals["fidelity"].replace(batch_size=5), np.arange(12)
+    truths, mask = IMAGES[::4][rows % 10], fidelity.asked.inputs_at(rows)["mask"]
+    np.testing.assert_array_equal(evals["fid"].asked.inputs_at(rows[7:])["mask"], mask[7:])
+    assert list(fidelity.asked.classes_at(rows[:4])) == [0, 1, 2, 0]
+    errors = np.square(samples(fidelity, state) / 255 - truths / 255)
+    assert not errors[~mask].any()
+    result = fidelity.measure(state, 0)
+    assert result.scalars["psnr"] == pytest.approx(-10 * np.log10(errors.mean()))
+    assert result.scalars["psnr_hidden"] == pytest.approx(-10 * np.log10(errors[mask].mean()))
+    assert result.notes == {"examples": "10 held_out, repeated"}
+
+
+def test_the_grid_shows_a_source_of_other_channels_with_sample_and_truth(tmp_path):
+    evals, state = untrained(tmp_path, "paired", images=IMAGES, sources=IMAGES[..., :1])
+    grid, truths = evals["samples"], IMAGES[::4][np.arange(12) % 10]
+    shown = {"source": truths[..., :1], "sample": samples(grid, state), "truth": truths}
+    expected = pictures.cards([pictures.columns(*item)[0] for item in shown.items()]).grid()
+    np.testing.assert_array_equal(grid.measure(state, 0).picture, expected)
+
+
+def test_a_row_is_measured_again_when_a_held_out_source_changes(tmp_path):
+    evals, state = untrained(tmp_path, "paired", images=IMAGES, sources=IMAGES[..., :1])
+    evals["fidelity"].evaluate(state, 0)
+    assert evals["fidelity"].recorded(0)
+    sources = IMAGES[..., :1].copy()
+    sources[4] = 0
+    evals, _ = untrained(tmp_path, "paired", images=IMAGES, sources=sources)
+    assert evals["fidelity"].recorded(0) is None
+
+
+def test_fields_are_judged_in_their_own_units(tmp_path):
+    evals, state = untrained(tmp_path, "fields", images=FIELDS, vectors=VECTORS)
+    rows = {name: evaluator.evaluate(state, 0) for name, evaluator in evals.items()}
+    assert list(evals["spectra"].asked.inputs_at(np.arange(3))["vectors"][:, 0]) == [0, 4, 8]
+    drawn, truths = samples(evals["spectra"], state), FIELDS[::4][np.arange(12) % 10]
+    ratios = np.divide(*(x.std(axis=(0, 1, 2), dtype=np.float64) for x in (drawn, truths)))
+    assert [rows["spectra"][f"std_ratio_{n}"] for n in (0, 1)] == pytest.approx(ratios)
+    assert rows["fid"]["fd_pixels_2"] > 0 and "standardised" in rows["fid"]["features"]
+    assert rows["memorisation"]["near_copy_share"] == 0
+    with pytest.raises(diffuse.UserError, match="8-bit pictures"):
+        evals["fid"].replace(features="inception").check()
+
+
+def test_training_examples_stand_in_with_a_note(tmp_path, capsys):
+    evals, state = untrained(tmp_path, "fields", hold_out=0, images=FIELDS, vectors=VECTORS)
+    assert evals["samples"].measure(state, 0).notes == {"examples": "12 train"}
+    assert "uses training examples" in capsys.readouterr().err
+
+
+def test_a_model_with_no_conditions_has_no_truth(tmp_path):
+    trainer = tiny.trainer(tmp_path)
+    with pytest.raises(diffuse.UserError, match="has no conditions"):
+        trainer.replace(evals={"fidelity": training.Fidelity()}).check()
