@@ -56,6 +56,12 @@ def test_floats_are_resized_without_rounding(tmp_path):
     np.testing.assert_allclose(halved, FIELDS.reshape(12, 3, 2, 3, 2, 5).mean((2, 4)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(16, 32, 5), (5, 24, 32)])
+def test_the_channels_of_a_non_square_field_are_its_short_axis(save, shape):
+    dataset = open_dataset(save(images=np.ones((2, *shape))), floats=True)
+    assert dataset.info.image_shape == (*(side for side in shape if side != 5), 5)
+
+
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e39])
 @pytest.mark.parametrize("key", ["images", "sources", "vectors"])
 def test_a_value_that_is_not_finite_names_its_example(save, key, value):
@@ -126,5 +132,5 @@ def test_synthetic_data_has_whatever_is_asked_for():
     assert plain.info.fields == ("image", "label")
     np.testing.assert_array_equal(asked[5]["image"], np.float32(plain[5]["image"]), strict=True)
     np.testing.assert_array_equal(asked[5]["source"], 255 - asked[5]["image"], strict=True)
-    assert asked[5]["mask"].shape == (4, 6)
+    np.testing.assert_array_equal(asked[5]["mask"], plain[5]["image"][..., 0] % 4)
     assert asked[-1]["vector"] == [1]

@@ -110,6 +110,13 @@ def test_a_table_pairs_images(write_folder, pictures, name, table, column):
         open_dataset(folder, source_column=column, **BOTH)
 
 
+def test_a_table_may_take_its_sources_from_the_masks(write_folder, pictures):
+    files = {"images/a.png": pictures[0], "masks/a.png": pictures[1, ..., 0]}
+    table = {"metadata.csv": b"file_name,conditioning_image\nimages/a.png,masks/a.png"}
+    example = open_dataset(write_folder(files | table), **BOTH)[0]
+    np.testing.assert_array_equal(example["source"], pictures[1, ..., :1])
+
+
 @pytest.fixture
 def with_table(write_folder, pictures):
     def with_table(text, name="metadata.csv", **options):
@@ -157,6 +164,13 @@ def test_a_table_gives_vectors_in_the_order_of_the_named_columns(with_table, nam
 def test_a_doubtful_vector_is_refused_by_line(with_table, text, message):
     with pytest.raises(UserError, match=message):
         with_table(text)
+
+
+def test_decimal_commas_are_not_taken_for_the_delimiter(write_folder, pictures):
+    table = {"metadata.csv": b"file;mass\n1.png;0,2\n2.png;0,1"}
+    folder = write_folder({"1.png": pictures[1], "2.png": pictures[2]} | table)
+    vectors = everything(open_dataset(folder, vector_columns=["mass"], **BOTH))["vector"]
+    np.testing.assert_array_equal(vectors, np.float32([[0.2], [0.1]]))
 
 
 def test_an_image_without_a_vector_can_be_skipped(with_table, pictures):

@@ -35,7 +35,7 @@ class FieldSurvey:
 
     def _moments(self, field: str) -> tuple[list[float], list[float]]:
         """Merges batches by Chan's rule, which stays exact where the mean dwarfs the std."""
-        count, mean, squares = 0, np.zeros(()), np.zeros(())
+        count, mean, squares = 0, np.zeros(1), np.zeros(1)
         for batch in self.batches(field):
             values = batch.reshape(-1, batch.shape[-1]).astype(np.float64)
             shift, total = values.mean(axis=0) - mean, count + len(values)

@@ -129,7 +129,7 @@ def _fields(
     for key in pictures.keys() & {"images", "sources"}:
         height, width = np.broadcast_to(size or pictures[key].size[::-1], 2).tolist()
         if keeps_floats and pictures[key].mode.startswith(("I", "F")):
-            named[key] = floats.centre_crop(np.atleast_3d(pictures[key]), height, width)
+            named[key] = floats.centre_crop(np.atleast_3d(np.array(pictures[key])), height, width)
         else:
             picture = decoding.plain(pictures[key])
             modes.setdefault(key, set()).add(picture.mode)

@@ -52,16 +52,25 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
     table_rows = {paths[i]: i for i in visible if label_files.is_label_file(paths[i])}
     unread = set(visible) - set(images) - set(table_rows.values())
     texts = label_files.read_texts(table_rows, lambda i: tree.read(i, None))
+    pictures = {paths[i]: i for i in images} if texts else {}
     beside = partners.beside_images("masks", paths, images)
     beside.check_names(paths)
     mask_of, images = beside.of_image, [i for i in images if i not in beside.files]
-    images, columns, source_of, lone_sources = _pair_with_sources(paths, images, texts, query)
+    sources_beside = partners.beside_images("sources", paths, images)
+    images = [i for i in images if i not in sources_beside.files]
+    columns = partners.read_columns(texts, [paths[i] for i in images], pictures, query)
+    # In a sequence, each frame is an example and also the source of the next.
+    listed = set(columns.sources.values())
+    images = [i for i in images if i not in listed or paths[i] in columns.sources]
+    source_of = _sources(paths, images, sources_beside, columns, query)
     groups, split_folders = _group_by_split(paths, images)
     shown = {split: " + ".join(folders) for split, folders in split_folders.items()}
     chosen = splits.choose(groups, query, shown)
     training = splits.find(groups, "train", query.name)
     if query.split == "train":
-        unread |= lone_sources | (beside.files - set(mask_of.values()))
+        unread |= beside.files.difference(mask_of.values())
+        if source_of:
+            unread |= sources_beside.files.difference(source_of.values())
         unread |= set(images).difference(*groups.values())
         account.warn_of_unread_files((paths[i] for i in unread), query.name)
         splits.warn_of_held_out((paths[i] for i in groups[chosen]), query.name)
@@ -119,7 +128,7 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
         return tree.read(source, None)
 
     used = rows + masks + [i for i in sources if isinstance(i, int)]
-    vectors, faults = None, {}
+    vectors, faults = None, dict[int, str]()
     if columns.vectors:
         vectors, faults = columns.vectors_of([paths[i] for i in rows], len(query.vector_columns))
     return ImageFiles(
@@ -139,32 +148,22 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
     )
 
 
-def _pair_with_sources(
-    paths: Sequence[str], files: list[int], texts: dict[str, str], query: Query
-) -> tuple[list[int], partners.Columns, dict[int, int | str], set[int]]:
-    """Sets apart the paired images, in `sources/` or in a table, even if they are not asked for.
-
-    Returns the other files, the tables' columns, each image's source or why it has none, and the
-    sources that have no image.
-    """
-    beside = partners.beside_images("sources", paths, files)
-    images = [i for i in files if i not in beside.files]
-    by_path = {paths[i]: i for i in files} if texts else {}
-    columns = partners.read_columns(texts, [paths[i] for i in images], by_path, query)
-    # In a sequence, each frame is an example and also the source of the next.
-    listed = set(columns.sources.values())
-    images = [i for i in images if i not in listed or paths[i] in columns.sources]
-    source_of: dict[int, int | str] = {}
+def _sources(
+    paths: Sequence[str],
+    images: list[int],
+    beside: partners.Beside,
+    columns: partners.Columns,
+    query: Query,
+) -> dict[int, int | str]:
+    """Returns each image's source or why it has none, if they are there and asked for."""
     if "source" not in query.extra_fields:
         query.account.unread += filter(None, [columns.source_head, "sources/" * bool(beside.files)])
-        return images, columns, source_of, set()
-    if columns.source_head:
-        source_of = {i: columns.sources.get(paths[i], "no table lists it") for i in images}
+    elif columns.source_head:
+        return {i: columns.sources.get(paths[i], "no table lists it") for i in images}
     elif beside.files:
         beside.check_names(paths)
-        absent = "`sources/` has no file of that name"
-        source_of = {i: beside.of_image.get(i, absent) for i in images}
-    return images, columns, source_of, beside.files.difference(source_of.values())
+        return {i: beside.of_image.get(i, "`sources/` has no file of that name") for i in images}
+    return {}
 
 
 def _warn_of_masks(paths: Sequence[str], name: str) -> None:

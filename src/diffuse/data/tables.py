@@ -81,11 +81,17 @@ def parse(
         counts = collections.Counter(names)
         return counts.most_common(1)[0] if counts else (0, 0)
 
+    def fit(rows: list[Row]) -> tuple[int, int]:
+        # Cut at its decimal commas, `7.png;0,7` also names an image, but no header fits that.
+        count, heads = file_column(rows)[1], {"filename", *_LABEL_HEADS, *words}
+        found = {_word(cell) for _, row in rows[:20] if len(row) > 1 for cell in row} & heads
+        return count and len(found), count
+
     readings = ((delimiter, _split(text, delimiter, path)) for delimiter in ",;\t|")
     delimiter, rows = (
         ("", _json_lines(text, path))
         if _is_jsonl(path)
-        else max(readings, key=lambda reading: file_column(reading[1])[1])
+        else max(readings, key=lambda reading: fit(reading[1]))
     )
     name_at, count = file_column(rows)
     if not count:

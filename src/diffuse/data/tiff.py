@@ -60,9 +60,8 @@ def to_bytes(values: np.ndarray, white: int) -> np.ndarray:
     if not np.isfinite(values).all():
         raise ValueError("it holds NaN or infinite values")
     if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(
-            f"its values, {values.min()} to {values.max()}, are outside 0 to {white}. {KEEP_FLOATS}"
-        )
+        found = f"{values.min():g} to {values.max():g}"
+        raise ValueError(f"its values, {found}, are outside 0 to {white}. {KEEP_FLOATS}")
     if white == 255:
         return values.astype(np.uint8)
     return np.rint(values * np.float32(255 / white)).astype(np.uint8)

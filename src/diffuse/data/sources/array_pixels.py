@@ -4,13 +4,14 @@ import numpy as np
 from PIL import Image
 
 from diffuse.data import decoding
-from diffuse.data.dataset import KEEP_FLOATS
+from diffuse.data.dataset import KEEP_FLOATS, Query
 from diffuse.errors import UserError
 
 _LAYOUTS = ("NHW", "NHWC", "NCHW")
 
 
-def find_layout(shape: tuple[int, ...], stated: str | None, channels: int | None, name: str) -> str:
+def find_layout(shape: tuple[int, ...], stated: str | None, query: Query) -> str:
+    name, channels = query.name, query.channels
     if stated is not None:
         if stated not in _LAYOUTS or len(stated) != len(shape):
             raise UserError(f"The layout {stated!r} of {name} does not fit its shape, {shape}.")
@@ -24,6 +25,12 @@ def find_layout(shape: tuple[int, ...], stated: str | None, channels: int | None
         and (shape[1] == channels) != (shape[3] == channels)
     ):
         candidates = {"NHWC" if shape[3] == channels else "NCHW"}
+    if not candidates and len(shape) == 4 and query.floats:
+        # Fields often have five channels or more, on a grid that is not square.
+        if shape[3] < min(shape[1:3]):
+            candidates = {"NHWC"}
+        elif 4 * shape[1] <= min(shape[2:]):
+            candidates = {"NCHW"}
     if len(candidates) != 1:
         raise UserError(
             f"The layout of {name} is ambiguous: its shape is {shape}. State it, as in "

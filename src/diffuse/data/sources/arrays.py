@@ -81,7 +81,7 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> dict[str, str]:
     }
     for field in EXTRA_FIELDS:
         if field in query.extra_fields:
-            roles[f"{field}s"] = find(query.split, (f"{field}s", field))
+            roles[f"{field}s"] = find(query.split, (f"{field}s",))
     own = groups[splits.choose(groups, query)].values()
     account.warn_of_unread("array", [key for key in own if key not in roles.values()], query.name)
     return {role: key for role, key in roles.items() if key}
@@ -119,7 +119,7 @@ def _dataset(large: dict[str, _Array], small: dict[str, np.ndarray], query: Quer
     if stored.dtype.kind not in "buif":
         raise UserError(f"{name} holds values of type {stored.dtype}. Save real numbers.")
     stated = str(small["layout"]).upper() if "layout" in small else None
-    layout = array_pixels.find_layout(stored.shape, stated, query.channels, name)
+    layout = array_pixels.find_layout(stored.shape, stated, query)
     count = stored.shape[0]
     labels, class_names = _classes(small, count, name)
     images = _pixels(large["images"], layout, query)

@@ -71,7 +71,7 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
         if len({shard.vectors.shape[1] for shard in shards}) > 1:
             raise UserError(f"The vectors in the files of {query.name} differ in length.")
         vectors = np.concatenate([shard.vectors for shard in shards])
-        is_sound = floats.are_finite(vectors).all(axis=1)
+        is_sound = np.asarray(floats.are_finite(vectors).all(axis=1))
         for index in np.flatnonzero(~is_sound).tolist():
             faults[index] = f"The vector in {name(index)} has a missing, NaN or infinite value."
         vectors = np.where(is_sound[:, None], vectors, 0).astype(np.float32)
@@ -168,7 +168,7 @@ def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[
 
     found = [field.name for field in schema if holds_bytes(field.type)]
     source, paired = query.source_column or SOURCE_COLUMN, {}
-    if "source" in query.extra_fields and (query.source_column or source in schema.names):
+    if "source" in query.extra_fields and (query.source_column or source in found):
         if source not in found:
             raise UserError(
                 f"{path} has no column {source!r} of encoded images. Those that it has are "
