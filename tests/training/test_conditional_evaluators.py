@@ -14,11 +14,12 @@ FIELDS = RANDOM.normal([300, 0], [10, 1e-3], (40, 8, 8, 2)).astype(np.float32)
 VECTORS = np.arange(40, dtype=np.float32)[:, None]
 
 
-def untrained(folder, config, hold_out=10, **arrays):
+def untrained(folder, config, hold_out=10, floats=False, **arrays):
     """Returns the evaluators of a config, and a state. Every fourth example is held out."""
     folder.mkdir(exist_ok=True)
     np.savez(folder / "data.npz", **arrays)
     overrides = {"aux.data": str(folder / "data.npz"), "train_ds.hold_out": hold_out}
+    overrides |= {"train_ds.floats": True} if floats else {}
     trainer = tiny.trainer(folder / "run", overrides, config)
     trainer.check()
     state = jax.tree.map(lambda x: np.full(x.shape, 0.01, np.float32), trainer.state_shapes)
@@ -72,6 +73,28 @@ def test_fields_are_judged_in_their_own_units(tmp_path):
     assert rows["memorisation"]["near_copy_share"] == 0
     with pytest.raises(diffuse.UserError, match="8-bit pictures"):
         evals["fid"].replace(features="inception").check()
+
+
+def test_float_pairs_are_scored_by_their_range_and_drawn_on_their_own_scales(tmp_path):
+    evals, state = untrained(tmp_path, "paired", floats=True, images=FIELDS, sources=-FIELDS)
+    drawn, truths = samples(evals["fidelity"], state), FIELDS[::4][np.arange(12) % 10]
+    error = np.square((drawn - truths) / np.ptp(truths, axis=(0, 1, 2))).mean()
+    psnr = evals["fidelity"].measure(state, 0).scalars["psnr"]
+    assert psnr == pytest.approx(-10 * np.log10(error), abs=1e-3)
+    scale = evals["samples"].scale
+    pair = pictures.columns("sample", drawn, scale), pictures.columns("truth", truths, scale)
+    expected = pictures.cards(pictures.columns("source", -truths) + pictures.by_channel(*pair))
+    np.testing.assert_array_equal(evals["samples"].measure(state, 0).picture, expected.grid())
+
+
+def test_fields_with_no_vectors_are_drawn_by_class_on_the_training_datas_scale(tmp_path):
+    evals, state = untrained(tmp_path, "fields", images=FIELDS, labels=np.arange(40) % 3)
+    grid = evals["samples"].replace(show_classes=True)
+    trained_on = np.delete(FIELDS, np.s_[::4], axis=0)
+    np.testing.assert_allclose(grid.scale, pictures.Scale.of(trained_on), rtol=1e-5)
+    cards = pictures.cards(pictures.columns("sample", samples(grid, state), grid.scale))
+    expected = cards.named(np.arange(12) % 3, ("0", "1", "2")).grid(9)
+    np.testing.assert_array_equal(grid.measure(state, 0).picture, expected)
 
 
 def test_training_examples_stand_in_with_a_note(tmp_path, capsys):

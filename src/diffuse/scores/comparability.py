@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from diffuse.data import Dataset
 from diffuse.errors import UserError
+from diffuse.pictures import Scale
 from diffuse.pretrained.extractors import (
     Extractor,
     Inception,
@@ -34,10 +35,14 @@ def follow_scale(extractor: Extractor, real: Dataset | Statistics) -> Extractor:
     """For float data, has both sides standardised by the real side's channel statistics."""
     if not holds_floats(real):
         return extractor
-    pixels = check_reads_floats(extractor)
-    if isinstance(real, Dataset):
-        return dataclasses.replace(pixels, scale=scale_of(real))
-    return dataclasses.replace(pixels, scale=real.provenance and real.provenance.scale)
+    return dataclasses.replace(check_reads_floats(extractor), scale=float_scale(real))
+
+
+def float_scale(side: Dataset | Statistics) -> Scale:
+    if isinstance(side, Dataset):
+        return scale_of(side)
+    assert side.provenance and side.provenance.scale
+    return side.provenance.scale
 
 
 def holds_floats(side: Dataset | Statistics | None) -> bool:

@@ -10,9 +10,8 @@ from diffuse.data.dataset import KEEP_FLOATS, evenly_spaced
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
 from diffuse.progress import say
-from diffuse.scores.comparability import holds_floats
+from diffuse.scores.comparability import float_scale, holds_floats
 from diffuse.scores.reference import Reading, Reference, open_reference, open_side
-from diffuse.scores.spectra import scale_of
 from diffuse.scores.statistics import Statistics
 
 _Opened = TypeVar("_Opened")
@@ -57,7 +56,7 @@ def open_sides(
         could_be_pictures = not fake.info.floats
         fake = open_fake(True) if could_be_pictures else fake
         assert isinstance(fake, Dataset)
-        _check_units(real.images, fake, could_be_pictures)
+        _check_units(float_scale(real.images), fake, could_be_pictures)
     return real, fake
 
 
@@ -70,9 +69,7 @@ def _as_bytes_or_floats(opened: Callable[[bool], _Opened], floats: bool) -> _Ope
     return opened(True)
 
 
-def _check_units(real: Dataset | Statistics, fake: Dataset, could_be_pictures: bool) -> None:
-    scale = scale_of(real) if isinstance(real, Dataset) else real.provenance.scale  # type: ignore[union-attr]
-    assert scale is not None
+def _check_units(scale: Scale, fake: Dataset, could_be_pictures: bool) -> None:
     rows = evenly_spaced(min(_LOOKED_AT, len(fake)), len(fake))
     some, name = fake.read(rows, fields=["image"])["image"], fake.info.name
     if some.shape[-1] != len(scale.mean):

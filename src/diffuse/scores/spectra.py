@@ -101,6 +101,7 @@ def picture(real: Summary, fake: Summary) -> np.ndarray:
             waves.loglog(np.arange(1, len(power) + 1), power, style, marker=".", label=label)
         values.set(title=f"Channel {channel}: histogram", xlabel="value", ylabel="density")
         waves.set(title=f"Channel {channel}: power spectrum", xlabel="waves across", ylabel="power")
+        values.locator_params(axis="x", nbins=5)
         ticks = 2 ** np.arange(len(real.power).bit_length())
         waves.set_xticks(ticks, ticks.astype(str))
         waves.set_xticks([], minor=True)

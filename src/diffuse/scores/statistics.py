@@ -176,7 +176,7 @@ def _as_record(provenance: Provenance) -> Json:
 
 def _provenance(record: Json) -> Provenance:
     scale = Scale(*map(tuple, record["scale"])) if "scale" in record else None
-    return Provenance(**record | {"scale": scale})
+    return dataclasses.replace(Provenance(**record), scale=scale)
 
 
 def _check_finite(values: np.ndarray, origin: str) -> None:
