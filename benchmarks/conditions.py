@@ -86,17 +86,26 @@ def superres(args: argparse.Namespace) -> None:
 
 def masks(args: argparse.Namespace) -> None:
     model, held_out = trained(
-        args, "paired:masks", {"aux.image_size": (36, 48), "train_ds.flip": True}
+        args,
+        "paired:masks",
+        {"aux.image_size": (24, 32), "model.network.patch": 2, "train_ds.flip": True},
     )
     batch = held_out.read(range(len(held_out)))
     # Each photo gets the map of another, chosen at random.
     order = np.random.default_rng(0).permutation(len(held_out))
     others = np.empty_like(order)
     others[order] = np.roll(order, 1)
-    own, other = (model.sample(mask=maps) for maps in (batch["mask"], batch["mask"][others]))
-    scores = [psnr(images, batch["image"]) for images in (own, other)]
-    print("{:.2f} dB with its own map, and {:.2f} dB with another's".format(*scores))
-    show(args, own, other, batch["image"])
+    rows = []
+    for name, options in {
+        "as shipped": {},
+        "4 Euler steps": {"solver": "euler", "steps": 4},
+    }.items():
+        maps = batch["mask"], batch["mask"][others]
+        own, other = (model.sample(mask=each, **options) for each in maps)
+        scores = psnr(own, batch["image"]), psnr(other, batch["image"])
+        print("{}: {:.2f} dB with its own map, {:.2f} dB with another's".format(name, *scores))
+        rows.append(own)
+    show(args, *rows, batch["image"])
 
 
 def fields(args: argparse.Namespace) -> None:
@@ -114,8 +123,8 @@ def fields(args: argparse.Namespace) -> None:
         for channel in range(2):
             print(
                 f"amplitude {amplitude}, channel {channel}: std {stds[channel]:+.1%}; spectrum "
-                f"off by {errors[:, channel].mean():.1%}, and at worst {errors[:, channel].max():.1%} "
-                f"(wavenumber {errors[:, channel].argmax() + 1})"
+                f"off by {errors[:, channel].mean():.1%}, and at worst "
+                f"{errors[:, channel].max():.1%} (wavenumber {errors[:, channel].argmax() + 1})"
             )
 
 
