@@ -30,7 +30,7 @@ def trained(
     args: argparse.Namespace, config: str, overrides: dict[str, object]
 ) -> tuple[diffuse.Model, data.Dataset]:
     """Returns the model and its held-out examples."""
-    overrides = {"seed": args.seed, "workdir": folder(args), "evals": {}} | overrides
+    overrides = {"seed": args.seed, "workdir": folder(args)} | overrides
     overrides |= {"aux.data": args.data} if args.data else {}
     overrides |= {"num_train_steps": args.steps} if args.steps else {}
     cfg, start = diffuse.load_config(config, overrides), time.process_time()
@@ -124,7 +124,8 @@ def fields(args: argparse.Namespace) -> None:
             print(
                 f"amplitude {amplitude}, channel {channel}: std {stds[channel]:+.1%}; spectrum "
                 f"off by {errors[:, channel].mean():.1%}, and at worst "
-                f"{errors[:, channel].max():.1%} (wavenumber {errors[:, channel].argmax() + 1})"
+                f"{errors[:, channel].max():.1%} (wavenumber {errors[:, channel].argmax() + 1}); "
+                f"the mean's variance {power[0, 0, channel] / exact[0, 0, channel] - 1:+.1%}"
             )
 
 

@@ -13,10 +13,11 @@ with konfig.imports(lazy=True):
 
 def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
-    cfg.num_train_steps = 2000
+    cfg.num_train_steps = 4000
     cfg.aux.update(data="random_fields", image_size=None, features="pixels")
-    cfg.aux.update(batch_size=16, learning_rate=6e-3, checkpoint_every=1000, condition_dropout=0.1)
-    cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=16, guidance=1.0)
+    cfg.aux.update(batch_size=16, learning_rate=6e-3, checkpoint_every=2000, condition_dropout=0.1)
+    # In so few steps a stochastic solver loses variance, which a spectrum shows.
+    cfg.aux.update(solver="heun", sample_steps=16, guidance=1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(floats=True, hold_out=None)
 
