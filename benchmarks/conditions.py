@@ -1,6 +1,6 @@
 """Trains each conditional config, and measures it on examples that it never saw.
 
-    python benchmarks/conditions.py superres --data=flowers.zip
+    python benchmarks/conditions.py superres --data=flowers.zip --steps=4000
     python benchmarks/conditions.py masks --data=camvid.zip
     python benchmarks/conditions.py fields
     python benchmarks/conditions.py likelihood
@@ -60,7 +60,7 @@ def show(args: argparse.Namespace, *rows: np.ndarray) -> None:
 
 
 def superres(args: argparse.Namespace) -> None:
-    model, held_out = trained(args, "superres", {"aux.image_size": 64})
+    model, held_out = trained(args, "superres", {"aux.image_size": 64, "train_ds.flip": True})
     truth = held_out.read(range(len(held_out)))["image"]
     small = resized(truth, 16, Image.Resampling.BOX)
     batches = list(model.batches(len(small), ask(model.description, None, {"source": small})))

@@ -38,13 +38,14 @@ def get_config() -> konfig.ConfigDict:
             parameterization=diffusion.Velocity(),
             clock=diffusion.LinearClock(scale=1000.0),
         ),
+        # Only faint detail is unknown, and it is decided at low noise.
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(mean=-1.2, deviation=1.3), label_dropout=0.1
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=0.7),
+            grid=diffusion.UniformGrid(shift=0.3),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )

@@ -115,7 +115,7 @@ def test_no_two_microbatches_share_their_noise_and_rows_keep_their_order(tmp_pat
 
 def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):
     plans = json.loads((on_four_devices / "plans.json").read_text())
-    plain, fsdp, parts = (cost.Plan(*values) for values in plans.values())
+    plain, fsdp, parts = (cost.Cost(*values) for values in plans.values())
     # Three products for each layer, less the gradient of the input.
     for plan in (plain, fsdp, parts):
         assert plan.flops == pytest.approx(11 * 2 * 16 * BATCH * WIDTH**2, rel=0.03)

@@ -65,7 +65,7 @@ def drop_labels(batch: Batch, rate: float, key: PRNGKeyArray) -> Labels:
         raise UserError(f"label_dropout is a fraction from 0 to 1, not {rate}.")
     if not isinstance(batch.labels, dict):
         dropped = jax.random.bernoulli(key, float(rate), batch.labels.shape)
-        return jnp.where(dropped, batch.null_label, batch.labels)
+        return jnp.where(dropped, jnp.asarray(batch.null_label), batch.labels)
     names, rates = sorted(batch.labels), {CLASS: rate, **(batch.dropout or {})}
     coin, shared, *own = jax.random.uniform(key, (2 + len(names), len(batch.data)))
     # Half of the examples lose their conditions together, since guidance asks for that case.
