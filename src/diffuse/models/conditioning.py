@@ -76,16 +76,19 @@ def ask(
 
 
 def routed(
-    model: Description, inputs: Mapping[str, _Given | None]
+    model: Description, inputs: Mapping[str, _Given | None], *, partial: bool = False
 ) -> dict[str, tuple[Condition, _Given]]:
-    """Pairs each input with the condition that takes it, and refuses a missing or surplus one."""
+    """Pairs each input with the condition that takes it, and refuses a surplus one.
+
+    Without `partial`, it refuses a missing one too.
+    """
     given = {name: values for name, values in inputs.items() if values is not None}
     takers = {name: condition for condition in model.conditions for name in condition.inputs}
     if "source" in given and "source" not in takers and "mask" in takers and "mask" not in given:
         given["mask"] = given.pop("source")  # A class map is the source of its picture.
     for name in given.keys() - takers.keys():
         raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
-    for name in takers.keys() - given.keys():
+    for name in () if partial else takers.keys() - given.keys():
         raise UserError(f"This model needs `{name}`. It takes {what_it_takes(model)}.")
     return {name: (takers[name], values) for name, values in given.items()}
 

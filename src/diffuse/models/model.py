@@ -1,7 +1,6 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,22 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from diffuse import memory, pixels
-from diffuse.diffusion import sampling
+from diffuse import pixels
+from diffuse.diffusion import network, sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Guidance
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
-from diffuse.models import programs
+from diffuse.models import batching, editing, likelihood, programs
 from diffuse.models.conditioning import Asked, Inputs, ask
 from diffuse.models.description import Description
 from diffuse.models.labels import Labels
-from diffuse.nn import mesh
-from diffuse.progress import say
 from diffuse.trees import Params
 
-_IMAGES_PER_DEVICE = 32
 _Settings = TypeVar("_Settings", Sampler, Guidance)
 
 
@@ -97,6 +93,60 @@ class Model:
         )
         return np.concatenate([self.finished(batch) for batch in batches])
 
+    def edit(
+        self,
+        images: npt.ArrayLike,
+        labels: Labels = None,
+        seed: int = 0,
+        *,
+        mask: npt.ArrayLike | None = None,
+        strength: float | None = None,
+        upscale: int = 1,
+        num: int | None = None,
+        guide: "Model | None" = None,
+        batch_size: int | None = None,
+        noise: npt.ArrayLike | None = None,
+        source: Inputs = None,
+        vectors: Inputs = None,
+        **settings: Any,
+    ) -> np.ndarray:
+        """Redraws, inpaints or enlarges NHWC images: uint8, or floats in the data's own units.
+
+        Args:
+            labels: Repeated in turn. By default the null class, if the model has one.
+            mask: Redraws where it is not zero, and keeps the rest. Several repeat in turn.
+            strength: The fraction of noise to start from: 0 changes nothing, and 1 is pure noise.
+            upscale: How many times smaller the images are than the model's.
+            num: By default one for each image. The images repeat in turn.
+            settings: Those of `sampler`. The other arguments are as for `sample`.
+        """
+        edit = editing.plan(self.description, images, mask, strength, upscale)
+        asked = edit.ask(labels, {"source": source, "vectors": vectors})
+        sampler = self.sampler(steps=edit.steps(settings.pop("steps", None)), **settings)
+        start = None if noise is None else np.atleast_1d(noise)
+        batches = edit.batches(self, asked, sampler, guide, num, seed, start, batch_size)
+        return np.concatenate([edit.imposed(self.to_images(x), rows, asked) for x, rows in batches])
+
+    def log_likelihood(
+        self,
+        images: npt.ArrayLike,
+        labels: Labels = None,
+        seed: int = 0,
+        *,
+        steps: int = likelihood.STEPS,
+        batch_size: int | None = None,
+        **inputs: Inputs,
+    ) -> np.ndarray:
+        """Returns each image's log-likelihood in nats, by the probability-flow ODE.
+
+        For uint8 images it estimates a lower bound on the log-probability. For floats it is the
+        log-density in the data's own units. Labels and inputs are as for `denoise`.
+        """
+        likelihood.check_model(self.description)
+        asked = ask(self.description, labels, inputs, every_class=False)
+        batches = likelihood.batches(self, images, asked, steps, seed, batch_size)
+        return np.concatenate(list(batches))
+
     def denoise(
         self,
         x: jax.typing.ArrayLike,
@@ -146,7 +196,7 @@ class Model:
         solver: Solver | str = "heun",
         steps: int | None = None,
         guidance: float = 1.0,
-        batch_size: int = _IMAGES_PER_DEVICE,
+        batch_size: int = batching.IMAGES_PER_DEVICE,
         **inputs: Inputs,
     ) -> np.ndarray:
         """Returns the noise from which `sample`, with these same settings, draws the images.
@@ -249,44 +299,16 @@ class Model:
         weak = guide.description if guide else None
         programs.check_sampler(self.description, sampler, weak)
         asked = labels if isinstance(labels, Asked) else ask(self.description, labels, {})
-        if num < 1 or (batch_size is not None and batch_size < 1):
-            raise UserError("The number of images and the batch size must each be at least 1.")
-        if not 0 <= seed < 2**32:
-            raise UserError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
-        if noise is not None and noise.shape != (num, *self.description.shape):
-            raise UserError(
-                f"The noise has shape {noise.shape}, and this model needs "
-                f"{(num, *self.description.shape)} (NHWC)."
-            )
-        if noise is not None and sampling.adds_noise(sampler, self.description.process):
-            say(
-                "warning: This solver adds fresh noise as it goes, so the start noise does not fix "
-                "the picture: the seed decides it too. heun, euler and ddim add none."
-            )
+        batching.check(num, seed, batch_size)
+        programs.check_noise(self.description, sampler, noise, num)
 
-        def stream() -> Iterator[Drawn]:
-            devices = jax.local_devices()
-            split = mesh.by_example()
-            params = jax.device_put(
-                (self.params, guide and guide.params), split.update(spec=jax.P())
-            )
-            size = min(batch_size or _IMAGES_PER_DEVICE * len(devices), -(-num // share[1]))
-            size += -size % len(devices)
-            drawing = f"Drawing {size:,} images at once", "Lower the batch size (--batch_size)."
-            memory.require(4 * size // len(devices) * math.prod(self.description.shape), *drawing)
-            for start in range(share[0] * size, num, share[1] * size):
-                # The last batch is padded, so that one compilation serves them all.
-                indices = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
-                given = None if noise is None else np.asarray(noise[indices], np.float32)
-                inputs = jax.device_put((indices, asked.labels_at(indices), given), split)
-                arguments = self.description, sampler, weak, *params, np.uint32(seed), *inputs
-                if start == share[0] * size:
-                    memory.check(programs.draw.trace(*arguments), *drawing)
-                x = programs.draw(*arguments)
-                rows = indices[: num - start]
-                yield Drawn(x[: num - start], np.asarray(asked.classes_at(rows)), asked, rows)
+        def inputs_at(rows: np.ndarray) -> tuple[network.Labels, np.ndarray | None]:
+            given = None if noise is None else np.asarray(noise[rows], np.float32)
+            return asked.labels_at(rows), given
 
-        return stream()
+        fixed = (self.description, sampler, weak), (self.params, guide and guide.params)
+        drawn = batching.run(programs.draw, *fixed, inputs_at, num, seed, batch_size, share)
+        return (Drawn(x, np.asarray(asked.classes_at(rows)), asked, rows) for x, rows in drawn)
 
     def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:
         x, shape = jnp.asarray(x), self.description.shape

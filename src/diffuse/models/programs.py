@@ -1,20 +1,23 @@
-"""The compiled programs that run a model: drawing, inverting and denoising."""
+"""The compiled programs that run a model: drawing, redrawing, inverting and denoising."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse.diffusion import sampling
+from diffuse.diffusion import editing, sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, clipped
 from diffuse.diffusion.network import Labels, without
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
+from diffuse.models import batching
 from diffuse.models.description import Description
 from diffuse.nn.attention import in_forward_mode
+from diffuse.progress import say
 from diffuse.trees import Params
 
 
@@ -47,6 +50,18 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
         )
 
 
+def check_noise(model: Description, sampler: Sampler, noise: np.ndarray | None, num: int) -> None:
+    if noise is not None and noise.shape != (num, *model.shape):
+        raise UserError(
+            f"The noise has shape {noise.shape}, and this model needs {(num, *model.shape)} (NHWC)."
+        )
+    if noise is not None and sampling.adds_noise(sampler, model.process):
+        say(
+            "warning: This solver adds fresh noise as it goes, so the start noise does not fix "
+            "the picture: the seed decides it too. heun, euler and ddim add none."
+        )
+
+
 def check_by_shape(model: Description) -> None:
     """Traces the model's own sampler, so that it raises whatever sampling would."""
     check_sampler(model, model.sampler)
@@ -69,17 +84,8 @@ def draw(
     labels: Labels,
     noise: jax.Array | None,
 ) -> jax.Array:
-    keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(indices)
-
-    def draw_noise(turn: jax.Array | int) -> jax.Array:
-        return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, turn), model.shape))(
-            keys
-        )
-
-    weak = None
-    if guide is not None and guide_params is not None:
-        weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
-    denoise = guided(model, params, labels, sampler.guidance, weak)
+    draw_noise = _noise_by_turn(model, seed, indices)
+    denoise = guided(model, params, labels, sampler.guidance, _weak(guide, guide_params, labels))
     return sampling.sample(
         clipped(denoise, model.process) if sampler.clip else denoise,
         model.process,
@@ -88,6 +94,50 @@ def draw(
         draw_noise(0) if noise is None else noise,
         lambda index: draw_noise(index + 1),
     )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def redraw(
+    model: Description,
+    sampler: Sampler,
+    guide: Description | None,
+    strength: float,
+    block: int,
+    params: Params,
+    guide_params: Params | None,
+    seed: jax.Array,
+    indices: jax.Array,
+    labels: Labels,
+    noise: jax.Array | None,
+    start: jax.Array,
+    kept: tuple[jax.Array, jax.Array] | None,
+) -> jax.Array:
+    """Draws from `start` with noise on it. `kept` is the values and places of known blocks."""
+    process, draw_noise = model.process, _noise_by_turn(model, seed, indices)
+    whole = sampler.grid(process, sampler.steps)
+    times = editing.times_from(process, whole, strength)
+    if len(times) == 1:
+        return start
+    noise = draw_noise(0) if noise is None else noise
+    if times[0] < whole[0]:
+        t = jnp.asarray(times[0], start.dtype)
+        noise = process.noised(start, noise, t) / process.path.start_deviation(t)
+
+    denoise = guided(model, params, labels, sampler.guidance, _weak(guide, guide_params, labels))
+    limit = 1.0 if block > 1 and model.pixel_margin else np.inf
+    known = None if kept is None else editing.Known(*kept, block, limit)
+    denoise = editing.informed(denoise, process, known) if known else denoise
+    x = sampling.sample(
+        clipped(denoise, process) if sampler.clip else denoise,
+        process,
+        sampling.as_solver(sampler.solver),
+        times,
+        noise,
+        lambda index: draw_noise(index + 1),
+    )
+    if known and block == 1:
+        return jnp.where(known.where, known.values, x)
+    return x + known.error(x) if known else x
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -128,3 +178,16 @@ def guided(
         return strong
     null = without(labels, model.nulls, dict.fromkeys(guidance.on or model.droppable, True))
     return guidance.wrap(strong, weak or dataclasses.replace(strong, labels=null))
+
+
+def _weak(guide: Description | None, params: Params | None, labels: Labels) -> Denoiser | None:
+    if guide is None or params is None:
+        return None
+    return NetworkDenoiser(guide.bind(params), guide.process, labels)
+
+
+def _noise_by_turn(
+    model: Description, seed: jax.Array, indices: jax.Array
+) -> Callable[[jax.Array | int], jax.Array]:
+    normal = functools.partial(jax.random.normal, shape=model.shape)
+    return functools.partial(batching.per_row, normal, seed, indices)

@@ -1,0 +1,226 @@
+"""Turns images, masks and a factor into what a model must keep, and keeps it exactly."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from jaxtyping import PyTree
+
+from diffuse.conditions.images import as_dtype_of
+from diffuse.diffusion.codecs import Pixels
+from diffuse.diffusion.sampling import Sampler
+from diffuse.errors import UserError
+from diffuse.models import batching, given, programs
+from diffuse.models.conditioning import Asked, Inputs, ask, routed
+from diffuse.models.description import Description
+from diffuse.models.labels import Labels
+from diffuse.progress import say
+
+_DEFAULT_STEPS, _FEWEST_STEPS = 32, 8
+
+
+def plan(
+    model: Description,
+    images: npt.ArrayLike,
+    mask: npt.ArrayLike | None,
+    strength: float | None,
+    upscale: int,
+) -> "Edit":
+    """Checks a request. The arguments are those of `Model.edit`."""
+    check_request(mask is not None, strength, upscale)
+    values = given.checked_images(model, images, upscale)
+    given.check_finite(values)
+    height, width, _ = values.shape[1:]
+    if mask is None:
+        masks = np.full((1, height, width, 1), upscale == 1)
+    else:
+        masks = _checked_masks(mask, (height, width), upscale)
+    return Edit(model, values, masks, 1.0 if strength is None else float(strength), int(upscale))
+
+
+def check_request(has_mask: bool, strength: float | None, upscale: int) -> None:
+    if not has_mask and strength is None and upscale == 1:
+        raise UserError("Say what to change: give `mask`, `strength` or `upscale`.")
+    if strength is not None and not 0 <= strength <= 1:
+        raise UserError(f"`strength` is a fraction of noise from 0 to 1, not {strength}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Edit:
+    """A checked request. Images and masks each repeat in turn.
+
+    Attributes:
+        images: `upscale` times smaller than the model's.
+        masks: Of the images' size, with one channel. True marks the pixels that are not kept.
+    """
+
+    model: Description
+    images: np.ndarray
+    masks: np.ndarray
+    strength: float
+    upscale: int
+
+    def steps(self, asked_for: int | None) -> int:
+        """What is kept reaches the rest step by step, so an edit may take more than a sample."""
+        if asked_for is None:
+            return max(self.model.sampler.steps, _DEFAULT_STEPS)
+        if 0 < asked_for < _FEWEST_STEPS and not self.masks.all():
+            say(
+                f"warning: With fewer than {_FEWEST_STEPS} steps, what is drawn may not agree "
+                "with what is kept."
+            )
+        return asked_for
+
+    def ask(self, labels: Labels, inputs: Mapping[str, Inputs]) -> Asked:
+        """Checks the conditions. Those that are made from the image come from these images."""
+        found = {name: x for name, (_, x) in routed(self.model, inputs, partial=True).items()}
+        for condition in self.model.conditions:
+            if condition.fields != ("image",) or found.keys() >= set(condition.inputs):
+                continue
+            # Images and masks repeat together after this many.
+            rows = np.arange(math.lcm(len(self.images), len(self.masks)))
+            randoms = [np.random.default_rng(row) for row in rows]
+            made = dict(condition.from_data({"image": self._enlarged_at(rows)}, randoms))
+            if "mask" in made:
+                made["mask"] = self._masks_at(rows, self.upscale) | (self.upscale > 1)
+            found = made | found
+        if "mask" not in found and any("mask" in c.inputs for c in self.model.conditions):
+            raise UserError(
+                "This model needs a class map, and in an edit `mask` marks what to redraw. Give "
+                "the map as `source`, or use a data set that has masks."
+            )
+        return ask(self.model, labels, found, every_class=False)
+
+    def batches(
+        self,
+        model: given.Trained,
+        asked: Asked,
+        sampler: Sampler,
+        guide: given.Trained | None,
+        num: int | None,
+        seed: int,
+        noise: np.ndarray | None,
+        batch_size: int | None,
+    ) -> Iterator[tuple[jax.Array, np.ndarray]]:
+        """Returns a stream of the solver's output, each batch with its rows."""
+        num = len(self.images) if num is None else num
+        weak = guide.description if guide else None
+        programs.check_sampler(self.model, sampler, weak)
+        batching.check(num, seed, batch_size)
+        programs.check_noise(self.model, sampler, noise, num)
+        if len(self.masks) > num:
+            say(
+                f"note: Only {num:,} of the {len(self.masks):,} masks are used, one for each image."
+            )
+        keeps_any, is_latent = not self.masks.all(), self._is_latent
+        block = self._latent_block() if is_latent else self.upscale
+
+        def inputs_at(rows: np.ndarray) -> tuple[PyTree, ...]:
+            start = values = model.encode(self._enlarged_at(rows))
+            if self.upscale > 1 and not is_latent:
+                values = model.encode(_repeated(self._images_at(rows), self.upscale))
+            height, width, _ = self.model.shape
+            free = _touched(self._masks_at(rows), height // block, width // block)
+            kept = (values, ~_repeated(free, block)) if keeps_any else None
+            start_noise = None if noise is None else np.asarray(noise[rows], np.float32)
+            return asked.labels_at(rows), start_noise, start, kept
+
+        settings = self.model, sampler, weak, self.strength, block
+        weights = model.params, guide and guide.params
+        return batching.run(programs.redraw, settings, weights, inputs_at, num, seed, batch_size)
+
+    def imposed(self, drawn: np.ndarray, rows: np.ndarray, asked: Asked) -> np.ndarray:
+        """Gives decoded samples exactly the pixels, or the blocks' means, that are kept."""
+        drawn, kept = asked.imposed(drawn, rows), self._images_at(rows)
+        if self.upscale > 1:
+            kept = _with_block_means(drawn, kept)
+        elif not self.strength:
+            return kept  # An autoencoder would not return quite what it was given.
+        return np.where(self._masks_at(rows, self.upscale), drawn, kept)
+
+    @property
+    def _is_latent(self) -> bool:
+        return not (self.model.is_float or self.model.codec == Pixels())
+
+    def _latent_block(self) -> int:
+        """Returns the side of the blocks of latents whose means a small image decides.
+
+        The latents of a blurred image are blurred too, so each block spans two small pixels.
+        """
+        if self.upscale == 1:
+            return 1
+        height, width, _ = self.model.shape
+        wanted, largest = max(2 * height / self.images.shape[1], 2), math.gcd(height, width)
+        sides = (side for side in range(1, largest) if largest % side == 0 and side >= wanted)
+        return next(sides, largest)
+
+    def _images_at(self, rows: np.ndarray) -> np.ndarray:
+        return self.images[rows % len(self.images)]
+
+    def _masks_at(self, rows: np.ndarray, factor: int = 1) -> np.ndarray:
+        return _repeated(self.masks[rows % len(self.masks)], factor)
+
+    def _enlarged_at(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the images at the model's size: smooth, and with the right means."""
+        small = self._images_at(rows)
+        if self.upscale == 1:
+            return small
+        shape = (len(rows), *self.model.image_shape)
+        smooth = np.asarray(jax.image.resize(small.astype(np.float32), shape, "cubic"))
+        return _with_block_means(smooth, small)
+
+
+def _checked_masks(mask: npt.ArrayLike, size: tuple[int, int], upscale: int) -> np.ndarray:
+    """Takes masks of the images' size or the model's, and returns booleans of the images' size."""
+    try:
+        values = np.asarray(mask)
+    except ValueError as error:
+        raise UserError("The masks differ in shape. Give all one.") from error
+    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
+        raise UserError("`mask` must hold finite numbers. Remove any NaN, infinity or text.")
+    for sides in (size, (size[0] * upscale, size[1] * upscale)):
+        if values.size and (values.shape == sides or values.shape[1:] == sides):
+            values = values.reshape(-1, *sides, 1)
+        elif values.shape[:-1] == sides:
+            values = values[None]
+        if values.size and values.ndim == 4 and values.shape[1:3] == sides:
+            masks = _touched((values != 0).any(axis=-1, keepdims=True), *size)
+            if upscale == 1 and not masks.any():
+                say("warning: The mask is zero everywhere, so nothing is redrawn.")
+            return masks
+    raise UserError(
+        f"`mask` has shape {values.shape}, and the images are {size[0]}×{size[1]}. Give it that "
+        "size, with a first axis for several."
+    )
+
+
+def _touched(masks: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Lays a grid over NHW1 masks, and marks each cell that overlaps a marked pixel."""
+    for axis, cells in ((1, rows), (2, columns)):
+        edges = np.arange(cells + 1) * masks.shape[axis]
+        before = np.insert(masks.cumsum(axis, np.int32), 0, 0, axis)
+        masks = before.take(-(-edges[1:] // cells), axis) > before.take(edges[:-1] // cells, axis)
+    return masks
+
+
+def _repeated(images: np.ndarray, factor: int) -> np.ndarray:
+    return images.repeat(factor, axis=1).repeat(factor, axis=2)
+
+
+def _with_block_means(images: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Shifts each block to its mean. Bytes stay in range, and come within half a grey level."""
+    count, rows, columns, channels = means.shape
+    blocks = images.reshape(count, rows, -1, columns, images.shape[1] // rows, channels)
+    wanted = means[:, :, None, :, None].astype(np.float64)
+    shift = wanted - blocks.mean(axis=(2, 4), keepdims=True, dtype=np.float64)
+    if means.dtype == np.uint8:
+        # Clipping takes back a part of a shift. This bisects for the least shift that suffices.
+        way, reach = np.sign(shift), np.zeros_like(shift)
+        for stride in 256 / 2 ** np.arange(16):
+            tried = (blocks + way * (reach + stride)).clip(0, 255).mean(axis=(2, 4), keepdims=True)
+            reach += stride * (way * (wanted - tried) > 0)
+        shift = way * reach
+    return as_dtype_of(means, blocks + shift).reshape(images.shape)

@@ -1,0 +1,105 @@
+"""The likelihood of images under a model, in the images' own units."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from diffuse.diffusion.codecs import Pixels, Standardised
+from diffuse.diffusion.denoisers import NetworkDenoiser
+from diffuse.diffusion.likelihood import log_density
+from diffuse.diffusion.network import Labels
+from diffuse.errors import UserError
+from diffuse.models import batching, given
+from diffuse.models.conditioning import Asked
+from diffuse.models.description import Description
+from diffuse.nn.protocol import traits_of
+from diffuse.trees import Params
+
+STEPS = 32
+_GREY_LEVEL = 2 / 255
+"""Its width in the model's space."""
+
+
+def check_model(model: Description) -> None:
+    """Refuses a model whose flow gives no density of images."""
+    if not (model.is_float or model.codec == Pixels()):
+        raise UserError(
+            "This model draws an autoencoder's latents, and their density is not that of the "
+            "images. Use a model of pixels or of float data."
+        )
+    if traits_of(model.network).few_step:
+        raise UserError(
+            "This is a few-step model, whose samples do not follow the probability-flow ODE. "
+            "Use a diffusion or flow model."
+        )
+    if any("image" in condition.fields for condition in model.conditions):
+        raise UserError(
+            "This model is shown a part or a smaller copy of the image that it draws, so the "
+            "whole image has no density under it. Use a model without that condition."
+        )
+
+
+def batches(
+    model: given.Trained,
+    images: npt.ArrayLike,
+    asked: Asked,
+    steps: int,
+    seed: int,
+    batch_size: int | None,
+) -> Iterator[np.ndarray]:
+    """Yields each image's log-likelihood in nats, a batch at a time."""
+    description = model.description
+    values = given.checked_images(description, images)
+    given.check_finite(values)
+    batching.check(len(values), seed, batch_size)
+    if steps < 1:
+        raise UserError(f"The ODE needs at least one step, not {steps}.")
+
+    def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
+        return asked.labels_at(rows), model.encode(values[rows])
+
+    fixed = (description, steps), (model.params,)
+    for found, rows in batching.run(_log_density, *fixed, inputs_at, len(values), seed, batch_size):
+        if not (fine := np.isfinite(found)).all():
+            raise UserError(
+                f"The ODE diverged on image {rows[fine.argmin()]}, counted from 0. Check its "
+                "units, or try more steps or an earlier checkpoint."
+            )
+        yield np.asarray(found, np.float64) + _log_unit_volume(description)
+
+
+def bits_per_dim(model: Description, nats: np.ndarray) -> np.ndarray:
+    return -nats / (math.prod(model.image_shape) * math.log(2))
+
+
+def _log_unit_volume(model: Description) -> float:
+    """Returns the log of the volume that one unit of every value fills in the model's space."""
+    codec = model.codec
+    widths = 1 / np.array(codec.std) if isinstance(codec, Standardised) else _GREY_LEVEL
+    return math.prod(model.image_shape) * float(np.log(widths).mean())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _log_density(
+    model: Description,
+    steps: int,
+    params: Params,
+    seed: jax.Array,
+    rows: jax.Array,
+    labels: Labels,
+    x: jax.Array,
+) -> jax.Array:
+    if not model.is_float:
+        # Uniform dequantisation (arXiv 1511.01844, Section 3.1). A pixel margin moves the bins of
+        # black and white outwards. They still overlap no other bin, so the bound holds.
+        uniform = functools.partial(jax.random.uniform, shape=model.shape)
+        x += _GREY_LEVEL * (batching.per_row(uniform, seed, rows, 0) - 0.5)
+    signs = functools.partial(jax.random.rademacher, shape=model.shape, dtype=x.dtype)
+    denoise = NetworkDenoiser(model.bind(params), model.process, labels)
+    return log_density(
+        denoise, model.process, x, steps, lambda i: batching.per_row(signs, seed, rows, i + 1)
+    )
