@@ -66,7 +66,7 @@ def _stacked(
     if text.lower().endswith(".npy"):
         return array(text)
     found, resized, wanted = [], [], "×".join(map(str, shape))
-    for path in _paths(text):
+    for path in paths(text):
         try:
             values, size = read(path.read_bytes())
         except Exception as error:  # Damaged files raise errors of almost every type.
@@ -84,7 +84,7 @@ def _stacked(
     return np.stack(found)
 
 
-def _paths(text: str) -> list[epath.Path]:
+def paths(text: str) -> list[epath.Path]:
     """A folder's files come in the order of their names, with 2 before 10."""
     path = files.absolute(text)
     if not path.exists():

@@ -12,6 +12,8 @@ from diffuse.errors import RunFailure, UserError, is_out_of_memory, suggest
 _COMMANDS = {
     "train": "Train, evaluate or sweep a config.",
     "sample": "Draw images from a trained model.",
+    "edit": "Inpaint, redraw or upscale images with a trained model.",
+    "likelihood": "Give the bits per dimension of images under a trained model.",
     "score": "Compare two sets of images.",
     "prepare": "Decode, crop and optionally encode a data set once.",
     "import": "Read an official DiT or SiT checkpoint.",
@@ -20,7 +22,7 @@ _COMMANDS = {
 }
 _USAGE = "\n".join(
     ["usage: diffuse COMMAND [--help] ...", ""]
-    + [f"  {name:<9}{summary}" for name, summary in _COMMANDS.items()]
+    + [f"  {name:<12}{summary}" for name, summary in _COMMANDS.items()]
 )
 
 

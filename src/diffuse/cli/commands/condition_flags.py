@@ -40,7 +40,9 @@ def labels(args: argparse.Namespace, model: "Model") -> list[str] | None:
     return [label.strip() for label in args.labels.split(",") if label.strip()]
 
 
-def inputs(args: argparse.Namespace, model: "Model") -> dict[str, np.ndarray]:
+def inputs(
+    args: argparse.Namespace, model: "Model", *, partial: bool = False
+) -> dict[str, np.ndarray]:
     """Reads the files that the flags name, as `Model.sample` takes them."""
     from diffuse.cli import input_files
     from diffuse.models.conditioning import routed
@@ -49,7 +51,7 @@ def inputs(args: argparse.Namespace, model: "Model") -> dict[str, np.ndarray]:
         raise UserError("--vector and --vectors both give the vectors. Keep one.")
     texts = {"source": args.source, "mask": args.mask, "vectors": args.vectors or args.vector}
     found = {}
-    for name, (condition, text) in routed(model.description, texts).items():
+    for name, (condition, text) in routed(model.description, texts, partial=partial).items():
         shape = condition.input_shape(name)
         if name == "vectors":
             found[name] = input_files.array(text) if args.vectors else _numbers(text)[None]

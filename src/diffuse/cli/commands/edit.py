@@ -1,0 +1,88 @@
+"""`diffuse edit`."""
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+
+from diffuse import files
+from diffuse.cli import sample_files
+from diffuse.cli.commands import condition_flags, image_flags, model_flags, sampling_flags
+from diffuse.errors import UserError
+from diffuse.progress import Progress, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "--mask redraws where it is not zero, and keeps the rest. A model of class maps takes its "
+        "map as --source. Labels are by default the data's own, or else the null class."
+    )
+    model_flags.add_to(parser)
+    image_flags.add_to(parser)
+    add = parser.add_argument
+    add(
+        "--out",
+        required=True,
+        metavar="PATH",
+        help="a new folder, .png, .npz or .npy, as in sample",
+    )
+    add("--strength", type=float, metavar="S", help="redraw from this fraction of noise, 0 to 1")
+    add("--upscale", type=int, default=1, metavar="N", help="the images are N times too small")
+    add("--num", type=int, help="number of results; the images repeat in turn (default: one each)")
+    add("--show_classes", action="store_true", help="write its class below each image of a grid")
+    add("--seed", type=int, default=0, help="decides each image's noise, with its index")
+    add("--noise", metavar="FILE.npy", help="unit Gaussian start noise, NHWC, for each result")
+    sampling_flags.add_to(parser)
+    condition_flags.add_to(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    out = files.absolute(args.out)
+    inputs = args.images, args.mask, args.source, args.vectors, args.noise
+    for text in inputs:
+        if text and files.absolute(text) == out:
+            raise UserError(f"--out would overwrite the input {text}. Choose another path.")
+    sample_files.check(out)
+    if args.show_classes and out.suffix.lower() != ".png":
+        raise UserError("--show_classes labels a grid. Give --out=FILE.png, or leave it out.")
+
+    # JAX loads here, so that --help is quick.
+    from diffuse.cli import input_files
+    from diffuse.models import editing
+    from diffuse.models.given import image_shape
+    from diffuse.models.loading import load
+
+    editing.check_request(args.mask is not None, args.strength, args.upscale)
+    model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
+    if args.show_classes and not model.class_names:
+        raise UserError("This model has no classes. Leave out --show_classes.")
+    # Here --mask is no condition.
+    given = image_flags.read(argparse.Namespace(**vars(args) | {"mask": None}), model, args.upscale)
+    size = image_shape(model.description, args.upscale)[:2]
+    mask = None if args.mask is None else input_files.masks(args.mask, size)
+    image_flags.warn_of_order(args, given)
+    edit = editing.plan(model.description, given.images, mask, args.strength, args.upscale)
+    asked, count = edit.ask(given.labels, given.inputs), args.num or len(edit.images)
+    args.steps = edit.steps(args.steps)
+    sampler, guide = sampling_flags.sampler(args, model), sampling_flags.guide(args)
+    noise = None if args.noise is None else input_files.array(args.noise)
+    batches = edit.batches(model, asked, sampler, guide, count, args.seed, noise, args.batch_size)
+
+    def finished(progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for x, rows in batches:
+            if not np.isfinite(x).all():
+                raise UserError(
+                    "The results hold NaN or infinity, so nothing was written. Try less guidance, "
+                    "more steps or an earlier checkpoint, and check any --noise."
+                )
+            progress.update(int(rows[-1]) + 1)
+            labels, results = np.asarray(asked.classes_at(rows)), np.asarray(x)
+            if not sample_files.takes_floats(out):
+                results = edit.imposed(model.to_images(x), rows, asked)
+            yield results, labels
+
+    names = (*model.class_names, "no class") if args.show_classes else ()
+    scale = model.description.scale
+    with Progress("Editing", count) as progress:
+        sample_files.write(out, finished(progress), count, scale=scale, class_names=names)
+    say(f"Wrote {count} {'image' if count == 1 else 'images'} to {args.out}.")
