@@ -12,7 +12,7 @@ from diffuse.conditions.protocol import Arrays, Condition
 from diffuse.diffusion import network
 from diffuse.errors import UserError
 from diffuse.models.description import Description
-from diffuse.models.labels import Labels, label_numbers
+from diffuse.models.labels import GivenLabels, label_numbers
 
 Inputs = npt.ArrayLike | None
 """One condition's value, or several along a first axis."""
@@ -52,7 +52,7 @@ class Asked:
 
 def ask(
     model: Description,
-    labels: Labels | jax.Array,
+    labels: GivenLabels | jax.Array,
     inputs: Mapping[str, Inputs],
     *,
     every_class: bool = True,

@@ -16,7 +16,7 @@ from diffuse.errors import UserError
 from diffuse.models import batching, given, programs
 from diffuse.models.conditioning import Asked, Inputs, ask, routed
 from diffuse.models.description import Description
-from diffuse.models.labels import Labels
+from diffuse.models.labels import GivenLabels
 from diffuse.progress import say
 
 _DEFAULT_STEPS, _FEWEST_STEPS = 32, 8
@@ -74,7 +74,7 @@ class Edit:
             )
         return asked_for
 
-    def ask(self, labels: Labels, inputs: Mapping[str, Inputs]) -> Asked:
+    def ask(self, labels: GivenLabels, inputs: Mapping[str, Inputs]) -> Asked:
         """Checks the conditions. Those that are made from the image come from these images."""
         found = {name: x for name, (_, x) in routed(self.model, inputs, partial=True).items()}
         for condition in self.model.conditions:

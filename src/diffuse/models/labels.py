@@ -8,10 +8,10 @@ import numpy as np
 from diffuse.errors import UserError, suggest
 from diffuse.progress import say
 
-Labels = Sequence[int | str] | None
+GivenLabels = Sequence[int | str] | None
 
 
-def label_numbers(labels: Labels | jax.Array, names: tuple[str, ...]) -> np.ndarray:
+def label_numbers(labels: GivenLabels | jax.Array, names: tuple[str, ...]) -> np.ndarray:
     """Returns the numbers to repeat in turn. `None` gives every class."""
     if labels is None:
         return np.arange(len(names) or 1, dtype=np.int32)

@@ -19,7 +19,7 @@ from diffuse.errors import UserError
 from diffuse.models import batching, editing, likelihood, programs
 from diffuse.models.conditioning import Asked, Inputs, ask
 from diffuse.models.description import Description
-from diffuse.models.labels import Labels
+from diffuse.models.labels import GivenLabels
 from diffuse.trees import Params
 
 _Settings = TypeVar("_Settings", Sampler, Guidance)
@@ -48,7 +48,7 @@ class Model:
     def sample(
         self,
         num: int | None = None,
-        labels: Labels = None,
+        labels: GivenLabels = None,
         seed: int = 0,
         *,
         solver: Solver | str | None = None,
@@ -96,7 +96,7 @@ class Model:
     def edit(
         self,
         images: npt.ArrayLike,
-        labels: Labels = None,
+        labels: GivenLabels = None,
         seed: int = 0,
         *,
         mask: npt.ArrayLike | None = None,
@@ -130,7 +130,7 @@ class Model:
     def log_likelihood(
         self,
         images: npt.ArrayLike,
-        labels: Labels = None,
+        labels: GivenLabels = None,
         seed: int = 0,
         *,
         steps: int = likelihood.STEPS,
@@ -151,7 +151,7 @@ class Model:
         self,
         x: jax.typing.ArrayLike,
         t: npt.ArrayLike,
-        labels: Labels | jax.Array = None,
+        labels: GivenLabels | jax.Array = None,
         *,
         guidance: float = 1.0,
         **inputs: Inputs,
@@ -191,7 +191,7 @@ class Model:
     def invert(
         self,
         images: npt.ArrayLike,
-        labels: Labels = None,
+        labels: GivenLabels = None,
         *,
         solver: Solver | str = "heun",
         steps: int | None = None,
@@ -281,7 +281,7 @@ class Model:
     def batches(
         self,
         num: int,
-        labels: Labels | Asked = None,
+        labels: GivenLabels | Asked = None,
         seed: int = 0,
         *,
         sampler: Sampler | None = None,

@@ -17,7 +17,7 @@ from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
-from diffuse.models.labels import Labels
+from diffuse.models.labels import GivenLabels
 from diffuse.models.model import Drawn, Model
 from diffuse.pretrained import download
 from diffuse.pretrained.extractors import Extractor, open_extractor
@@ -108,7 +108,7 @@ class SamplingEvaluator(Evaluator):
     def model(self, state: kd.train.TrainState, step: int) -> Model:
         return self.base_cfg.model.trained(self.params(state, step))
 
-    def images(self, model: Model, labels: Labels = None) -> Iterator[np.ndarray]:
+    def images(self, model: Model, labels: GivenLabels = None) -> Iterator[np.ndarray]:
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
         sampler = model.sampler(guidance=self.guide_scale if guide else None)
         batches = model.batches(
