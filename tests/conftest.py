@@ -1,5 +1,6 @@
 """Fixtures for what lies outside the repository, and the rule that CI may skip nothing."""
 
+import gc
 import os
 import pathlib
 
@@ -33,6 +34,17 @@ def pytest_sessionfinish(session):
 def private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache."""
     os.environ["DIFFUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Compiled programs hold memory maps, and XLA crashes at Linux's limit of 65,530 for them."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -44,6 +44,7 @@ def test_an_image_is_learned_from_its_partner_through_flips_and_an_export(tmp_pa
     save(tmp_path / "data/sources", sources[:200])
     save(tmp_path / "new", sources[200:])
     assert train("paired", tmp_path / "data", tmp_path / "run", "--cfg.train_ds.flip") == 0
+    assert "--source=PATH --out=grid.png" in capfd.readouterr().err
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "model")]) == 0
     found = sampled(tmp_path / "model", f"--source={tmp_path / 'new'}")
     assert np.abs(found - images[200:].astype(int)).mean() < 12

@@ -117,6 +117,8 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
 
 
 def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
+    from diffuse.tasks import Generation
+
     folder = files.shortened(trainer.workdir)
     samples = trainer.workdir / "samples"
     if pictures := [name for name in files.names_in(samples) if re.fullmatch(r"\d+\.png", name)]:
@@ -126,13 +128,16 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
         say(f"Best      step {best}, by {name}" if best else _NO_BEST.format(name))
     if trainer.saved_step < trainer.num_train_steps:
         say(f"Paused at step {trainer.saved_step}. To go on:  {request.hint(without=['stop_at'])}")
-    elif "fid" in trainer.evals:
-        sample = shlex.join(["diffuse", "sample", folder, "--out=grid.png"])
-        if request.flags.mode == "train_eval":
-            say(f"Next      {sample}")
-        else:
-            say(f"Next      {request.hint('--eval_names=fid', without=['stop_at'])}")
-            say(f"          {sample}")
+        return
+    commands = []
+    if "fid" in trainer.evals and request.flags.mode != "train_eval":
+        commands.append(request.hint("--eval_names=fid", without=["stop_at"]))
+    if isinstance(trainer.model, Generation):
+        conditions = trainer.model.description.conditions
+        inputs = [f"--{name}=PATH" for condition in conditions for name in condition.inputs]
+        commands.append(shlex.join(["diffuse", "sample", folder, *inputs, "--out=grid.png"]))
+    for index, command in enumerate(commands):
+        say(f"{'' if index else 'Next':10}{command}")
 
 
 def _log_start(trainer: "Trainer") -> None:
