@@ -23,8 +23,6 @@ from diffuse.pretrained.extractors import open_extractor
 from diffuse.scores.frechet import Frechet
 from diffuse.scores.moments import MomentStream
 
-Examples = dict[str, np.ndarray]
-
 
 def trained(
     args: argparse.Namespace, config: str, overrides: dict[str, object]

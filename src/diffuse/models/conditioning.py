@@ -99,9 +99,8 @@ def what_it_takes(model: Description) -> str:
         for condition in model.conditions
         for name in condition.inputs
     ]
-    parts += [f"`labels` from {len(model.class_names):,} classes (--labels)"] * bool(
-        model.class_names
-    )
+    if model.class_names:
+        parts.append(f"`labels` from {len(model.class_names):,} classes (--labels)")
     return " and ".join(parts) or "no condition"
 
 

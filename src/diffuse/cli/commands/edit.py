@@ -7,7 +7,13 @@ import numpy as np
 
 from diffuse import files
 from diffuse.cli import sample_files
-from diffuse.cli.commands import condition_flags, image_flags, model_flags, sampling_flags
+from diffuse.cli.commands import (
+    condition_flags,
+    image_flags,
+    model_flags,
+    output_flags,
+    sampling_flags,
+)
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
 
@@ -37,14 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out = files.absolute(args.out)
     inputs = args.images, args.mask, args.source, args.vectors, args.noise
     for text in inputs:
-        if text and files.absolute(text) == out:
+        if text and files.absolute(text) == files.absolute(args.out):
             raise UserError(f"--out would overwrite the input {text}. Choose another path.")
-    sample_files.check(out)
-    if args.show_classes and out.suffix.lower() != ".png":
-        raise UserError("--show_classes labels a grid. Give --out=FILE.png, or leave it out.")
+    out = output_flags.path(args)
 
     # JAX loads here, so that --help is quick.
     from diffuse.cli import input_files
@@ -54,8 +57,7 @@ def run(args: argparse.Namespace) -> None:
 
     editing.check_request(args.mask is not None, args.strength, args.upscale)
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
-    if args.show_classes and not model.class_names:
-        raise UserError("This model has no classes. Leave out --show_classes.")
+    names = output_flags.shown_classes(args, model)
     # Here --mask is no condition.
     given = image_flags.read(argparse.Namespace(**vars(args) | {"mask": None}), model, args.upscale)
     size = image_shape(model.description, args.upscale)[:2]
@@ -70,18 +72,14 @@ def run(args: argparse.Namespace) -> None:
 
     def finished(progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for x, rows in batches:
-            if not np.isfinite(x).all():
-                raise UserError(
-                    "The results hold NaN or infinity, so nothing was written. Try less guidance, "
-                    "more steps or an earlier checkpoint, and check any --noise."
-                )
+            output_flags.check_finite(x, "results")
             progress.update(int(rows[-1]) + 1)
             labels, results = np.asarray(asked.classes_at(rows)), np.asarray(x)
             if not sample_files.takes_floats(out):
                 results = edit.imposed(model.to_images(x), rows, asked)
             yield results, labels
 
-    names = (*model.class_names, "no class") if args.show_classes else ()
+    names = (*names, "no class") if names else ()
     scale = model.description.scale
     with Progress("Editing", count) as progress:
         sample_files.write(out, finished(progress), count, scale=scale, class_names=names)

@@ -7,7 +7,7 @@ import numpy as np
 
 from diffuse import files
 from diffuse.cli import sample_files
-from diffuse.cli.commands import condition_flags, model_flags, sampling_flags
+from diffuse.cli.commands import condition_flags, model_flags, output_flags, sampling_flags
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
 
@@ -39,17 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out = files.absolute(args.out)
-    sample_files.check(out)
-    if args.show_classes and out.suffix.lower() != ".png":
-        raise UserError("--show_classes labels a grid. Give --out=FILE.png, or leave it out.")
+    out = output_flags.path(args)
     noise = None if args.noise is None else _open_noise(args)
 
     from diffuse.models.loading import load  # JAX loads here, so that --help is quick.
 
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
-    if args.show_classes and not model.class_names:
-        raise UserError("This model has no classes. Leave out --show_classes.")
+    names = output_flags.shown_classes(args, model)
     sampler, guide = sampling_flags.sampler(args, model), sampling_flags.guide(args)
     asked = condition_flags.asked(args, model)
     count = len(noise) if noise is not None else args.num
@@ -73,16 +69,12 @@ def run(args: argparse.Namespace) -> None:
         done = 0
         for batch in batches:
             x, labels = batch.x, batch.labels
-            if not np.isfinite(x).all():
-                raise UserError(
-                    "The samples hold NaN or infinity, so nothing was written. Try less guidance, "
-                    "more steps or an earlier checkpoint, and check any --noise."
-                )
+            output_flags.check_finite(x, "samples")
             done += len(labels)
             progress.update(done)
             yield model.finished(batch) if decode else np.asarray(x), labels
 
-    names, scale = model.class_names if args.show_classes else (), model.description.scale
+    scale = model.description.scale
     with Progress("Sampling", count) as progress:
         sample_files.write(out, finished(progress), count, scale=scale, class_names=names)
     say(f"Wrote {count} {'sample' if count == 1 else 'samples'} to {args.out}.")
