@@ -43,8 +43,36 @@ def test_the_fused_kernel_is_used_where_it_can_be(
 def test_the_fused_kernel_is_asked_for_the_plain_formula(monkeypatch):
     """Its values need a GPU, so XLA's version of the same call stands in."""
     real = jax.nn.dot_product_attention
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation: real(*qkv))
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *qkv, mask, implementation: real(*qkv, mask=mask)
+    )
     np.testing.assert_allclose(attention._fused(*QKV), plain(*QKV), atol=1e-5)
+    q, k, v = QKV
+    masked = attention._fused(q, k, v, np.tile(np.arange(6) < 4, (4, 1)))
+    np.testing.assert_allclose(masked, plain(q, k[:, :4], v[:, :4]), atol=1e-5)
+
+
+def test_the_fused_kernel_takes_a_mask_over_fewer_keys():
+    q, kv, mask = (
+        jnp.zeros((4, 16, 8), "bfloat16"),
+        jnp.zeros((4, 6, 8), "bfloat16"),
+        np.tri(4, 6) > 0,
+    )
+    gradient = jax.grad(lambda q: attention.attend(q, kv, kv, mask=mask).sum())
+    with pretended_gpu():
+        assert "__cudnn$fmhaScaleBiasSoftmaxBackward(" in for_cuda(gradient, q)
+
+
+def test_masked_keys_change_neither_values_nor_gradients():
+    mask = jnp.tile(jnp.arange(6) < 4, (4, 1))
+    results = []
+    for function in (
+        lambda q, k, v: plain(q, k[:, :4], v[:, :4]),
+        lambda *qkv: attention.attend(*qkv, mask=mask),
+    ):
+        value, pull_back = jax.vjp(function, *QKV)
+        results.append([value, *pull_back(QKV[0])])
+    np.testing.assert_allclose(*results, atol=2e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without cuDNN")

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.network import CLASS, Labels
+from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.layers import Linear, patchify
+from diffuse.nn.text import Context, ContextEmbedding
 
 
 class Conditioned(NamedTuple):
@@ -17,33 +19,53 @@ class Conditioned(NamedTuple):
     Attributes:
         x: The noisy input, with the channels of the conditions that are images after its own.
         classes: Each example's class, or zeros if the model has none.
-        vector: To add to the embedding of the time, if any condition is a vector.
+        vector: To add to the embedding of the time, if any condition is a vector or a text.
+        context: The tokens for `ContextAttention`, if any condition is a text.
     """
 
     x: Float[Array, "batch height width joined"]
     classes: Integer[Array, " batch"]
     vector: Float[Array, "batch features"] | None
+    context: Context | None
 
 
 class Conditioning(nn.Module):
-    """It has weights only if a condition is a vector, which it embeds at this `width`."""
+    """It has weights only if a condition is a vector or a text, which it embeds at this `width`.
+
+    Attributes:
+        text_depth: Blocks that adapt a text's tokens.
+        forward_mode: Whether training differentiates it by `jax.jvp`, as MeanFlow does.
+    """
 
     width: int
+    text_depth: int = 0
+    forward_mode: bool = False
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch height width channels"], labels: Labels
     ) -> Conditioned:
         if not isinstance(labels, dict):
-            return Conditioned(x, labels, None)
+            return Conditioned(x, labels, None, None)
         others = [value for name, value in sorted(labels.items()) if name != CLASS]
         images = [_at_size(value, *x.shape[1:3]) for value in others if value.ndim == 4]
         vector = None
         if vectors := [value for value in others if value.ndim == 2]:
             hidden = nn.silu(Linear(self.width, name="first")(jnp.concatenate(vectors, axis=-1)))
             vector = Linear(self.width, nn.initializers.normal(0.02), name="second")(hidden)
+        contexts, forward_mode = [], self.forward_mode or is_forward_mode()
+        for name in sorted(name for name, value in labels.items() if value.ndim == 3):
+            embedding = ContextEmbedding(
+                self.width, self.text_depth, forward_mode, name=f"tokens_{name}"
+            )
+            context, pooled = embedding(labels[name])
+            contexts.append(context)
+            vector = pooled if vector is None else vector + pooled
+        joined = (
+            jax.tree.map(lambda *each: jnp.concatenate(each, 1), *contexts) if contexts else None
+        )
         classes = labels.get(CLASS, jnp.zeros(len(x), jnp.int32))
-        return Conditioned(jnp.concatenate([x, *images], axis=-1), classes, vector)
+        return Conditioned(jnp.concatenate([x, *images], axis=-1), classes, vector, joined)
 
 
 def _at_size(

@@ -10,15 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from diffuse.diffusion.shapes import Elementwise
-from diffuse.nn.shapes import NHWC, Heads, Kernel, Tokens
+from diffuse.nn.shapes import NHWC, Heads, Kernel, KeyMask, Keys, Tokens
 
-_Square = Float[Array, "heads tokens tokens"]
-_Saved = tuple[Heads, Heads, Heads, _Square, Float[Array, "heads tokens 1"], Heads]
+_Square = Float[Array, "heads tokens keys"]
+_Saved = tuple[Heads, Keys, Keys, _Square, Float[Array, "heads tokens 1"], Heads]
 
 
-def attend_and_save(q: Heads, k: Heads, v: Heads) -> tuple[Heads, _Saved]:
+def attend_and_save(q: Heads, k: Keys, v: Keys, mask: KeyMask | None) -> tuple[Heads, _Saved]:
     """Returns softmax(q·kᵀ)·v, and what its backward pass needs."""
     logits = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=jnp.float32)
+    if mask is not None:
+        logits = jnp.where(mask[:, None], logits, -jnp.inf)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
     # Normalising the mixture and not the weights saves a pass over the largest array.
     share = (1 / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
@@ -27,7 +29,7 @@ def attend_and_save(q: Heads, k: Heads, v: Heads) -> tuple[Heads, _Saved]:
     return mixed, (q, k, v, weights, share, mixed)
 
 
-def _transposed_product(square: _Square, narrow: Heads) -> Heads:
+def _transposed_product(square: _Square, narrow: Heads) -> Keys:
     """Returns squareᵀ·narrow, and transposes only the smaller arrays.
 
     The barriers make real copies. Folded into a batched product, a transpose sends XLA down a far
@@ -37,19 +39,20 @@ def _transposed_product(square: _Square, narrow: Heads) -> Heads:
     return barrier(barrier(narrow.swapaxes(1, 2)) @ square).swapaxes(1, 2)
 
 
-def _attend_backward(saved: _Saved, gradient: Heads) -> tuple[Heads, Heads, Heads]:
+def _attend_backward(saved: _Saved, gradient: Heads) -> tuple[Heads, Keys, Keys, None]:
     """As in Appendix B.2 of FlashAttention (arXiv 2205.14135), whose D is `baseline`."""
     q, k, v, weights, share, mixed = saved
     gradient *= share
     baseline = jnp.sum(gradient * mixed, axis=-1, keepdims=True)
     of_logits = weights * (gradient @ v.swapaxes(1, 2) - baseline)
-    return of_logits @ k, _transposed_product(of_logits, q), _transposed_product(weights, gradient)
+    of_keys, of_values = _transposed_product(of_logits, q), _transposed_product(weights, gradient)
+    return of_logits @ k, of_keys, of_values, None
 
 
 @jax.custom_vjp
-def attend(q: Heads, k: Heads, v: Heads) -> Heads:
+def attend(q: Heads, k: Keys, v: Keys, mask: KeyMask | None) -> Heads:
     """softmax(q·kᵀ)·v. It has no forward-mode derivative."""
-    return attend_and_save(q, k, v)[0]
+    return attend_and_save(q, k, v, mask)[0]
 
 
 attend.defvjp(attend_and_save, _attend_backward)

@@ -1,5 +1,6 @@
 """The Diffusion Transformer (arXiv 2212.09748), with its later variants as options."""
 
+import dataclasses
 import math
 
 import flax.linen as nn
@@ -18,6 +19,7 @@ from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
 from diffuse.nn.shapes import NHWC, Modulation, Tokens
 from diffuse.nn.stack import block_weights, run_blocks
+from diffuse.nn.text import Context
 
 # Width, depth and heads.
 SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
@@ -35,6 +37,7 @@ class DiT(nn.Module):
         rms_norm, swiglu, rope, qk_norm: LightningDiT's changes (arXiv 2501.01423).
         head_depth, head_width, head_heads: A DDT head (arXiv 2504.05741) of that many blocks
             follows the trunk. It embeds the input afresh, and the trunk's tokens are its condition.
+        text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
         num_classes, null_class: The trainer sets them from the data and the objective.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Computes each block again in the backward pass, to save memory.
@@ -61,6 +64,7 @@ class DiT(nn.Module):
     dtype: str | None = None
     remat: bool = False
     scan: bool | None = None
+    text_depth: int = dataclasses.field(default=0, metadata={"stored_if_set": True})
 
     @nn.compact
     def __call__(
@@ -75,7 +79,8 @@ class DiT(nn.Module):
         width, depth, heads = self._dimensions()
         self._check_patch(x.shape)
         dtype, channels = compute_dtype(self.dtype), x.shape[-1]
-        x, classes, vector = Conditioning(width, name="conditions")(x, labels)
+        conditioning = Conditioning(width, self.text_depth, self.few_step, name="conditions")
+        x, classes, vector, context = conditioning(x, labels)
 
         time_embedding = TimeEmbedding(width, name="time")(time)
         if self.few_step:
@@ -93,7 +98,7 @@ class DiT(nn.Module):
         patches = patchify(x, self.patch).astype(dtype)
         tokens = Linear(width, name="patches")(patches)
         tokens += jnp.asarray(position_table(*tokens.shape[1:]), dtype)
-        hidden = self._stack("block", depth, heads, tokens, condition)
+        hidden = self._stack("block", depth, heads, tokens, condition, context)
         tokens = hidden[-1]
 
         if self.head_depth:
@@ -125,14 +130,20 @@ class DiT(nn.Module):
 
     @nn.nowrap
     def _stack(
-        self, name: str, depth: int, heads: int, tokens: Tokens, condition: Modulation
+        self,
+        name: str,
+        depth: int,
+        heads: int,
+        tokens: Tokens,
+        condition: Modulation,
+        context: Context | None = None,
     ) -> list[Tokens]:
         options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
         block = Block(heads, *options, forward_mode=self.few_step or is_forward_mode(), parent=None)
         names = [f"{name}_{index}" for index in range(depth)]
-        weights = block_weights(self, block, names, tokens, condition)
+        weights = block_weights(self, block, names, tokens, condition, context)
         scan = self.is_scanned()
-        return run_blocks(block, weights, tokens, condition, scan=scan, remat=self.remat)
+        return run_blocks(block, weights, tokens, condition, context, scan=scan, remat=self.remat)
 
     @nn.nowrap
     def _dimensions(self) -> tuple[int, int, int]:

@@ -4,11 +4,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from diffuse.nn.attention import attend
+from diffuse.nn.attention import attend, merge_heads, split_heads
 from diffuse.nn.cpu_kernels import gelu
 from diffuse.nn.embeddings import rotate_by_position
 from diffuse.nn.layers import Linear, Norm
 from diffuse.nn.shapes import Modulation, Tokens
+from diffuse.nn.text import Context, ContextAttention
 
 
 def _modulation(
@@ -28,12 +29,8 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens) -> Tokens:
         batch, rows, columns, width = x.shape
-        size = width // self.heads
-        # One batch axis for images and heads both is the form that XLA's CPU backend runs fastest.
         q, k, v = (
-            part.reshape(batch, -1, self.heads, size)
-            .swapaxes(1, 2)
-            .reshape(-1, rows * columns, size)
+            split_heads(part.reshape(batch, -1, width), self.heads)
             for part in jnp.split(Linear(3 * width, name="qkv")(x), 3, axis=-1)
         )
         if self.qk_norm:
@@ -41,8 +38,7 @@ class Attention(nn.Module):
         if self.rope:
             q, k = rotate_by_position(q, rows, columns), rotate_by_position(k, rows, columns)
         mixed = attend(q, k, v, forward_mode=self.forward_mode)
-        merged = mixed.reshape(batch, self.heads, -1, size).swapaxes(1, 2).reshape(x.shape)
-        return Linear(width, name="out")(merged)
+        return Linear(width, name="out")(merge_heads(mixed, self.heads).reshape(x.shape))
 
 
 class MLP(nn.Module):
@@ -63,7 +59,10 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention and an MLP, modulated by a condition for each image or for each token."""
+    """Attention and an MLP, modulated by a condition for each image or for each token.
+
+    Given a context, it attends to that first.
+    """
 
     heads: int
     mlp_ratio: float
@@ -74,7 +73,9 @@ class Block(nn.Module):
     forward_mode: bool
 
     @nn.compact
-    def __call__(self, x: Tokens, condition: Modulation) -> Tokens:
+    def __call__(self, x: Tokens, condition: Modulation, context: Context | None = None) -> Tokens:
+        if context is not None:
+            x += ContextAttention(self.heads, self.forward_mode, name="context")(Norm()(x), context)
         values = _modulation(condition, x.shape[-1], 6)
         branches = (
             Attention(self.heads, self.rope, self.qk_norm, self.forward_mode, name="attention"),

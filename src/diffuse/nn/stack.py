@@ -14,11 +14,12 @@ import jax.numpy as jnp
 
 from diffuse.nn.mesh import kept_by_example
 from diffuse.nn.shapes import Modulation, Tokens
+from diffuse.nn.text import Context
 from diffuse.trees import Params
 
 
 def block_weights(
-    owner: nn.Module, block: nn.Module, names: Sequence[str], *inputs: jax.Array
+    owner: nn.Module, block: nn.Module, names: Sequence[str], *inputs: jax.Array | Context | None
 ) -> list[Params]:
     """Returns the weights that `owner` holds under these names, and at first creates them."""
     if owner.is_initializing():
@@ -34,6 +35,7 @@ def run_blocks(
     weights: Sequence[Params],
     tokens: Tokens,
     condition: Modulation,
+    context: Context | None,
     *,
     scan: bool,
     remat: bool,
@@ -46,7 +48,7 @@ def run_blocks(
             apply = jax.checkpoint(apply, prevent_cse=not scan)  # type: ignore[assignment]
         # In a loop over split weights, the partitioner would otherwise split the tokens' width.
         keep = kept_by_example if scan else lambda tokens: tokens
-        tokens = keep(apply(params, keep(tokens), condition))
+        tokens = keep(apply(params, keep(tokens), condition, context))
         return tokens, tokens
 
     if scan:
@@ -62,5 +64,7 @@ def run_blocks(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(block: nn.Module, params: Params, tokens: Tokens, condition: Modulation) -> Tokens:
-    return cast(jax.Array, block.apply({"params": params}, tokens, condition))
+def _apply(
+    block: nn.Module, params: Params, tokens: Tokens, condition: Modulation, context: Context | None
+) -> Tokens:
+    return cast(jax.Array, block.apply({"params": params}, tokens, condition, context))

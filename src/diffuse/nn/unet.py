@@ -1,5 +1,6 @@
 """The DDPM++ U-Net, as EDM (arXiv 2206.00364) builds it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,10 +13,13 @@ from jaxtyping import Array, Float, Integer
 from diffuse.diffusion.network import Labels, Output
 from diffuse.diffusion.shapes import PerExample
 from diffuse.errors import UserError
+from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.conditioning import Conditioning
+from diffuse.nn.layers import Norm
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
 from diffuse.nn.shapes import NHWC
+from diffuse.nn.text import Context, ContextAttention
 
 # The last layer of each branch starts this small, so that every block starts near the identity.
 _CLOSING_GAIN = 1e-5
@@ -34,6 +38,8 @@ class UNet(nn.Module):
         null_class: Whether the label `num_classes` is accepted, and means no label.
         dtype: Precision of the computation. Parameters are always float32.
         remat: Computes each block again in the backward pass, to save memory.
+        text_depth: Blocks that adapt a caption's tokens. Each self-attention is followed by
+            attention to them.
     """
 
     width: int = 128
@@ -45,13 +51,15 @@ class UNet(nn.Module):
     null_class: bool = False
     dtype: str | None = None
     remat: bool = False
+    text_depth: int = dataclasses.field(default=0, metadata={"stored_if_set": True})
 
     @nn.compact
     def __call__(self, x: NHWC, time: PerExample, labels: Labels, *, train: bool = False) -> Output:
         self._check(*x.shape[1:3])
         dtype = compute_dtype(self.dtype)
-        joined, classes, vector = Conditioning(self.width, name="conditions")(x, labels)
-        condition = self._condition(time, classes, vector, dtype)
+        conditioning = Conditioning(self.width, self.text_depth, name="conditions")
+        joined, classes, vector, context = conditioning(x, labels)
+        condition = self._condition(time, classes, vector, dtype), context
         kind = nn.remat(_Block) if self.remat else _Block
         block = functools.partial(kind, dropout=self.dropout if train else 0.0, dtype=dtype)
         levels = list(enumerate(self.width * multiplier for multiplier in self.multipliers))
@@ -133,9 +141,9 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: NHWC, condition: Float[Array, "batch condition"]
+        self, x: NHWC, given: tuple[Float[Array, "batch condition"], Context | None]
     ) -> Float[Array, "batch new_height new_width new_channels"]:
-        channels, dtype = self.channels, self.dtype
+        channels, dtype, (condition, context) = self.channels, self.dtype, given
         h = self._resampled(nn.silu(_normalise(x, "norm_0")))
         h = _convolution(channels, dtype, "conv_0")(h)
         h += _dense(channels, dtype, "condition")(condition)[:, None, None]
@@ -150,7 +158,10 @@ class _Block(nn.Module):
         tokens = _normalise(x, "norm_2").reshape(len(x), -1, 1, channels)
         qkv = _dense(3 * channels, dtype, "qkv", math.sqrt(0.2))(tokens)
         h = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=-1)).reshape(x.shape)
-        return (x + _dense(channels, dtype, "out", _CLOSING_GAIN)(h)) / math.sqrt(2)
+        x = (x + _dense(channels, dtype, "out", _CLOSING_GAIN)(h)) / math.sqrt(2)
+        if context is not None:
+            x += ContextAttention(1, is_forward_mode(), name="context")(Norm()(x), context)
+        return x
 
     def _resampled(self, x: NHWC) -> Float[Array, "batch new_height new_width channels"]:
         batch, height, width, channels = x.shape
