@@ -67,14 +67,23 @@ def torch():
     return pytest.importorskip("torch", reason="needs PyTorch, from the `peers` extra")
 
 
-@pytest.fixture(scope="session")
-def dinov2_small():
-    """A local folder with `facebook/dinov2-small`."""
+def downloaded(name):
+    """Returns a local folder with a model from the hub, or skips the test."""
     import huggingface_hub
 
     try:
         return huggingface_hub.snapshot_download(
-            "facebook/dinov2-small", allow_patterns=["*.json", "*.safetensors"], etag_timeout=10
+            name, allow_patterns=["*.json", "*.safetensors"], etag_timeout=10
         )
     except Exception as error:
-        pytest.skip(f"needs to download facebook/dinov2-small ({type(error).__name__})")
+        pytest.skip(f"needs to download {name} ({type(error).__name__})")
+
+
+@pytest.fixture(scope="session")
+def dinov2_small():
+    return downloaded("facebook/dinov2-small")
+
+
+@pytest.fixture(scope="session")
+def flan_t5_small():
+    return downloaded("google/flan-t5-small")

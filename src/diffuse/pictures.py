@@ -79,10 +79,10 @@ def by_channel(*groups: Sequence[Column]) -> list[Column]:
     return [column for alike in zip(*groups, strict=True) for column in alike]
 
 
-def cards(shown: Sequence[Column]) -> Cards:
+def cards(shown: Sequence[Column], narrowest: int = pixels.NAME_WIDTH) -> Cards:
     """Joins columns whose tiles have one size. Small tiles are enlarged to fit their titles."""
     letters = max(len(text) for column in shown for text in (column.title, *column.ends))
-    room = max(_NARROWEST_TILE, letters * pixels.LETTER_WIDTH, pixels.NAME_WIDTH / len(shown))
+    room = max(_NARROWEST_TILE, letters * pixels.LETTER_WIDTH, narrowest / len(shown))
     zoom = math.ceil(room / shown[0].tiles.shape[2])
     tiles = [column.tiles.repeat(zoom, axis=1).repeat(zoom, axis=2) for column in shown]
     has_bars = any(column.ends for column in shown)

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from etils import epath
 
-from diffuse import files, pictures, pixels
+from diffuse import captioning, files, pictures, pixels
 from diffuse.errors import UserError
 from diffuse.models import folders
 from diffuse.progress import say
@@ -47,12 +47,14 @@ def write(
     *,
     scale: pictures.Scale | None = None,
     class_names: Sequence[str] = (),
+    prompts: Sequence[str] = (),
 ) -> None:
     """Writes the `count` samples in the form that the path's ending asks for.
 
     Args:
         scale: The statistics of a float model's channels.
         class_names: If given, a grid has its class below each image.
+        prompts: In turn, they go beside the images of a folder or a .npz, or into a grid.
     """
     suffix = path.suffix.lower()
     if suffix not in _FORMATS:
@@ -60,12 +62,17 @@ def write(
             digits = max(6, len(str(count - 1)))
             for index, image in enumerate(_one_by_one(batches)):
                 _write_image(folder, f"{index:0{digits}d}", image)
+                if prompts:
+                    line = captioning.on_one_line(prompts[index % len(prompts)]) + "\n"
+                    (folder / f"{index:0{digits}d}.txt").write_bytes(line.encode())
         return
     with files.replacing(path) as partial, partial.open("wb") as stream:
         if suffix == ".png":
-            _write_grid(stream, _strips(batches, count, scale, class_names))
+            _write_grid(stream, _strips(batches, count, scale, class_names, prompts))
+        elif suffix == ".npy":
+            _write_npy(stream, batches, count)
         else:
-            (_write_npy if suffix == ".npy" else _write_npz)(stream, batches, count)
+            _write_npz(stream, batches, count, prompts)
     if scale and takes_floats(path):
         say(
             "note: A .npy holds the solver's output, in which each channel is standardised. For "
@@ -98,7 +105,7 @@ def _write_npy(stream: IO[bytes], batches: Batches, count: int) -> None:
         stream.write(samples.tobytes())
 
 
-def _write_npz(stream: IO[bytes], batches: Batches, count: int) -> None:
+def _write_npz(stream: IO[bytes], batches: Batches, count: int, prompts: Sequence[str]) -> None:
     all_labels: list[int] = []
 
     def keeping_labels() -> Batches:
@@ -111,28 +118,38 @@ def _write_npz(stream: IO[bytes], batches: Batches, count: int) -> None:
             _write_npy(entry, keeping_labels(), count)
         with archive.open("arr_1.npy", "w") as entry:
             np.save(entry, np.array(all_labels, np.int64))
+        if prompts:
+            with archive.open("texts.npy", "w", force_zip64=True) as entry:
+                np.save(entry, np.resize(np.array(prompts, str), count))
 
 
 def _strips(
-    batches: Batches, count: int, scale: pictures.Scale | None, class_names: Sequence[str]
+    batches: Batches,
+    count: int,
+    scale: pictures.Scale | None,
+    class_names: Sequence[str],
+    prompts: Sequence[str],
 ) -> Iterator[tuple[np.ndarray, int]]:
     """Yields a grid from the top down, a row of pictures at a time, with the whole's height."""
     examples = itertools.chain.from_iterable(zip(*batch, strict=False) for batch in batches)
     first = next(examples)
     examples = itertools.chain([first], examples)
     columns, headings = math.ceil(math.sqrt(count)), None
+    narrowest = captioning.NARROWEST if prompts else pixels.NAME_WIDTH
     if first[0].dtype != np.uint8:
         scale = scale or pictures.Scale.of(first[0])
-        cards = pictures.cards(pictures.columns("sample", first[0][None], scale))
+        cards = pictures.cards(pictures.columns("sample", first[0][None], scale), narrowest)
         columns = cards.per_row(count)
         headings = cards.headings(columns)
-    rows = math.ceil(count / columns)
+    rows, captions = math.ceil(count / columns), itertools.cycle(prompts)
     for row in range(rows):
         images, labels = map(np.stack, zip(*itertools.islice(examples, columns), strict=True))
         if headings is not None:
-            images = pictures.cards(pictures.columns("sample", images, scale)).images
+            images = pictures.cards(pictures.columns("sample", images, scale), narrowest).images
         if class_names:
             images = pixels.with_class_names(images, labels, class_names)
+        if prompts:
+            images = captioning.with_captions(images, [next(captions) for _ in images])
         strip = pixels.grid(images, columns)
         strip = strip if strip.shape[-1] <= 4 else pixels.displayable(strip)
         height = rows * (len(strip) - 1) + 1 + (0 if headings is None else len(headings))

@@ -35,8 +35,9 @@ class Condition(Protocol):
     """A frozen dataclass of JSON-friendly fields. Subclass it to inherit the defaults.
 
     It turns the fields of the data into `inputs`, which are what a user gives when sampling, and
-    those into one float array. An array of (batch, size) modulates the network, and one of
-    (batch, height, width, channels) joins its input. Zeros must mean that nothing is known.
+    those into one float array. An array of (batch, size) modulates the network, one of
+    (batch, height, width, channels) joins its input, and one of (batch, tokens, size) is attended
+    to, where its last channel is 1. Zeros must mean that nothing is known.
 
     ```python
     @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Condition(Protocol):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """What it takes of `Model.sample`'s `source`, `mask` and `vectors`."""
+        """What it takes of `Model.sample`'s `source`, `mask`, `vectors` and `prompt`."""
 
     @property
     def dropout(self) -> float:
@@ -75,7 +76,7 @@ class Condition(Protocol):
         """Returns the inputs of these examples."""
 
     def input_shape(self, name: str) -> tuple[int, ...]:
-        """Returns the shape of one example of an input."""
+        """Returns the shape of one example of an input. A text has the shape ()."""
 
     def encode(self, given: Arrays) -> np.ndarray:
         """Returns what the network is given for these inputs."""
@@ -83,6 +84,23 @@ class Condition(Protocol):
     def for_data(self, data: Survey) -> Self | None:
         """Returns a copy that holds the data's shapes and statistics, or None to be left out."""
         return self
+
+    def encoded_shape(self) -> tuple[int, ...]:
+        """Returns the shape that `encode` gives one example."""
+        blank = {name: np.zeros((1, *self.input_shape(name)), np.uint8) for name in self.inputs}
+        return self.encode(blank).shape[1:]
+
+    def pinned(self) -> Self:
+        """Returns the copy for `model.json`, which records any frozen network by its hash."""
+        return self
+
+    def smoke_test(self) -> Self:
+        """Returns a copy that downloads nothing."""
+        return self
+
+    def review(self, data: Survey) -> None:
+        """Warns, as training starts, of whatever it will lose of the data."""
+        return None
 
     def parse(self, name: str, values: np.ndarray) -> np.ndarray:
         """Returns a user's input, which has the right shape, as `from_data` would give it."""
@@ -103,7 +121,4 @@ class Condition(Protocol):
 
 def null_of(condition: Condition) -> np.ndarray:
     """Returns the value that stands for no input, for one example."""
-    blank = {
-        name: np.zeros((1, *condition.input_shape(name)), np.uint8) for name in condition.inputs
-    }
-    return np.zeros_like(condition.encode(blank)[0], np.float32)
+    return np.zeros(condition.encoded_shape(), np.float32)

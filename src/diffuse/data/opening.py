@@ -17,6 +17,7 @@ from diffuse.data.dataset import EXTRA_FIELDS, Dataset, Query
 from diffuse.data.encoded import open_image_files
 from diffuse.data.sources import (
     arrays,
+    captioned_shapes,
     folders,
     multi_object,
     random_fields,
@@ -51,7 +52,7 @@ def open_dataset(
 
     Args:
         spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `random_fields`,
-            `tfds:NAME` or `synthetic:HxWxC:CLASSES`.
+            `captioned_shapes`, `tfds:NAME` or `synthetic:HxWxC:CLASSES`.
         image_size: A side, or (height, width), for ADM's centre crop. By default the images' own
             size, if they all have the same.
         channels: By default 1 for grey files, 3 if any is in colour, and an array's own count.
@@ -142,6 +143,8 @@ def _open(spec: str, query: Query) -> Dataset:
         return scenes.open_scenes(spec, query)
     if spec.partition(":")[0] == random_fields.NAME:
         return random_fields.open_random_fields(spec, query)
+    if spec.partition(":")[0] == captioned_shapes.NAME:
+        return captioned_shapes.open_captioned_shapes(spec, query)
     if spec.startswith("synthetic:"):
         return synthetic.open_synthetic(spec, query)
     if spec.startswith("tfds:"):

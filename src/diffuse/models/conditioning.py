@@ -16,6 +16,9 @@ from diffuse.models.labels import GivenLabels, label_numbers
 
 Inputs = npt.ArrayLike | None
 """One condition's value, or several along a first axis."""
+NEGATIVE = "negative_"
+"""Before an input's name or a condition's, it names what guidance moves away from."""
+_NEGATIVE_PROMPT = NEGATIVE + "prompt"
 _Given = TypeVar("_Given")
 
 
@@ -26,6 +29,7 @@ class Asked:
     model: Description
     classes: np.ndarray | jax.Array
     inputs: Arrays
+    negatives: Arrays = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     def count(self) -> int | None:
@@ -41,6 +45,10 @@ class Asked:
     def labels_at(self, rows: np.ndarray) -> network.Labels:
         inputs = self.inputs_at(rows)
         encoded = {c.name: c.encode(inputs).astype(np.float32) for c in self.model.conditions}
+        negatives = {name: values[rows % len(values)] for name, values in self.negatives.items()}
+        for condition in self.model.conditions:
+            if negatives.keys() & set(condition.inputs):
+                encoded[NEGATIVE + condition.name] = condition.encode(negatives)
         return self.model.labels(self.classes_at(rows), encoded)
 
     def imposed(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -65,14 +73,20 @@ def ask(
     """
     given = routed(model, inputs)
     parsed = {name: _parsed(model, taker, name, values) for name, (taker, values) in given.items()}
+    negatives = {"prompt": parsed.pop(_NEGATIVE_PROMPT)} if _NEGATIVE_PROMPT in parsed else {}
+    return Asked(model, _classes(model, labels, every_class), parsed, negatives=negatives)
 
+
+def _classes(
+    model: Description, labels: GivenLabels | jax.Array, every_class: bool
+) -> np.ndarray | jax.Array:
     if isinstance(labels, jax.core.Tracer):
-        return Asked(model, labels.reshape(-1), parsed)
+        return labels.reshape(-1)
     if labels is None and model.class_names and (model.conditions or not every_class):
         if not model.network.null_class:
             raise UserError("This model was trained with a label on every image. Give labels.")
-        return Asked(model, np.array([len(model.class_names)], np.int32), parsed)
-    return Asked(model, label_numbers(labels, model.class_names), parsed)
+        return np.array([len(model.class_names)], np.int32)
+    return label_numbers(labels, model.class_names)
 
 
 def routed(
@@ -86,6 +100,8 @@ def routed(
     takers = {name: condition for condition in model.conditions for name in condition.inputs}
     if "source" in given and "source" not in takers and "mask" in takers and "mask" not in given:
         given["mask"] = given.pop("source")  # A class map is the source of its picture.
+    if "prompt" in takers and _NEGATIVE_PROMPT in given:
+        takers[_NEGATIVE_PROMPT] = takers["prompt"]
     for name in given.keys() - takers.keys():
         raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
     for name in () if partial else takers.keys() - given.keys():
@@ -95,7 +111,7 @@ def routed(
 
 def what_it_takes(model: Description) -> str:
     parts = [
-        f"`{name}` of shape {'×'.join(map(str, condition.input_shape(name)))} (--{name})"
+        f"`{name}` {_form(condition.input_shape(name))} (--{name})"
         for condition in model.conditions
         for name in condition.inputs
     ]
@@ -104,8 +120,24 @@ def what_it_takes(model: Description) -> str:
     return " and ".join(parts) or "no condition"
 
 
+def _form(shape: tuple[int, ...]) -> str:
+    return f"of shape {'×'.join(map(str, shape))}" if shape else "as text"
+
+
+def _texts(name: str, given: npt.ArrayLike) -> np.ndarray:
+    texts = np.atleast_1d(np.array(given, object))
+    if texts.ndim > 1 or not texts.size or not all(isinstance(text, str) for text in texts):
+        raise UserError(f"`{name}` must be a text, or a list of one or more.")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"`{name}` holds bytes that are not UTF-8. Give it in UTF-8.") from None
+    return texts
+
+
 def _parsed(model: Description, taker: Condition, name: str, given: npt.ArrayLike) -> np.ndarray:
-    shape = taker.input_shape(name)
+    if not (shape := taker.input_shape(name)):
+        return taker.parse(name, _texts(name, given))
     try:
         values = np.asarray(given)
     except ValueError as error:

@@ -12,6 +12,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.conditions.protocol import Condition, null_of
+from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
 from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output
 from diffuse.diffusion.process import Process
@@ -131,7 +132,9 @@ class Description:
         return network
 
     def to_json(self) -> Json:
-        return as_record(self, _TASK)
+        """It opens any text encoder, for its hash."""
+        pinned = tuple(condition.pinned() for condition in self.conditions)
+        return as_record(dataclasses.replace(self, conditions=pinned), _TASK)
 
     @classmethod
     def read(
@@ -144,6 +147,9 @@ class Description:
             and codec.get("source") == f"./{BUNDLED_CODEC}"
         ):
             codec["source"] = os.fspath(folder / BUNDLED_CODEC)
+        for condition in record["conditions"] if (folder / BUNDLED_ENCODER).exists() else ():
+            if condition.get("type") == "text":
+                condition["encoder"] = os.fspath(folder / BUNDLED_ENCODER)
         code = modules.read(descriptions.folder(folder, step)) if allow_imports else {}
         with modules.imported(code):
             return cls(**built_fields(cls, record, folder, allow_imports))

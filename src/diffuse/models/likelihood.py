@@ -56,6 +56,8 @@ def batches(
     values = given.checked_images(description, images)
     given.check_finite(values)
     batching.check(len(values), seed, batch_size)
+    if asked.negatives:
+        raise UserError("A likelihood is unguided. Leave out the negative prompt.")
     if steps < 1:
         raise UserError(f"The ODE needs at least one step, not {steps}.")
 

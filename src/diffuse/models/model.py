@@ -71,7 +71,8 @@ class Model:
             noise: Unit Gaussian start noise in the model's space, such as `invert` gives.
             labels: Class numbers or names, repeated in turn. By default, every class in turn.
                 Beside other conditions, by default the null class.
-            inputs: The `source`, `mask` and `vectors` that the model takes, repeated in turn.
+            inputs: The `prompt`, `source`, `mask` and `vectors` that the model takes, repeated in
+                turn. Guidance moves away from any `negative_prompt`.
             guidance_on: The conditions to guide on, by name. By default, all.
             seed: With its index, it alone decides an image's noise.
             guide: A weaker model to guide away from, in place of this one without its label.
@@ -108,6 +109,8 @@ class Model:
         noise: npt.ArrayLike | None = None,
         source: Inputs = None,
         vectors: Inputs = None,
+        prompt: Inputs = None,
+        negative_prompt: Inputs = None,
         **settings: Any,
     ) -> np.ndarray:
         """Redraws, inpaints or enlarges NHWC images: uint8, or floats in the data's own units.
@@ -121,7 +124,8 @@ class Model:
             settings: Those of `sampler`. The other arguments are as for `sample`.
         """
         edit = editing.plan(self.description, images, mask, strength, upscale)
-        asked = edit.ask(labels, {"source": source, "vectors": vectors})
+        texts = {"prompt": prompt, "negative_prompt": negative_prompt}
+        asked = edit.ask(labels, {"source": source, "vectors": vectors, **texts})
         sampler = self.sampler(steps=edit.steps(settings.pop("steps", None)), **settings)
         start = None if noise is None else np.atleast_1d(noise)
         batches = edit.batches(self, asked, sampler, guide, num, seed, start, batch_size)

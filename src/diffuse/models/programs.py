@@ -15,6 +15,7 @@ from diffuse.diffusion.network import Labels, without
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
 from diffuse.models import batching
+from diffuse.models.conditioning import NEGATIVE
 from diffuse.models.description import Description
 from diffuse.nn.attention import in_forward_mode
 from diffuse.progress import say
@@ -85,7 +86,7 @@ def draw(
     noise: jax.Array | None,
 ) -> jax.Array:
     draw_noise = _noise_by_turn(model, seed, indices)
-    denoise = guided(model, params, labels, sampler.guidance, _weak(guide, guide_params, labels))
+    denoise = guided(model, params, labels, sampler.guidance, guide, guide_params)
     return sampling.sample(
         clipped(denoise, model.process) if sampler.clip else denoise,
         model.process,
@@ -123,7 +124,7 @@ def redraw(
         t = jnp.asarray(times[0], start.dtype)
         noise = process.noised(start, noise, t) / process.path.start_deviation(t)
 
-    denoise = guided(model, params, labels, sampler.guidance, _weak(guide, guide_params, labels))
+    denoise = guided(model, params, labels, sampler.guidance, guide, guide_params)
     limit = 1.0 if block > 1 and model.pixel_margin else np.inf
     known = None if kept is None else editing.Known(*kept, block, limit)
     denoise = editing.informed(denoise, process, known) if known else denoise
@@ -171,19 +172,31 @@ def guided(
     params: Params,
     labels: Labels,
     guidance: Guidance,
-    weak: Denoiser | None = None,
+    guide: Description | None = None,
+    guide_params: Params | None = None,
 ) -> Denoiser:
+    labels, negatives = _split_off_negatives(labels)
+    guided_on = () if guidance.scale == 1 else guidance.on or (*model.droppable, *negatives)
+    if negatives.keys() - set(guided_on):
+        raise UserError("A negative prompt needs guidance on the text. Ask for some, such as 2.")
     strong = NetworkDenoiser(model.bind(params), model.process, labels)
     if guidance.scale == 1:
         return strong
-    null = without(labels, model.nulls, dict.fromkeys(guidance.on or model.droppable, True))
-    return guidance.wrap(strong, weak or dataclasses.replace(strong, labels=null))
+    if guide is not None and guide_params is not None:
+        weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
+    else:
+        null = without(labels, model.nulls, dict.fromkeys(guided_on, True))
+        weak = dataclasses.replace(strong, labels=null)
+    if isinstance(weak.labels, dict):
+        weak = dataclasses.replace(weak, labels=weak.labels | negatives)
+    return guidance.wrap(strong, weak)
 
 
-def _weak(guide: Description | None, params: Params | None, labels: Labels) -> Denoiser | None:
-    if guide is None or params is None:
-        return None
-    return NetworkDenoiser(guide.bind(params), guide.process, labels)
+def _split_off_negatives(labels: Labels) -> tuple[Labels, dict[str, jax.Array]]:
+    if not isinstance(labels, dict):
+        return labels, {}
+    negatives = {name: labels[NEGATIVE + name] for name in labels if NEGATIVE + name in labels}
+    return {k: v for k, v in labels.items() if k.removeprefix(NEGATIVE) == k}, negatives
 
 
 def _noise_by_turn(

@@ -43,6 +43,7 @@ _BLOCKS = {
     "low_resolution": "diffuse.conditions.low_resolution:LowResolution",
     "known_pixels": "diffuse.conditions.inpainting:KnownPixels",
     "vector": "diffuse.conditions.vector:Vector",
+    "text": "diffuse.conditions.text:Text",
     "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
     "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
     "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",

@@ -19,10 +19,11 @@ _LARGEST_KEPT, _LONGEST_SIDE = 150 * 2**10, 900
 
 
 class Reel(NamedTuple):
-    """One trial's pictures, as data addresses by step."""
+    """One trial's pictures, as data addresses by step, and the prompts of the last."""
 
     label: str
     frames: dict[int, str]
+    prompts: list[str]
 
 
 class Gallery(NamedTuple):
@@ -49,7 +50,10 @@ def collect(trials: Sequence[Trial], labels: Sequence[str]) -> list[Gallery]:
         count = min(_MOST_FRAMES, _MOST_BYTES_READ // len(found) // max(size, 1))
         frames = {step: _embedded(pictures[step]) for step in _spread(steps, count)}
         if whole := {step: frame for step, frame in frames.items() if frame}:
-            galleries.setdefault(name, Gallery(name, [])).reels.append(Reel(label, whole))
+            listed = pictures[max(whole)].with_suffix(".txt")
+            prompts = listed.read_bytes().decode(errors="replace") if listed.exists() else ""
+            reel = Reel(label, whole, prompts.splitlines())
+            galleries.setdefault(name, Gallery(name, [])).reels.append(reel)
     return list(galleries.values())
 
 

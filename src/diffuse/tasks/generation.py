@@ -13,7 +13,7 @@ from diffuse.conditions import Condition
 from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
 from diffuse.diffusion.network import CLASS
 from diffuse.errors import UserError
-from diffuse.models import export, loading
+from diffuse.models import export, loading, serialising
 from diffuse.models.description import Description
 from diffuse.models.model import Model
 from diffuse.models.programs import check_by_shape
@@ -111,7 +111,7 @@ class Generation(nn.Module, Task):
         """Refuses a sampler that cannot work with this model, before it is trained."""
         if not 0 <= self.pixel_margin <= 1:
             raise UserError(f"model.pixel_margin must be from 0 to 1, not {self.pixel_margin}.")
-        self.to_json()
+        serialising.describe(self.description)
         check_by_shape(self.description)
 
     @nn.nowrap

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from diffuse.cli.commands import prompt_flags
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
@@ -13,12 +14,14 @@ if TYPE_CHECKING:
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("conditions (each is repeated in turn)").add_argument
+    group = parser.add_argument_group("conditions (each is repeated in turn)")
+    add = group.add_argument
     add("--labels", help="class numbers or names such as 0,3 (default: all)")
     add("--source", metavar="PATH", help="an image, a folder of them, or NHWC in a .npy")
     add("--mask", metavar="PATH", help="the same, of class maps or of masks that mark what to draw")
     add("--vector", metavar="0.5,2", help="one vector, in the data's own units")
     add("--vectors", metavar="FILE.npy", help="a vector in each row")
+    prompt_flags.add_to(group)
 
 
 def asked(args: argparse.Namespace, model: "Model") -> "Asked":
@@ -29,7 +32,7 @@ def asked(args: argparse.Namespace, model: "Model") -> "Asked":
 
 def count(args: argparse.Namespace, found: "Asked") -> int | None:
     """Returns the number of samples that a file or a folder sets, if one is given."""
-    return found.count if args.source or args.mask or args.vectors else None
+    return found.count if args.source or args.mask or args.vectors or args.prompts else None
 
 
 def labels(args: argparse.Namespace, model: "Model") -> list[str] | None:
@@ -50,10 +53,13 @@ def inputs(
     if args.vector is not None and args.vectors is not None:
         raise UserError("--vector and --vectors both give the vectors. Keep one.")
     texts = {"source": args.source, "mask": args.mask, "vectors": args.vectors or args.vector}
+    texts |= {"prompt": prompt_flags.prompts(args), "negative_prompt": args.negative_prompt}
     found = {}
     for name, (condition, text) in routed(model.description, texts, partial=partial).items():
         shape = condition.input_shape(name)
-        if name == "vectors":
+        if not shape:
+            found[name] = np.array(text, object)
+        elif name == "vectors":
             found[name] = input_files.array(text) if args.vectors else _numbers(text)[None]
         elif name == "mask":
             found[name] = input_files.masks(text, shape, are_classes=condition.inputs == (name,))

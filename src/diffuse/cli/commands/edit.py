@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    inputs = args.images, args.mask, args.source, args.vectors, args.noise
+    inputs = args.images, args.mask, args.source, args.vectors, args.prompts, args.noise
     for text in inputs:
         if text and files.absolute(text) == files.absolute(args.out):
             raise UserError(f"--out would overwrite the input {text}. Choose another path.")
@@ -82,5 +82,8 @@ def run(args: argparse.Namespace) -> None:
     names = (*names, "no class") if names else ()
     scale = model.description.scale
     with Progress("Editing", count) as progress:
-        sample_files.write(out, finished(progress), count, scale=scale, class_names=names)
+        prompts = () if out.suffix.lower() == ".png" else asked.inputs.get("prompt", ())
+        sample_files.write(
+            out, finished(progress), count, scale=scale, class_names=names, prompts=list(prompts)
+        )
     say(f"Wrote {count} {'image' if count == 1 else 'images'} to {args.out}.")

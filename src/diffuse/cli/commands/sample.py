@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="PATH",
         help="a new folder (PNG files, or TIFF for floats), .png (a grid), .npz (images in arr_0, "
-        "labels in arr_1) or .npy (the solver's float output, not decoded)",
+        "labels in arr_1, prompts in texts) or .npy (the solver's float output, not decoded)",
     )
     add(
         "--num",
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"number of images (default: one for each input, or {_DEFAULT_COUNT})",
     )
     add("--show_classes", action="store_true", help="write its class below each image of a grid")
+    add("--show_prompts", action="store_true", help="write its prompt below each image of a grid")
     add("--seed", type=int, default=0, help="decides each image's noise, with its index")
     add("--noise", metavar="FILE.npy", help="unit Gaussian start noise, NHWC; it sets the count")
     add("--batch_size", type=int, help="images drawn at once (default: 32 for each device)")
@@ -48,9 +49,14 @@ def run(args: argparse.Namespace) -> None:
     names = output_flags.shown_classes(args, model)
     sampler, guide = sampling_flags.sampler(args, model), sampling_flags.guide(args)
     asked = condition_flags.asked(args, model)
+    prompts = asked.inputs.get("prompt", ())
+    if args.show_prompts and not (len(prompts) and out.suffix.lower() == ".png"):
+        raise UserError(
+            "--show_prompts needs prompts and --out=FILE.png. Give both, or leave it out."
+        )
     count = len(noise) if noise is not None else args.num
     if count is None:
-        count = condition_flags.count(args, asked) or _DEFAULT_COUNT
+        count = condition_flags.count(args, asked) or max(_DEFAULT_COUNT, len(prompts))
     batches = model.batches(
         count,
         asked,
@@ -76,7 +82,10 @@ def run(args: argparse.Namespace) -> None:
 
     scale = model.description.scale
     with Progress("Sampling", count) as progress:
-        sample_files.write(out, finished(progress), count, scale=scale, class_names=names)
+        shown = prompts if args.show_prompts or out.suffix.lower() != ".png" else ()
+        sample_files.write(
+            out, finished(progress), count, scale=scale, class_names=names, prompts=list(shown)
+        )
     say(f"Wrote {count} {'sample' if count == 1 else 'samples'} to {args.out}.")
 
 

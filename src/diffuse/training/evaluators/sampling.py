@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from kauldron import kd
 
-from diffuse import files, pictures, pixels
+from diffuse import captioning, files, pictures, pixels
 from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
+from diffuse.models.conditioning import Asked, ask, routed
 from diffuse.models.labels import GivenLabels
 from diffuse.models.model import Drawn, Model
 from diffuse.pretrained import download
@@ -108,7 +109,7 @@ class SamplingEvaluator(Evaluator):
     def model(self, state: kd.train.TrainState, step: int) -> Model:
         return self.base_cfg.model.trained(self.params(state, step))
 
-    def images(self, model: Model, labels: GivenLabels = None) -> Iterator[np.ndarray]:
+    def images(self, model: Model, labels: GivenLabels | Asked = None) -> Iterator[np.ndarray]:
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
         sampler = model.sampler(guidance=self.guide_scale if guide else None)
         batches = model.batches(
@@ -155,19 +156,37 @@ class Samples(SamplingEvaluator):
 
     Attributes:
         show_classes: Writes its class below each image, if the model has classes.
+        prompts: What a model of text alone draws, in turn. By default, held-out captions.
     """
 
     num_samples: int = 60
     show_classes: bool = False
+    prompts: tuple[str, ...] = ()
+
+    @property
+    def draws_examples(self) -> bool:
+        return super().draws_examples and not self.prompts
+
+    def check(self) -> None:
+        super().check()
+        if self.prompts:
+            routed(self.base_cfg.model.description, {"prompt": self.prompts})
 
     def settings(self) -> Json:
-        # Left out when off, as in the rows that were stored before there was such a field.
-        return {k: v for k, v in super().settings().items() if v or k != "show_classes"}
+        # Left out when off, as in the rows that were stored before there were such fields.
+        later = "show_classes", "prompts"
+        return {k: v for k, v in super().settings().items() if v or k not in later}
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model = self.model(state, step)
         if self.draws_examples:
-            return Result({}, self._beside_examples(model), self.example_notes)
+            return Result({}, self._beside_examples(model, step), self.example_notes)
+        if self.prompts:
+            asked = ask(model.description, None, {"prompt": self.prompts})
+            images = np.concatenate(list(self.images(model, asked)))
+            return Result(
+                {}, self._grid(pictures.columns("sample", images, self.scale), asked, step)
+            )
         classes = len(model.class_names)
         shown = np.linspace(0, classes - 1, min(classes, 10)).astype(int).tolist()
         images = np.concatenate(list(self.images(model, shown or None)))
@@ -180,7 +199,7 @@ class Samples(SamplingEvaluator):
             images = pixels.with_class_names(images, labels, model.class_names)
         return Result({}, pixels.grid(images, columns))
 
-    def _beside_examples(self, model: Model) -> np.ndarray:
+    def _beside_examples(self, model: Model, step: int) -> np.ndarray:
         asked, rows = self.asked, np.arange(self.num_samples)
         given, sources = asked.inputs_at(rows), []
         for condition in model.description.conditions:
@@ -192,11 +211,25 @@ class Samples(SamplingEvaluator):
         drawn = [pictures.columns("sample", np.concatenate(list(self.images(model))), self.scale)]
         if "image" in asked.examples.info.fields:
             drawn.append(pictures.columns("truth", asked.truth_at(rows), self.scale))
-        shown = [*sources, *pictures.by_channel(*drawn)]
-        return self._cards(shown, np.asarray(asked.classes_at(rows))).grid()
+        return self._grid([*sources, *pictures.by_channel(*drawn)], asked, step)
 
-    def _cards(self, shown: list[pictures.Column], labels: np.ndarray) -> pictures.Cards:
-        cards, names = pictures.cards(shown), self.base_cfg.model.class_names
+    def _grid(self, shown: list[pictures.Column], asked: Asked, step: int) -> np.ndarray:
+        """A font cannot draw every prompt, so they also go in a text file beside the picture."""
+        rows = np.arange(self.num_samples)
+        if (prompts := asked.inputs_at(rows).get("prompt")) is None:
+            return self._cards(shown, np.asarray(asked.classes_at(rows))).grid()
+        lines = [captioning.on_one_line(prompt) for prompt in prompts]
+        if hosts.is_first():
+            path = self.writer.picture_path(step).with_suffix(".txt")
+            files.write_text(path, "".join(f"{line}\n" for line in lines))
+        cards = self._cards(shown, np.asarray(asked.classes_at(rows)), captioning.NARROWEST)
+        numbered = [f"{number}. {line}" for number, line in enumerate(lines, 1)]
+        return cards._replace(images=captioning.with_captions(cards.images, numbered)).grid()
+
+    def _cards(
+        self, shown: list[pictures.Column], labels: np.ndarray, narrowest: int = pixels.NAME_WIDTH
+    ) -> pictures.Cards:
+        cards, names = pictures.cards(shown, narrowest), self.base_cfg.model.class_names
         return cards.named(labels, names) if self.show_classes and names else cards
 
 

@@ -1,0 +1,34 @@
+"""The flags that give prompts."""
+
+import argparse
+
+from diffuse import files
+from diffuse.errors import UserError
+
+
+def add_to(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--prompt", action="append", metavar="TEXT", help="what to draw; it may be given again")
+    add("--prompts", metavar="FILE", help="a text file with a prompt on each line")
+    add("--negative_prompt", metavar="TEXT", help="guide away from it, not from the empty caption")
+
+
+def prompts(args: argparse.Namespace) -> list[str] | None:
+    if args.prompt is not None and args.prompts is not None:
+        raise UserError("--prompt and --prompts both give the prompts. Keep one.")
+    return args.prompt if args.prompts is None else read(args.prompts)
+
+
+def read(name: str) -> list[str]:
+    """Returns the lines of a file that are not blank."""
+    from diffuse.data.label_files import _to_text
+
+    path = files.absolute(name)
+    if not path.exists() or path.is_dir():
+        raise UserError(f"There is no file {name}. For one prompt, use --prompt=TEXT.")
+    text = _to_text(path.read_bytes())
+    if "\0" in text:
+        raise UserError(f"{name} is not plain text. Save it as UTF-8, with a prompt on each line.")
+    if not (lines := [line.strip() for line in text.splitlines() if line.strip()]):
+        raise UserError(f"{name} is empty. Write a prompt on each line.")
+    return lines

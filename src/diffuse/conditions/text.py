@@ -1,0 +1,145 @@
+"""A caption, as the tokens of a frozen T5 encoder."""
+
+import dataclasses
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+
+from diffuse.conditions.protocol import Arrays, Condition, Randoms, Survey
+from diffuse.errors import UserError
+from diffuse.pretrained import t5, text_cache
+from diffuse.progress import say
+
+BUNDLED_ENCODER = "text_encoder"
+"""The subfolder of a model in which its encoder is looked for first."""
+_STORED_IF_SET = {"stored_if_set": True}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Text(Condition):
+    """Users give it as `prompt`. The empty caption has no tokens, and stands for no text.
+
+    Attributes:
+        encoder: A T5's hub name or folder.
+        max_tokens: Longer captions are cut to this many, the end token included.
+        width, sha256: Of the encoder. The trainer fills them in.
+    """
+
+    name, fields, inputs = "text", ("text",), ("prompt",)
+    # Its place may differ between machines.
+    encoder: str = dataclasses.field(default="google/flan-t5-small", compare=False)
+    max_tokens: int = 32
+    dropout: float = 0.1
+    width: int = 0
+    sha256: str = ""
+    _stand_in: bool = dataclasses.field(default=False, metadata=_STORED_IF_SET)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_tokens, int) or not 2 <= self.max_tokens <= 4096:
+            raise UserError(f"max_tokens must be from 2 to 4,096, not {self.max_tokens!r}.")
+
+    def for_data(self, data: Survey) -> Self:
+        if data.example("text") is None:
+            raise UserError(
+                f"{data.name} has no captions. Put NAME.txt beside each image, add a `text` column "
+                "to metadata.csv, or make them from the classes with "
+                "--cfg.train_ds.caption_template='a photo of {}'."
+            )
+        folder = os.path.abspath(os.path.expanduser(self.encoder))
+        encoder = folder if os.path.isdir(folder) else self.encoder
+        return dataclasses.replace(self, encoder=encoder, width=self.width or t5.width_of(encoder))
+
+    def pinned(self) -> Self:
+        if self.sha256 or self._stand_in:
+            return self
+        return dataclasses.replace(self, sha256=self.opened().sha256)
+
+    def smoke_test(self) -> Self:
+        return dataclasses.replace(self, _stand_in=True)
+
+    def review(self, data: Survey) -> None:
+        batches = ([text for own in batch for text in own] for batch in data.batches("text"))
+        self._warn_of_losses(batches, "captions", "Raise max_tokens to keep them whole.")
+
+    def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
+        pairs = zip(batch["text"], randoms, strict=True)
+        chosen = [own[random.integers(len(own))] if len(own) else "" for own, random in pairs]
+        return {"prompt": np.array(chosen, object)}
+
+    def input_shape(self, name: str) -> tuple[int, ...]:
+        return ()
+
+    def encoded_shape(self) -> tuple[int, ...]:
+        return self.max_tokens, self.width + 1
+
+    def parse(self, name: str, values: np.ndarray) -> np.ndarray:
+        self._warn_of_losses([values.tolist()], "prompts", "Shorten them.")
+        return values
+
+    def encode(self, given: Arrays) -> np.ndarray:
+        """The last channel marks the tokens that are not padding."""
+        texts = _tidied(given["prompt"])
+        rows = [row for row, text in enumerate(texts) if text]
+        encoded = np.zeros((len(texts), *self.encoded_shape()), np.float32)
+        for row, tokens in zip(rows, self._tokens([texts[row] for row in rows]), strict=True):
+            encoded[row, : len(tokens), :-1], encoded[row, : len(tokens), -1] = tokens, 1
+        return encoded
+
+    def opened(self) -> t5.Encoder:
+        """Returns the encoder, if it is the one that the model was trained with."""
+        if not self.sha256:
+            return t5.open_encoder(self.encoder)
+        copy = f"into the model's folder, as {BUNDLED_ENCODER}/"
+        try:
+            encoder = t5.open_encoder(self.encoder)
+        except UserError as error:
+            fetch = f"Run `hf download {self.encoder} --local-dir {BUNDLED_ENCODER}` where there "
+            fetch = "Copy" if os.path.isabs(self.encoder) else f"{fetch}is a network, and copy"
+            raise UserError(
+                f"The model's text encoder, {self.encoder}, is not to be had here. {fetch} that "
+                f"folder {copy}."
+            ) from error
+        if encoder.sha256 != self.sha256:
+            raise UserError(
+                f"{self.encoder} is not the text encoder that the model was trained with: its hash "
+                f"is {encoder.sha256[:12]}, not {self.sha256[:12]}. Copy the original {copy}."
+            )
+        return encoder
+
+    def _tokens(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._stand_in:
+            randoms = (np.random.default_rng(zlib.crc32(text.encode())) for text in texts)
+            return [random.normal(size=(2, self.width)) for random in randoms]
+        return text_cache.encoded(self.opened(), texts, self.max_tokens)
+
+    def _warn_of_losses(self, batches: Iterable[list[str]], noun: str, remedy: str) -> None:
+        if self._stand_in:
+            return
+        encoder, total, cut, puzzling, unknown = self.opened(), 0, 0, 0, 0
+        first_cut, examples = "", dict[str, None]()
+        for texts in map(_tidied, batches):
+            for text, found in zip(texts, encoder.tokenize(texts, self.max_tokens), strict=True):
+                total, cut = total + 1, cut + found.is_cut
+                puzzling, unknown = puzzling + bool(found.unknown), unknown + len(found.unknown)
+                first_cut = first_cut or text * found.is_cut
+                examples |= dict.fromkeys(found.unknown if len(examples) < 5 else ())
+        if cut:
+            say(
+                f"warning: {cut:,} of {total:,} {noun} are cut at {self.max_tokens} tokens, such "
+                f"as {first_cut[:60]!r}. {remedy}"
+            )
+        if unknown:
+            listed = ", ".join(repr(text[:12]) for text in list(examples)[:5])
+            say(
+                f"warning: {puzzling:,} of {total:,} {noun} hold {unknown:,} tokens that "
+                f"{self.encoder} does not know, such as {listed}. It reads them all alike."
+            )
+
+
+def _tidied(texts: Iterable[str]) -> list[str]:
+    """Spaces at the ends, and the two spellings of an accent, would change the tokens."""
+    return [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
