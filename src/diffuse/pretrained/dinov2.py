@@ -9,11 +9,10 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 
 from diffuse import files
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen, hub, resizing
+from diffuse.pretrained import frozen, hub, layers, resizing
 from diffuse.trees import Json, Params
 
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
@@ -136,69 +135,40 @@ def _forward(
     if x.shape[1:3] != (pixels, pixels):
         x = resizing.resize(x, pixels, resizing.cubic)
     x = (x - _IMAGENET_MEAN) / _IMAGENET_STD  # Broadcasting also turns grey into colour.
-    patches = x.reshape(count, side, _PATCH, side, _PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
-    x = _dense(patches.reshape(count * side * side, -1), weights["patches"])
-    x = x.reshape(count, side * side, -1) + weights["positions"]
+    x = layers.embed_patches(x, weights["patches"], _PATCH) + weights["positions"]
     x = jnp.concatenate([jnp.tile(weights["prefix"], (count, 1, 1)), x], axis=1)
-    # Tokens stay flattened, because XLA's CPU backend is much faster on plain matrices.
     x = x.reshape(-1, x.shape[-1])
     for block in weights["blocks"]:
-        x += block["scale1"] * _attend(_norm(x, block["norm1"], eps), block, count, heads)
-        x += block["scale2"] * _feed_forward(_norm(x, block["norm2"], eps), block)
-    x = _norm(x, weights["norm"] if affine else (1.0, 0.0), eps).reshape(count, -1, x.shape[-1])
+        normed = layers.norm(x, block["norm1"], eps)
+        x += block["scale1"] * layers.attend(normed, normed, block, count, heads)
+        x += block["scale2"] * _feed_forward(layers.norm(x, block["norm2"], eps), block)
+    x = layers.norm(x, weights["norm"] if affine else (1.0, 0.0), eps)
+    x = x.reshape(count, -1, x.shape[-1])
     return x[:, 0], x[:, len(weights["prefix"]) :].reshape(count, side, side, -1)
-
-
-def _attend(x: jax.Array, block: Params, count: int, heads: int) -> jax.Array:
-    depth = x.shape[-1] // heads
-    query, key, value = (
-        _dense(x, block[name]).reshape(count, -1, heads, depth).swapaxes(1, 2)
-        for name in ("query", "key", "value")
-    )
-    attention = jax.nn.softmax(query @ key.swapaxes(2, 3) / math.sqrt(depth))
-    return _dense((attention @ value).swapaxes(1, 2).reshape(x.shape), block["mix"])
 
 
 def _feed_forward(x: jax.Array, block: Params) -> jax.Array:
     if "gelu" in block:
-        return _dense(jax.nn.gelu(_dense(x, block["gelu"]), approximate=False), block["down"])
-    gate, value = jnp.split(_dense(x, block["swiglu"]), 2, axis=-1)
-    return _dense(jax.nn.silu(gate) * value, block["down"])
-
-
-def _dense(x: jax.Array, layer: tuple[jax.Array, jax.Array]) -> jax.Array:
-    kernel, bias = layer
-    return x @ kernel + bias
-
-
-def _norm(
-    x: jax.Array, layer: tuple[jax.typing.ArrayLike, jax.typing.ArrayLike], eps: float
-) -> jax.Array:
-    gain, bias = layer
-    centred = x - x.mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + eps) * gain + bias
+        hidden = jax.nn.gelu(layers.dense(x, block["gelu"]), approximate=False)
+        return layers.dense(hidden, block["down"])
+    gate, value = jnp.split(layers.dense(x, block["swiglu"]), 2, axis=-1)
+    return layers.dense(jax.nn.silu(gate) * value, block["down"])
 
 
 def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> Params:
     """Turns the checkpoint's named tensors into the tree that `_forward` reads."""
-
-    def dense(name: str) -> tuple[np.ndarray, np.ndarray]:
-        weight = tensors[f"{name}.weight"]
-        bias = tensors.get(f"{name}.bias", np.zeros(len(weight), np.float32))
-        return weight.reshape(len(weight), -1).T, bias
-
-    def norm(name: str) -> tuple[np.ndarray, np.ndarray]:
-        return tensors[f"{name}.weight"], tensors[f"{name}.bias"]
+    dense = functools.partial(layers.read_dense, tensors)
+    norm = functools.partial(layers.read_norm, tensors)
 
     def block(at: str) -> Params:
-        layers = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
-        layers["mix"] = "attention.output.dense"
+        names = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
+        names["mix"] = "attention.output.dense"
         if f"{at}.mlp.weights_in.weight" in tensors:
-            layers |= {"swiglu": "mlp.weights_in", "down": "mlp.weights_out"}
+            names |= {"swiglu": "mlp.weights_in", "down": "mlp.weights_out"}
         else:
-            layers |= {"gelu": "mlp.fc1", "down": "mlp.fc2"}
+            names |= {"gelu": "mlp.fc1", "down": "mlp.fc2"}
         return {
-            **{name: dense(f"{at}.{stored}") for name, stored in layers.items()},
+            **{name: dense(f"{at}.{stored}") for name, stored in names.items()},
             **{f"norm{n}": norm(f"{at}.norm{n}") for n in (1, 2)},
             **{f"scale{n}": tensors[f"{at}.layer_scale{n}.lambda1"] for n in (1, 2)},
         }
@@ -234,16 +204,5 @@ def _read_config(folder: pathlib.Path) -> Json:
 
 
 def _read_tensors(folder: pathlib.Path) -> dict[str, np.ndarray]:
-    tensors: dict[str, np.ndarray] = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        try:
-            tensors |= safetensors.numpy.load_file(path)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is damaged ({error}). Download it again.") from error
-    if not tensors:
-        raise UserError(f"{folder} has no .safetensors file. Copy model.safetensors into it.")
     # A classifier's checkpoint keeps the same network under a prefix.
-    return {
-        re.sub(r"^dinov2\w*\.", "", name): tensor.astype(np.float32, copy=False)
-        for name, tensor in tensors.items()
-    }
+    return {re.sub(r"^dinov2\w*\.", "", name): x for name, x in hub.read_tensors(folder).items()}

@@ -1,6 +1,5 @@
 """The networks whose features the scores compare, behind one interface."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -9,7 +8,6 @@ from typing import Protocol
 
 import jax
 import numpy as np
-from PIL import Image
 
 from diffuse import files
 from diffuse.errors import UserError, suggest
@@ -132,7 +130,7 @@ class Inception:
     def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
         resizing.check_colour_or_grey(images)
         x = inception.prepare(over_local_devices(images), self.provenance.preprocessing)
-        with _full_precision():
+        with frozen.full_precision():
             return jax.device_get(inception.forward(self._weights.beside(x), x))
 
     @property
@@ -178,12 +176,8 @@ class ClassToken:
         return self.spec.width()
 
     def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        resizing.check_colour_or_grey(images)
-        size = (self.spec.pixels, self.spec.pixels)
-        planes = images[..., 0] if images.shape[-1] == 1 else images
-        resized = [Image.fromarray(x).resize(size, Image.Resampling.BICUBIC) for x in planes]
-        batch = np.stack([np.atleast_3d(np.asarray(x)) for x in resized])
-        with _full_precision():
+        batch = resizing.with_pillow(images, self.spec.pixels)
+        with frozen.full_precision():
             return {"pooled": np.asarray(self._network(over_local_devices(batch))[0])}
 
     @functools.cached_property
@@ -219,8 +213,3 @@ class PixelFeatures:
         x = self.scale.standardised(images) if self.scale else images / np.float32(255)
         planes = np.ascontiguousarray(x.transpose(0, 3, 1, 2), np.float32)
         return {"pooled": (rows @ planes @ columns.T).reshape(len(images), -1)}
-
-
-def _full_precision() -> contextlib.AbstractContextManager[None]:
-    """Stops accelerators from rounding products, which would make scores depend on the device."""
-    return jax.default_matmul_precision("highest")

@@ -1,5 +1,6 @@
 """Holds a frozen network's weights, and keeps a copy on whichever devices hold the images."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 
@@ -36,6 +37,11 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
         total.update(f"{name}{tensors[name].shape}".encode())
         total.update(np.ascontiguousarray(tensors[name], "<f4").data)
     return total.hexdigest()
+
+
+def full_precision() -> contextlib.AbstractContextManager[None]:
+    """Stops accelerators from rounding products, which would make scores depend on the device."""
+    return jax.default_matmul_precision("highest")
 
 
 def _replicate(array: np.ndarray, mesh: Mesh | None) -> jax.Array:

@@ -1,9 +1,12 @@
-"""Finds a model's files, in a local folder or on the Hugging Face hub."""
+"""Finds a model's files, in a local folder or on the Hugging Face hub, and reads its tensors."""
 
 import fnmatch
 import pathlib
 import re
 from collections.abc import Sequence
+
+import numpy as np
+import safetensors.numpy
 
 from diffuse.errors import UserError
 from diffuse.progress import say
@@ -32,6 +35,19 @@ def locate(name_or_folder: str, patterns: Sequence[str]) -> pathlib.Path:
             "or its Hugging Face name in the form owner/model."
         )
     return _cached(name_or_folder, patterns) or _download(name_or_folder, patterns)
+
+
+def read_tensors(folder: pathlib.Path) -> dict[str, np.ndarray]:
+    """Returns the tensors of all the folder's `.safetensors` files, as float32."""
+    tensors: dict[str, np.ndarray] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            tensors |= safetensors.numpy.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+    if not tensors:
+        raise UserError(f"{folder} has no .safetensors file. Copy model.safetensors into it.")
+    return {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
 
 
 def _cached(name: str, patterns: Sequence[str]) -> pathlib.Path | None:

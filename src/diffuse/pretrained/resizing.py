@@ -1,6 +1,6 @@
 """Other libraries' resizing rules as matrices, since `jax.image.resize` matches none of them.
 
-Each function returns the (new, old) matrix that resizes one axis.
+Each rule returns the (new, old) matrix that resizes one axis.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from PIL import Image
 
 from diffuse.errors import UserError
 
@@ -48,6 +49,16 @@ def resize(images: jax.Array | np.ndarray, size: int, rule: Rule) -> jax.Array:
     """Resizes float NHWC images to `size` × `size`."""
     rows, columns = (rule(old, size).astype(np.float32) for old in images.shape[1:3])
     return jnp.einsum("yh,xw,nhwc->nyxc", rows, columns, images, precision="highest")
+
+
+def with_pillow(
+    images: np.ndarray, size: int, method: int = Image.Resampling.BICUBIC
+) -> np.ndarray:
+    """Resizes uint8 NHWC images to `size` × `size`. No matrix rounds as Pillow does."""
+    check_colour_or_grey(images)
+    planes = images[..., 0] if images.shape[-1] == 1 else images
+    resized = (Image.fromarray(x).resize((size, size), method) for x in planes)
+    return np.stack([np.atleast_3d(np.asarray(x)) for x in resized])
 
 
 def check_colour_or_grey(images: jax.Array | np.ndarray) -> None:
