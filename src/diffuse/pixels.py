@@ -101,10 +101,14 @@ def displayable(images: np.ndarray) -> np.ndarray:
     return images[..., :3] if images.shape[-1] >= 3 else images[..., :1]
 
 
-def write_png(path: epath.PathLike, image: np.ndarray) -> None:
-    """Writes one uint8 HWC image. Past four channels, only the first three are kept."""
+def as_png(image: np.ndarray) -> bytes:
+    """Encodes one uint8 HWC image. Past four channels, only the first three are kept."""
     image = image if image.shape[-1] <= 4 else displayable(image)
     encoded = io.BytesIO()
     Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def write_png(path: epath.PathLike, image: np.ndarray) -> None:
     with files.replacing(path) as partial:
-        partial.write_bytes(encoded.getvalue())
+        partial.write_bytes(as_png(image))

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import scipy.special
 from jaxtyping import Float, Real
 
 from diffuse.scores.moments import deal
@@ -22,7 +21,9 @@ class InceptionScoreStream:
         self._done = 0
 
     def add(self, logits: Real[np.ndarray, "rows classes"]) -> None:
-        probabilities = scipy.special.softmax(logits.astype(np.float64), axis=1)
+        from scipy import special  # It is slow to load, and every trainer imports this file.
+
+        probabilities = special.softmax(logits.astype(np.float64), axis=1)
         chunks = self._chunks[self._done : self._done + len(logits)]
         self._done += len(logits)
         membership = np.eye(len(self._sizes))[:, chunks]
@@ -36,4 +37,6 @@ class InceptionScoreStream:
 
 
 def _entropy(probabilities: Float[np.ndarray, "rows classes"]) -> Float[np.ndarray, " rows"]:
-    return scipy.special.entr(probabilities).sum(axis=1)
+    from scipy import special
+
+    return special.entr(probabilities).sum(axis=1)

@@ -3,13 +3,15 @@
 import os
 
 from diffuse import runtime
+from diffuse.training import deferring
 
 # The settings must come before TensorFlow and JAX start their threads.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # It announces itself at any level.
+# Should a user's code load TensorFlow, it must not claim the GPU memory that JAX needs.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 runtime.configure()
-
-import tensorflow as tf
+deferring.import_kauldron()
 
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.against_truth import Fidelity, Spectra
@@ -24,9 +26,6 @@ from diffuse.training.pipeline import Images
 from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
 from diffuse.training.weights_and_biases import WandbWriter
-
-# TensorFlow only writes event files here, and would otherwise claim the memory that JAX needs.
-tf.config.set_visible_devices([], "GPU")
 
 __all__ = [
     "Checkpointer",

@@ -30,6 +30,11 @@ class Checked(Protocol):
         """Raises `UserError` for settings that would fail later."""
 
 
+class _Setup(kd.train.Setup):
+    def run(self, trainer: kd.train.Trainer) -> None:
+        """Kauldron's would load TensorFlow, only to hide the GPUs from it."""
+
+
 class TrainerBase(kd.train.Trainer):
     """All of `Trainer` but its loops."""
 
@@ -48,6 +53,7 @@ class TrainerBase(kd.train.Trainer):
     checkpointer: Checkpointer = dataclasses.field(default_factory=Checkpointer)
     writer: Writer = dataclasses.field(default_factory=Writer)
     profiler: Any = None
+    setup: kd.train.Setup = dataclasses.field(default_factory=_Setup)
 
     def __post_init__(self) -> None:
         # Orbax fails on a relative path, and Kauldron trains on without saving.

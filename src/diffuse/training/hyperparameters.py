@@ -1,12 +1,11 @@
 """A config as flat hyper-parameters, and their file for TensorBoard's HParams tab."""
 
-import tensorflow as tf
 from etils import epath
-from tensorboard.plugins.hparams import api as hparams
 
 from diffuse import files
 from diffuse.runs import staging
 from diffuse.runs.values import experiment_fields, shown
+from diffuse.training.events import EventWriter
 from diffuse.trees import Json
 
 _SUFFIX = ".hparams"
@@ -25,7 +24,4 @@ def write(run: epath.Path, config: Json) -> None:
     for name in files.names_in(run):
         if "tfevents" in name and name.endswith(_SUFFIX):
             (run / name).unlink(missing_ok=True)
-    writer = tf.summary.create_file_writer(str(staging.folder(run)), filename_suffix=_SUFFIX)
-    with writer.as_default():
-        hparams.hparams(of(config), trial_id=files.shortened(run))
-    writer.close()
+    EventWriter(staging.folder(run), _SUFFIX).write_hparams(of(config), files.shortened(run))

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-import tensorflow as tf
 from clu import metric_writers
 from etils import epath
 from kauldron.train import metric_writer
@@ -19,6 +18,7 @@ from kauldron.train.auxiliaries import AuxiliariesState
 from diffuse import files, pixels
 from diffuse.runs import metrics, record, staging
 from diffuse.training import hosts, hyperparameters
+from diffuse.training.events import EventWriter
 from diffuse.training.step import SKIPPED
 from diffuse.training.timing import Timer
 from diffuse.trees import Json
@@ -99,13 +99,13 @@ class Writer(metric_writer.KDMetricWriter):
         if not hosts.is_first():
             return metric_writers.MultiWriter([])
         folder = staging.folder(files.absolute(self.workdir)) / self.collection
-        return metric_writers.SummaryWriter(str(folder))
+        return EventWriter(folder)
 
     def _show_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         super().write_scalars(step, scalars)
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return files.writing(f"the logs of {self.workdir}", (OSError, tf.errors.OpError))
+        return files.writing(f"the logs of {self.workdir}")
 
 
 def _lagged(schedule: optax.Schedule, lag: int) -> optax.Schedule:
