@@ -12,7 +12,10 @@ from diffuse.runs import metrics, record
 from diffuse.runs.values import experiment_fields, flattened, is_number
 from diffuse.trees import Json
 
-COUNTS = ("k", "real_count", "fake_count", "real_rows", "fake_rows")
+COUNTS = (
+    *("k", "real_count", "fake_count", "real_rows", "fake_rows"),
+    *("real_pairs", "fake_pairs", "real_captions_cut", "fake_captions_cut"),
+)
 # These say what was measured, and may differ within a ranking. Any other setting is the yardstick.
 _OF_THE_SUBJECT = (
     *("sampler", "ema", "guide", "guide_step", "guide_scale", "from_run", "trained_on", "seed"),

@@ -20,7 +20,7 @@ _DISTANCE = re.compile(r"fid|fd_.*(?<!_spread)(?<!_spatial)")
 _TRAINING_SEED = re.compile(r"(?!evals\.)(.*\.)?seed")
 _HIGHER_IS_BETTER = (
     *("is", "precision", "recall", "density", "coverage", "psnr", "psnr_hidden", "ssim"),
-    *("fg_ari", "probe_accuracy", "knn_accuracy"),
+    *("siglip", "fg_ari", "probe_accuracy", "knn_accuracy"),
 )
 _OTHER_SCORES = (
     *("kid", *_HIGHER_IS_BETTER, "spectrum_error", "histogram_error"),

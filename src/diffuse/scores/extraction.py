@@ -78,7 +78,7 @@ def extract(
     kept_positions, kept = choose(count, keep), None
     size, done = min(_BATCH_PER_DEVICE * jax.local_device_count(), count), 0
     with Progress(f"Features of {title}", count) as progress:
-        for images in _rebatched(samples, size, floats=bool(extractor.provenance.scale)):
+        for images in rebatched(samples, size, floats=bool(extractor.provenance.scale)):
             # The last batch is padded, so that the network compiles only once.
             outputs = extractor(np.resize(images, (size, *images.shape[1:])))
             outputs = {name: rows[: len(images)] for name, rows in outputs.items()}
@@ -105,7 +105,7 @@ def extract(
     )
 
 
-def _rebatched(samples: ImageStream, size: int, *, floats: bool) -> Iterator[np.ndarray]:
+def rebatched(samples: ImageStream, size: int, *, floats: bool) -> Iterator[np.ndarray]:
     """Yields batches of `size`, then the remainder, and stops at exactly the count."""
     waiting, missing = None, samples.count
     for given in samples.batches:

@@ -10,6 +10,7 @@ MANIFOLD = ("precision", "recall", "density", "coverage")
 # These need the features of single images, not only their moments.
 FROM_ROWS = ("kid", *MANIFOLD)
 METRICS = ("fd", "sfid", "kid", "is", *MANIFOLD)
+SIGLIP = "siglip"
 
 
 def check_request(metrics: Sequence[str], k: int, known: Sequence[str] = METRICS) -> None:

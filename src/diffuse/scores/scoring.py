@@ -20,12 +20,15 @@ from diffuse.scores.requirements import (
     FROM_ROWS,
     MANIFOLD,
     METRICS,
+    SIGLIP,
     check_extractor,
     check_neighbours,
     check_request,
     check_saved,
 )
 from diffuse.scores.statistics import Statistics
+
+_SHOWN = (*METRICS, *spectra.METRICS, SIGLIP, f"{SIGLIP}_shuffled")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +68,11 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = []
-        for metric in (key for key in self.values if key in (*METRICS, *spectra.METRICS)):
-            spread = self.values.get(f"{metric}_spread")
-            margin = "" if spread is None else f" ± {spread:.2g}"
-            lines.append(f"{self.name_of(metric)}: {self.values[metric]:.6g}{margin}")
-            if (real := self.values.get(f"{metric}_real")) is not None:
-                lines.append(f"{self.name_of(metric)}_real: {real:.6g}")
+        for metric in (key for key in self.values if key in _SHOWN):
+            for key in (key for key in (metric, f"{metric}_real") if key in self.values):
+                spread = self.values.get(f"{key}_spread")
+                margin = "" if spread is None else f" ± {spread:.2g}"
+                lines.append(f"{self.name_of(key)}: {self.values[key]:.6g}{margin}")
         lines.append(f"features: {self.provenance or self.features}")
         lines += [f"{name}: {value}" for name, value in (self.counts | self.notes).items()]
         return "\n".join(lines)

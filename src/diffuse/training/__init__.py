@@ -18,6 +18,7 @@ from diffuse.training.evaluators.against_truth import Fidelity, Spectra
 from diffuse.training.evaluators.base import Evaluator, Result
 from diffuse.training.evaluators.held_out_loss import HeldOutLoss
 from diffuse.training.evaluators.probing import LinearProbe, NearestNeighbours
+from diffuse.training.evaluators.prompt_score import PromptScore
 from diffuse.training.evaluators.reconstructions import Reconstructions
 from diffuse.training.evaluators.sampling import Memorisation, Samples, Scores
 from diffuse.training.evaluators.segmentation import Segmentation
@@ -38,6 +39,7 @@ __all__ = [
     "LinearProbe",
     "Memorisation",
     "NearestNeighbours",
+    "PromptScore",
     "Reconstructions",
     "Result",
     "Samples",
