@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import markdown_it
 import numpy as np
 import pytest
+import tiny_t5
 from hub_stand_in import serving
 from official_checkpoints import import_micro_model
 from tiny_vae import write_tiny_vae
@@ -15,7 +17,11 @@ from tiny_vae import write_tiny_vae
 import diffuse
 from diffuse import pixels
 from diffuse.cli.main import main
+from diffuse.conditions import Text
+from diffuse.diffusion import Process
 from diffuse.models import export
+from diffuse.models.description import Description
+from diffuse.nn import DiT
 from diffuse.pretrained.vae import StableDiffusionVAE
 
 SETTINGS = {"num": 2, "solver": "euler", "steps": 1}
@@ -43,6 +49,23 @@ def test_an_export_carries_all_that_it_needs(latent_model, tmp_path):
     assert sorted(os.listdir(moved)) == ["README.md", "codec", "model.json", "model.safetensors"]
     for name in ("README.md", "model.json"):
         assert str(folder.parent) not in (moved / name).read_text()
+
+
+def test_an_export_carries_a_local_text_encoder(tmp_path):
+    text = Text(encoder=tiny_t5.write(tmp_path / "t5"), width=tiny_t5.WIDTH)
+    network = DiT(width=4, depth=1, heads=1)
+    description = Description(network, Process(), (2, 2, 1), conditions=(text,))
+    shapes = jax.eval_shape(description.init_params, jax.random.key(0))
+    params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    export.write(diffuse.Model(description, params), tmp_path / "export", {})
+    expected = text.opened().encode(["a red circle"], 8)
+    shutil.rmtree(tmp_path / "t5")
+    moved = (tmp_path / "export").rename(tmp_path / "moved")
+    (loaded,) = diffuse.load(moved).description.conditions
+    np.testing.assert_array_equal(loaded.opened().encode(["a red circle"], 8), expected)
+    card = (moved / "README.md").read_text()
+    assert "--prompt=" in card and "| Text encoder | ./text_encoder |" in card
+    assert str(tmp_path) not in card + (moved / "model.json").read_text()
 
 
 def test_an_export_overwrites_nothing(latent_model, tmp_path, capsys):

@@ -46,9 +46,19 @@ import diffuse
 
 images = diffuse.load("MODEL").sample(num=16, seed=0)  # uint8, NHWC
 ```"""
+_PROMPTED = """\
+```sh
+diffuse sample MODEL --prompt="a photo" --num=16 --out=samples.png
+```
+
+```python
+import diffuse
+
+images = diffuse.load("MODEL").sample(num=16, prompt="a photo", seed=0)  # uint8, NHWC
+```"""
 _CONDITIONAL = """\
-`diffuse sample MODEL --out=grid.png` says which of `--source`, `--mask` and `--vectors` it needs,
-and their shapes. In Python they are arguments of `diffuse.load("MODEL").sample`."""
+`diffuse sample MODEL --out=grid.png` says which of `--prompt`, `--source`, `--mask` and `--vectors`
+it needs. In Python they are arguments of `diffuse.load("MODEL").sample`."""
 _OWN_CODE = """
 
 This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
@@ -89,7 +99,11 @@ def for_generator(record: Json, params: Params, *, imported: bool = False) -> Ca
     if kinds := [condition["type"].replace("_", " ") for condition in record.get("conditions", ())]:
         facts["Conditions"] = ", ".join(kinds)
         summary = "A conditional image generator."
-    use = (_CONDITIONAL if kinds else _SAMPLE) + _OWN_CODE * bool(modules.named_in(record))
+    for condition in record.get("conditions", ()):
+        if condition["type"] == "text":
+            facts["Text encoder"] = condition["encoder"]
+    use = _PROMPTED if kinds == ["text"] else _CONDITIONAL if kinds else _SAMPLE
+    use += _OWN_CODE * bool(modules.named_in(record))
     return Card("diffusion", summary, facts, use, _IMPORTED_ADVICE if imported else _OWN_ADVICE)
 
 

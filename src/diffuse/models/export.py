@@ -5,6 +5,7 @@ from typing import Protocol, runtime_checkable
 from etils import epath
 
 from diffuse import files
+from diffuse.conditions.text import BUNDLED_ENCODER, Text
 from diffuse.models import cards, folders, weights
 from diffuse.models.description import BUNDLED_CODEC, FILENAME, read_record
 from diffuse.models.model import Model
@@ -25,13 +26,18 @@ class _Portable(Protocol):
 def write(
     model: Model, out: epath.PathLike, code: modules.Sources, *, imported: bool = False
 ) -> None:
-    """Fills a new folder. An autoencoder from a local folder is copied in, to travel with it."""
+    """Fills a new folder. An autoencoder or a text encoder from a local folder is copied in."""
     codec, record = model.description.codec, model.description.to_json()
     with folders.filling(out) as partial:
         if isinstance(codec, _Portable) and files.absolute(codec.source).exists():
             (partial / BUNDLED_CODEC).mkdir()
             codec.copy_to(partial / BUNDLED_CODEC)
             record["codec"]["source"] = f"./{BUNDLED_CODEC}"
+        for index, condition in enumerate(model.description.conditions):
+            if isinstance(condition, Text) and files.absolute(condition.encoder).exists():
+                (partial / BUNDLED_ENCODER).mkdir()
+                condition.opened().copy_to(partial / BUNDLED_ENCODER)
+                record["conditions"][index]["encoder"] = f"./{BUNDLED_ENCODER}"
         card = cards.for_generator(record, model.params, imported=imported)
         store(partial, record, model.params, card.text(files.absolute(out).name), code)
 

@@ -8,6 +8,7 @@ from etils import epath
 from flax import traverse_util
 
 from diffuse import files, runtime
+from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.errors import UserError
 from diffuse.models import weights
 from diffuse.models.description import BUNDLED_CODEC, FILENAME, Description
@@ -54,9 +55,8 @@ def locate(source: epath.PathLike) -> epath.Path:
     wanted = [FILENAME, weights.FILENAME]
     folder = epath.Path(hub.locate(name, wanted))
     text = (folder / FILENAME).read_text() if (folder / FILENAME).exists() else ""
-    more = [f"{BUNDLED_CODEC}/*.json", f"{BUNDLED_CODEC}/*.safetensors"] * (
-        f'"./{BUNDLED_CODEC}"' in text
-    )
+    bundled = [part for part in (BUNDLED_CODEC, BUNDLED_ENCODER) if f'"./{part}"' in text]
+    more = [f"{part}/*.{ending}" for part in bundled for ending in ("json", "safetensors")]
     if text and modules.named_in(files.read_json(folder / FILENAME)):
         more.append(f"{modules.FOLDER}/*")
     if more:

@@ -12,7 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 import tokenizers
+from etils import epath
 
 from diffuse import files
 from diffuse.errors import UserError
@@ -90,6 +92,18 @@ class Encoder:
                     padded[row, : len(ids[index])] = ids[index]
                 found |= dict(zip(chosen, self._forward(padded), strict=False))
         return [found[index][: len(own)] for index, own in enumerate(ids)]
+
+    def copy_to(self, folder: epath.Path) -> None:
+        """Fills an empty folder with the encoder alone, which `transformers` loads too."""
+        config = {key: value for key, value in self.config.items() if not key.endswith("dtype")}
+        config.pop("_name_or_path", None)
+        config |= {"model_type": "t5", "architectures": ["T5EncoderModel"]}
+        files.write_json(folder / "config.json", config)
+        files.write_text(folder / "tokenizer.json", self._tokenizer.to_str())
+        tensors = {f"encoder.{n}": np.ascontiguousarray(x, "f4") for n, x in self._tensors.items()}
+        tensors["shared.weight"] = tensors.pop("encoder.embed_tokens.weight")
+        stored = safetensors.numpy.save(tensors, {"format": "pt"})
+        (folder / "model.safetensors").write_bytes(stored)
 
     def _forward(self, ids: np.ndarray) -> np.ndarray:
         config, tensors = self.config, self._tensors
