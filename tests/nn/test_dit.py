@@ -8,6 +8,7 @@ from diffuse.nn import DiT
 from diffuse.nn.attention import attend
 from diffuse.nn.cpu_kernels import gelu
 from diffuse.nn.dit_blocks import Block
+from diffuse.nn.embeddings import TimeEmbedding
 
 RANDOM = np.random.default_rng(0)
 
@@ -95,7 +96,7 @@ def test_lightning_block_follows_the_formulas():
     np.testing.assert_allclose(actual.reshape(6, 16), tokens, atol=1e-4)
 
 
-def test_ddt_head_sees_the_input_afresh_and_the_trunk_only_as_its_condition():
+def test_the_head_sees_the_input_afresh_and_the_trunk_only_as_its_condition():
     network = DiT(
         width=8, depth=1, heads=1, head_depth=1, head_width=16, head_heads=2, num_classes=2
     )
@@ -132,6 +133,7 @@ def test_bfloat16_keeps_float32_weights_and_outputs_and_stays_close():
         (DiT(patch=4), r"patch size 4 does not divide .* 6×8 .*\[1, 2\]"),
         (DiT(width=50, heads=3), "multiple of 12"),
         (DiT("XXL"), "'XL'"),
+        (DiT(prefix_tokens=4, prefix_from=12), "blocks are 0 to 11"),
     ],
 )
 def test_sizes_that_do_not_fit_are_named(network, reason):
@@ -171,3 +173,36 @@ def test_each_block_starts_from_weights_of_its_own():
     params = jax.jit(DiT(width=8, depth=2, heads=2).init)(jax.random.key(0), *inputs((1, 4, 4, 1)))
     first, second = (params["params"][f"block_{i}"]["mlp"]["first"]["kernel"] for i in range(2))
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.2
+
+
+EVERY_OPTION = {
+    **dict.fromkeys(["rms_norm", "swiglu", "rope", "qk_norm", "few_step", "learn_variance"], True),
+    **{"head_depth": 1, "head_width": 16, "head_heads": 2, "head_projection": False},
+    **{"condition_silu": True, "fourier_time": True, "position_table": False, "rope_span": 16.0},
+    **{"inner_bias": False, "final_layer_norm": True, "mlp_epsilon": 1e-5},
+    **{"bottleneck": 3, "prefix_tokens": 2, "prefix_from": 1},
+}
+
+
+def test_every_option_works_with_a_caption_and_in_a_scan():
+    plain = DiT(width=8, depth=3, heads=2, num_classes=2, **EVERY_OPTION)
+    x, time, classes = inputs((2, 4, 6, 1))
+    caption = RANDOM.normal(size=(2, 3, 5)).astype("f4")
+    caption[..., -1] = 1
+    labels = {"label": classes, "text": caption}
+    variables = randomised(plain, x, time, labels)
+    predict = jax.jit(plain.apply)
+    wanted = predict(variables, x, time, labels)
+    assert [each.shape for each in wanted.hidden] == [(2, 2, 3, 8)] * 3
+    other = predict(variables, x, time, labels | {"text": caption[::-1]})
+    assert np.abs(other.prediction - wanted.prediction).max() > 1e-3
+    scanned = jax.jit(plain.clone(scan=True, remat=True).apply)(variables, x, time, labels)
+    np.testing.assert_allclose(scanned.prediction, wanted.prediction, atol=1e-5)
+    separate = plain.clone(embedders_per_block=True, dtype="bfloat16")
+    assert shapes(separate, x, time, labels)["params"]["label"]["embedding"].shape == (2, 3 * 8)
+
+
+def test_random_frequencies_of_time_are_never_trained():
+    layer, time = TimeEmbedding(4, fourier=True), np.float32([0.3])
+    slopes = jax.jit(jax.grad(lambda v: layer.apply(v, time).sum()))(randomised(layer, time))
+    assert slopes["params"]["first"]["kernel"].any() and not slopes["params"]["frequencies"].any()

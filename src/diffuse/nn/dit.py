@@ -1,70 +1,33 @@
 """The Diffusion Transformer (arXiv 2212.09748), with its later variants as options."""
 
-import dataclasses
-import math
+import itertools
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from diffuse.diffusion.network import Labels, Output
 from diffuse.diffusion.shapes import PerExample
-from diffuse.errors import UserError, suggest
 from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit_blocks import Block, FinalLayer
+from diffuse.nn.dit_options import DiTOptions
 from diffuse.nn.embeddings import TimeEmbedding, position_table
-from diffuse.nn.layers import Linear, patchify, unpatchify
+from diffuse.nn.layers import Linear, patchify, unpatchify, with_prefix, without_prefix
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.protocol import Traits
 from diffuse.nn.shapes import NHWC, Modulation, Tokens
 from diffuse.nn.stack import block_weights, run_blocks
 from diffuse.nn.text import Context
 
-# Width, depth and heads.
-SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
 _DEEPEST_UNROLLED = 12
+_SMALL = nn.initializers.normal(0.02)
 
 
-class DiT(nn.Module):
-    """With the defaults it is the paper's network.
-
-    Attributes:
-        size: S, B, L or XL. It gives whichever of `width`, `depth` and `heads` are not set.
-        patch: The side of a token's patch.
-        learn_variance: Also predicts a variance, for the hybrid loss.
-        few_step: Also takes the span of time to cross, for MeanFlow.
-        rms_norm, swiglu, rope, qk_norm: LightningDiT's changes (arXiv 2501.01423).
-        head_depth, head_width, head_heads: A DDT head (arXiv 2504.05741) of that many blocks
-            follows the trunk. It embeds the input afresh, and the trunk's tokens are its condition.
-        text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
-        num_classes, null_class: The trainer sets them from the data and the objective.
-        dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
-        remat: Computes each block again in the backward pass, to save memory.
-        scan: Compiles one block and loops over it. By default, on an accelerator past 12 blocks.
-    """
-
-    size: str = "S"
-    patch: int = 2
-    width: int | None = None
-    depth: int | None = None
-    heads: int | None = None
-    mlp_ratio: float = 4.0
-    learn_variance: bool = False
-    few_step: bool = False
-    rms_norm: bool = False
-    swiglu: bool = False
-    rope: bool = False
-    qk_norm: bool = False
-    head_depth: int = 0
-    head_width: int = 2048
-    head_heads: int = 16
-    num_classes: int = 0
-    null_class: bool = False
-    dtype: str | None = None
-    remat: bool = False
-    scan: bool | None = None
-    text_depth: int = dataclasses.field(default=0, metadata={"stored_if_set": True})
+class DiT(DiTOptions):
+    """With the defaults it is the paper's network. `DiTOptions` describes its fields."""
 
     @nn.compact
     def __call__(
@@ -82,51 +45,85 @@ class DiT(nn.Module):
         conditioning = Conditioning(width, self.text_depth, self.few_step, name="conditions")
         x, classes, vector, context = conditioning(x, labels)
 
-        time_embedding = TimeEmbedding(width, name="time")(time)
-        if self.few_step:
-            span = jnp.zeros_like(time) if span is None else span
-            time_embedding += TimeEmbedding(width, name="span")(span)
-        time_embedding = condition = time_embedding[:, None, None]
+        # Each of these is (batch, embedders, width). Usually one embedder serves every block.
+        times, subjects = self._embed_time(time, span, width), []
         if self.num_classes:
-            rows, small = self.num_classes + self.null_class, nn.initializers.normal(0.02)
-            embed = nn.Embed(rows, width, embedding_init=small, name="label")
-            condition += embed(classes)[:, None, None]
+            rows = self.num_classes + self.null_class
+            embed = nn.Embed(rows, times[0].size, embedding_init=_SMALL, name="label")
+            subjects.append(embed(classes).reshape(times.shape))
         if vector is not None:
-            condition += vector[:, None, None]
-        condition = condition.astype(dtype)
+            subjects.append(vector[:, None])
+        summed = sum(subjects, times)
+        summed = (nn.silu(summed) if self.condition_silu else summed).astype(dtype)
+        conditions = [summed[:, index, None, None] for index in range(summed.shape[1])]
+        prefix = None
+        if self.prefix_tokens:
+            table = self.param("prefix", _SMALL, (self.prefix_tokens, width))
+            prefix = (table + sum(subjects, jnp.zeros_like(times))[:, :1]).astype(dtype)
 
         patches = patchify(x, self.patch).astype(dtype)
-        tokens = Linear(width, name="patches")(patches)
-        tokens += jnp.asarray(position_table(*tokens.shape[1:]), dtype)
-        hidden = self._stack("block", depth, heads, tokens, condition, context)
-        tokens = hidden[-1]
+        tokens = self._embed_patches(patches, width)
+        hidden = self._stack("block", depth, heads, tokens, conditions, context, prefix)
+        tokens, condition = hidden[-1], conditions[0]
 
         if self.head_depth:
-            summary = nn.silu(tokens + time_embedding.astype(dtype))
-            condition = Linear(self.head_width, name="head_condition")(summary)
+            condition = tokens + times[:, 0, None, None].astype(dtype)
+            if self.head_projection:
+                condition = Linear(self.head_width, name="head_condition")(nn.silu(condition))
             tokens = Linear(self.head_width, name="head_patches")(patches)
-            head = self._stack("head_block", self.head_depth, self.head_heads, tokens, condition)
+            head = self._stack("head_block", self.head_depth, self.head_heads, tokens, [condition])
             tokens = head[-1]
 
         features = self.patch**2 * channels * (2 if self.learn_variance else 1)
-        tokens = FinalLayer(features, self.rms_norm, name="final")(tokens, condition)
-        images = unpatchify(tokens, self.patch)
+        final = FinalLayer(features, self.rms_norm and not self.final_layer_norm, name="final")
+        images = unpatchify(final(tokens, condition), self.patch)
         variance = images[..., channels:] if self.learn_variance else None
         return Output(images[..., :channels], variance, tuple(hidden))
 
     @nn.nowrap
     def traits(self) -> Traits:
-        inputs = {"label", "conditions", "time", "span", "modulation", "patches", "head_patches"}
+        inputs = {"label", "conditions", "span", "prefix", "bottleneck", "patches", "head_patches"}
         unrolled = self.clone(scan=False) if self.is_scanned() else None
-        outer = frozenset({*inputs, "final"})
+        outer = frozenset({*inputs, *self._time_layers(), "modulation", "final"})
         return Traits(outer, few_step=self.few_step, unrolled=unrolled, takes_conditions=True)
 
     @nn.nowrap
     def is_scanned(self) -> bool:
+        if self.embedders_per_block:
+            return False
         if self.scan is not None:
             return self.scan
         _, depth, _ = self._dimensions()
         return depth > _DEEPEST_UNROLLED and jax.default_backend() != "cpu"
+
+    @nn.nowrap
+    def _time_layers(self) -> list[str]:
+        count = self._dimensions()[1] if self.embedders_per_block else 1
+        return ["time", *(f"time_{index}" for index in range(1, count))]
+
+    @nn.nowrap
+    def _embed_time(
+        self, time: PerExample, span: PerExample | None, width: int
+    ) -> Float[Array, "batch embedders {width}"]:
+        def embed(name: str, value: jax.Array) -> jax.Array:
+            layer = TimeEmbedding(width, self.time_period, self.fourier_time, name=name)
+            return layer(value)[:, None]
+
+        times = jnp.concatenate([embed(name, time) for name in self._time_layers()], axis=1)
+        if self.few_step:
+            times += embed("span", jnp.zeros_like(time) if span is None else span)
+        return times
+
+    @nn.nowrap
+    def _embed_patches(
+        self, patches: Tokens, width: int
+    ) -> Float[Array, "batch rows columns {width}"]:
+        if self.bottleneck:
+            patches = Linear(self.bottleneck, use_bias=False, name="bottleneck")(patches)
+        tokens = Linear(width, name="patches")(patches)
+        if self.position_table:
+            tokens += jnp.asarray(position_table(*tokens.shape[1:]), tokens.dtype)
+        return tokens
 
     @nn.nowrap
     def _stack(
@@ -135,49 +132,31 @@ class DiT(nn.Module):
         depth: int,
         heads: int,
         tokens: Tokens,
-        condition: Modulation,
+        conditions: Sequence[Modulation],
         context: Context | None = None,
+        prefix: Float[Array, "batch count features"] | None = None,
     ) -> list[Tokens]:
-        options = self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm
-        block = Block(heads, *options, forward_mode=self.few_step or is_forward_mode(), parent=None)
-        names = [f"{name}_{index}" for index in range(depth)]
-        weights = block_weights(self, block, names, tokens, condition, context)
-        scan = self.is_scanned()
-        return run_blocks(block, weights, tokens, condition, context, scan=scan, remat=self.remat)
-
-    @nn.nowrap
-    def _dimensions(self) -> tuple[int, int, int]:
-        if self.size not in SIZES:
-            raise UserError(f"There is no DiT size {self.size!r}. {suggest(self.size, SIZES)}")
-        width, depth, heads = (
-            preset if chosen is None else chosen
-            for chosen, preset in zip(
-                (self.width, self.depth, self.heads), SIZES[self.size], strict=True
-            )
+        """Returns the patches' tokens after each block. It takes one condition, or one a block."""
+        grid = tokens.shape[1], tokens.shape[2]
+        block = Block(
+            heads,
+            *(self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm),
+            forward_mode=self.few_step or is_forward_mode(),
+            grid=grid,
+            rope_span=self.rope_span,
+            inner_bias=self.inner_bias,
+            mlp_epsilon=self.mlp_epsilon,
+            parent=None,
         )
-        if min(width, depth, heads, self.patch, self.head_width, self.head_heads) < 1:
-            raise UserError("A DiT's width, depth, heads and patch must each be at least 1.")
-        self._check_width("", width, heads)
-        if self.head_depth:
-            self._check_width("head_", self.head_width, self.head_heads)
-        return width, depth, heads
-
-    @nn.nowrap
-    def _check_width(self, prefix: str, width: int, heads: int) -> None:
-        # Position waves come in fours: over the whole width, and with RoPE within each head.
-        unit = 4 * heads if self.rope else math.lcm(4, heads)
-        if width % unit:
-            raise UserError(
-                f"A DiT with {prefix}heads={heads} needs a {prefix}width that is a multiple of "
-                f"{unit}, not {width}. Use {-(-width // unit) * unit}, or change the heads."
-            )
-
-    @nn.nowrap
-    def _check_patch(self, shape: tuple[int, ...]) -> None:
-        _, height, width, _ = shape
-        if height % self.patch or width % self.patch:
-            fitting = [p for p in range(1, 17) if height % p == width % p == 0]
-            raise UserError(
-                f"The patch size {self.patch} does not divide the model's {height}×{width} input. "
-                f"Change aux.image_size, or set model.network.patch to one of {fitting}."
-            )
+        names = [f"{name}_{index}" for index in range(depth)]
+        weights = block_weights(self, block, names, tokens, conditions[0], context)
+        # Blocks run as one stretch for as long as their inputs keep one shape and one condition.
+        cuts = {*range(len(conditions)), 0 if prefix is None else self.prefix_from, depth}
+        hidden: list[jax.Array] = []
+        for start, end in itertools.pairwise(sorted(cuts)):
+            if prefix is not None and start == self.prefix_from:
+                tokens = with_prefix(prefix, tokens)
+            inputs = weights[start:end], tokens, conditions[start % len(conditions)], context
+            hidden += run_blocks(block, *inputs, scan=self.is_scanned(), remat=self.remat)
+            tokens = hidden[-1]
+        return hidden if prefix is None else [without_prefix(each, *grid) for each in hidden]

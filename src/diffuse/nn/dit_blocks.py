@@ -1,5 +1,7 @@
 """The blocks of a DiT (arXiv 2212.09748, Section 3.2 and Figure 3)."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -21,22 +23,29 @@ def _modulation(
 
 
 class Attention(nn.Module):
+    """Self-attention. Given a `grid`, only the last tokens are patches, in that shape."""
+
     heads: int
     rope: bool
     qk_norm: bool
     forward_mode: bool
+    grid: tuple[int, int] | None = None
+    rope_span: float | None = None
+    qkv_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Tokens) -> Tokens:
         batch, rows, columns, width = x.shape
+        qkv = Linear(3 * width, use_bias=self.qkv_bias, name="qkv")(x)
         q, k, v = (
             split_heads(part.reshape(batch, -1, width), self.heads)
-            for part in jnp.split(Linear(3 * width, name="qkv")(x), 3, axis=-1)
+            for part in jnp.split(qkv, 3, axis=-1)
         )
         if self.qk_norm:
             q, k = Norm(rms=True, name="q_norm")(q), Norm(rms=True, name="k_norm")(k)
         if self.rope:
-            q, k = rotate_by_position(q, rows, columns), rotate_by_position(k, rows, columns)
+            grid = self.grid or (rows, columns)
+            q, k = (rotate_by_position(part, *grid, self.rope_span) for part in (q, k))
         mixed = attend(q, k, v, forward_mode=self.forward_mode)
         return Linear(width, name="out")(merge_heads(mixed, self.heads).reshape(x.shape))
 
@@ -44,18 +53,21 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     ratio: float
     swiglu: bool
+    use_bias: bool = True
+    exact_gelu: bool = False
 
     @nn.compact
     def __call__(self, x: Tokens) -> Tokens:
-        width = x.shape[-1]
+        width, linear = x.shape[-1], functools.partial(Linear, use_bias=self.use_bias)
         if self.swiglu:
             # Equation 6 of arXiv 2002.05202. Two thirds of the width keeps the parameter count.
             hidden_width = int(width * self.ratio) * 2 // 3
-            gate, value = jnp.split(Linear(2 * hidden_width, name="first")(x), 2, axis=-1)
+            gate, value = jnp.split(linear(2 * hidden_width, name="first")(x), 2, axis=-1)
             hidden = nn.silu(gate) * value
         else:
-            hidden = gelu(Linear(int(width * self.ratio), name="first")(x))
-        return Linear(width, name="second")(hidden)
+            hidden = linear(int(width * self.ratio), name="first")(x)
+            hidden = nn.gelu(hidden, approximate=False) if self.exact_gelu else gelu(hidden)
+        return linear(width, name="second")(hidden)
 
 
 class Block(nn.Module):
@@ -71,18 +83,24 @@ class Block(nn.Module):
     rope: bool
     qk_norm: bool
     forward_mode: bool
+    grid: tuple[int, int] | None = None
+    rope_span: float | None = None
+    inner_bias: bool = True
+    mlp_epsilon: float = 1e-6
 
     @nn.compact
     def __call__(self, x: Tokens, condition: Modulation, context: Context | None = None) -> Tokens:
         if context is not None:
             x += ContextAttention(self.heads, self.forward_mode, name="context")(Norm()(x), context)
         values = _modulation(condition, x.shape[-1], 6)
-        branches = (
-            Attention(self.heads, self.rope, self.qk_norm, self.forward_mode, name="attention"),
-            MLP(self.mlp_ratio, self.swiglu, name="mlp"),
-        )
-        for branch, (shift, scale, gate) in zip(branches, (values[:3], values[3:]), strict=True):
-            normed = Norm(self.rms_norm, name=f"{branch.name}_norm")(x)
+        options = self.rope, self.qk_norm, self.forward_mode, self.grid, self.rope_span
+        attention = Attention(self.heads, *options, self.inner_bias, name="attention")
+        mlp = MLP(self.mlp_ratio, self.swiglu, self.inner_bias, name="mlp")
+        for branch, epsilon, (shift, scale, gate) in (
+            (attention, Norm.epsilon, values[:3]),
+            (mlp, self.mlp_epsilon, values[3:]),
+        ):
+            normed = Norm(self.rms_norm, epsilon, name=f"{branch.name}_norm")(x)
             x += gate * branch(normed * (1 + scale) + shift)
         return x
 

@@ -13,15 +13,17 @@ class Linear(nn.Module):
 
     features: int
     kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
+    use_bias: bool = True
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "*leading inputs"]
     ) -> Float[Array, "*leading {self.features}"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # XLA's CPU backend is much faster on plain matrices, above all in the backward pass.
-        rows = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype) + bias.astype(x.dtype)
+        rows = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
+        if self.use_bias:
+            rows += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return rows.reshape(*x.shape[:-1], self.features)
 
 
@@ -32,13 +34,14 @@ class Norm(nn.Module):
     """
 
     rms: bool = False
+    epsilon: float = 1e-6
 
     @nn.compact
     def __call__(self, x: Float[Array, "*leading features"]) -> Float[Array, "*leading features"]:
         y = x.astype(jnp.float32)
         if not self.rms:
             y -= y.mean(axis=-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + 1e-6)
+        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.epsilon)
         if self.rms:
             y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
         return y.astype(x.dtype)
@@ -60,3 +63,20 @@ def unpatchify(
     batch, rows, columns, _ = tokens.shape
     split = tokens.reshape(batch, rows, columns, patch, patch, -1)
     return split.swapaxes(2, 3).reshape(batch, rows * patch, columns * patch, -1)
+
+
+def with_prefix(
+    prefix: Float[Array, "batch count features"], tokens: Tokens
+) -> Float[Array, "batch 1 count+rows*columns features"]:
+    """Lays out the prefix, and then the grid of tokens, as one row."""
+    batch, _, _, width = tokens.shape
+    return jnp.concatenate([prefix, tokens.reshape(batch, -1, width)], axis=1)[:, None]
+
+
+def without_prefix(
+    tokens: Float[Array, "batch _rows _columns features"], rows: int, columns: int
+) -> Float[Array, "batch {rows} {columns} features"]:
+    """Undoes `with_prefix`."""
+    batch, _, _, width = tokens.shape
+    last = tokens.reshape(batch, -1, width)[:, -rows * columns :]
+    return last.reshape(batch, rows, columns, width)

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 
 from diffuse.errors import UserError
 from diffuse.nn.dit_blocks import MLP, Attention
+from diffuse.nn.dit_options import stored_if_set
 from diffuse.nn.embeddings import position_table
-from diffuse.nn.layers import Linear
+from diffuse.nn.layers import Linear, with_prefix, without_prefix
 from diffuse.nn.precision import compute_dtype
 from diffuse.nn.shapes import NHWC, Tokens
 
@@ -20,6 +21,7 @@ class ViTDecoder(nn.Module):
         image_shape: Height, width and channels of the output. The trainer sets it from the data.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Computes each branch again in the backward pass, to save memory.
+        class_token, exact_gelu, norm_epsilon: The released decoders have True, True and 1e-12.
     """
 
     width: int = 1152
@@ -29,6 +31,9 @@ class ViTDecoder(nn.Module):
     image_shape: tuple[int, int, int] = (256, 256, 3)
     dtype: str | None = None
     remat: bool = False
+    class_token: bool = stored_if_set(False)
+    exact_gelu: bool = stored_if_set(False)
+    norm_epsilon: float = stored_if_set(1e-6)
 
     @nn.compact
     def __call__(self, tokens: Tokens) -> NHWC:
@@ -48,10 +53,13 @@ class ViTDecoder(nn.Module):
         dtype = compute_dtype(self.dtype)
 
         def norm(name: str) -> nn.LayerNorm:
-            return nn.LayerNorm(dtype=dtype, name=name)
+            return nn.LayerNorm(self.norm_epsilon, dtype=dtype, name=name)
 
         x = Linear(self.width, name="tokens")(tokens.astype(dtype))
         x += jnp.asarray(position_table(rows, columns, self.width), dtype)
+        if self.class_token:
+            token = self.param("class_token", nn.initializers.zeros, (self.width,)).astype(dtype)
+            x = with_prefix(jnp.broadcast_to(token, (batch, 1, self.width)), x)
         attend = nn.remat(Attention) if self.remat else Attention
         mix = nn.remat(MLP) if self.remat else MLP
         for index in range(self.depth):
@@ -59,8 +67,9 @@ class ViTDecoder(nn.Module):
                 self.heads, rope=False, qk_norm=False, forward_mode=False, name=f"attention_{index}"
             )
             x += attention(norm(f"attention_norm_{index}")(x))
-            mlp = mix(self.mlp_ratio, swiglu=False, name=f"mlp_{index}")
+            mlp = mix(self.mlp_ratio, swiglu=False, exact_gelu=self.exact_gelu, name=f"mlp_{index}")
             x += mlp(norm(f"mlp_norm_{index}")(x))
+        x = without_prefix(x, rows, columns)
 
         patch = (height // rows, width // columns, channels)
         paint = Linear(patch[0] * patch[1] * channels, nn.initializers.zeros, name="pixels")
