@@ -92,6 +92,11 @@ class StableDiffusionVAE:
                 return [found / subfolder / "config.json", found / subfolder / name]
         raise UserError(f"{self.source} has no weights. Copy {_WEIGHT_FILES[0]} into it.")
 
+    def _stored_tensors(self) -> tuple[epath.PathLike, dict[str, np.ndarray]]:
+        """Returns the weight file, and its tensors under diffusers' names."""
+        _, path = self._stored_files()
+        return path, torch_file.read(path)
+
     def _shift_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         config = self._config
         mean, deviation = (np.array(x, "f4") for x in (config.latents_mean, config.latents_std))
@@ -117,8 +122,8 @@ class StableDiffusionVAE:
 
     @functools.cached_property
     def _weights(self) -> frozen.Weights:
-        config, (_, path) = self._config, self._stored_files()
-        tensors = vae_network.arrange(torch_file.read(path))
+        config, (path, stored) = self._config, self._stored_tensors()
+        tensors = vae_network.arrange(stored)
         probe = np.zeros((1, config.reduction, config.reduction, config.in_channels), np.uint8)
         try:
             mean, _ = vae_network.encode.eval_shape(config, tensors, probe)
@@ -144,12 +149,12 @@ def _read_config(path: pathlib.Path) -> Config:
             f"Give a Stable Diffusion autoencoder, such as {_WELL_KNOWN[0]}."
         )
     blocks = {*stored.get("down_block_types", ()), *stored.get("up_block_types", ())}
-    unusual = blocks - {"DownEncoderBlock2D", "UpDecoderBlock2D"}
+    unusual = blocks - {*vae_network.PLAIN_BLOCKS, *vae_network.ATTENDING_BLOCKS}
     unusual |= {stored.get("act_fn", "silu")} - {"silu", "swish"}
     if unusual:
         raise UserError(
             f"{path} asks for {', '.join(sorted(unusual))}. Only the blocks and the activation of "
-            "Stable Diffusion's own autoencoder are supported."
+            "Stable Diffusion's own autoencoder, and those blocks with attention, are supported."
         )
     given = {field.name: stored.get(field.name) for field in dataclasses.fields(Config)}
     values: Json = {

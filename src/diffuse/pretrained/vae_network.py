@@ -13,6 +13,8 @@ from diffuse import pixels
 
 Tensors = Mapping[str, jax.Array]
 
+PLAIN_BLOCKS = "DownEncoderBlock2D", "UpDecoderBlock2D"
+ATTENDING_BLOCKS = "AttnDownEncoderBlock2D", "AttnUpDecoderBlock2D"
 _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
@@ -24,6 +26,8 @@ class Config:
     layers_per_block: int = 1
     in_channels: int = 3
     latent_channels: int = 4
+    down_block_types: tuple[str, ...] = ()
+    up_block_types: tuple[str, ...] = ()
     norm_num_groups: int = 32
     mid_block_add_attention: bool = True
     use_quant_conv: bool = True
@@ -43,7 +47,7 @@ def arrange(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Gives a checkpoint's tensors their current names, float32, and JAX's order of axes."""
     arranged = {}
     for name, tensor in tensors.items():
-        if old := re.fullmatch(r"(.+\.attentions\.0)\.(query|key|value|proj_attn)\.(\w+)", name):
+        if old := re.fullmatch(r"(.+\.attentions\.\d+)\.(query|key|value|proj_attn)\.(\w+)", name):
             name = f"{old[1]}.{_OLD_ATTENTION_NAMES[old[2]]}.{old[3]}"
         if tensor.ndim == 2:  # A dense layer is a 1×1 convolution.
             tensor = tensor[..., None, None]
@@ -61,6 +65,8 @@ def encode(config: Config, tensors: Tensors, images: jax.Array) -> tuple[jax.Arr
         at = f"encoder.down_blocks.{level}"
         for index in range(config.layers_per_block):
             x = layers.residual(f"{at}.resnets.{index}", x)
+            if config.down_block_types[level : level + 1] == (ATTENDING_BLOCKS[0],):
+                x = layers.attend(f"{at}.attentions.{index}", x)
         if level < levels - 1:
             # On even sides "SAME" pads only the bottom and the right, as the original does.
             x = layers.convolve(f"{at}.downsamplers.0.conv", x, stride=2)
@@ -81,6 +87,8 @@ def decode(config: Config, tensors: Tensors, latents: jax.Array) -> jax.Array:
         at = f"decoder.up_blocks.{level}"
         for index in range(config.layers_per_block + 1):
             x = layers.residual(f"{at}.resnets.{index}", x)
+            if config.up_block_types[level : level + 1] == (ATTENDING_BLOCKS[1],):
+                x = layers.attend(f"{at}.attentions.{index}", x)
         if level < levels - 1:
             x = layers.convolve(f"{at}.upsamplers.0.conv", x.repeat(2, axis=1).repeat(2, axis=2))
     return layers.finish("decoder", x)
