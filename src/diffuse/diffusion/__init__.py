@@ -15,6 +15,7 @@ from diffuse.diffusion.objectives import (
     Losses,
     LossWeight,
     Objective,
+    VelocityWeight,
     drop_labels,
 )
 from diffuse.diffusion.parameterizations import (
@@ -102,6 +103,7 @@ __all__ = [
     "V",
     "VPPath",
     "Velocity",
+    "VelocityWeight",
     "drop_labels",
     "sample",
 ]

@@ -19,16 +19,20 @@ class Grid(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class UniformGrid:
-    """Equal steps before the time shift. SiT's SDE sampler sets a `last_step` of 0.04."""
+    """Equal steps before the time shift. SiT's SDE sampler sets a `last_step` of 0.04.
+
+    The steps end at `stop`, before the shift. RAE's sampler stops at 0.001.
+    """
 
     shift: float = 1.0
     last_step: float | None = None
+    stop: float = dataclasses.field(default=0.0, metadata={"stored_if_set": True})
 
     def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         if self.last_step is None:
-            fractions = np.linspace(1, 0, steps + 1)
+            fractions = np.linspace(1, self.stop, steps + 1)
         else:
-            fractions = np.append(np.linspace(1, self.last_step, steps), 0)
+            fractions = np.append(np.linspace(1, self.last_step, steps), self.stop)
         return process.time_range[1] * shifted(fractions, self.shift)
 
 

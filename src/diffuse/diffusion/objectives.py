@@ -119,6 +119,19 @@ class LearnedWeight:
 
 
 @dataclasses.dataclass(frozen=True)
+class VelocityWeight:
+    """Takes the error on the velocity, whatever the network predicts (JiT, arXiv 2511.13720).
+
+    For a predicted image on the linear path, it is error/max(t, `Process.velocity_floor`)².
+    """
+
+    def __call__(self, process: Process, t: Times, error: PerExample) -> PerExample:
+        # The velocity is linear in the prediction, so this is its change for a change of 1.
+        unit = process.separate(jnp.zeros_like(error), t, Output(jnp.ones_like(error)))
+        return error * process.velocity(unit, t) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
 class Denoising:
     """Squared error on the process's target: flow matching, SiT, EDM or DDPM's simple loss.
 

@@ -37,13 +37,18 @@ class Path(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class LinearPath(Path):
-    """The straight line of flow matching (arXiv 2210.02747) and rectified flow (2209.03003)."""
+    """The straight line of flow matching (arXiv 2210.02747) and rectified flow (2209.03003).
+
+    It ends at noise whose std is `noise_scale`. JiT sets that to the image's side over 256.
+    """
+
+    noise_scale: float = dataclasses.field(default=1.0, metadata={"stored_if_set": True})
 
     def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
-        return 1 - t, t
+        return 1 - t, self.noise_scale * t
 
     def time_at(self, noise_ratio: Elementwise) -> Elementwise:
-        return 1 / (1 + 1 / noise_ratio)
+        return 1 / (1 + self.noise_scale / noise_ratio)
 
 
 class _UnitVariance(Path):

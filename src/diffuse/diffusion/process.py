@@ -28,11 +28,17 @@ class Prediction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Process:
-    """How images are noised, and what the network is shown and predicts."""
+    """How images are noised, and what the network is shown and predicts.
+
+    Attributes:
+        velocity_floor: Below this time, velocities shrink in proportion to it. JiT divides by
+            max(t, 0.05) in place of t (arXiv 2511.13720), in its loss and its sampler both.
+    """
 
     path: Path = LinearPath()
     parameterization: Parameterization = Velocity()
     clock: Clock = LinearClock()
+    velocity_floor: float = dataclasses.field(default=0.0, metadata={"stored_if_set": True})
 
     def noised(self, data: Batched, noise: Batched, t: Times) -> Batched:
         alpha, sigma = self.path.scales(per_example(t, data))
@@ -43,8 +49,10 @@ class Process:
         return p * data + q * noise
 
     def velocity(self, prediction: Prediction, t: Times) -> Batched:
-        alpha_rate, sigma_rate = self.path.rates(per_example(t, prediction.data))
-        return alpha_rate * prediction.data + sigma_rate * prediction.noise
+        t = per_example(t, prediction.data)
+        alpha_rate, sigma_rate = self.path.rates(t)
+        exact = alpha_rate * prediction.data + sigma_rate * prediction.noise
+        return exact * jnp.minimum(t / self.velocity_floor, 1) if self.velocity_floor else exact
 
     def call(
         self,

@@ -10,7 +10,8 @@ from flax import traverse_util
 
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
-from diffuse.nn.dit import SIZES, DiT
+from diffuse.nn.dit import DiT
+from diffuse.nn.dit_options import SIZES
 from diffuse.nn.embeddings import position_table
 from diffuse.progress import say
 
