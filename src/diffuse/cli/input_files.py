@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import classes, decoding, layout, storage
+from diffuse.data import classes, decoding, storage, tree
 from diffuse.data import floats as float_files
 from diffuse.data import masks as mask_files
 from diffuse.errors import UserError
@@ -92,7 +92,7 @@ def paths(text: str) -> list[epath.Path]:
     if not path.is_dir():
         return [path]
     names = classes.natural_order(storage.walk(path))
-    chosen = [name for name in names if layout.suffix(name) in decoding.IMAGE_SUFFIXES]
+    chosen = [name for name in names if tree.suffix(name) in decoding.IMAGE_SUFFIXES]
     if not chosen:
         raise UserError(f"{text} holds no images. Give an image, a folder of them, or a .npy.")
     if others := sorted(set(names) - set(chosen)):

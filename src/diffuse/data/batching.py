@@ -1,5 +1,6 @@
 """Training batches that depend only on the seed and the step, so they need no saved state."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from diffuse.data import threads
-from diffuse.data.dataset import Dataset, Examples, UnreadableError
+from diffuse.data import captions, threads
+from diffuse.data.dataset import Dataset, Examples, Texts, UnreadableError
 from diffuse.errors import UserError
 from diffuse.progress import say
 
@@ -81,8 +82,13 @@ def transformed(batch: Examples, transform: Transform, seed: int, first: int) ->
     """Changes a batch in place. `first` is the place of its first example in the stream."""
     for row in range(len(next(iter(batch.values())))):
         random = np.random.default_rng([seed % 2**64, first + row, 1])
-        changed = transform({field: values[row].copy() for field, values in batch.items()}, random)
+        changed = transform(
+            {field: copy.copy(values[row]) for field, values in batch.items()}, random
+        )
         for field, values in batch.items():
+            if field == "text":
+                values[row] = _captions_in(changed)
+                continue
             new = np.asarray(changed.get(field) if isinstance(changed, dict) else None)
             # Floats in place of bytes would be cut down without a word.
             is_number = field == "label" and new.dtype.kind in "iu"
@@ -94,6 +100,17 @@ def transformed(batch: Examples, transform: Transform, seed: int, first: int) ->
                 )
             values[row] = new
     return batch
+
+
+def _captions_in(changed: object) -> Texts:
+    """A transform may rewrite the captions, as when a flip turns left into right."""
+    texts = changed.get("text") if isinstance(changed, dict) else None
+    texts = [texts] if isinstance(texts, str) else texts
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise UserError(
+            f"The transform must return a dict whose 'text' holds strings. It gave {texts!r}."
+        )
+    return captions.of_value(texts)
 
 
 class _Order:

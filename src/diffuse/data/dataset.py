@@ -14,13 +14,20 @@ from diffuse.errors import UserError
 Examples = dict[str, np.ndarray]
 """An array for each field, with a row for each example."""
 Indices = Sequence[int] | np.ndarray
+Texts = tuple[str, ...]
+"""All the captions of one image."""
 OWN_MASKS = "data"
 """Names the masks that came with the images."""
 EXTRA_FIELDS = ("source", "vector")
-"""They are opened only when they are asked for."""
+"""Like `text`, they are opened only when they are asked for."""
 SOURCE_COLUMN = "conditioning_image"
 MIRRORED_FIELDS = frozenset({"image", "mask", "source"})
 KEEP_FLOATS = "To keep the values as they are, train with --cfg=fields, or prepare with --floats"
+WHERE_CAPTIONS_GO = (
+    "Put a NAME.txt beside each image, a `text` column in metadata.csv, metadata.jsonl or Parquet "
+    "files (caption_column names another), or `texts` in a .npz. To make captions from the class "
+    "names, set caption_template, as in --cfg.train_ds.caption_template='a photo of {}'"
+)
 
 
 class UnreadableError(UserError):
@@ -93,6 +100,7 @@ class Query:
     extra_fields: tuple[str, ...] = ()
     source_column: str | None = None
     vector_columns: tuple[str, ...] = ()
+    caption_column: str | None = None
 
     def shape(self, native: tuple[int, int, int]) -> tuple[int, int, int]:
         height, width = self.size or native[:2]
@@ -141,12 +149,47 @@ class PixelSource:
         return batch
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Captions:
+    """The field `text`. Its rows have no fixed size, so it is kept apart from the `Source`.
+
+    Attributes:
+        read: Returns a new list with the captions of each index.
+        counts: How many each example has.
+        fingerprint: Changes with the captions.
+        origin: Where they were found, for display.
+        name: Says which image an index is, for messages.
+    """
+
+    read: Callable[[np.ndarray], list[Texts]]
+    counts: np.ndarray
+    fingerprint: str
+    origin: str = ""
+    name: Callable[[int], str] = "example {}".format
+
+    def subset(self, rows: np.ndarray) -> "Captions":
+        """The fingerprint stays, since the images' own tells which examples are left."""
+        return dataclasses.replace(
+            self,
+            read=lambda indices: self.read(rows[indices]),
+            counts=self.counts[rows],
+            name=lambda index: self.name(int(rows[index])),
+        )
+
+
 class Dataset:
     """Examples by index. `open_dataset` makes one."""
 
-    def __init__(self, source: Source, info: DatasetInfo, rows: np.ndarray | None = None) -> None:
-        self.info = info
-        self._source, self._rows = source, rows
+    def __init__(
+        self,
+        source: Source,
+        info: DatasetInfo,
+        rows: np.ndarray | None = None,
+        captions: Captions | None = None,
+    ) -> None:
+        self.info = info.with_field("text", captions.fingerprint) if captions else info
+        self.captions = captions
+        self._source, self._source_info, self._rows = source, info, rows
 
     def __len__(self) -> int:
         return len(self._source if self._rows is None else self._rows)
@@ -173,23 +216,41 @@ class Dataset:
                 f"{self.info.name} was prepared without flips. Turn flipping off, or prepare it "
                 "again without --no_flips."
             )
-        return self._source.read(rows, marks, self._checked_fields(fields))
+        fields = self._checked_fields(fields)
+        stored = [field for field in fields if field != "text"]
+        batch = self._source.read(rows, marks, stored) if stored else {}
+        if self.captions and "text" in fields:
+            batch["text"] = np.fromiter(self.captions.read(self._own_rows(indices)), object)
+        return batch
 
     def subset(self, indices: Indices) -> "Dataset":
         """Returns the given examples, in that order, as a data set of their own."""
-        rows = self._source_rows(indices)
-        chosen = np.asarray(indices, np.int64) % max(len(self), 1)
-        fingerprint = digest(self.info.fingerprint, chosen)
-        return Dataset(self._source, dataclasses.replace(self.info, fingerprint=fingerprint), rows)
+        chosen, info = self._own_rows(indices), self._source_info
+        info = dataclasses.replace(info, fingerprint=digest(info.fingerprint, chosen))
+        captions = self.captions and self.captions.subset(chosen)
+        return Dataset(self._source, info, self._source_rows(indices), captions)
+
+    def with_captions(self, captions: Captions | None) -> "Dataset":
+        """Returns the same examples with these captions in place of their own, or with none."""
+        return Dataset(self._source, self._source_info, self._rows, captions)
 
     def _source_rows(self, indices: Indices) -> np.ndarray:
+        rows = self._own_rows(indices)
+        return rows if self._rows is None else self._rows[rows]
+
+    def _own_rows(self, indices: Indices) -> np.ndarray:
         rows, count = np.asarray(indices, np.int64), len(self)
         if rows.size and not -count <= rows.min() <= rows.max() < count:
             raise IndexError(f"{self.info.name} has only {count} examples.")
-        return rows % count if self._rows is None else self._rows[rows]
+        return rows % max(count, 1)
 
     def _checked_fields(self, fields: Sequence[str] | None) -> Sequence[str]:
         for field in fields or ():
+            if field == "text" and not self.captions:
+                raise UserError(
+                    f"{self.info.name} has no captions, or was opened without 'text' in "
+                    f"extra_fields. {WHERE_CAPTIONS_GO}."
+                )
             if field in EXTRA_FIELDS and field not in self.info.fields:
                 raise UserError(
                     f"{self.info.name} has no {field!r}, or was opened without it in extra_fields."

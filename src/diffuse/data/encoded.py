@@ -76,7 +76,8 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
     if images.vectors is not None:
         source = dataclasses.replace(source, vectors=images.vectors[rows])
         info = info.with_field("vector", (digest(source.vectors), sorted(faults)))
-    return Dataset(source, info.as_floats() if query.floats else info)
+    captions = images.captions and images.captions.subset(rows)
+    return Dataset(source, info.as_floats() if query.floats else info, captions=captions)
 
 
 def _channels(pictures: survey.Pictures, wanted: int | None, query: Query) -> int:

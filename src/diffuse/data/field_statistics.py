@@ -7,7 +7,7 @@ import numpy as np
 from diffuse.data import storage, threads
 from diffuse.data.dataset import Dataset
 
-_BYTES_AT_ONCE = 2**22
+_BYTES_AT_ONCE, _CAPTION_BYTES = 2**22, 2**10
 
 
 class FieldSurvey:
@@ -22,7 +22,8 @@ class FieldSurvey:
         return self._dataset.read([0], fields=[field])[field][0] if has_it else None
 
     def batches(self, field: str) -> Iterator[np.ndarray]:
-        size = max(_BYTES_AT_ONCE // np.asarray(self.example(field)).nbytes, 1)
+        row_bytes = _CAPTION_BYTES if field == "text" else np.asarray(self.example(field)).nbytes
+        size = max(_BYTES_AT_ONCE // row_bytes, 1)
         groups = threads.chunks(0, len(self._dataset), size)
         return threads.ordered_map(
             lambda rows: self._dataset.read(rows, fields=[field])[field], groups

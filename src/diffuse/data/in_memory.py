@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -13,7 +13,9 @@ from etils import epath
 from PIL import Image
 
 from diffuse import files
-from diffuse.data import decoding, floats
+from diffuse.data import caption_store, captions, decoding, floats
+from diffuse.data.dataset import Captions
+from diffuse.data.sources import array_captions
 from diffuse.errors import UserError
 from diffuse.progress import Progress
 
@@ -58,29 +60,45 @@ def saved(
         raise
 
 
-def _write(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
+def _write(file: IO[bytes], arrays: Mapping[str, np.ndarray | Captions]) -> None:
     """Unlike `np.savez`, it gives the same bytes whatever the order of the keys."""
     for key, values in arrays.items():
-        if values.dtype == object:
+        if isinstance(values, np.ndarray) and values.dtype == object:
             raise UserError(f"The data's {key!r} is not an array of numbers or text of one shape.")
     with zipfile.ZipFile(file, "w") as archive:
-        for key in sorted(arrays):
+        for key, values in sorted(arrays.items()):
             with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, arrays[key])
+                if isinstance(values, Captions):
+                    array_captions.write(values, entry)
+                else:
+                    np.lib.format.write_array(entry, values)
 
 
-def _arrays(data: Any, size: Size, keeps_floats: bool, scratch: str) -> dict[str, np.ndarray]:
+def _arrays(
+    data: Any, size: Size, keeps_floats: bool, scratch: str
+) -> Mapping[str, np.ndarray | Captions]:
     if isinstance(data, Mapping):
-        return {str(key): _array(values, key) for key, values in data.items()}
+        return {
+            str(key): _captions(values, key) if _is_text(key) else _array(values, key)
+            for key, values in data.items()
+        }
     if hasattr(data, "__array__"):
         return {"images": np.asarray(data)}
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
         raise UserError(f"The data is an empty or unknown {type(data).__name__}. Give {_KINDS}.")
     arrays: dict[str, Any] = {}
     modes: dict[str, set[str]] = {}
+    texts: dict[str, list[object]] = {}
     with Progress("Reading the data", len(data)) as progress:
         for index in range(len(data)):
-            fields = _fields(data[index], size, keeps_floats, modes)
+            item = data[index]
+            if isinstance(item, Mapping):  # Their number may differ from item to item.
+                for key in filter(_is_text, item):
+                    if key not in texts:
+                        texts[key] = [None] * len(data)
+                    texts[key][index] = item[key]
+                item = {key: value for key, value in item.items() if key not in texts}
+            fields = _fields(item, size, keeps_floats, modes)
             if index == 0:  # On disk, since an object that loads as it goes may not fit in memory.
                 arrays = {
                     key: np.memmap(f"{scratch}/{n}", v.dtype, "w+", shape=(len(data), *v.shape))
@@ -102,7 +120,25 @@ def _arrays(data: Any, size: Size, keeps_floats: bool, scratch: str) -> dict[str
     names = getattr(data, "class_names", getattr(data, "classes", ()))
     named = {"class_names": np.array(names, str)} if np.ndim(names) == 1 and len(names) else {}
     arrays |= {key: arrays[key][..., :1] for key in modes if modes[key] == {"L"}}
-    return {key: np.asarray(values) for key, values in arrays.items()} | named
+    stored: dict[str, Any] = {key: _captions(rows, key) for key, rows in texts.items()}
+    return stored | {key: np.asarray(values) for key, values in arrays.items()} | named
+
+
+def _is_text(key: object) -> bool:
+    """Such as `texts`, or `val_texts`."""
+    return str(key).lower().rpartition("_")[2] in captions.KEYS
+
+
+def _captions(rows: Iterable[object], key: object) -> Captions:
+    try:
+        if isinstance(rows, str):
+            raise ValueError("it is one text")
+        return caption_store.collect(map(captions.of_value, rows))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"Cannot read the data's {key!r}: {error}. Give a caption, or a list of them, for "
+            "each image."
+        ) from error
 
 
 def _array(values: Any, key: object) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Opens label tables and EDM's `dataset.json`, and matches their rows to images."""
 
+import array
 import bisect
 import codecs
 import collections
@@ -8,30 +9,41 @@ import posixpath
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
+
 from diffuse.data import tables
 from diffuse.data.account import warn
 from diffuse.data.classes import Label
 from diffuse.errors import UserError
 
 _NAMES = ("labels.csv", "labels.tsv", "metadata.csv", "metadata.jsonl", "dataset.json")
+_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+NOT_UNICODE = "is not UTF-8, so it is read as Windows-1252. For other languages, save it as UTF-8"
 
 
 def is_label_file(path: str) -> bool:
     return posixpath.basename(path).lower() in _NAMES
 
 
-def read_texts(label_files: dict[str, int], read: Callable[[int], bytes]) -> dict[str, str]:
+def read_texts(
+    label_files: dict[str, int], read: Callable[[int], bytes], *, has_captions: bool
+) -> dict[str, str]:
     texts = {}
     for path, index in label_files.items():
         try:
-            texts[path] = _to_text(read(index))
+            texts[path] = to_text(data := read(index))
         except Exception as error:
             raise UserError(f"Cannot read {path}: {error}. Repair or remove it.") from error
+        if has_captions and not is_unicode(data):  # Labels are shown, so a wrong guess is seen.
+            warn(f"{path} {NOT_UNICODE}.")
     return texts
 
 
 def read_all(
-    texts: dict[str, str], images: Sequence[str], reserved: Collection[str]
+    texts: dict[str, str],
+    images: Sequence[str],
+    reserved: Collection[str],
+    caption_keys: Sequence[str] = (),
 ) -> dict[str, Label] | None:
     """Returns labels by image path, or `None` if no file has a say about labels."""
     labels: dict[str, Label] = {}
@@ -41,7 +53,7 @@ def read_all(
         entries = (
             _read_json(text, path)
             if path.lower().endswith(".json")
-            else tables.read_labels(text, path, finder.find, reserved)
+            else tables.read_labels(text, path, finder.find, reserved, caption_keys)
         )
         if entries is not None:
             found_any = True
@@ -55,22 +67,30 @@ class ImageFinder:
     def __init__(self, folder: str, images: Sequence[str]) -> None:
         self._prefix = f"{folder}/" if folder else ""
         start = bisect.bisect_left(images, self._prefix)
-        below = images[start : bisect.bisect_left(images, f"{self._prefix}\U0010ffff")]
-        self._paths, self._by_end = set(below), collections.defaultdict[str, list[str]](list)
-        for path in below:
+        self._below = images[start : bisect.bisect_left(images, f"{self._prefix}\U0010ffff")]
+        # Each image goes by several names. Their hashes take a twentieth of a dict's memory.
+        hashes, owners = array.array("q"), array.array("i")
+        for number, path in enumerate(self._below):
             own = _fold(path.removeprefix(self._prefix))
             for form in {own, posixpath.splitext(own)[0]}:
                 for end in [f"/{form}", *_ends(form)]:  # Only a whole path has the slash.
-                    self._by_end[end].append(path)
+                    hashes.append(hash(end))
+                    owners.append(number)
+        order = np.argsort(hashes, kind="stable")
+        self._hashes, self._owners = np.asarray(hashes)[order], np.asarray(owners)[order]
 
     def find(self, cell: str) -> list[str]:
         """Returns no more matches than it takes to tell that there are several."""
         name = posixpath.normpath(cell.replace("\\", "/"))
-        if self._prefix + name in self._paths:
-            return [self._prefix + name]
+        at = bisect.bisect_left(self._below, whole := self._prefix + name)
+        if whole in self._below[at : at + 1]:
+            return [whole]
         ends = _ends(_fold(name).lstrip("/"))
-        keys = [ends[0], *(f"/{end}" for end in ends)]
-        return sorted({path for key in keys for path in self._by_end.get(key, [])[:2]})
+        keys = [hash(ends[0]), *(hash(f"/{end}") for end in ends)]
+        spans = zip(
+            self._hashes.searchsorted(keys), self._hashes.searchsorted(keys, "right"), strict=True
+        )
+        return sorted({self._below[n] for low, high in spans for n in self._owners[low:high][:2]})
 
     def one(self, cell: str, place: str) -> str | None:
         if len(matches := self.find(cell)) > 1:
@@ -106,14 +126,18 @@ def _fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().strip()
 
 
-def _to_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+def is_unicode(data: bytes) -> bool:
+    try:
+        return data.startswith(_UTF16_MARKS) or data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def to_text(data: bytes) -> str:
+    if data.startswith(_UTF16_MARKS):
         text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")  # What Excel writes, unless told otherwise.
+    else:  # Excel writes Windows-1252, unless told otherwise.
+        text = data.decode("utf-8-sig" if is_unicode(data) else "cp1252")
     return unicodedata.normalize("NFC", text).rstrip("\x1a")
 
 

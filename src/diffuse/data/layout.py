@@ -5,37 +5,29 @@ import dataclasses
 import itertools
 import posixpath
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from diffuse.data import account, classes, decoding, label_files, partners, splits, storage
+import numpy as np
+
+from diffuse.data import (
+    account,
+    caption_files,
+    captions,
+    classes,
+    decoding,
+    label_files,
+    partners,
+    splits,
+    storage,
+)
 from diffuse.data.classes import Label
-from diffuse.data.dataset import Query, digest
+from diffuse.data.dataset import Captions, Query, digest
 from diffuse.data.survey import ImageFiles
+from diffuse.data.tree import Tree, suffix
 from diffuse.errors import UserError
 
 # These come by the million beside images, so they are not opened to look for a misnamed one.
 _SIDECAR_SUFFIXES = frozenset({"txt", "json", "cls", "xml", "caption", "npy", "npz"})
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Tree:
-    """Files by index.
-
-    Attributes:
-        paths: Relative, with forward slashes.
-        read: Returns a file's bytes, or only the first few if given a count.
-        stamp: Returns a key that changes whenever the given files may have.
-        labels: Labels by index, for storage that has its own.
-    """
-
-    paths: Sequence[str]
-    read: Callable[[int, int | None], bytes]
-    stamp: Callable[[Sequence[int]], str]
-    labels: dict[int, Label] = dataclasses.field(default_factory=dict)
-
-
-def suffix(path: str) -> str:
-    return posixpath.splitext(path)[1][1:].lower()
 
 
 def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ()) -> ImageFiles:
@@ -51,7 +43,10 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
         )
     table_rows = {paths[i]: i for i in visible if label_files.is_label_file(paths[i])}
     unread = set(visible) - set(images) - set(table_rows.values())
-    texts = label_files.read_texts(table_rows, lambda i: tree.read(i, None))
+    caption_keys = captions.keys(query)
+    texts = label_files.read_texts(
+        table_rows, lambda i: tree.read(i, None), has_captions=bool(caption_keys)
+    )
     pictures = {paths[i]: i for i in images} if texts else {}
     beside = partners.beside_images("masks", paths, images)
     beside.check_names(paths)
@@ -67,6 +62,7 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
     shown = {split: " + ".join(folders) for split, folders in split_folders.items()}
     chosen = splits.choose(groups, query, shown)
     training = splits.find(groups, "train", query.name)
+    found, unread = _captions(tree, paths, texts, images, groups[chosen], unread, query)
     if query.split == "train":
         unread |= beside.files.difference(mask_of.values())
         if source_of:
@@ -77,7 +73,7 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
     _warn_of_masks([paths[i] for i in groups[chosen]], query.name)
 
     reserved = (*partners.source_heads(query), *query.vector_columns)
-    tables = label_files.read_all(texts, [paths[i] for i in images], reserved)
+    tables = label_files.read_all(texts, [paths[i] for i in images], reserved, caption_keys)
     depth = _shared_depth([paths[i] for i in groups[training]])
     if len(groups) == 1 and not query.account.split:  # As in an archive of `test/` alone.
         query.account.split = splits.named_in("/".join(paths[images[-1]].split("/")[:depth])) or ""
@@ -113,6 +109,8 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
         numbers, class_names = classes.number_classes(
             given, query.name, training_labels=training_labels
         )
+    if found and len(rows) < len(groups[chosen]):
+        found = found.subset(np.flatnonzero(np.isin(groups[chosen], rows)))
     masks = [mask_of[i] for i in rows if i in mask_of]
 
     def read_mask(index: int) -> bytes:
@@ -145,7 +143,33 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
         source_name=lambda index: "" if isinstance(i := sources[index], str) else tree.paths[i],
         vectors=vectors,
         faults=faults,
+        captions=found,
     )
+
+
+def _captions(
+    tree: Tree,
+    paths: Sequence[str],
+    texts: dict[str, str],
+    images: list[int],
+    chosen: list[int],
+    unread: set[int],
+    query: Query,
+) -> tuple[Captions | None, set[int]]:
+    """Returns the captions of the chosen images, and the files that are still unread."""
+    if "text" not in query.extra_fields:
+        return None, unread
+    sidecars = caption_files.find_sidecars(tree, paths, images, unread, query)
+    # WebDataset's JSON files are in the tree for their captions, and may have given labels.
+    unread = {i for i in unread if not (i in tree.labels and suffix(paths[i]) == "json")}
+    used = set(sidecars.of_image.values())
+    names = [paths[i] for i in images], [paths[i] for i in chosen]
+    found = caption_files.from_tables(texts, *names, query)
+    if found and found.counts.any():
+        used.difference_update(map(sidecars.of_image.get, chosen))
+    else:
+        found = sidecars.captions(chosen, query) or found
+    return found and dataclasses.replace(found, name=lambda row: paths[chosen[row]]), unread - used
 
 
 def _sources(

@@ -11,7 +11,17 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import account, classes, decoding, layout, segmenting, shards, splits, storage
+from diffuse.data import (
+    account,
+    captions,
+    classes,
+    decoding,
+    layout,
+    segmenting,
+    shards,
+    splits,
+    storage,
+)
 from diffuse.data import floats as float_data
 from diffuse.data.dataset import EXTRA_FIELDS, Dataset, Query
 from diffuse.data.encoded import open_image_files
@@ -27,6 +37,7 @@ from diffuse.data.sources import (
     tfds,
 )
 from diffuse.data.survey import ImageFiles
+from diffuse.data.tree import suffix
 from diffuse.errors import UserError
 from diffuse.progress import say
 
@@ -47,6 +58,8 @@ def open_dataset(
     extra_fields: Sequence[str] = (),
     source_column: str | None = None,
     vector_columns: Sequence[str] = (),
+    caption_column: str | None = None,
+    caption_template: str | None = None,
 ) -> Dataset:
     """Opens a data set, checks that all of it can be read, and says what was understood.
 
@@ -61,10 +74,12 @@ def open_dataset(
         masks: Where the `mask` field comes from: `data`, `grid:N`, `felzenszwalb[:SCALE:MIN_SIZE]`,
             or `auto`, which is the data's own if it has any and else `felzenszwalb`.
         floats: Gives `image` and `source` as float32 in the data's own units, and not as uint8.
-        extra_fields: Opens `source` (a paired image) and `vector`, if the data has them. With
-            `mask`, the data's masks are read as class maps.
+        extra_fields: Opens `source` (a paired image), `vector` and `text` (a tuple of captions), if
+            the data has them. With `mask`, the data's masks are read as class maps.
         source_column: A table's column of paired images, if it is not `conditioning_image`.
         vector_columns: A table's numeric columns, which make `vector` in this order.
+        caption_column: The column of captions, if it is not `text` or `caption`.
+        caption_template: The caption of each image that has none, with `{}` for its class name.
     """
     spec = os.fspath(spec)
     if not spec:
@@ -73,8 +88,8 @@ def open_dataset(
         raise UserError(f"on_error is {on_error!r}. It must be 'stop' or 'skip'.")
     if channels is not None and not _is_count(channels):
         raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
-    if not set(extra_fields) <= {*EXTRA_FIELDS, "mask"}:
-        raise UserError(f"extra_fields is {extra_fields!r}. List source, vector or mask in it.")
+    if not set(extra_fields) <= {*EXTRA_FIELDS, "mask", "text"}:
+        raise UserError(f"extra_fields is {extra_fields!r}. List source, vector, text or mask.")
     if isinstance(vector_columns, str):
         vector_columns = [column.strip() for column in vector_columns.split(",")]
     query = Query(
@@ -87,25 +102,35 @@ def open_dataset(
         extra_fields=tuple(extra_fields),
         source_column=source_column if "source" in extra_fields else None,
         vector_columns=tuple(vector_columns) if "vector" in extra_fields else (),
+        caption_column=caption_column if "text" in extra_fields else None,
     )
     if source_column and not query.source_column:
         account.warn("source_column is set, and nothing reads paired images. See --cfg=paired.")
     if vector_columns and not query.vector_columns:
         account.warn("vector_columns is set, and nothing reads vectors. Add conditions.Vector.")
+    if "text" not in extra_fields and (caption_column or caption_template):
+        setting = "caption_column" if caption_column else "caption_template"
+        account.warn(f"{setting} is set, and nothing reads captions. See --cfg=text.")
+    if caption_template is not None:
+        captions.check_template(caption_template)
     if masks is not None:
         segmenting.check_recipe(masks)
-    dataset = _open(spec, query)
+    opened = _open(spec, query)
+    _check_columns_were_read(opened, query)
+    dataset = opened.with_captions(None)
     if masks is not None:
         dataset = segmenting.with_masks(dataset, masks)
     if floats and not dataset.info.floats:
         dataset = float_data.from_bytes(dataset)
-    _check_columns_were_read(dataset, query)
+    if "text" in extra_fields:
+        dataset = captions.completed(dataset, opened.captions, caption_template)
     say(_summary(dataset, query.account))
     return dataset
 
 
 def _check_columns_were_read(dataset: Dataset, query: Query) -> None:
-    for field, named in (("source", query.source_column), ("vector", query.vector_columns)):
+    columns = query.source_column, query.vector_columns, query.caption_column
+    for field, named in zip(("source", "vector", "text"), columns, strict=True):
         if named and field not in dataset.info.fields:
             raise UserError(
                 f"{query.name} has no table to take {named!r} from. Columns belong to Parquet "
@@ -123,6 +148,7 @@ def _summary(dataset: Dataset, found: account.Account) -> str:
         f"split {found.split}{others}" if found.split else "no splits",
         f"fields {', '.join(field for field in info.fields if names or field != 'label')}",
         *([f"values {found.values}"] if "image" in info.fields else []),
+        *([captions.summary(dataset.captions)] if dataset.captions else []),
         *(f"{what} not read" for what in found.unread),
     ]
     return (
@@ -133,7 +159,7 @@ def _summary(dataset: Dataset, found: account.Account) -> str:
 
 def stored_extra_fields(spec: str) -> tuple[str, ...]:
     """Returns those to ask for to get all that the data has, and none that is made on request."""
-    return () if spec.partition(":")[0] in (scenes.NAME, "synthetic") else EXTRA_FIELDS
+    return () if spec.partition(":")[0] in (scenes.NAME, "synthetic") else (*EXTRA_FIELDS, "text")
 
 
 def _open(spec: str, query: Query) -> Dataset:
@@ -208,7 +234,7 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset | ImageFiles:
             raise UserError(f"{query.name} holds several TFDS data sets. Point at one of them.")
         return tfds.tfds_images(folder / classes.natural_order(built)[-1], query)
     shard_files = [path for path in paths if path.lower().endswith(_SHARD_SUFFIXES)]
-    image_count = sum(layout.suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
+    image_count = sum(suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
     # Shards may come with a preview picture, and images with the archive that they came from.
     if shard_files and image_count <= len(shard_files):
         account.warn_of_unread_files(set(paths) - set(shard_files), query.name)

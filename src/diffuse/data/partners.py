@@ -93,9 +93,7 @@ def _read_table(
 ) -> None:
     def required(*names: str) -> int:
         if (column := table.column(*names)) is None:
-            heads = account.some(list(filter(None, table.header)), 20)
-            has = f"Its columns are {heads}" if heads else "Give it a header row"
-            raise UserError(f"{table.path} has no column {names[0]!r}. {has}.")
+            raise table.lacks(names[0])
         return column
 
     source_at = (required if query.source_column else table.column)(*source_heads(query))
@@ -103,7 +101,7 @@ def _read_table(
     if vector_at and (message := table.overflow(finder.find)):
         raise UserError(message)  # An unquoted decimal comma splits a number in two.
     rows, absent = [], []
-    for line, cells in table.rows:
+    for line, cells in table.rows():
         place = f"{table.path}, line {line}"
         if image := finder.one(cells[table.name_at], place):
             rows.append((place, image, cells))

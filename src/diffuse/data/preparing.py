@@ -12,8 +12,8 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import account, codec_identity, shards, threads, writing
-from diffuse.data.dataset import EXTRA_FIELDS, Dataset, Examples, Query, digest
+from diffuse.data import account, codec_identity, prepared_captions, shards, threads, writing
+from diffuse.data.dataset import EXTRA_FIELDS, Captions, Dataset, Examples, Query, digest
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
@@ -60,6 +60,8 @@ def prepare(
         raise ValueError("Pass codec and codec_description together.")
     if (features is None) != (features_name is None):
         raise ValueError("Pass features and features_name together.")
+    captions, fingerprint = dataset.captions, dataset.info.fingerprint
+    dataset = dataset.with_captions(None)
     target, info = files.absolute(out), dataset.info
     if not files.is_remote(target):
         target = files.absolute(os.path.realpath(target))  # A link may lead to a larger disk.
@@ -87,30 +89,31 @@ def prepare(
     plan |= {"mask_ids_vary": True} if info.mask_ids_vary else {}
     recipe = codec_identity.without_locations(plan["codec"]), plan["features"], plan["flips"]
     plan["recipe"] = digest(info.fingerprint, recipe, encoder.keeps_pixels)
-    query = Query(
-        info.name, None, None, "train", False, floats=info.floats, extra_fields=EXTRA_FIELDS
-    )
+    fields = EXTRA_FIELDS + ("text",) * bool(captions)
+    query = Query(info.name, None, None, "train", False, floats=info.floats, extra_fields=fields)
 
     def complete_plan() -> dict[str, Any]:
         probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
         # Plain shards give the very examples of their source, so a run may move between the two.
-        fingerprint = info.fingerprint if is_plain else digest(plan["recipe"], probe)
-        return plan | {"codec_probe": probe, "fingerprint": fingerprint}
+        of_shards = info.fingerprint if is_plain else digest(plan["recipe"], probe)
+        return plan | {"codec_probe": probe, "fingerprint": of_shards}
 
     def write_shards(folder: epath.Path, *, is_disposable: bool) -> None:
-        if _is_finished(folder, plan, query):
+        if _is_finished(folder, plan, query, captions):
             (folder / _PLAN).unlink(missing_ok=True)
             return
-        if _record(folder / shards.MANIFEST).get("recipe") == plan["recipe"]:
+        if (manifest := _record(folder / shards.MANIFEST)).get("recipe") == plan["recipe"]:
+            if not is_disposable:
+                prepared_captions.check_are_same(captions, folder, manifest)
             # Its sound shards then count as the work of an interrupted call.
             (folder / shards.MANIFEST).replace(folder / _PLAN)
         elif is_disposable and folder.exists():
             folder.rmtree()
         _check_is_free(folder)
-        _write_shards(folder, complete_plan(), encoder, num_workers)
+        _write_shards(folder, complete_plan(), encoder, captions, num_workers)
 
     if target.suffix.lower() != ".npz":
-        if _lock_path(target).exists() or not _is_finished(target, plan, query):
+        if _lock_path(target).exists() or not _is_finished(target, plan, query, captions):
             cache = os.path.realpath(files.cache_dir("prepared"))
             with _only_writer(target):
                 write_shards(target, is_disposable=os.fspath(target.parent) == cache)
@@ -124,10 +127,10 @@ def prepare(
     # Going by way of shards makes the slow part, decoding, resumable here too.
     staged = target.parent / f".{target.name}.shards"
     is_tidy = not (staged.exists() or _lock_path(target).exists())
-    if writing.npz_fingerprint(target) == info.fingerprint and is_tidy:
+    if writing.npz_fingerprint(target) == fingerprint and is_tidy:
         return open_arrays(target, query)
     with _only_writer(target):
-        if writing.npz_fingerprint(target) != info.fingerprint:
+        if writing.npz_fingerprint(target) != fingerprint:
             write_shards(staged, is_disposable=True)
             writing.write_npz(shards.open_shards(staged, query), target)
         for leftover in (staged, _work_folder(staged)):
@@ -143,12 +146,16 @@ def _record(path: epath.Path) -> dict[str, Any]:
     return {}
 
 
-def _is_finished(target: epath.Path, plan: dict[str, Any], query: Query) -> bool:
+def _is_finished(
+    target: epath.Path, plan: dict[str, Any], query: Query, captions: Captions | None
+) -> bool:
     manifest = _record(target / shards.MANIFEST)
     if manifest:
         files.check_format_version(manifest, shards.FORMAT_VERSION, target / shards.MANIFEST)
     keys = "recipe", "count", "class_names", "mask_ids_vary"
     is_same = all(manifest.get(key) == plan.get(key) for key in keys)
+    if captions and manifest.get("captions", {}).get("fingerprint") != captions.fingerprint:
+        return False
     return is_same and shards.are_sound(target, query)
 
 
@@ -166,7 +173,11 @@ def _check_is_free(target: epath.Path) -> None:
 
 
 def _write_shards(
-    target: epath.Path, plan: dict[str, Any], encoder: writing.Encoder, num_workers: int | None
+    target: epath.Path,
+    plan: dict[str, Any],
+    encoder: writing.Encoder,
+    captions: Captions | None,
+    num_workers: int | None,
 ) -> None:
     in_place = _is_written_in_place(target) or (target / _PLAN).exists()
     work = target if in_place else _work_folder(target)
@@ -199,6 +210,8 @@ def _write_shards(
                 writing.write_shard(path, encoded(span))
     sizes = [path.stat().length for path in paths]
     manifest = plan | {"fields": encoder.fields(), "shard_bytes": sizes}
+    if captions:
+        manifest["captions"] = prepared_captions.write(captions, work)
     files.write_json(work / shards.MANIFEST, manifest)
     if not in_place:
         os.replace(work, target)

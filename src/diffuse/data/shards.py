@@ -4,20 +4,20 @@ A record is one view of one example: the raw bytes of its fields, in the manifes
 `"flips": true` each example has two records, the second made from the mirrored pixels.
 
 Version 2 adds `source`, `vector` and float images. Data with none of them is written as version 1.
+Captions are in a file of their own, which leaves the version as it is.
 """
 
 import dataclasses
 import os
-import shutil
 import threading
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import storage, threads
+from diffuse.data import prepared_captions, storage, threads
 from diffuse.data.dataset import (
     EXTRA_FIELDS,
     KEEP_FLOATS,
@@ -60,7 +60,11 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
 def open_shards(folder: epath.Path, query: Query) -> Dataset:
     manifest = read_manifest(folder)
     try:
-        source = _ShardSource(folder, manifest)
+        source, captions = _ShardSource(folder, manifest), None
+        if "captions" in manifest and "text" in query.extra_fields:
+            captions = prepared_captions.read(folder, manifest["captions"])
+        elif "captions" in manifest:
+            query.account.unread.append("captions")
         info = DatasetInfo(
             name=query.name,
             image_shape=tuple(manifest["preprocessing"]["image_shape"]),
@@ -88,7 +92,7 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             f"{'x'.join(map(str, wanted))} is asked for. Change the image size or channels to "
             "match, or prepare the images again."
         )
-    return Dataset(source, _as_asked(info, query))
+    return Dataset(source, _as_asked(info, query), captions=captions)
 
 
 def _as_asked(info: DatasetInfo, query: Query) -> DatasetInfo:
@@ -190,20 +194,9 @@ class RecordFile:
 
                     options = "readahead_buffer_size:0,max_parallelism:0"
                     self._reader = ArrayRecordReader(
-                        self._local_path(), options, file_reader_buffer_size=4096
+                        storage.local_copy(self._path), options, file_reader_buffer_size=4096
                     )
                 return self._reader.read([position])[0]
             except (RuntimeError, IndexError, ValueError) as error:
                 self._reader = None  # A reader that has failed once fails for every record.
                 raise UnreadableError(f"Record {position} of {self._path} is damaged.") from error
-
-    def _local_path(self) -> str:
-        """A request for each record would be too slow, so a remote file is copied to the cache."""
-        if not files.is_remote(self._path):
-            return self._path
-
-        def download(copy: IO[bytes]) -> None:
-            with storage.open_binary(self._path) as file:
-                shutil.copyfileobj(file, copy, 16 * 2**20)
-
-        return os.fspath(storage.unpacked(storage.stamp([self._path]), download))

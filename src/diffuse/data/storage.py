@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TypeVar
@@ -126,3 +127,15 @@ def unpacked(key: object, write: Callable[[IO[bytes]], object]) -> epath.Path:
         files.flush(partial)
     files.write_text(seal, repr(size_and_time(path)))
     return path
+
+
+def local_copy(path: epath.PathLike) -> str:
+    """A request for each record would be too slow, so a remote file is copied to the cache."""
+    if not is_remote(path):
+        return os.fspath(path)
+
+    def download(copy: IO[bytes]) -> None:
+        with open_binary(path) as file:
+            shutil.copyfileobj(file, copy, 16 * 2**20)
+
+    return os.fspath(unpacked(stamp([path]), download))

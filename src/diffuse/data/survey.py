@@ -11,7 +11,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from diffuse.data import account, decoding, floats, masks, threads
-from diffuse.data.dataset import Query
+from diffuse.data.dataset import Captions, Query
 from diffuse.errors import UserError
 from diffuse.progress import Progress
 
@@ -33,6 +33,7 @@ class ImageFiles:
         source_name: Says which file that is, where the image's name does not.
         vectors: A float32 row for each image, if those were asked for.
         faults: By index, why an image has no vector.
+        captions: If those were asked for, and are there.
     """
 
     read: Callable[[int], bytes]
@@ -46,6 +47,7 @@ class ImageFiles:
     source_name: Callable[[int], str] = lambda _: ""
     vectors: np.ndarray | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    captions: Captions | None = None
 
     def mask(self, row: int, query: Query) -> masks.Mask:
         assert self.read_mask

@@ -3,12 +3,13 @@
 import collections
 import csv
 import dataclasses
-import io
+import itertools
 import json
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 from diffuse.data import account, splits
 from diffuse.data.classes import Label
@@ -18,6 +19,9 @@ from diffuse.progress import say
 _LABEL_HEADS = ("label", "labels", "class", "classname", "labelname", "category", "target", "cls")
 _CAPTION_HEADS = ("text", "caption", "prompt", "description", "additionalfeature")
 _NO_VALUE = re.compile(r"|n/a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_INVISIBLE = re.compile("[\0\u200b\ufeff]")
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_ROWS_TO_JUDGE_BY = 1000
 
 Row = tuple[int, list[str]]
 """A line number, and the cells on that line."""
@@ -27,18 +31,20 @@ Entry = tuple[str, str, Label]
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The rows from the header on, padded to one width.
+    """A table's text, and what was made out of it. Rows are parsed anew at each pass.
 
     Attributes:
         delimiter: Empty for JSON lines.
+        rows: Yields those below the header, padded to one width.
         name_at: The column that names the images.
         first: The first row that names one that is there.
     """
 
     path: str
+    text: str
     delimiter: str
     header: list[str]
-    rows: list[Row]
+    rows: Callable[[], Iterator[Row]]
     name_at: int
     first: int
 
@@ -53,9 +59,18 @@ class Table:
                 return found[0]
         return None
 
+    def first_column(self, names: Iterable[str]) -> int | None:
+        """Finds the column of the first name that has one."""
+        return next((n for n in map(self.column, names) if n is not None), None)
+
+    def lacks(self, column: str) -> UserError:
+        heads = account.some(list(filter(None, self.header)), 20)
+        has = f"Its columns are {heads}" if heads else "Give it a header row"
+        return UserError(f"{self.path} has no column {column!r}. {has}.")
+
     def overflow(self, find: Callable[[str], list[str]]) -> str | None:
         """Tells of the first row of an image that has more cells than the header."""
-        for line, cells in self.rows if self.header else ():
+        for line, cells in self.rows() if self.header else ():
             if any(cells[len(self.header) :]) and find(cells[self.name_at]):
                 return (
                     f"{self.path}, line {line} has more cells than the header. Quote those with "
@@ -75,7 +90,7 @@ def parse(
 
     def file_column(rows: list[Row]) -> tuple[int, int]:
         # Counting each name once tells files called 0 to 9 from labels called the same.
-        cells = {cell for _, row in rows[:1000] if len(row) > 1 for cell in enumerate(row)}
+        cells = {cell for _, row in rows if len(row) > 1 for cell in enumerate(row)}
         others = {n for n, cell in cells if _word(cell) in words and not find(cell)}
         names = (n for n, cell in sorted(cells) if cell and n not in others and find(cell))
         counts = collections.Counter(names)
@@ -87,48 +102,66 @@ def parse(
         found = {_word(cell) for _, row in rows[:20] if len(row) > 1 for cell in row} & heads
         return count and len(found), count
 
-    readings = ((delimiter, _split(text, delimiter, path)) for delimiter in ",;\t|")
-    delimiter, rows = (
-        ("", _json_lines(text, path))
-        if _is_jsonl(path)
-        else max(readings, key=lambda reading: fit(reading[1]))
+    heads = _json_heads(text, path) if _is_jsonl(path) else []
+
+    def all_rows(delimiter: str) -> Iterator[Row]:
+        return _split(text, delimiter, path) if delimiter else _json_rows(text, path, heads)
+
+    readings = (
+        (delimiter, list(itertools.islice(all_rows(delimiter), _ROWS_TO_JUDGE_BY)))
+        for delimiter in ([""] if _is_jsonl(path) else ",;\t|")
     )
+    delimiter, rows = max(readings, key=lambda reading: fit(reading[1]))
     name_at, count = file_column(rows)
     if not count:
         return None
-    width = max(len(cells) for _, cells in rows)
+    width = len(heads) or max(len(cells) for _, cells in _raw_rows(text, delimiter, path))
     first = next(n for n, (_, row) in enumerate(rows) if row[name_at:] and find(row[name_at]))
     header, start = _header(rows[:first], {*_LABEL_HEADS, *_CAPTION_HEADS, *words})
-    rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows[start:]]
-    return Table(path, delimiter, header, rows, name_at, first - start)
+
+    def padded_rows() -> Iterator[Row]:
+        for line, cells in itertools.islice(all_rows(delimiter), start, None):
+            yield line, cells + [""] * (width - len(cells))
+
+    return Table(path, text, delimiter, header, padded_rows, name_at, first - start)
 
 
 def read_labels(
-    text: str, path: str, find: Callable[[str], list[str]], reserved: Collection[str]
+    text: str,
+    path: str,
+    find: Callable[[str], list[str]],
+    reserved: Collection[str],
+    caption_keys: Sequence[str] = (),
 ) -> list[Entry] | None:
     """Returns the rows, or `None` for a table without labels."""
-    if (table := parse(text, path, find, reserved)) is None:
+    if (table := parse(text, path, find, (*reserved, *caption_keys))) is None:
         if _is_optional(path):
             account.warn(f"{path} gives no labels for these images, so it is passed over.")
             return None
         raise names_nothing(path)
-    header, name_at, rows = table.header, table.name_at, table.rows[table.first :]
+    header, name_at = table.header, table.name_at
+
+    def rows() -> Iterator[Row]:
+        return itertools.islice(table.rows(), table.first, None)
+
     taken = {n for name in reserved if (n := table.column(name)) is not None}
-    label_at = _label_column(header, rows, {name_at, *taken}, path)
-    read = {name_at, label_at, *taken}
+    caption_at = table.first_column(caption_keys)
+    label_at = _label_column(header, rows(), {name_at, *taken}, caption_at, path)
+    read = {name_at, label_at, caption_at, *taken}
     unread = {n: head for n, head in enumerate(header) if head and n not in read}
     account.warn_of_unread("column", list(unread.values()), path)
     for n in (n for n, head in unread.items() if _word(head) in splits.COLUMN_NAMES):
-        splits.warn_of_held_out((cells[n] for _, cells in rows), path)
+        splits.warn_of_held_out((cells[n] for _, cells in rows()), path)
     if label_at is None:
         return None
     if message := table.overflow(find):
-        if _word(header[-1]) not in _CAPTION_HEADS:  # A comma in a last caption moves no label.
+        # A comma in a last caption moves no label.
+        if label_at == len(header) - 1 or not _ends_with_caption(header, caption_at):
             raise UserError(message)
         account.warn(message)
     entries: list[Entry] = [
         (f"line {line}", cells[name_at], _plain_number(cells[label_at]))
-        for line, cells in table.rows
+        for line, cells in table.rows()
         if cells[name_at] and not _NO_VALUE.fullmatch(cells[label_at])
         if cells[: len(header) or None] != header
     ]
@@ -142,31 +175,50 @@ def may_have(text: str, column: str) -> bool:
     return _word(column) in _word(text[: 2**16])
 
 
-def _json_lines(text: str, path: str) -> list[Row]:
-    """Gives the rows that the same table has as CSV. Lists and objects become empty cells."""
-    records = {}
-    for line, content in enumerate(text.split("\n"), 1):
+def json_records(text: str, path: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each object with its line number."""
+    for line, content in enumerate(_LINE.finditer(text), 1):
         try:
-            records[line] = {**json.loads(content.strip() or "{}")}
+            record = {**json.loads(content[0].strip() or "{}")}
         except (TypeError, ValueError) as error:
             raise UserError(f"{path}, line {line} is not a JSON object. Repair it.") from error
-    heads = list(dict.fromkeys(key for record in records.values() for key in record))
-    cells = ((line, map(record.get, heads)) for line, record in records.items() if record)
-    rows = [(n, [_clean(str(v)) if isinstance(v, Label) else "" for v in row]) for n, row in cells]
-    return [(0, heads), *rows]
+        if record:
+            yield line, record
 
 
-def _split(text: str, delimiter: str, path: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def json_cell(value: object) -> str:
+    """Lists and objects become empty cells."""
+    return clean(str(value)) if isinstance(value, Label) else ""
+
+
+def _json_heads(text: str, path: str) -> list[str]:
+    return list(dict.fromkeys(key for _, record in json_records(text, path) for key in record))
+
+
+def _json_rows(text: str, path: str, heads: list[str]) -> Iterator[Row]:
+    """Gives the rows that the same table has as CSV."""
+    yield 0, heads
+    for line, record in json_records(text, path):
+        yield line, [json_cell(record.get(head)) for head in heads]
+
+
+def _raw_rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
+    lines = (line[0] for line in _LINE.finditer(text))  # StringIO would take 4 bytes a letter.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [_clean(cell) for cell in cells]) for cells in reader]
+        for cells in reader:
+            yield reader.line_num, cells
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
-    return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _clean(cell: str) -> str:
-    return re.sub("[\0\u200b\ufeff]", "", cell).replace("\xa0", " ").strip()
+def _split(text: str, delimiter: str, path: str) -> Iterator[Row]:
+    rows = ((line, list(map(clean, cells))) for line, cells in _raw_rows(text, delimiter, path))
+    return ((line, cells) for line, cells in rows if any(cells))
+
+
+def clean(cell: str) -> str:
+    return _INVISIBLE.sub("", cell).replace("\xa0", " ").strip()
 
 
 def _plain_number(label: str) -> str:
@@ -191,7 +243,9 @@ def _header(rows: list[Row], known: Collection[str]) -> tuple[list[str], int]:
     return (wide[-1][1] if wide else []), len(rows)
 
 
-def _label_column(header: list[str], rows: list[Row], taken: set[int], path: str) -> int | None:
+def _label_column(
+    header: list[str], rows: Iterable[Row], taken: set[int], caption_at: int | None, path: str
+) -> int | None:
     heads = [_word(cell) for cell in header]
     for head in _LABEL_HEADS:
         if head in heads and heads.index(head) not in taken:
@@ -199,8 +253,16 @@ def _label_column(header: list[str], rows: list[Row], taken: set[int], path: str
     others = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
     no_labels = ("split", *(_CAPTION_HEADS if _is_optional(path) else ()))
     others -= {*taken, *(column for column, head in enumerate(heads) if head in no_labels)}
+    if _ends_with_caption(header, caption_at):  # What follows is the rest of an unquoted one.
+        others = {column for column in others if column < len(header)}
     if len(taken) > 1:  # Beside pairs or vectors, one more column is as likely another number.
         return None
+    if caption_at is not None and (
+        others != {caption_at} or heads[caption_at] not in _CAPTION_HEADS
+    ):
+        others.discard(caption_at)  # A labels.csv may call its labels `text`.
+        if not others:
+            return None
     if len(others) == 1 and not _is_jsonl(path):
         column = others.pop()
         if column < len(header):
@@ -211,6 +273,10 @@ def _label_column(header: list[str], rows: list[Row], taken: set[int], path: str
             account.warn(f"{path} has no column named 'label', so it is passed over.")
         return None
     raise UserError(f"It is unclear which column of {path} holds the labels. Name it 'label'.")
+
+
+def _ends_with_caption(header: list[str], caption_at: int | None) -> bool:
+    return bool(header) and (_word(header[-1]) in _CAPTION_HEADS or caption_at == len(header) - 1)
 
 
 def _is_optional(path: str) -> bool:

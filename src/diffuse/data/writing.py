@@ -13,7 +13,7 @@ from etils import epath
 from diffuse import files
 from diffuse.data import shards, storage, threads
 from diffuse.data.dataset import Dataset, Examples
-from diffuse.data.sources import array_pixels
+from diffuse.data.sources import array_captions, array_pixels
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ def write_npz(dataset: Dataset, path: epath.Path) -> None:
     shape = len(dataset), *info.image_shape
     labels = np.empty(len(dataset), np.int32)
     small = {"labels": labels, "class_names": np.array(info.class_names, str)}
-    first = dataset.read([0], fields=[field for field in info.fields if field != "label"])
+    first = dataset.read([0], fields=[f for f in info.fields if f not in ("label", "text")])
     if info.mask_ids_vary:
         small["mask_ids_vary"] = np.array(True)
     if array_pixels.likely_layouts(shape) != {"NHWC"}:
@@ -177,6 +177,9 @@ def write_npz(dataset: Dataset, path: epath.Path) -> None:
                     batch = dataset.read(span, fields=[field, "label"])
                     file.write(batch[field].tobytes())
                     labels[span.start : span.stop] = batch["label"]
+        if dataset.captions:
+            with archive.open("texts.npy", "w", force_zip64=True) as file:
+                array_captions.write(dataset.captions, file)
         for key, values in small.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                 npy.write_array(file, values)

@@ -15,7 +15,7 @@ from diffuse import data, files
 from diffuse.conditions import Condition
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.codec_identity import check_codec
-from diffuse.data.dataset import digest, evenly_spaced
+from diffuse.data.dataset import WHERE_CAPTIONS_GO, digest, evenly_spaced
 from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
@@ -50,6 +50,8 @@ class Images(kd.data.Pipeline):
         floats: Reads images as float32 of any range, unrounded. The model standardises them.
         source_column: The column of a table that holds paired images, if not `conditioning_image`.
         vector_columns: The numeric columns of a table that make each example's vector.
+        caption_column: The column of a table that holds captions, if not `text` or `caption`.
+        caption_template: The caption of each image that has none, with `{}` for its class name.
         num_workers: Threads that read ahead.
     """
 
@@ -70,6 +72,8 @@ class Images(kd.data.Pipeline):
     floats: bool = False
     source_column: str | None = None
     vector_columns: tuple[str, ...] = ()
+    caption_column: str | None = None
+    caption_template: str | None = None
     # Kauldron copies a pipeline several times, and opening a large folder is slow.
     _opened: dict[Any, data.Dataset] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
@@ -114,7 +118,7 @@ class Images(kd.data.Pipeline):
         fitted = [self._once(c, functools.partial(c.for_data, survey)) for c in self._conditions]
         for condition in filter(None, fitted):  # A trainer's copies start from these.
             self._once(condition, lambda own=condition: own)  # type: ignore[misc]
-        return tuple(filter(None, fitted))
+        return tuple(c.smoke_test() if self._stand_ins else c for c in filter(None, fitted))
 
     def with_conditions(self, conditions: tuple[Condition, ...]) -> Self:
         return dataclasses.replace(self, _conditions=conditions)
@@ -181,6 +185,9 @@ class Images(kd.data.Pipeline):
 
     def batches(self, start: int) -> Generator[Examples, None, None]:
         """Yields this process's share of each batch, from the one after that many updates on."""
+        if jax.process_index() == 0:
+            for condition in self.model_conditions:
+                condition.review(FieldSurvey(self.dataset))
         dataset = self._cached() if self.cache else self.dataset
         stream = data.batches(
             dataset,
@@ -220,12 +227,17 @@ class Images(kd.data.Pipeline):
             "floats": self._reads_floats,
             "source_column": self.source_column,
             "vector_columns": tuple(self.vector_columns),
-            "extra_fields": tuple(sorted(read & {"mask", "source", "vector"})),
+            "caption_column": self.caption_column,
+            "caption_template": self.caption_template,
+            "extra_fields": tuple(sorted(read & {"mask", "source", "text", "vector"})),
         }
         options |= {name: value for name, value in more.items() if value}
         key = (self.source, repr(options))
         if key not in self._opened:
             self._opened[key] = data.open_dataset(self.source, **options)
+        if "text" in read and not self._opened[key].captions:
+            part = self.source if split == "train" else f"The held-out split of {self.source}"
+            raise UserError(f"{part} has no captions. {WHERE_CAPTIONS_GO}.")
         return self._opened[key]
 
     @functools.cached_property
@@ -261,7 +273,9 @@ class Images(kd.data.Pipeline):
         if not options and not segments_as_it_reads(self.dataset):
             return self.dataset
         probe = self.encoding.identity(self.info.image_shape)
+        pictures = self.dataset.with_captions(None)  # A changed caption needs no new latents.
         folder = files.cache_dir("prepared") / digest(
-            self.info.fingerprint, self.flip, probe + ["pixels"] * ("keep_pixels" in options)
+            pictures.info.fingerprint, self.flip, probe + ["pixels"] * ("keep_pixels" in options)
         )
-        return data.prepare(self.dataset, folder, flips=self.flip, **options)
+        prepared = data.prepare(pictures, folder, flips=self.flip, **options)
+        return prepared.with_captions(self.dataset.captions)

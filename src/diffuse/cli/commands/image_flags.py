@@ -74,11 +74,11 @@ def warn_of_order(args: argparse.Namespace, given: Given) -> None:
 def _picture_names(text: str) -> list[str] | None:
     """Returns the files of a picture, or of a folder that holds nothing else."""
     from diffuse.cli import input_files
-    from diffuse.data import decoding, layout, storage
+    from diffuse.data import decoding, storage, tree
 
     path = files.absolute(text)
     names = list(storage.walk(path)) if path.is_dir() else [path.name]
-    if names and all("/" not in n and layout.suffix(n) in decoding.IMAGE_SUFFIXES for n in names):
+    if names and all("/" not in n and tree.suffix(n) in decoding.IMAGE_SUFFIXES for n in names):
         return [found.name for found in input_files.paths(text)]
     return None
 

@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--floats", action="store_true", help="store float32 in the data's own units, for fields")
     add("--source_column", help="a table's column of paired images (default: conditioning_image)")
     add("--vector_columns", default=(), help="a table's numeric columns to store, as in mass,spin")
+    add("--caption_column", help="a table's column of captions (default: text or caption)")
+    add("--caption_template", help="for images without a caption, as in 'a photo of {}'")
+    add("--no_captions", action="store_true", help="leave out the data's captions")
     add("--codec", help="store this autoencoder's latents: a folder or hub name")
     add("--features", help="store this DINOv2's patch tokens, for REPA: NAME_OR_FOLDER[@PIXELS]")
     add("--keep_pixels", action="store_true", help="store the pixels beside the latents")
@@ -41,6 +44,15 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("SOURCE and OUT are the same. Choose another place for the result.")
     if out.suffix.lower() in (".npy", ".zip", ".tar", ".parquet", ".png"):
         raise UserError(f"Cannot write a {out.suffix}. Name a folder for shards, or a .npz.")
+    fields = {*stored_extra_fields(args.source), *["mask"] * args.class_maps}
+    if args.caption_column or args.caption_template:
+        if args.no_captions:
+            raise UserError(
+                "--no_captions cannot go with the other flags for captions. Choose one."
+            )
+        fields.add("text")
+    elif args.no_captions:
+        fields.discard("text")
     networks = _open_networks(args)
     dataset = data.open_dataset(
         args.source,
@@ -50,9 +62,11 @@ def run(args: argparse.Namespace) -> None:
         on_error=args.on_error,
         masks=args.masks,
         floats=args.floats,
-        extra_fields=stored_extra_fields(args.source) + ("mask",) * args.class_maps,
+        extra_fields=sorted(fields),
         source_column=args.source_column,
         vector_columns=args.vector_columns,
+        caption_column=args.caption_column,
+        caption_template=args.caption_template,
     )
     prepared = data.prepare(
         dataset,
@@ -89,13 +103,17 @@ def _open_networks(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _summary(dataset: "Dataset") -> str:
+    from diffuse.data import captions
+
     info = dataset.info
     classes = f"in {len(info.class_names)} classes" if info.class_names else "without labels"
     arrays = [
         f"{field} {'x'.join(map(str, values.shape))}"
         for field, values in dataset[0].items()
-        if field != "label"
+        if field not in ("label", "text")
     ]
+    if dataset.captions:
+        arrays.append(captions.summary(dataset.captions))
     return f"{len(dataset):,} examples {classes} ({', '.join(arrays)})"
 
 

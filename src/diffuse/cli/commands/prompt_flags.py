@@ -21,12 +21,12 @@ def prompts(args: argparse.Namespace) -> list[str] | None:
 
 def read(name: str) -> list[str]:
     """Returns the lines of a file that are not blank."""
-    from diffuse.data.label_files import _to_text
+    from diffuse.data.label_files import to_text
 
     path = files.absolute(name)
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no file {name}. For one prompt, use --prompt=TEXT.")
-    text = _to_text(path.read_bytes())
+    text = to_text(path.read_bytes())
     if "\0" in text:
         raise UserError(f"{name} is not plain text. Save it as UTF-8, with a prompt on each line.")
     if not (lines := [line.strip() for line in text.splitlines() if line.strip()]):

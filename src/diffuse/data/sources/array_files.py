@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from etils import epath
 
-from diffuse.data import storage
+from diffuse.data import storage, threads
 from diffuse.data.dataset import UnreadableError
 
 # An array up to this size is held in memory, where a batch costs one copy.
@@ -51,6 +51,11 @@ class StoredArray:
         except (OSError, ValueError) as error:
             raise UnreadableError(f"Cannot read {self._path} any more: {error}.") from error
         return rows
+
+    def blocks(self) -> list[np.ndarray]:
+        """Returns all the indices, in groups whose rows take a few megabytes."""
+        size = max(1, 2**22 // max(self.row_bytes, 1))
+        return [np.arange(rows.start, rows.stop) for rows in threads.chunks(0, self.shape[0], size)]
 
     def _locate(self, entry: zipfile.ZipInfo, file: IO[bytes]) -> None:
         if entry.compress_type == zipfile.ZIP_STORED:

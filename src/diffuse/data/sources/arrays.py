@@ -11,9 +11,9 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 from etils import epath
 
-from diffuse.data import account, classes, floats, masks, splits, storage, threads
+from diffuse.data import account, captions, classes, floats, masks, splits, storage
 from diffuse.data.dataset import EXTRA_FIELDS, Dataset, DatasetInfo, PixelSource, Query, digest
-from diffuse.data.sources import array_files, array_pixels, folders
+from diffuse.data.sources import array_captions, array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
 from diffuse.errors import UserError
 
@@ -29,13 +29,19 @@ def open_arrays(path: epath.Path, query: Query) -> Dataset:
             return _dataset({"images": _Array(StoredArray(path), path, "")}, {}, query)
         with folders.open_zip(path) as archive:
             keys = _choose_keys(archive, query)
+            texts = keys.pop("texts", None)
             large = {
                 role: _Array(StoredArray(path, archive, key), path, key)
                 for role, key in keys.items()
                 if role in _READ_IN_PLACE
             }
             small = {role: _load(archive, key) for role, key in keys.items() if role not in large}
-        return _dataset(large, small, query)
+            dataset = _dataset(large, small, query)
+            if texts is None:
+                return dataset
+            return dataset.with_captions(
+                array_captions.read(path, archive, texts, len(dataset), query.name)
+            )
     except UserError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -78,6 +84,7 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> dict[str, str]:
         "layout": find("train", ("layout",)),
         "mask_ids_vary": find("train", ("mask_ids_vary",)),
         "masks": find(query.split, ("masks",)),
+        "texts": find(query.split, tuple(map(str.lower, captions.keys(query)))),
     }
     for field in EXTRA_FIELDS:
         if field in query.extra_fields:
@@ -161,7 +168,7 @@ def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
     survey = array.survey()
     low, high = survey["low"], survey["high"]
     if not floats.are_finite([low, high]).all():
-        for rows in _blocks(stored):
+        for rows in stored.blocks():
             _check_finite(stored.take(rows), name, first=rows[0])
     if query.floats:
         values = account.float_range(low, high)
@@ -183,7 +190,7 @@ def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
     size = stored.shape[0] * math.prod(shape) * (4 if query.floats else 1)
     if decodes and size <= array_files.IN_MEMORY_BYTES:
         # Resizing a small data set once is cheaper than doing so in every epoch.
-        resized = np.concatenate([read(rows) for rows in _blocks(stored)])
+        resized = np.concatenate([read(rows) for rows in stored.blocks()])
         return found._replace(read=resized.__getitem__, decodes=False)
     return found
 
@@ -236,14 +243,9 @@ def _vectors(values: np.ndarray, count: int, name: str) -> np.ndarray:
     return values.astype(np.float32).reshape(count, -1)
 
 
-def _blocks(stored: StoredArray) -> list[np.ndarray]:
-    size = max(1, 2**22 // stored.row_bytes)
-    return [np.arange(rows.start, rows.stop) for rows in threads.chunks(0, stored.shape[0], size)]
-
-
 def _survey(stored: StoredArray) -> _Survey:
     content, extremes = hashlib.sha256(), []
-    for rows in _blocks(stored):
+    for rows in stored.blocks():
         block = np.ascontiguousarray(stored.take(rows))
         content.update(block.data)
         extremes += [float(block.min()), float(block.max())]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, digest, mirror
+from diffuse.data.dataset import Captions, Dataset, DatasetInfo, Examples, Query, digest, mirror
 from diffuse.data.sources import generated
 from diffuse.errors import UserError
 
@@ -103,9 +103,14 @@ def open_captioned_shapes(spec: str, query: Query) -> Dataset:
         options = dataclasses.replace(options, count=_HELD_OUT_COUNT)
     fingerprint = digest(NAME, _VERSION, dataclasses.asdict(options), split, shape)
     info = DatasetInfo(spec, shape, (), fingerprint)
-    if "text" in query.extra_fields:
-        info = info.with_field("text", NAME)
-    return Dataset(_Shapes(options, shape[0], combinations(held_out=split != "train")), info)
+    drawn = combinations(held_out=split != "train")
+    dataset = Dataset(shapes := _Shapes(options, shape[0], drawn), info)
+    if "text" not in query.extra_fields:
+        return dataset
+    counts = np.broadcast_to(len(drawn[0].captions), options.count)
+    return dataset.with_captions(
+        Captions(lambda rows: [shapes.at(row).captions for row in rows.tolist()], counts, NAME)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,15 +125,15 @@ class _Shapes:
     def __len__(self) -> int:
         return self.options.count
 
+    def at(self, index: int) -> Combination:
+        # The shift at each round keeps evenly spaced examples from being all alike.
+        return self.drawn[(index + index // len(self.drawn) * 7) % len(self.drawn)]
+
     def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
-        batch = {"label": np.zeros(len(indices), np.int32), "text": np.empty(len(indices), object)}
+        batch: Examples = {"label": np.zeros(len(indices), np.int32)}
         images = np.empty((len(indices), self.side, self.side, 3), np.uint8)
-        for row, index in enumerate(indices.tolist()):
-            # The shift at each round keeps evenly spaced examples from being all alike.
-            combination = self.drawn[(index + index // len(self.drawn) * 7) % len(self.drawn)]
-            batch["text"][row] = combination.captions
-            if "image" in fields:
-                images[row] = self._picture(combination, index)
+        for row, index in enumerate(indices.tolist() if "image" in fields else ()):
+            images[row] = self._picture(self.at(index), index)
         batch["image"] = mirror(images, flipped)
         return {field: batch[field] for field in fields}
 

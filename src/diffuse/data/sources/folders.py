@@ -11,7 +11,7 @@ from etils import epath
 
 from diffuse import files
 from diffuse.data import storage
-from diffuse.data.layout import Tree
+from diffuse.data.tree import Tree
 from diffuse.errors import UserError
 
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1

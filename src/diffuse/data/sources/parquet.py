@@ -1,10 +1,12 @@
 """Parquet files as the Hugging Face hub stores images: a column of {bytes, path}."""
 
+import dataclasses
 import functools
+import itertools
 import json
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -12,13 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from diffuse.data import account, classes, floats, splits, storage
-from diffuse.data.dataset import SOURCE_COLUMN, Query, digest
+from diffuse.data import account, caption_store, captions, classes, floats, splits, storage
+from diffuse.data.dataset import SOURCE_COLUMN, Captions, Query, Texts, digest
 from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "cls", "category")
+_List = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 
 
 def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
@@ -84,7 +87,15 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
         read_source=functools.partial(read, "source") if "source" in fields else None,
         vectors=vectors,
         faults=faults,
+        captions=_captions(shards, name),
     )
+
+
+def _captions(shards: Sequence["_Shard"], name: Callable[[int], str]) -> Captions | None:
+    if not (columns := [shard.caption_column for shard in shards if shard.caption_column]):
+        return None
+    found = caption_store.collect(texts for shard in shards for texts in shard.captions())
+    return dataclasses.replace(found, origin=f"the column {columns[0]!r}", name=name)
 
 
 class _Shard:
@@ -102,7 +113,8 @@ class _Shard:
                 self.labels = table.read([column])[column].to_pylist() if column else None
                 numbers = [_numbers(table, name, path) for name in query.vector_columns]
                 self.vectors = np.hstack([np.zeros((self.count, 0)), *numbers])
-                read = *self.columns.values(), column, *query.vector_columns
+                self.caption_column = _caption_column(table.schema_arrow, path, query)
+                read = *self.columns.values(), column, self.caption_column, *query.vector_columns
                 self.unread_columns = [n for n in names if n not in read]
                 marks = table.read([n for n in names if n.lower() in splits.COLUMN_NAMES])
                 self.marks = [str(mark) for cells in marks.columns for mark in cells.to_pylist()]
@@ -128,18 +140,23 @@ class _Shard:
     def _write_copy(self, column: str, out: IO[bytes]) -> None:
         """Writes the files end to end, and then their offsets."""
         offsets = [0]
-        for data in self._images(column):
+        for cell in self._cells(column, 32):
+            data = self._bytes(cell if isinstance(cell, dict) else {"bytes": cell})
             offsets.append(offsets[-1] + out.write(data))
         out.write(struct.pack(f"<{len(offsets)}q", *offsets))
 
-    def _images(self, column: str) -> Iterator[bytes]:
+    def captions(self) -> Iterator[Texts]:
+        if self.caption_column is None:
+            return itertools.repeat((), self.count)
+        return map(captions.of_value, self._cells(self.caption_column, 1024))
+
+    def _cells(self, column: str, batch_size: int) -> Iterator[Any]:
         try:
             with storage.open_binary(self.path) as file:
                 table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                for batch in table.iter_batches(32, columns=[column], use_threads=False):
-                    for cell in batch[0].to_pylist():
-                        yield self._bytes(cell if isinstance(cell, dict) else {"bytes": cell})
-        except (pa.ArrowException, OSError) as error:
+                for batch in table.iter_batches(batch_size, columns=[column], use_threads=False):
+                    yield from batch[0].to_pylist()
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise self._damaged(error) from error
 
     def _bytes(self, cell: dict[str, Any]) -> bytes:
@@ -185,12 +202,26 @@ def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[
     return {"image": found[0]} | paired
 
 
+def _caption_column(schema: pa.Schema, path: epath.Path, query: Query) -> str | None:
+    def holds_text(kind: pa.DataType) -> bool:
+        if isinstance(kind, _List | pa.DictionaryType):
+            kind = kind.value_type
+        return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+    texts = [field.name for field in schema if holds_text(field.type)]
+    column = captions.find_key(texts, captions.keys(query))
+    if column is None and query.caption_column:
+        has = f"Those that it has are {', '.join(texts)}" if texts else "It has none"
+        raise UserError(f"{path} has no column {query.caption_column!r} of text. {has}.")
+    return column
+
+
 def _numbers(table: pq.ParquetFile, name: str, path: epath.Path) -> np.ndarray:
     """Returns a column of numbers, or of lists of them, as (N, D) with NaN for what is missing."""
     if name not in (names := table.schema_arrow.names):
         raise UserError(f"{path} has no column {name!r}. Its columns are {', '.join(names)}.")
     column, types = table.read([name])[name], pa.types
-    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    is_list = isinstance(column.type, _List)
     kind = column.type.value_type if is_list else column.type
     numeric = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
     if not any(test(kind) for test in numeric):

@@ -6,7 +6,16 @@ import re
 import numpy as np
 
 from diffuse.data import splits
-from diffuse.data.dataset import OWN_MASKS, Dataset, DatasetInfo, PixelSource, Query, digest
+from diffuse.data.dataset import (
+    OWN_MASKS,
+    Captions,
+    Dataset,
+    DatasetInfo,
+    PixelSource,
+    Query,
+    Texts,
+    digest,
+)
 from diffuse.errors import UserError
 
 _COUNT = 1024
@@ -35,9 +44,12 @@ def open_synthetic(spec: str, query: Query) -> Dataset:
     def read_masks(indices: np.ndarray) -> np.ndarray:
         return (read_images(indices)[..., 0] % 4).astype(np.uint16)
 
+    def read_captions(indices: np.ndarray) -> list[Texts]:
+        return [(f"noise of shade {label}",) for label in labels[indices].tolist()]
+
     names = tuple(map(str, range(class_count)))
     info = DatasetInfo(spec, shape, names, digest("synthetic", shape, class_count))
-    for field in sorted(set(query.extra_fields)):
+    for field in sorted(set(query.extra_fields) - {"text"}):
         info = info.with_field(field, "synthetic")
     source = PixelSource(
         read_images,
@@ -47,6 +59,6 @@ def open_synthetic(spec: str, query: Query) -> Dataset:
         sources=lambda indices: 255 - read_images(indices),
         vectors=np.linspace(0, 1, len(labels), dtype=np.float32)[:, None],
     )
-    return Dataset(
-        source, dataclasses.replace(info, masks=OWN_MASKS if "mask" in info.fields else None)
-    )
+    info = dataclasses.replace(info, masks=OWN_MASKS if "mask" in info.fields else None)
+    captions = Captions(read_captions, np.ones_like(labels), "synthetic")
+    return Dataset(source, info, captions=captions if "text" in query.extra_fields else None)

@@ -14,15 +14,17 @@ from typing import IO, Any, NamedTuple
 
 from etils import epath
 
-from diffuse.data import account, decoding, label_files, layout, splits, storage
+from diffuse.data import account, caption_files, decoding, label_files, layout, splits, storage
 from diffuse.data.classes import Label
 from diffuse.data.dataset import Query
 from diffuse.data.survey import ImageFiles
+from diffuse.data.tree import Tree, suffix
 from diffuse.errors import UserError
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
 _LABEL_KEYS = ("label", "cls", "class", "class_id")
+_CAPTION_SUFFIXES = (*caption_files.TEXT_SUFFIXES, "json")
 
 _MOST_PARTS = 8
 
@@ -38,8 +40,8 @@ class _Member(NamedTuple):
 
 
 def tar_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
-    def tree(chosen: Sequence[str]) -> tuple[layout.Tree, list[str]]:
-        return _tree([folder / name for name in chosen])
+    def tree(chosen: Sequence[str]) -> tuple[Tree, list[str]]:
+        return _tree([folder / name for name in chosen], "text" in query.extra_fields)
 
     training_labels: list[Label] = []
     if len(splits.group_shards(names)) == 1:  # Any splits are folders inside the archives.
@@ -55,12 +57,14 @@ def tar_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageF
     return layout.find_images(found, query, training_labels)
 
 
-def _tree(shards: Sequence[epath.Path]) -> tuple[layout.Tree, list[str]]:
+def _tree(shards: Sequence[epath.Path], with_captions: bool) -> tuple[Tree, list[str]]:
     """Also returns the paths that are left out of the tree, and hold no label."""
     everything = [member for shard in shards for member in _open_shard(shard)]
     everything = [member for member in everything if not layout.is_hidden(member.path)]
     stored = [member for member in everything if member.offset is not None]
     parts = _other_parts(stored)
+    if with_captions:
+        parts = {part for part in parts if suffix(part.path) not in _CAPTION_SUFFIXES}
     members = [member for member in stored if member not in parts]
     unread = [
         member.path
@@ -77,7 +81,9 @@ def _tree(shards: Sequence[epath.Path]) -> tuple[layout.Tree, list[str]]:
 
     labels = {n: member.label for n, member in enumerate(members) if member.label is not None}
     paths = [member.path for member in members]
-    return layout.Tree(paths, read, lambda _: storage.stamp(shards), labels), unread
+    numbers: dict[str, int] = {}
+    archives = [numbers.setdefault(member.plain, len(numbers)) for member in members]
+    return Tree(paths, read, lambda _: storage.stamp(shards), labels, archives), unread
 
 
 def _other_parts(members: Sequence[_Member]) -> set[_Member]:
@@ -118,7 +124,7 @@ def _are_samples(pictures: Sequence[Sequence[_Member]]) -> bool:
 
 
 def _is_picture(member: _Member) -> bool:
-    return layout.suffix(member.path) in decoding.IMAGE_SUFFIXES
+    return suffix(member.path) in decoding.IMAGE_SUFFIXES
 
 
 def _rank(member: _Member) -> tuple[bool, bool, bool, str]:
