@@ -1,13 +1,17 @@
-"""A convolution whose gradient is fast on a CPU."""
+"""Convolutions that are fast on a CPU, and in their gradients too."""
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 
-from diffuse.nn import cpu_kernels
+from diffuse.nn import cpu_kernels, winograd
 from diffuse.nn.shapes import NHWC, Kernel, Tokens
 
 # A matrix product needs a copy of every window, which at full size would take gigabytes.
 _MOST_COPIED = 2**23
+# With less, Winograd's transforms cost about what they save.
+_FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 1024
 
 
 class Conv(nn.Module):
@@ -36,3 +40,16 @@ def _directly(x: NHWC, kernel: Kernel, stride: int) -> Tokens:
     padding = [(len(kernel) // 2,) * 2] * 2
     layout = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
+
+
+def convolve(
+    x: NHWC, kernel: Kernel, strides: tuple[int, int], padding: Any, **options: Any
+) -> Tokens:
+    """Takes the place of `conv_general_dilated` in a Flax `Conv` with no dilation or groups."""
+    batch, height, width, _ = x.shape
+    is_plain = (len(kernel), tuple(strides), padding) == (3, (1, 1), "SAME")
+    is_tiled = height % winograd.TILE == width % winograd.TILE == 0
+    pays = min(kernel.shape[2:]) >= _FEWEST_CHANNELS and batch * height * width >= _FEWEST_PIXELS
+    if is_plain and is_tiled and pays and x.dtype == "float32" and jax.default_backend() == "cpu":
+        return winograd.convolve(x, kernel)
+    return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
