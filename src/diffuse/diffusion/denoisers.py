@@ -80,13 +80,13 @@ class Guidance:
         return limited
 
 
-def clipped(denoise: Denoiser, process: Process) -> Denoiser:
-    """Holds the predicted image within [-1, 1]. It suits pixels, and never latents."""
+def clipped(denoise: Denoiser, process: Process, limit: float = 1.0) -> Denoiser:
+    """Holds the predicted image within ±limit. That of 1 suits pixels, and never latents."""
 
     def within_range(x: Batched, t: Times, end: Times | None = None) -> Prediction:
         prediction = denoise(x, t, end)
         alpha, sigma = process.path.scales(t)
-        data = prediction.data.clip(-1, 1)
+        data = prediction.data.clip(-limit, limit)
         # With no noise left, x says nothing of it, and the network's own estimate stands.
         noise = jnp.where(sigma > 0, (x - alpha * data) / sigma, prediction.noise)
         return prediction._replace(data=data, noise=noise)

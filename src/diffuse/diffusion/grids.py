@@ -10,7 +10,9 @@ from jaxtyping import Float, Integer, Real
 
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.times import discrete_path, shifted
-from diffuse.errors import UserError
+from diffuse.errors import UserError, suggest
+
+SPACINGS = ("leading", "trailing", "linspace")
 
 
 class Grid(Protocol):
@@ -62,11 +64,48 @@ class RespacedGrid:
     integer_stride: bool = False
 
     def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
-        total = discrete_path(process, "RespacedGrid").steps
-        if steps > total:
-            raise UserError(f"This model's chain has {total} steps. Ask for at most that many.")
+        total = _chain_length(process, "RespacedGrid", steps)
         kept = _strided(total, steps) if self.integer_stride else _spread(total, steps)
         return np.append(kept[::-1] + 1, 0) / total
+
+
+@dataclasses.dataclass(frozen=True)
+class SpacedGrid:
+    """Steps of a discrete path as diffusers chooses them: Table 2 of arXiv 2305.08891.
+
+    Attributes:
+        spacing: `leading` takes whole strides up from step `offset`, `trailing` goes down from the
+            last step, and `linspace` has both the first and the last.
+    """
+
+    spacing: str = "leading"
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        if self.spacing not in SPACINGS:
+            hint = suggest(self.spacing, SPACINGS)
+            raise UserError(f"There is no spacing {self.spacing!r}. {hint}")
+
+    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+        total = _chain_length(process, "SpacedGrid", steps)
+        kept = {
+            "leading": np.arange(steps)[::-1] * (total // steps) + self.offset,
+            "trailing": np.arange(total, 0, -total / steps)[:steps].round() - 1,
+            "linspace": np.linspace(0, total - 1, steps).round()[::-1],
+        }[self.spacing]
+        if kept[0] >= total:
+            raise UserError(
+                f"With an offset of {self.offset}, {steps} steps run past the chain's {total}. "
+                "Ask for fewer."
+            )
+        return np.append(kept + 1, 0) / total
+
+
+def _chain_length(process: Process, user: str, steps: int) -> int:
+    total = discrete_path(process, user).steps
+    if steps > total:
+        raise UserError(f"This model's chain has {total} steps. Ask for at most that many.")
+    return total
 
 
 def _spread(total: int, steps: int) -> Real[np.ndarray, " {steps}"]:

@@ -10,6 +10,9 @@ import numpy as np
 from jaxtyping import Float
 
 from diffuse.diffusion.shapes import Elementwise
+from diffuse.errors import UserError, suggest
+
+_SCHEDULES = ("linear", "quadratic", "cosine")
 
 
 class Path(Protocol):
@@ -92,18 +95,40 @@ class VPPath(_UnitVariance):
 
 @dataclasses.dataclass(frozen=True)
 class DiscretePath(_UnitVariance):
-    """DDPM's chain with evenly spaced β. Its step i, counted from 0, lies at t = (i+1)/steps.
+    """DDPM's chain. Its step i, counted from 0, lies at t = (i+1)/steps.
 
     At the steps it is Equation 4 of arXiv 2006.11239. Between them ln α is interpolated, so
     continuous solvers work on it too.
+
+    Attributes:
+        schedule: `linear` spaces β evenly, and `quadratic` its root. `cosine` is Equation 17 of
+            arXiv 2102.09672, and reads neither bound.
+        table: The β of each step, in place of a schedule.
     """
 
     steps: int = 1000
     beta_min: float = 1e-4
     beta_max: float = 0.02
+    schedule: str = dataclasses.field(default="linear", metadata={"stored_if_set": True})
+    table: tuple[float, ...] = dataclasses.field(default=(), metadata={"stored_if_set": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "table", tuple(self.table))
+        if self.schedule not in _SCHEDULES:
+            hint = suggest(self.schedule, _SCHEDULES)
+            raise UserError(f"There is no schedule {self.schedule!r}. {hint}")
+        if self.table and (len(self.table) != self.steps or not all(0 < b < 1 for b in self.table)):
+            raise UserError(f"A chain of {self.steps} steps needs that many β, between 0 and 1.")
 
     @functools.cached_property
     def betas(self) -> Float[np.ndarray, " steps"]:
+        if self.table:
+            return np.array(self.table)
+        if self.schedule == "cosine":
+            signal = np.cos((np.linspace(0, 1, self.steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+            return np.minimum(1 - signal[1:] / signal[:-1], 0.999)
+        if self.schedule == "quadratic":
+            return np.linspace(self.beta_min**0.5, self.beta_max**0.5, self.steps) ** 2
         return np.linspace(self.beta_min, self.beta_max, self.steps)
 
     @functools.cached_property

@@ -59,6 +59,8 @@ class Sampler:
     Attributes:
         solver: An object, or a name from `SOLVERS`.
         clip: Holds each predicted image within [-1, 1]. For models of pixels only.
+        variants: Pairs of a name and the solver that it stands for with this model. An import
+            from diffusers keeps its scheduler's settings for `ddim` and `ddpm` here.
     """
 
     solver: Solver | str = Euler()
@@ -66,9 +68,13 @@ class Sampler:
     grid: Grid = UniformGrid()
     guidance: Guidance = Guidance()
     clip: bool = False
+    variants: tuple[tuple[str, Solver], ...] = dataclasses.field(
+        default=(), metadata={"stored_if_set": True}
+    )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "solver", as_solver(self.solver))
+        own = (solver for name, solver in self.variants if name == self.solver)
+        object.__setattr__(self, "solver", as_solver(next(own, self.solver)))
         if self.steps < 1:
             raise UserError(f"Sampling needs at least one step, not {self.steps}.")
 

@@ -2,13 +2,18 @@
 
 import argparse
 
+from diffuse.cli.commands import import_diffusers
 from diffuse.models import folders
 from diffuse.progress import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="a .pt or .safetensors checkpoint of the official code")
+    add(
+        "file",
+        metavar="FILE",
+        help="a checkpoint file, or a diffusers pipeline's folder or hub name",
+    )
     add("out", metavar="OUT", help="a new folder for the model")
     add("--num_heads", type=int, help="attention heads, if the width is not an official size's")
     add("--weights", choices=["ema", "model"], help="of a training checkpoint (default: ema)")
@@ -27,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folders.check_unused(args.out)
+    if import_diffusers.is_meant(args):
+        import_diffusers.run(args)
+        return
 
     # JAX loads here, so that --help is quick.
     from diffuse.models import export

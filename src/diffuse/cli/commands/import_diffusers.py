@@ -1,0 +1,41 @@
+"""`diffuse import` of a diffusers pipeline."""
+
+import argparse
+import re
+
+from diffuse import files
+from diffuse.errors import UserError
+from diffuse.progress import say
+
+_CHECKPOINT = re.compile(r".*\.(pt|pth|bin|ckpt|pkl|npz|safetensors)")
+_MANY_STEPS = 100
+
+
+def is_meant(args: argparse.Namespace) -> bool:
+    """Takes a folder for a pipeline, and what may be a hub name, unless a --format is given."""
+    path = files.absolute(args.file)
+    if args.format is not None:
+        return path.is_dir() and (path / "model_index.json").exists()
+    return path.is_dir() or not (path.exists() or _CHECKPOINT.fullmatch(args.file))
+
+
+def run(args: argparse.Namespace) -> None:
+    flags = {name for name, value in vars(args).items() if value is not None} - {"file", "out"}
+    if flags:
+        raise UserError(
+            f"A diffusers pipeline states its own settings, so leave out --{min(flags)}."
+        )
+
+    # JAX loads here, so that --help is quick.
+    from diffuse.models import export
+    from diffuse.models.convert.diffusers_import import import_pipeline
+
+    model = import_pipeline(args.file)
+    export.write(model, args.out, {}, imported=True)
+    description, steps = model.description, model.description.sampler.steps
+    say(
+        f"Wrote {args.out}: a {type(description.network).__name__} for "
+        f"{'×'.join(map(str, description.image_shape))} images, with "
+        f"{len(description.class_names) or 'no'} classes. It samples as its pipeline does, in "
+        f"{steps} steps." + " --solver=ddim --steps=20 is quicker." * (steps > _MANY_STEPS)
+    )

@@ -1,0 +1,93 @@
+"""Reads a diffusers config so that no key is ever ignored."""
+
+import json
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from etils import epath
+
+from diffuse import files
+from diffuse.errors import UserError
+
+
+class Config:
+    """Each method takes a key out, or gives diffusers' default. `finish` refuses what is left.
+
+    Where the default is `None`, so may the value be.
+    """
+
+    def __init__(self, path: epath.PathLike, where: str) -> None:
+        stored = files.read_json(path)
+        if not isinstance(stored, dict):
+            raise UserError(f"{where} holds no JSON object. Download or save it again.")
+        self.where, self.kind = where, stored.get("_class_name")
+        # Keys with an underscore record where and by which release it was saved.
+        self._left = {key: value for key, value in stored.items() if not key.startswith("_")}
+
+    def take(self, key: str, default: Any, fits: Callable[[Any], bool], supported: str) -> Any:
+        value = self._left.pop(key, default)
+        if not (value is default is None or fits(value)):
+            raise self.refusal(key, value, supported)
+        return value
+
+    def choice(self, key: str, default: Any, *others: Any) -> Any:
+        allowed = default, *others
+        return self.take(key, default, lambda value: value in allowed, _either(allowed))
+
+    def choices(self, key: str, default: list[str], allowed: Collection[str]) -> list[str]:
+        def fits(values: Any) -> bool:
+            return isinstance(values, list) and all(value in tuple(allowed) for value in values)
+
+        return self.take(key, default, fits, f"a list of {_either(allowed)}")
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.choice(key, default, not default))
+
+    def count(self, key: str, default: int | None, least: int = 1) -> Any:
+        return self.take(key, default, lambda n: is_count(n, least), f"a whole number from {least}")
+
+    def number(self, key: str, default: float, below: float = math.inf) -> float:
+        supported = "a number from 0" + (f" to below {below:g}" if below < math.inf else "")
+        return float(self.take(key, default, lambda x: is_number(x) and 0 <= x < below, supported))
+
+    def positive(self, key: str, default: float, below: float = math.inf) -> float:
+        if not (value := self.number(key, default, below)):
+            raise self.refusal(key, value, "a number above 0")
+        return value
+
+    def without_effect(self, *keys: str) -> None:
+        """Takes keys that change no result in diffusers either."""
+        for key in keys:
+            self._left.pop(key, None)
+
+    def finish(self) -> None:
+        if self._left:
+            raise UserError(
+                f"{self.where} sets {', '.join(sorted(self._left))}, which diffuse does not "
+                "support. If that changes nothing, remove it from a copy of the folder."
+            )
+
+    def refusal(self, key: str, value: Any, supported: str) -> UserError:
+        shown = json.dumps(value)
+        shown = shown if len(shown) <= 200 else shown[:200] + "…"
+        return UserError(
+            f"{self.where} sets {key} to {shown}, which is not supported. It must be {supported}."
+        )
+
+
+def is_count(value: Any, least: int = 1) -> bool:
+    return type(value) is int and value >= least
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def are(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Returns the test for a list of such values that is not empty."""
+    return lambda values: isinstance(values, list) and bool(values) and all(map(fits, values))
+
+
+def _either(allowed: Collection[Any]) -> str:
+    return " or ".join(map(json.dumps, allowed))
