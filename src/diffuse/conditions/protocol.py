@@ -1,9 +1,12 @@
 """What a condition is. Its methods run on the host, outside the training step."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from diffuse.pretrained.text_cache import Store
 
 Arrays = Mapping[str, np.ndarray]
 """By name, arrays with a row for each example."""
@@ -20,6 +23,10 @@ class Survey(Protocol):
     @property
     def mask_ids_vary(self) -> bool:
         """Whether each mask is numbered by itself, so that its ids mean nothing in another."""
+
+    @property
+    def token_stores(self) -> Sequence["Store"]:
+        """What text encoders made of its captions when it was prepared."""
 
     def example(self, field: str) -> np.ndarray | None:
         """Returns the first example's value of a field, or None if the data has no such field."""

@@ -37,6 +37,9 @@ class Text(Condition):
     width: int = 0
     sha256: str = ""
     _stand_in: bool = dataclasses.field(default=False, metadata=_STORED_IF_SET)
+    _stores: tuple[text_cache.Store, ...] = dataclasses.field(
+        default=(), compare=False, repr=False, metadata=_STORED_IF_SET
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_tokens, int) or not 2 <= self.max_tokens <= 4096:
@@ -51,12 +54,16 @@ class Text(Condition):
             )
         folder = os.path.abspath(os.path.expanduser(self.encoder))
         encoder = folder if os.path.isdir(folder) else self.encoder
-        return dataclasses.replace(self, encoder=encoder, width=self.width or t5.width_of(encoder))
+        width, stores = self.width or t5.width_of(encoder), data.token_stores
+        return dataclasses.replace(self, encoder=encoder, width=width).with_stores(stores)
+
+    def with_stores(self, stores: Iterable[text_cache.Store]) -> Self:
+        """Returns a copy that looks in these before it runs the encoder."""
+        return dataclasses.replace(self, _stores=tuple(stores))
 
     def pinned(self) -> Self:
-        if self.sha256 or self._stand_in:
-            return self
-        return dataclasses.replace(self, sha256=self.opened().sha256)
+        sha256 = self.sha256 if self.sha256 or self._stand_in else self.opened().sha256
+        return dataclasses.replace(self, sha256=sha256, _stores=())
 
     def smoke_test(self) -> Self:
         return dataclasses.replace(self, _stand_in=True)
@@ -64,6 +71,8 @@ class Text(Condition):
     def review(self, data: Survey) -> None:
         batches = ([text for own in batch for text in own] for batch in data.batches("text"))
         self._warn_of_losses(batches, "captions", "Raise max_tokens to keep them whole.")
+        if self._stores and not self._stand_in:
+            text_cache.warn_of_misfit(self._stores, self.opened(), self.max_tokens)
 
     def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
         pairs = zip(batch["text"], randoms, strict=True)
@@ -82,10 +91,10 @@ class Text(Condition):
 
     def encode(self, given: Arrays) -> np.ndarray:
         """The last channel marks the tokens that are not padding."""
-        texts = _tidied(given["prompt"])
+        texts = self.tidied(given["prompt"])
         rows = [row for row, text in enumerate(texts) if text]
         encoded = np.zeros((len(texts), *self.encoded_shape()), np.float32)
-        for row, tokens in zip(rows, self._tokens([texts[row] for row in rows]), strict=True):
+        for row, tokens in zip(rows, self.tokens([texts[row] for row in rows]), strict=True):
             encoded[row, : len(tokens), :-1], encoded[row, : len(tokens), -1] = tokens, 1
         return encoded
 
@@ -110,18 +119,24 @@ class Text(Condition):
             )
         return encoder
 
-    def _tokens(self, texts: Sequence[str]) -> list[np.ndarray]:
+    @staticmethod
+    def tidied(texts: Iterable[str]) -> list[str]:
+        """Spaces at the ends, and the two spellings of an accent, would change the tokens."""
+        return [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
+
+    def tokens(self, texts: Sequence[str], *, cache: bool = True) -> list[np.ndarray]:
+        """Returns an array of (tokens, width) for each tidied text."""
         if self._stand_in:
             randoms = (np.random.default_rng(zlib.crc32(text.encode())) for text in texts)
             return [random.normal(size=(2, self.width)) for random in randoms]
-        return text_cache.encoded(self.opened(), texts, self.max_tokens)
+        return text_cache.encoded(self.opened(), texts, self.max_tokens, self._stores, cache=cache)
 
     def _warn_of_losses(self, batches: Iterable[list[str]], noun: str, remedy: str) -> None:
         if self._stand_in:
             return
         encoder, total, cut, puzzling, unknown = self.opened(), 0, 0, 0, 0
         first_cut, examples = "", dict[str, None]()
-        for texts in map(_tidied, batches):
+        for texts in map(self.tidied, batches):
             for text, found in zip(texts, encoder.tokenize(texts, self.max_tokens), strict=True):
                 total, cut = total + 1, cut + found.is_cut
                 puzzling, unknown = puzzling + bool(found.unknown), unknown + len(found.unknown)
@@ -138,8 +153,3 @@ class Text(Condition):
                 f"warning: {puzzling:,} of {total:,} {noun} hold {unknown:,} tokens that "
                 f"{self.encoder} does not know, such as {listed}. It reads them all alike."
             )
-
-
-def _tidied(texts: Iterable[str]) -> list[str]:
-    """Spaces at the ends, and the two spellings of an accent, would change the tokens."""
-    return [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]

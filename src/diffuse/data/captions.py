@@ -113,8 +113,10 @@ def _with_template(dataset: Dataset, own: Captions | None, template: str) -> Cap
 
 def summary(captions: Captions) -> str:
     missing = int(np.count_nonzero(captions.counts == 0))
+    encoders = sorted({store.encoder for store in captions.token_stores})
     return (
         account.counted(int(captions.counts.sum()), "caption")
         + (f" from {captions.origin}" if captions.origin else "")
         + (f" ({account.counted(missing, 'image')} without)" if missing else "")
+        + (f", encoded by {account.some(encoders)}" if encoders else "")
     )

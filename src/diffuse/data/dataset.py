@@ -4,12 +4,15 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from diffuse.data.account import Account
 from diffuse.errors import UserError
+
+if TYPE_CHECKING:
+    from diffuse.pretrained.text_cache import Store
 
 Examples = dict[str, np.ndarray]
 """An array for each field, with a row for each example."""
@@ -28,6 +31,10 @@ WHERE_CAPTIONS_GO = (
     "files (caption_column names another), or `texts` in a .npz. To make captions from the class "
     "names, set caption_template, as in --cfg.train_ds.caption_template='a photo of {}'"
 )
+
+
+class FloatDataError(UserError):
+    """The values do not fit 8 bits, and can be read as floats."""
 
 
 class UnreadableError(UserError):
@@ -159,6 +166,7 @@ class Captions:
         fingerprint: Changes with the captions.
         origin: Where they were found, for display.
         name: Says which image an index is, for messages.
+        token_stores: What text encoders made of them when they were prepared.
     """
 
     read: Callable[[np.ndarray], list[Texts]]
@@ -166,6 +174,7 @@ class Captions:
     fingerprint: str
     origin: str = ""
     name: Callable[[int], str] = "example {}".format
+    token_stores: Sequence["Store"] = ()
 
     def subset(self, rows: np.ndarray) -> "Captions":
         """The fingerprint stays, since the images' own tells which examples are left."""

@@ -16,6 +16,7 @@ class FieldSurvey:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self.name = dataset, dataset.info.name
         self.mask_ids_vary = dataset.info.mask_ids_vary
+        self.token_stores = dataset.captions.token_stores if dataset.captions else ()
 
     def example(self, field: str) -> np.ndarray | None:
         has_it = field in self._dataset.info.fields

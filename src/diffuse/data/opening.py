@@ -17,6 +17,7 @@ from diffuse.data import (
     classes,
     decoding,
     layout,
+    prepared_tokens,
     segmenting,
     shards,
     splits,
@@ -228,7 +229,9 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset | ImageFiles:
         by_split["train"] = ""
     if by_split:
         chosen = by_split[splits.choose(by_split, query)]
-        return shards.open_shards(folder / chosen, query)
+        dataset = shards.open_shards(folder / chosen, query)
+        # A model is fitted to the training split, and evaluated on the others' captions too.
+        return prepared_tokens.attached(dataset, (folder / name for name in by_split.values()))
     if built := set(folders_with("dataset_info.json")) & set(folders_with("features.json")):
         if len({posixpath.dirname(version) for version in built}) > 1:
             raise UserError(f"{query.name} holds several TFDS data sets. Point at one of them.")

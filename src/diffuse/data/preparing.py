@@ -12,13 +12,31 @@ import numpy as np
 from etils import epath
 
 from diffuse import files
-from diffuse.data import account, codec_identity, prepared_captions, shards, threads, writing
-from diffuse.data.dataset import EXTRA_FIELDS, Captions, Dataset, Examples, Query, digest
+from diffuse.data import (
+    account,
+    codec_identity,
+    prepared_captions,
+    prepared_tokens,
+    shards,
+    threads,
+    writing,
+)
+from diffuse.data.dataset import (
+    EXTRA_FIELDS,
+    WHERE_CAPTIONS_GO,
+    Captions,
+    Dataset,
+    Examples,
+    Query,
+    digest,
+)
+from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
 
 if TYPE_CHECKING:
+    from diffuse.conditions.text import Text
     from diffuse.diffusion.codecs import Codec
 
 # A shard is the unit of resuming, and holds one file descriptor while it is read.
@@ -38,6 +56,7 @@ def prepare(
     flips: bool = True,
     batch_size: int = 32,
     num_workers: int | None = None,
+    text: "Text | None" = None,
 ) -> Dataset:
     """Writes a folder of shards or a `.npz`, and returns it opened.
 
@@ -55,6 +74,7 @@ def prepare(
         flips: Whether to encode the mirrored images too. Pixels alone can always be flipped.
         batch_size: Images in each call of the codec and the encoder.
         num_workers: Threads that decode images. By default, one for each core.
+        text: Stores what this condition's encoder makes of each distinct caption.
     """
     if (codec is None) != (codec_description is None):
         raise ValueError("Pass codec and codec_description together.")
@@ -69,6 +89,8 @@ def prepare(
         raise UserError(f"{info.name} has no examples to prepare.")
     if info.floats and (codec or features):
         raise UserError("Autoencoders and DINOv2 read 8-bit images. Leave out --floats, or them.")
+    if text and not captions:
+        raise UserError(f"{info.name} has no captions to encode. {WHERE_CAPTIONS_GO}.")
     if codec is not None:
         codec.latent_shape(info.image_shape)
     encoder = writing.Encoder(dataset, codec, features, keep_pixels, batch_size)
@@ -121,9 +143,15 @@ def prepare(
         if codec:
             named = dataclasses.replace(prepared.info, name=os.fspath(target))
             codec_identity.check_codec(named, codec_description, codec)
-        return prepared
-    if not is_plain:
-        raise UserError("A .npz holds only pixels. For latents or features, name a folder.")
+        if text and captions:
+            survey = FieldSurvey(dataset.with_captions(captions))
+            text = text.for_data(survey).with_stores(())
+            text.review(survey)
+            with _only_writer(target):
+                prepared_tokens.write(target, captions, text)
+        return prepared_tokens.attached(prepared, [target])
+    if text or not is_plain:
+        raise UserError("A .npz holds only pixels. For latents, features or tokens, name a folder.")
     # Going by way of shards makes the slow part, decoding, resumable here too.
     staged = target.parent / f".{target.name}.shards"
     is_tidy = not (staged.exists() or _lock_path(target).exists())

@@ -25,6 +25,7 @@ from diffuse.data.dataset import (
     Dataset,
     DatasetInfo,
     Examples,
+    FloatDataError,
     Query,
     UnreadableError,
     digest,
@@ -97,7 +98,7 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
 
 def _as_asked(info: DatasetInfo, query: Query) -> DatasetInfo:
     if info.floats and not query.floats:
-        raise UserError(f"{query.name} is float data. {KEEP_FLOATS}.")
+        raise FloatDataError(f"{query.name} is float data. {KEEP_FLOATS}.")
     if query.floats and not info.floats:
         raise UserError(
             f"{query.name} was rounded to 8 bits when it was prepared, and floats are asked for. "

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from diffuse.data import account, decoding, floats, masks, threads
-from diffuse.data.dataset import Captions, Query
+from diffuse.data.dataset import KEEP_FLOATS, Captions, FloatDataError, Query
 from diffuse.errors import UserError
 from diffuse.progress import Progress
 
@@ -211,7 +211,9 @@ def listing(problems: Sequence[str], most: int = 10) -> str:
 
 
 def refusal(problems: Sequence[str]) -> UserError:
-    return UserError(
+    # The cache keeps only the text of each problem.
+    kind = FloatDataError if any(KEEP_FLOATS in problem for problem in problems) else UserError
+    return kind(
         f"{listing(problems)}\nRepair or remove such images, or leave them out with "
         "--on_error=skip (in a config, the data's on_error field)."
     )

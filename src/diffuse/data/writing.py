@@ -99,21 +99,28 @@ def _describe(batch: Examples) -> list[dict[str, Any]]:
 
 
 def write_shard(path: epath.Path, batches: Iterable[list[Examples]]) -> None:
+    write_records(path, (record for views in batches for record in _records(views)))
+
+
+def _records(views: list[Examples]) -> Iterator[bytes]:
+    shape = len(views[0]["label"]), len(views)
+    records = np.empty(shape, shards.record_type(_describe(views[0])))
+    for column, view in enumerate(views):
+        for field, values in view.items():
+            records[field][:, column] = values
+    return (record.tobytes() for record in records.ravel())
+
+
+def write_records(path: epath.Path, records: Iterable[bytes]) -> None:
     from array_record.python.array_record_module import ArrayRecordWriter
 
     with _local_then_moved(path) as local:
         # One record to a chunk gives random access. Latents and features hardly compress.
         writer = ArrayRecordWriter(local, "group_size:1,uncompressed,max_parallelism:1")
         try:
-            for views in batches:
-                shape = len(views[0]["label"]), len(views)
-                records = np.empty(shape, shards.record_type(_describe(views[0])))
-                for column, view in enumerate(views):
-                    for field, values in view.items():
-                        records[field][:, column] = values
+            for record in records:
                 with _as_os_error(path):
-                    for record in records.ravel():
-                        writer.write(record.tobytes())
+                    writer.write(record)
         finally:
             with _as_os_error(path):
                 writer.close()

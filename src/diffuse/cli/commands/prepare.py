@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no_captions", action="store_true", help="leave out the data's captions")
     add("--codec", help="store this autoencoder's latents: a folder or hub name")
     add("--features", help="store this DINOv2's patch tokens, for REPA: NAME_OR_FOLDER[@PIXELS]")
+    add("--text_encoder", help="store this T5's tokens for the captions: a folder or hub name")
+    add("--max_tokens", type=_count, help="with it, cut captions to this many (default: 32)")
     add("--keep_pixels", action="store_true", help="store the pixels beside the latents")
     add("--no_flips", action="store_true", help="do not also encode the mirrored images")
     add("--batch_size", type=_count, default=32, help="images encoded at once (default: 32)")
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if out.suffix.lower() in (".npy", ".zip", ".tar", ".parquet", ".png"):
         raise UserError(f"Cannot write a {out.suffix}. Name a folder for shards, or a .npz.")
     fields = {*stored_extra_fields(args.source), *["mask"] * args.class_maps}
-    if args.caption_column or args.caption_template:
+    if args.caption_column or args.caption_template or args.text_encoder:
         if args.no_captions:
             raise UserError(
                 "--no_captions cannot go with the other flags for captions. Choose one."
@@ -95,6 +97,14 @@ def _open_networks(args: argparse.Namespace) -> dict[str, Any]:
         features = PatchTokens(args.features)
         _ = features.shape
         networks |= {"features": features, "features_name": features.name}
+    if args.text_encoder:
+        from diffuse.conditions import Text
+
+        limit = {} if args.max_tokens is None else {"max_tokens": args.max_tokens}
+        networks["text"] = Text(encoder=args.text_encoder, **limit)
+        networks["text"].opened()
+    elif args.max_tokens:
+        raise UserError("--max_tokens needs --text_encoder. Captions themselves are stored whole.")
     if networks:
         from diffuse import runtime
 

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from diffuse.data import decoding
-from diffuse.data.dataset import KEEP_FLOATS, Query
+from diffuse.data.dataset import KEEP_FLOATS, FloatDataError, Query
 from diffuse.errors import UserError
 
 _LAYOUTS = ("NHW", "NHWC", "NCHW")
@@ -72,7 +72,7 @@ def find_range(dtype: np.dtype, low: float, high: float, name: str) -> tuple[flo
         return -1, 1
     elif low >= -slack and 64 <= high <= 255 + slack:
         return 0, 255
-    raise UserError(
+    raise FloatDataError(
         f"The range of {name} is ambiguous: its {dtype.name} values run from {low:g} to {high:g}, "
         "which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8. "
         f"{KEEP_FLOATS}."

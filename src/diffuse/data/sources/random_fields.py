@@ -5,7 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diffuse.data.dataset import KEEP_FLOATS, Dataset, DatasetInfo, Examples, Query, digest, mirror
+from diffuse.data.dataset import (
+    KEEP_FLOATS,
+    Dataset,
+    DatasetInfo,
+    Examples,
+    FloatDataError,
+    Query,
+    digest,
+    mirror,
+)
 from diffuse.data.sources import generated
 from diffuse.errors import UserError
 
@@ -45,7 +54,7 @@ def open_random_fields(spec: str, query: Query) -> Dataset:
     """Opens `random_fields` or `random_fields:OPTION=NUMBER`, at the size that is asked for."""
     options = _Options(**generated.parse_options(spec, dataclasses.asdict(_Options())))
     if not query.floats:
-        raise UserError(f"{spec} is float data. {KEEP_FLOATS}.")
+        raise FloatDataError(f"{spec} is float data. {KEEP_FLOATS}.")
     split = generated.choose_split(query, "val", "fields")
     shape = query.shape((_SIDE, _SIDE, len(SCALES)))
     if shape[2] != len(SCALES):
