@@ -67,13 +67,13 @@ def torch():
     return pytest.importorskip("torch", reason="needs PyTorch, from the `peers` extra")
 
 
-def downloaded(name):
+def downloaded(name, *other_files):
     """Returns a local folder with a model from the hub, or skips the test."""
     import huggingface_hub
 
     try:
         return huggingface_hub.snapshot_download(
-            name, allow_patterns=["*.json", "*.safetensors"], etag_timeout=10
+            name, allow_patterns=["*.json", "*.safetensors", *other_files], etag_timeout=10
         )
     except Exception as error:
         pytest.skip(f"needs to download {name} ({type(error).__name__})")
@@ -87,3 +87,8 @@ def dinov2_small():
 @pytest.fixture(scope="session")
 def flan_t5_small():
     return downloaded("google/flan-t5-small")
+
+
+@pytest.fixture(scope="session")
+def siglip_base():
+    return downloaded("google/siglip-base-patch16-224", "spiece.model")

@@ -17,7 +17,7 @@ def read_dense(tensors: Mapping[str, np.ndarray], name: str) -> tuple[np.ndarray
     """Also takes a convolution over patches."""
     weight = tensors[f"{name}.weight"]
     bias = tensors.get(f"{name}.bias", np.zeros(len(weight), np.float32))
-    return weight.reshape(len(weight), -1).T, bias
+    return weight.reshape(len(weight), -1), bias
 
 
 def read_norm(tensors: Mapping[str, np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -25,8 +25,9 @@ def read_norm(tensors: Mapping[str, np.ndarray], name: str) -> tuple[np.ndarray,
 
 
 def dense(x: jax.Array, layer: tuple[jax.Array, jax.Array]) -> jax.Array:
-    kernel, bias = layer
-    return x @ kernel + bias
+    """The weight stays (out, in), as stored: to transpose a network's would take seconds."""
+    weight, bias = layer
+    return x @ weight.T + bias
 
 
 def norm(

@@ -164,10 +164,10 @@ def _arrange_text(tensors: dict[str, np.ndarray], depth: int) -> Params:
 
 def _arrange_vision(tensors: dict[str, np.ndarray], depth: int) -> Params:
     at = "vision_model.head"
-    kernels, biases = (
+    weights, biases = (
         np.split(tensors[f"{at}.attention.in_proj_{part}"], 3) for part in ("weight", "bias")
     )
-    head = {name: (kernels[n].T, biases[n]) for n, name in enumerate(("query", "key", "value"))}
+    head = {name: (weights[n], biases[n]) for n, name in enumerate(("query", "key", "value"))}
     return _arrange_encoder(tensors, "vision_model", depth, "post_layernorm") | {
         "patches": layers.read_dense(tensors, "vision_model.embeddings.patch_embedding"),
         "head": {

@@ -98,7 +98,9 @@ def score(real: Pairs | None, fake: Pairs, network: Siglip) -> Comparison:
     if real and real.count >= _FEWEST:
         sides.append(("real", "real images", "_real", real))
     else:
-        warnings.append("There is no siglip_real, since the real side has no captioned pictures.")
+        warnings.append(
+            f"There is no siglip_real, which needs {_FEWEST} real pictures with captions."
+        )
     with tempfile.TemporaryFile() as file:
         table = _CaptionTable(network, file)
         for side, title, suffix, pairs in sides:

@@ -28,6 +28,7 @@ class Reading(TypedDict, total=False):
     channels: int | None
     on_error: str
     floats: bool
+    extra_fields: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,6 +60,16 @@ class Comparison:
         """Values and counts, with each Fréchet distance named by its features."""
         return {self.name_of(key): value for key, value in self.values.items()} | self.counts
 
+    def joined(self, other: "Comparison") -> "Comparison":
+        """Returns the scores of both. The provenance is `other`'s, if it has one."""
+        return Comparison(
+            self.values | other.values,
+            self.counts | other.counts,
+            other.provenance or self.provenance,
+            self.warnings + other.warnings,
+            self.notes | other.notes,
+        )
+
     def name_of(self, key: str) -> str:
         metric, mark, suffix = key.partition("_")
         frechet = frechet_name(self.provenance)

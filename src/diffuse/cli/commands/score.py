@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 from typing import TYPE_CHECKING
 
+from diffuse.cli.commands import siglip_flags
 from diffuse.errors import UserError
 from diffuse.progress import say
 from diffuse.trees import Json
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--metrics",
         default="fd",
         help="Any of fd,sfid,kid,is,precision,recall,density,coverage,histogram_error,"
-        "spectrum_error. Default: fd.",
+        "spectrum_error,siglip. Default: fd.",
     )
     add("--k", type=int, default=3, help="The neighbour that sets each ball's radius. Default: 3.")
     add(
@@ -56,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Also save N of the images, as ADM's evaluator needs in a reference batch.",
     )
+    siglip_flags.add_to(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -67,17 +70,24 @@ def run(args: argparse.Namespace) -> None:
     from diffuse.scores.sides import open_sides
 
     names = [name.strip().lower() for name in args.metrics.split(",")]
-    requirements.check_request(names, args.k, (*requirements.METRICS, *spectra.METRICS))
+    known = (*requirements.METRICS, *spectra.METRICS, requirements.SIGLIP)
+    requirements.check_request(names, args.k, known)
+    of_values = [name for name in names if name in spectra.METRICS]
+    of_features = [name for name in names if name in requirements.METRICS]
+    of_prompts = requirements.SIGLIP in names
     _check_flags(args)
+    siglip_flags.check(args, is_asked_for=of_prompts, is_alone=not (of_values or of_features))
     reading = {name: vars(args)[name] for name in ("image_size", "channels", "on_error", "floats")}
+    reading["extra_fields"] = ("text",) * of_prompts
     real, fake = open_sides(args.real, args.fake, args.split, **reading)
     for name, side in ("real", real.images), ("fake", fake):
         count = vars(args)[f"{name}_count"]
         if count is not None and not (isinstance(side, Dataset) and count <= len(side)):
             raise UserError(f"--{name}_count={count} needs that many images in {name.upper()}.")
     real = dataclasses.replace(real, count=args.real_count, seed=args.seed)
-    extractor = _extractor(args.features, [real.images] if fake is None else [real.images, fake])
-    if extractor is not None:
+    sides = [real.images] if fake is None else [real.images, fake]
+    extractor = _extractor(args.features, sides) if of_features or args.save else None
+    if extractor is not None or of_prompts:
         runtime.configure()
     if args.save:
         _save(real, extractor, args)
@@ -89,12 +99,16 @@ def run(args: argparse.Namespace) -> None:
             return ImageStream.of(fake, args.fake_count, args.seed)
         return fake
 
-    of_values = [name for name in names if name in spectra.METRICS]
-    of_features = [name for name in names if name not in of_values]
+    score_prompts = siglip_flags.scorer(args, real.images, fake) if of_prompts else None
     parts = [scoring.score_values(real, samples(), of_values)] if of_values else []
     if of_features:
         parts.append(scoring.score(real, samples(), extractor, metrics=of_features, k=args.k))
-    scores = dataclasses.replace(parts[-1], values=parts[-1].values | parts[0].values)
+    if score_prompts:
+        found, notes = score_prompts(), {"split": real.split}
+        # `features` stays that of the other scores.
+        notes |= {"siglip_features": str(found.provenance)} if of_features else {}
+        parts.insert(0, dataclasses.replace(found, notes=notes))
+    scores = functools.reduce(scoring.Comparison.joined, parts)
     for warning in scores.warnings:
         say(f"warning: {warning}")
     print(json.dumps(_record(scores)) if args.json else scores)
@@ -107,6 +121,9 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError("Give the samples to score after REAL, or --save=FILE.npz.")
     if args.seed < 0:
         raise UserError(f"--seed must be 0 or more, not {args.seed}.")
+    for flag in "real_count", "fake_count":
+        if (count := vars(args)[flag]) is not None and count < 1:
+            raise UserError(f"--{flag} must be positive, not {count}.")
     if args.save_images is not None and (not args.save or args.save_images < 1):
         raise UserError("--save_images takes a positive count, and goes with --save=FILE.npz.")
     if args.save and not args.save.endswith(".npz"):
