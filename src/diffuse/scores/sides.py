@@ -6,7 +6,7 @@ from typing import TypeVar, Unpack
 import numpy as np
 
 from diffuse.data import Dataset
-from diffuse.data.dataset import KEEP_FLOATS, evenly_spaced
+from diffuse.data.dataset import FloatDataError, evenly_spaced
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
 from diffuse.progress import say
@@ -63,8 +63,8 @@ def open_sides(
 def _as_bytes_or_floats(opened: Callable[[bool], _Opened], floats: bool) -> _Opened:
     try:
         return opened(floats)
-    except UserError as error:
-        if floats or KEEP_FLOATS not in str(error):
+    except FloatDataError:
+        if floats:
             raise
     return opened(True)
 
