@@ -101,7 +101,7 @@ def test_a_pickled_codec_leaves_its_weights_behind(tmp_path):
     [
         ({}, IMAGES[:, :7], "multiples of 2, not 7×12"),
         ({}, IMAGES[..., :1], "--channels=3"),
-        ({"_class_name": "VQModel"}, IMAGES, "VQModel, not an AutoencoderKL"),
+        ({"_class_name": "VQModel"}, IMAGES, "VQModel, not diffusers' AutoencoderKL"),
         ({"act_fn": "relu"}, IMAGES, "asks for relu"),
         ({"layers_per_block": 2}, IMAGES, "lacks 'encoder.down_blocks.0.resnets.1"),
     ],

@@ -1,6 +1,7 @@
 """DDIM and DDPM as the schedulers of diffusers take their steps, for the models made with them."""
 
 import dataclasses
+from typing import Literal
 
 import jax.numpy as jnp
 
@@ -47,12 +48,12 @@ class SchedulerDDPM(Solver):
 
     Attributes:
         clip: Holds the predicted data within ±clip.
-        variance: From -1, the least that a step may add, to 1, the most (arXiv 2006.11239,
+        variance: -1 is the least that a step may add, and 1 the most (arXiv 2006.11239,
             Section 3.2). `None` leaves it to the network.
     """
 
     clip: float | None = None
-    variance: float | None = -1.0
+    variance: Literal[-1, 1] | None = -1
 
     def step(
         self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step

@@ -6,7 +6,7 @@ from diffuse import files
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.models.description import FILENAME
 from diffuse.models.rae import DecoderDescription, RepresentationAutoencoder
-from diffuse.pretrained.vae import StableDiffusionVAE
+from diffuse.pretrained.vq import autoencoder_at
 
 
 def open_codec(spec: str) -> Codec:
@@ -18,6 +18,6 @@ def open_codec(spec: str) -> Codec:
     source = os.fspath(folder) if folder.exists() else spec
     if (folder / FILENAME).exists():
         return RepresentationAutoencoder(source, DecoderDescription.read(folder).encoder)
-    codec = StableDiffusionVAE(source)
+    codec = autoencoder_at(source)
     codec.check()
     return codec

@@ -3,25 +3,22 @@
 import dataclasses
 import functools
 import pathlib
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
-import safetensors.numpy
 from etils import epath
 
 from diffuse import files
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen, hub, torch_file, vae_network
-from diffuse.pretrained.vae_network import Config
+from diffuse.pretrained import diffusers_files, frozen, hub, vae_network
+from diffuse.pretrained.vae_network import Config, Tensors
 from diffuse.trees import Json
 
 # Knowing these two lets the ImageNet configs be checked, and latents be sampled, offline.
 _WELL_KNOWN = ("stabilityai/sd-vae-ft-ema", "stabilityai/sd-vae-ft-mse")
 _WELL_KNOWN_CONFIG = Config(block_out_channels=(128, 256, 512, 512), layers_per_block=2)
-_WEIGHT_FILES = tuple(
-    f"diffusion_pytorch_model.{ending}" for ending in ("safetensors", "bin", "fp16.safetensors")
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +31,8 @@ class StableDiffusionVAE:
     Attributes:
         source: A folder or hub name: of the autoencoder, or of a pipeline that has it in `vae/`.
     """
+
+    CLASS_NAME: ClassVar[str] = "AutoencoderKL"
 
     source: str = "stabilityai/sd-vae-ft-ema"
 
@@ -52,10 +51,10 @@ class StableDiffusionVAE:
             )
         return height // config.reduction, width // config.reduction, config.latent_channels
 
-    def encode(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def encode(self, images: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         _, height, width, channels = images.shape
         self.latent_shape((height, width, channels))
-        return vae_network.encode(self._config, self._weights.beside(images), images)
+        return self._encoded(self._weights.beside(images), images)
 
     def normalise(self, latents: jax.Array) -> jax.Array:
         shift, scale = self._shift_and_scale()
@@ -68,7 +67,7 @@ class StableDiffusionVAE:
                 f"channels, and the model has {x.shape[-1]}. Use the one it was trained with."
             )
         shift, scale = self._shift_and_scale()
-        return vae_network.decode(self._config, self._weights.beside(x), x / scale + shift)
+        return self._decoded(self._weights.beside(x), x / scale + shift)
 
     def check(self) -> None:
         """Reads the config now, so that a wrong source is reported before any work."""
@@ -76,26 +75,46 @@ class StableDiffusionVAE:
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder so that it can serve as the source."""
-        config, weights = self._stored_files()
-        (folder / config.name).write_bytes(config.read_bytes())
-        # Always as safetensors, so that what is shared holds no pickle.
-        tensors = {name: np.ascontiguousarray(x) for name, x in torch_file.read(weights).items()}
-        (folder / _WEIGHT_FILES[0]).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+        (folder / "config.json").write_bytes(self.config_path.read_bytes())
+        diffusers_files.write(folder, self._stored_tensors()[1])
 
-    def _stored_files(self) -> list[pathlib.Path]:
-        """Returns the config and the weight file, downloading them if need be."""
+    @property
+    def config_path(self) -> pathlib.Path:
         folder, subfolder = self._place
-        present = [name for name in _WEIGHT_FILES if (folder / subfolder / name).is_file()]
-        for name in present or _WEIGHT_FILES:
-            found = hub.locate(self.source, [subfolder + "config.json", subfolder + name])
-            if (found / subfolder / name).is_file():
-                return [found / subfolder / "config.json", found / subfolder / name]
-        raise UserError(f"{self.source} has no weights. Copy {_WEIGHT_FILES[0]} into it.")
+        return folder / subfolder / "config.json"
+
+    @property
+    def stored_class(self) -> object:
+        """The class that the source's config names."""
+        if self._is_well_known:
+            return self.CLASS_NAME
+        stored = files.read_json(self.config_path)
+        return stored.get("_class_name") if isinstance(stored, dict) else None
+
+    @property
+    def _is_well_known(self) -> bool:
+        return self.source in _WELL_KNOWN and not pathlib.Path(self.source).exists()
+
+    @property
+    def reduction(self) -> int:
+        """Pixels to a latent, along each side."""
+        return self._config.reduction
+
+    @property
+    def is_only_scaled(self) -> bool:
+        """Whether `scaling_factor` is all that normalises its latents."""
+        shift, scale = self._shift_and_scale()
+        return not shift.any() and np.allclose(scale, self._config.scaling_factor)
+
+    def _encoded(self, tensors: Tensors, images: Any) -> tuple[jax.Array, jax.Array | None]:
+        return vae_network.encode(self._config, tensors, images)
+
+    def _decoded(self, tensors: Tensors, latents: jax.Array) -> jax.Array:
+        return vae_network.decode(self._config, tensors, latents)
 
     def _stored_tensors(self) -> tuple[epath.PathLike, dict[str, np.ndarray]]:
-        """Returns the weight file, and its tensors under diffusers' names."""
-        _, path = self._stored_files()
-        return path, torch_file.read(path)
+        """Returns where the weights are, and their tensors under diffusers' names."""
+        return self.config_path.parent, diffusers_files.read(self.source, self._place[1])
 
     def _shift_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         config = self._config
@@ -104,8 +123,8 @@ class StableDiffusionVAE:
 
     @functools.cached_property
     def _place(self) -> tuple[pathlib.Path, str]:
-        folder = hub.locate(self.source, ["*config.json"])
-        for subfolder in ("vae/", ""):
+        folder = hub.locate(self.source, ["*config.json", "*.json"])
+        for subfolder in ("vae/", "vqvae/", ""):
             if (folder / subfolder / "config.json").is_file():
                 return folder, subfolder
         raise UserError(
@@ -115,10 +134,9 @@ class StableDiffusionVAE:
 
     @functools.cached_property
     def _config(self) -> Config:
-        if self.source in _WELL_KNOWN and not pathlib.Path(self.source).exists():
+        if self._is_well_known:
             return _WELL_KNOWN_CONFIG
-        folder, subfolder = self._place
-        return _read_config(folder / subfolder / "config.json")
+        return read_config(self.config_path, self.CLASS_NAME)
 
     @functools.cached_property
     def _weights(self) -> frozen.Weights:
@@ -126,8 +144,8 @@ class StableDiffusionVAE:
         tensors = vae_network.arrange(stored)
         probe = np.zeros((1, config.reduction, config.reduction, config.in_channels), np.uint8)
         try:
-            mean, _ = vae_network.encode.eval_shape(config, tensors, probe)
-            vae_network.decode.eval_shape(config, tensors, mean)
+            mean, _ = jax.eval_shape(self._encoded, tensors, probe)
+            jax.eval_shape(self._decoded, tensors, mean)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else "the sizes differ"
             raise UserError(
@@ -140,17 +158,18 @@ class StableDiffusionVAE:
         return type(self), (self.source,)
 
 
-def _read_config(path: pathlib.Path) -> Config:
+def read_config(path: pathlib.Path, class_name: str) -> Config:
     stored = files.read_json(path)
     kind = stored.get("_class_name") if isinstance(stored, dict) else None
-    if kind not in ("AutoencoderKL", "FlaxAutoencoderKL"):
+    if kind not in (class_name, f"Flax{class_name}"):
         raise UserError(
-            f"{path} describes {kind or 'something else'}, not an AutoencoderKL. "
+            f"{path} describes {kind or 'something else'}, not diffusers' {class_name}. "
             f"Give a Stable Diffusion autoencoder, such as {_WELL_KNOWN[0]}."
         )
     blocks = {*stored.get("down_block_types", ()), *stored.get("up_block_types", ())}
     unusual = blocks - {*vae_network.PLAIN_BLOCKS, *vae_network.ATTENDING_BLOCKS}
     unusual |= {stored.get("act_fn", "silu")} - {"silu", "swish"}
+    unusual |= {stored.get("norm_type", "group")} - {"group"}
     if unusual:
         raise UserError(
             f"{path} asks for {', '.join(sorted(unusual))}. Only the blocks and the activation of "

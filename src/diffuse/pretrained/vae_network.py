@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping
 
 import jax
@@ -15,7 +14,6 @@ Tensors = Mapping[str, jax.Array]
 
 PLAIN_BLOCKS = "DownEncoderBlock2D", "UpDecoderBlock2D"
 ATTENDING_BLOCKS = "AttnDownEncoderBlock2D", "AttnUpDecoderBlock2D"
-_OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +42,9 @@ class Config:
 
 
 def arrange(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Gives a checkpoint's tensors their current names, float32, and JAX's order of axes."""
+    """Gives a checkpoint's tensors float32 and JAX's order of axes."""
     arranged = {}
     for name, tensor in tensors.items():
-        if old := re.fullmatch(r"(.+\.attentions\.\d+)\.(query|key|value|proj_attn)\.(\w+)", name):
-            name = f"{old[1]}.{_OLD_ATTENTION_NAMES[old[2]]}.{old[3]}"
         if tensor.ndim == 2:  # A dense layer is a 1×1 convolution.
             tensor = tensor[..., None, None]
         tensor = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor
@@ -59,6 +55,12 @@ def arrange(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 @functools.partial(jax.jit, static_argnums=0)
 def encode(config: Config, tensors: Tensors, images: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Maps uint8 images to the mean and deviation of their unscaled latents."""
+    mean, log_variance = jnp.split(encoder_output(config, tensors, images), 2, axis=-1)
+    return mean, jnp.exp(jnp.clip(log_variance, -30, 20) / 2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def encoder_output(config: Config, tensors: Tensors, images: jax.Array) -> jax.Array:
     layers, levels = _Layers(config, tensors), len(config.block_out_channels)
     x = layers.convolve("encoder.conv_in", pixels.to_unit_range(images))
     for level in range(levels):
@@ -71,10 +73,7 @@ def encode(config: Config, tensors: Tensors, images: jax.Array) -> tuple[jax.Arr
             # On even sides "SAME" pads only the bottom and the right, as the original does.
             x = layers.convolve(f"{at}.downsamplers.0.conv", x, stride=2)
     x = layers.finish("encoder", layers.middle("encoder.mid_block", x))
-    if config.use_quant_conv:
-        x = layers.convolve("quant_conv", x)
-    mean, log_variance = jnp.split(x, 2, axis=-1)
-    return mean, jnp.exp(jnp.clip(log_variance, -30, 20) / 2)
+    return layers.convolve("quant_conv", x) if config.use_quant_conv else x
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -2,13 +2,13 @@
 
 import json
 import math
+import pathlib
 from collections.abc import Callable, Collection
-from typing import Any
-
-from etils import epath
+from typing import Any, Self
 
 from diffuse import files
 from diffuse.errors import UserError
+from diffuse.trees import Json
 
 
 class Config:
@@ -17,19 +17,30 @@ class Config:
     Where the default is `None`, so may the value be.
     """
 
-    def __init__(self, path: epath.PathLike, where: str) -> None:
-        stored = files.read_json(path)
-        if not isinstance(stored, dict):
-            raise UserError(f"{where} holds no JSON object. Download or save it again.")
+    def __init__(self, stored: Json, where: str) -> None:
         self.where, self.kind = where, stored.get("_class_name")
         # Keys with an underscore record where and by which release it was saved.
         self._left = {key: value for key, value in stored.items() if not key.startswith("_")}
+
+    @classmethod
+    def read(cls, path: pathlib.Path, where: str) -> Self:
+        if not path.is_file():
+            raise UserError(
+                f"There is no {where}. Give the folder of a whole diffusers pipeline, as "
+                "`pipeline.save_pretrained` writes it."
+            )
+        if not isinstance(stored := files.read_json(path), dict):
+            raise UserError(f"{where} holds no JSON object. Download or save it again.")
+        return cls(stored, where)
 
     def take(self, key: str, default: Any, fits: Callable[[Any], bool], supported: str) -> Any:
         value = self._left.pop(key, default)
         if not (value is default is None or fits(value)):
             raise self.refusal(key, value, supported)
         return value
+
+    def has(self, key: str) -> bool:
+        return key in self._left
 
     def choice(self, key: str, default: Any, *others: Any) -> Any:
         allowed = default, *others
@@ -55,6 +66,9 @@ class Config:
         if not (value := self.number(key, default, below)):
             raise self.refusal(key, value, "a number above 0")
         return value
+
+    def counts(self, key: str, default: list[int]) -> list[int]:
+        return self.take(key, default, are(is_count), "a list of whole numbers")
 
     def without_effect(self, *keys: str) -> None:
         """Takes keys that change no result in diffusers either."""

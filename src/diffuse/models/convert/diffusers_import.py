@@ -1,42 +1,162 @@
 """Makes a model from a diffusers pipeline, in a folder or on the hub."""
 
+import collections
 import dataclasses
+import os
+import pathlib
+from collections.abc import Collection
+from typing import NamedTuple
 
 import jax
 
+from diffuse import files
+from diffuse.diffusion.codecs import Codec, Pixels, Shape
+from diffuse.diffusion.denoisers import Guidance
 from diffuse.errors import UserError
-from diffuse.models.convert import diffusers_scheduler, diffusers_tensors, diffusers_unet
+from diffuse.models.convert import (
+    diffusers_dit,
+    diffusers_scheduler,
+    diffusers_tensors,
+    diffusers_unet,
+)
 from diffuse.models.convert.diffusers_config import Config
 from diffuse.models.description import Description
 from diffuse.models.model import Model
 from diffuse.pretrained import diffusers_files, hub
+from diffuse.pretrained.vae import StableDiffusionVAE
+from diffuse.pretrained.vae_network import ATTENDING_BLOCKS, PLAIN_BLOCKS
+from diffuse.pretrained.vq import VQAutoencoder
+from diffuse.progress import say
 
 INDEX = "model_index.json"
-_STEPS = {"DDPMPipeline": 1000, "DDIMPipeline": 50}
+
+
+class Pipeline(NamedTuple):
+    """The names of a stock pipeline's parts, and the defaults of its call."""
+
+    network: str
+    autoencoder: str | None = None
+    steps: int = 50
+    guidance: float = 1.0
+
+
+PIPELINES = {
+    "DDPMPipeline": Pipeline("unet", steps=1000),
+    "DDIMPipeline": Pipeline("unet"),
+    "LDMPipeline": Pipeline("unet", "vqvae"),
+    "DiTPipeline": Pipeline("transformer", "vae", guidance=4.0),
+}
+NETWORKS = {"unet": diffusers_unet, "transformer": diffusers_dit}
+AUTOENCODERS = {codec.CLASS_NAME: codec for codec in (StableDiffusionVAE, VQAutoencoder)}
+
+
+class _Part(NamedTuple):
+    kind: str
+    config: Config
+    subfolder: str
 
 
 def import_pipeline(source: str) -> Model:
-    """Its sampler's defaults are the pipeline's."""
+    """Its sampler's defaults are the pipeline's. Every config is checked before any download."""
     folder = hub.locate(source, [INDEX, "*.json"])
-    if not (folder / INDEX).is_file():
-        raise UserError(f"{source} has no {INDEX}. Give the folder of a whole diffusers pipeline.")
-    index = Config(folder / INDEX, f"{source}/{INDEX}")
-    if index.kind not in tuple(_STEPS):
-        raise UserError(f"{source} is a {index.kind}. Only {', '.join(_STEPS)} are supported.")
+    index = Config.read(folder / INDEX, os.path.join(source, INDEX))
+    if index.kind not in tuple(PIPELINES):
+        raise UserError(
+            f"{source} holds a {index.kind}, which is not supported. Give a "
+            f"{' or '.join(PIPELINES)}."
+        )
+    pipeline, parts = PIPELINES[index.kind], (source, folder, index)
+    converter = NETWORKS[pipeline.network]
+    denoiser = _part(*parts, pipeline.network, converter.CLASS_NAMES)
+    network, shape = converter.read(denoiser.config)
 
-    def part(name: str, filename: str) -> tuple[Config, str]:
-        subfolder = f"{name}/" if (folder / name).is_dir() else ""
-        return Config(folder / subfolder / filename, f"{source}/{subfolder}{filename}"), subfolder
-
+    scheduler = _part(*parts, "scheduler", diffusers_scheduler.SOLVERS, "scheduler_config.json")
+    solver = "ddim" if index.kind == "DDIMPipeline" else diffusers_scheduler.SOLVERS[scheduler.kind]
     process, sampler = diffusers_scheduler.read(
-        part("scheduler", "scheduler_config.json")[0], _STEPS[index.kind]
+        scheduler.config, solver, pipeline.steps, network.learn_variance
     )
-    if index.kind == "DDIMPipeline":
-        sampler = dataclasses.replace(sampler, solver="ddim")
-    config, subfolder = part("unet", "config.json")
-    network, shape = diffusers_unet.read(config)
-    names = tuple(map(str, range(network.num_classes)))
-    description = Description(network, process, shape, names, sampler=sampler)
+    sampler = dataclasses.replace(sampler, guidance=Guidance(pipeline.guidance))
+
+    codec: Codec = Pixels()
+    if pipeline.autoencoder:
+        codec, shape = _codec(source, _part(*parts, pipeline.autoencoder, AUTOENCODERS), shape)
+    names = _class_names(index, network.num_classes)
+    index.finish()
+
+    tensors = diffusers_files.read(source, denoiser.subfolder)
+    if converter is diffusers_dit:
+        network = network.clone(embedders_per_block=diffusers_dit.embedders_differ(tensors))
+    description = Description(network, process, shape, names, codec, sampler)
     shapes = jax.eval_shape(description.init_params, jax.random.key(0))
-    tensors, table = diffusers_files.read(source, subfolder), diffusers_unet.table(network)
-    return Model(description, diffusers_tensors.to_ours(tensors, table, shapes, config.where))
+    table, where = converter.table(network), denoiser.config.where
+    return Model(description, diffusers_tensors.to_ours(tensors, table, shapes, where))
+
+
+def _part(
+    source: str,
+    folder: pathlib.Path,
+    index: Config,
+    name: str,
+    kinds: Collection[str],
+    filename: str = "config.json",
+) -> _Part:
+    """Early pipelines have their files side by side, but never an autoencoder's."""
+    _, kind = index.choice(name, *(["diffusers", kind] for kind in kinds))
+    subfolder = f"{name}/" if (folder / name).is_dir() or name.endswith("vae") else ""
+    where = os.path.join(source, subfolder + filename)
+    return _Part(kind, Config.read(folder / subfolder / filename, where), subfolder)
+
+
+def _codec(source: str, part: _Part, latent_shape: Shape) -> tuple[Codec, Shape]:
+    """Returns the autoencoder, and the shape of its images."""
+    config = part.config
+    if not config.has("scaling_factor"):
+        say(
+            f"warning: {config.where} has no scaling_factor, so it is 0.18215, as in diffusers. If "
+            "the model was trained on unscaled latents, set it to 1 in a copy of the folder."
+        )
+    config.positive("scaling_factor", 0.18215)
+    # The pipelines would leave these out of their decoding.
+    config.choice("shift_factor", None, 0)
+    config.choice("latents_mean", None)
+    config.choice("latents_std", None)
+    channels = config.count("in_channels", 3)
+    config.choice("out_channels", channels)
+    config.choice("act_fn", "silu", "swish")
+    config.choice("norm_type", "group")
+    config.counts("block_out_channels", [64])
+    config.choices("down_block_types", [], (PLAIN_BLOCKS[0], ATTENDING_BLOCKS[0]))
+    config.choices("up_block_types", [], (PLAIN_BLOCKS[1], ATTENDING_BLOCKS[1]))
+    for key in ("layers_per_block", "norm_num_groups", "latent_channels", "vq_embed_dim"):
+        config.count(key, None)
+    for key in ("mid_block_add_attention", "use_quant_conv", "use_post_quant_conv"):
+        config.flag(key, True)
+    config.count("num_vq_embeddings", None)
+    config.without_effect("sample_size", "force_upcast", "lookup_from_codebook")
+    config.finish()
+
+    # The source is stored with the model, and must mean the same from any folder.
+    is_local = files.absolute(source).exists()
+    codec = AUTOENCODERS[part.kind](os.fspath(files.absolute(source)) if is_local else source)
+    shape = latent_shape[0] * codec.reduction, latent_shape[1] * codec.reduction, channels
+    if codec.latent_shape(shape) != latent_shape:
+        raise UserError(
+            f"{config.where} gives {codec.latent_shape(shape)[-1]} latent channels, and the "
+            f"network takes {latent_shape[-1]}. Use the autoencoder that it was trained with."
+        )
+    return codec, shape
+
+
+def _class_names(index: Config, count: int) -> tuple[str, ...]:
+    """A class takes the first of its synonyms, with its number if another class has that too."""
+    numbers = [str(number) for number in range(count)]
+
+    def fits(labels: object) -> bool:
+        return isinstance(labels, dict) and all(
+            key in numbers and isinstance(text, str) for key, text in labels.items()
+        )
+
+    given = index.take("id2label", None, fits, f"names for class numbers below {count}") or {}
+    names = [given.get(number, "").split(",")[0].strip() or number for number in numbers]
+    uses = collections.Counter(names)
+    return tuple(name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(names))

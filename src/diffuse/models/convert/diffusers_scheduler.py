@@ -1,5 +1,8 @@
 """diffusers' `DDPMScheduler` and `DDIMScheduler` as a process and a sampler, and back."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from diffuse.diffusion import parameterizations
@@ -9,8 +12,9 @@ from diffuse.diffusion.paths import DiscretePath
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
-from diffuse.errors import UserError
+from diffuse.diffusion.times import discrete_path
 from diffuse.models.convert.diffusers_config import Config, are, is_number
+from diffuse.trees import Json
 
 SOLVERS = {"DDPMScheduler": "ddpm", "DDIMScheduler": "ddim"}
 _SCHEDULES = {"linear": "linear", "scaled_linear": "quadratic", "squaredcos_cap_v2": "cosine"}
@@ -19,23 +23,18 @@ _PREDICTIONS = {
     "sample": parameterizations.Data(),
     "v_prediction": parameterizations.V(),
 }
-_VARIANCES = {
-    "fixed_small": -1.0,
-    "fixed_small_log": -1.0,
-    "fixed_large": 1.0,
+_VARIANCES: dict[str, Any] = {
+    "fixed_small": -1,
+    "fixed_small_log": -1,
+    "fixed_large": 1,
     "learned_range": None,
 }
 # A β of 1 leaves no signal, which has no logarithm. This one is 1 in float32.
 _GREATEST_BETA = 1 - 1e-10
 
 
-def read(config: Config, steps: int) -> tuple[Process, Sampler]:
+def read(config: Config, solver: str, steps: int, has_variance: bool) -> tuple[Process, Sampler]:
     """Either class's keys are read from both, since diffusers makes one from the other's config."""
-    if config.kind not in tuple(SOLVERS):
-        raise UserError(
-            f"{config.where} describes a {config.kind}, which is not supported. If the model was "
-            "trained on DDPM's chain, save it with `DDIMScheduler.from_config(scheduler.config)`."
-        )
     path = _read_path(config)
     prediction = _PREDICTIONS[config.choice("prediction_type", *_PREDICTIONS)]
     spacing, offset = (
@@ -46,7 +45,8 @@ def read(config: Config, steps: int) -> tuple[Process, Sampler]:
     limit = config.positive("clip_sample_range", 1.0)
     clip = limit if config.flag("clip_sample", True) else None
     ddim = SchedulerDDIM(clip, config.flag("set_alpha_to_one", True), grid != SpacedGrid())
-    ddpm = SchedulerDDPM(clip, _VARIANCES[config.choice("variance_type", *_VARIANCES)])
+    kinds = [kind for kind, fixed in _VARIANCES.items() if has_variance or fixed is not None]
+    ddpm = SchedulerDDPM(clip, _VARIANCES[config.choice("variance_type", *kinds)])
     config.choice("thresholding", False)
     config.without_effect("dynamic_thresholding_ratio", "sample_max_value")
     # Early releases saved these, and so does a scheduler that was made from PNDM's config.
@@ -55,8 +55,47 @@ def read(config: Config, steps: int) -> tuple[Process, Sampler]:
     config.without_effect("tensor_format", "skip_prk_steps")
     config.finish()
     steps = max(min(steps, path.steps - grid.offset), 1)
-    sampler = Sampler(SOLVERS[config.kind], steps, grid, variants=(("ddim", ddim), ("ddpm", ddpm)))
+    sampler = Sampler(solver, steps, grid, variants=(("ddim", ddim), ("ddpm", ddpm)))
     return Process(path, prediction, _step_index(path)), sampler
+
+
+def misfit(process: Process, sampler: Sampler) -> str | None:
+    """Says what of these the two schedulers lack, if anything."""
+    if not isinstance(path := process.path, DiscretePath):
+        return f"its path is a {type(path).__name__}"
+    if process.parameterization not in _PREDICTIONS.values():
+        return f"its target is {type(process.parameterization).__name__}"
+    if process != Process(path, process.parameterization, _step_index(path)):
+        return "its network is not told the number of the step"
+    if not isinstance(sampler.grid, SpacedGrid):
+        return f"its grid is a {type(sampler.grid).__name__}"
+    return None
+
+
+def to_config(process: Process, grid: Any, ddim: SchedulerDDIM, ddpm: SchedulerDDPM) -> Json:
+    """For a process and grid that fit. A key that only one class reads is left out by default."""
+    path = discrete_path(process, "A scheduler")
+    config = {
+        "num_train_timesteps": path.steps,
+        "beta_start": path.beta_min,
+        "beta_end": path.beta_max,
+        "beta_schedule": _key_of(path.schedule, _SCHEDULES),
+        "trained_betas": list(path.table) or None,
+        "prediction_type": _key_of(process.parameterization, _PREDICTIONS),
+        "timestep_spacing": grid.spacing,
+        "steps_offset": grid.offset,
+        "clip_sample": ddim.clip is not None,
+        "clip_sample_range": ddim.clip or 1.0,
+    }
+    if not ddim.ends_at_data:
+        config["set_alpha_to_one"] = False
+    if ddpm.variance != SchedulerDDPM().variance:
+        config["variance_type"] = _key_of(ddpm.variance, _VARIANCES)
+    return config
+
+
+def _key_of(value: object, table: Mapping[str, object]) -> str:
+    return next(key for key in table if table[key] == value)
 
 
 def _step_index(path: DiscretePath) -> LinearClock:

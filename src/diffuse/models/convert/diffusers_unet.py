@@ -9,7 +9,7 @@ from diffuse.nn.unet import UNet
 from diffuse.nn.unet_design import UNetDesign
 from diffuse.trees import Json
 
-CLASS_NAME = "UNet2DModel"
+CLASS_NAMES = ("UNet2DModel",)
 # A level that resamples by a convolution, one that attends, and one that resamples by a block.
 _BLOCK_TYPES = {
     "down": ("DownBlock2D", "AttnDownBlock2D", "ResnetDownsampleBlock2D"),
@@ -27,8 +27,7 @@ _OUTER_LAYERS = {
 
 def read(config: Config) -> tuple[UNet, Shape]:
     """Returns the network, and the shape of its input."""
-    default = [224, 448, 672, 896]
-    widths = config.take("block_out_channels", default, are(is_count), "a list of whole numbers")
+    widths = config.counts("block_out_channels", [224, 448, 672, 896])
     down_attention, down_convolutions = _read_levels(config, "down", len(widths))
     up_attention, up_convolutions = _read_levels(config, "up", len(widths))
     scale_shift = config.choice("resnet_time_scale_shift", "default", "scale_shift") != "default"
@@ -112,7 +111,10 @@ def _owner(way: str, level: int) -> int:
 
 
 def to_config(network: UNet, shape: Shape) -> Json:
-    """Returns the nearest config. Only if `read` gives the network back is it the same."""
+    """Returns the nearest config. Only if `read` gives the network back is it the same.
+
+    It leaves out the classes, which no stock pipeline would pass on.
+    """
     design, widths = network.design, network.level_channels()
     height, width, channels = shape
     up_attention = design.decoder_attention_levels or ()
@@ -137,7 +139,6 @@ def to_config(network: UNet, shape: Shape) -> Json:
         "freq_shift": design.time_shift,
         "time_embedding_dim": design.embedding_width,
         "center_input_sample": design.centre_input,
-        "num_class_embeds": network.num_classes + network.null_class or None,
         "dropout": network.dropout,
     }
 
