@@ -22,6 +22,7 @@ FITTED = {
     "small": conditions.LowResolution(factor=2, shape=SHAPE),
     "known": conditions.KnownPixels(shape=SHAPE),
     "vector": conditions.Vector(mean=(10.0, 0.0), std=(2.0, 0.001)),
+    "text": conditions.Text(max_tokens=3, width=5),
 }
 
 
@@ -203,7 +204,10 @@ METHODS = {
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("names", "classes", "codec"),
-    [(["paired", "map", "vector"], ("a", "b"), diffusion.Pixels()), (["known"], (), Halving())],
+    [
+        (["paired", "map", "vector", "text"], ("a", "b"), diffusion.Pixels()),
+        (["known", "text"], (), Halving()),
+    ],
     ids=["pixels", "latents"],
 )
 def test_every_objective_and_network_takes_the_conditions(method, names, classes, codec):

@@ -22,13 +22,15 @@ def test_the_common_fields_are_there(name):
     assert cfg.num_train_steps > 0 and cfg.seed >= 0
 
 
-@pytest.mark.parametrize("name", [f"imagenet/{name}" for name in FULL_SIZE] + ["cifar10/edm"])
+@pytest.mark.parametrize(
+    "name", [f"imagenet/{name}" for name in FULL_SIZE] + ["cifar10/edm", "cc12m/minit2i"]
+)
 def test_a_full_size_recipe_traces_a_step(name, tmp_path):
     cfg = diffuse.load_config(name)
     side = cfg.aux.image_size
     overrides = {"aux.data": f"synthetic:{side}x{side}x3:10", "workdir": str(tmp_path)}
     # Blocks repeat, so a few show that all fit. REPA reads the eighth.
-    if name.startswith("imagenet"):
+    if name != "cifar10/edm":
         overrides["model.network.depth"] = 8 if "repa" in name else 1
     else:
         overrides["model.network.blocks_per_level"] = 1
