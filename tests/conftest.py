@@ -5,11 +5,11 @@ import os
 import pathlib
 
 import pytest
+import quick_settings
 import shape_checks
 
 ROOT = pathlib.Path(__file__).parent.parent
-# The tests' models are so small that compiling them takes longer than running them.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+quick_settings.apply()
 shape_checks.install()
 
 
@@ -24,9 +24,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker("peer")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects stay to the end, so no collection need look at them.
+
+
 def pytest_sessionfinish(session):
+    # A worker of pytest-xdist has none, and leaves this to its parent.
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from diffuse import UserError
 from diffuse.data import open_dataset
 
 
 def write(path, images, ids, entities, *, axis=0, positions=True, compression="GZIP"):
+    import tensorflow as tf  # Not while the tests are collected, since it takes seconds.
+
     def strings(array):
         return {"bytes_list": {"value": array.ravel().view("V1").tolist()}}
 

@@ -27,7 +27,6 @@ assert kd.train.metric_writer.summaries.Histogram is kd.summaries.Histogram
 """
 
 
-@pytest.mark.end_to_end
 def test_a_run_loads_no_tensorflow_and_keras_still_works_after_it(tmp_path):
     command = [sys.executable, "-c", PROGRAM, *tiny.flags(tmp_path / "run")]
     done = subprocess.run(command, capture_output=True, text=True)
