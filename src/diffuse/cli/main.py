@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from diffuse.cli import interrupts
+from diffuse.cli import bytecode, interrupts
 from diffuse.errors import RunFailure, UserError, is_out_of_memory, suggest
 
 _COMMANDS = {
@@ -64,4 +64,6 @@ def _run(name: str, arguments: list[str]) -> int:
         args.open_flags, args.argv = open_flags, arguments
     else:
         args = parser.parse_args(arguments)
-    return command.run(args) or 0
+    status = command.run(args) or 0
+    bytecode.keep_for_libraries()
+    return status
