@@ -133,8 +133,11 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
     if "fid" in trainer.evals and request.flags.mode != "train_eval":
         commands.append(request.hint("--eval_names=fid", without=["stop_at"]))
     if isinstance(trainer.model, Generation):
-        conditions = trainer.model.description.conditions
-        inputs = [f"--{name}=PATH" for condition in conditions for name in condition.inputs]
+        inputs = [
+            f"--{name}={'PATH' if condition.input_shape(name) else 'TEXT'}"
+            for condition in trainer.model.description.conditions
+            for name in condition.inputs
+        ]
         commands.append(shlex.join(["diffuse", "sample", folder, *inputs, "--out=grid.png"]))
     for index, command in enumerate(commands):
         say(f"{'' if index else 'Next':10}{command}")

@@ -7,19 +7,21 @@ import json
 import math
 import pathlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-import tokenizers
 from etils import epath
 
 from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import frozen, hub, torch_file
 from diffuse.trees import Json, Params
+
+if TYPE_CHECKING:
+    import tokenizers
 
 _FILES = ("config.json", "tokenizer.json", "*.safetensors")
 # With these, a config is checked and traced without a download.
@@ -200,7 +202,9 @@ def _read_config(folder: pathlib.Path) -> Json:
     return config
 
 
-def _read_tokenizer(folder: pathlib.Path) -> tokenizers.Tokenizer:
+def _read_tokenizer(folder: pathlib.Path) -> "tokenizers.Tokenizer":
+    import tokenizers  # Models without captions run where it is not installed.
+
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # The library raises no narrower kind.
