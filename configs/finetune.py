@@ -1,9 +1,10 @@
-"""Goes on from a stored model, on other classes or at another resolution.
+"""Goes on from a stored model: on other classes, at another resolution, or with a new condition.
 
     python kd_main.py --cfg=configs/finetune.py --cfg.aux.base=runs/dit --cfg.aux.data=~/photos
 
-The network, process, codec and sampling grid are the base model's. `finetune.py:CONFIG` takes
-all else from that config: `ddpm` for an imported DiT, `imagenet/sit` for a full-size SiT.
+The network, process, codec, conditions and sampling grid are the base model's. `finetune.py:CONFIG`
+takes all else from that config: `ddpm` for an imported DiT, `imagenet/sit` for a full-size SiT, and
+`paired` or `text` to add their conditions. `finetune.py:vector` is `dit` with a vector added.
 """
 
 from kauldron import konfig
@@ -11,19 +12,24 @@ from kauldron import konfig
 from diffuse import load_config
 
 with konfig.imports(lazy=True):
-    from diffuse import training
+    from diffuse import conditions, training
 
 
 def get_config(recipe: str = "dit") -> konfig.ConfigDict:
-    cfg = load_config(recipe)
-    cfg.aux.base = "runs/dit"
+    cfg = load_config("dit" if recipe == "vector" else recipe)
+    if recipe == "vector":
+        cfg.model.conditions = (conditions.Vector(),)
+    cfg.aux.update(base="runs/dit", allow_imports=False)
     cfg.aux.learning_rate /= 4
-    base = cfg.ref.aux.base
-    cfg.init_transform = training.FromModel(source=base)
-    cfg.model.network = training.description_of(base, "network")
-    cfg.model.process = training.description_of(base, "process")
-    cfg.model.sampler.grid = training.description_of(base, "sampler.grid")
-    cfg.model.sampler.clip = training.description_of(base, "sampler.clip")
-    cfg.train_ds.channels = training.description_of(base, "channels")
-    cfg.train_ds.codec = training.description_of(base, "codec")
+    base, trusted = cfg.ref.aux.base, cfg.ref.aux.allow_imports
+    cfg.init_transform = training.FromModel(
+        source=base, allow_imports=trusted, keep_conditions=True
+    )
+    cfg.model.network = training.description_of(base, "network", trusted)
+    cfg.model.process = training.description_of(base, "process", trusted)
+    cfg.model.sampler.grid = training.description_of(base, "sampler.grid", trusted)
+    cfg.model.sampler.clip = training.description_of(base, "sampler.clip", trusted)
+    cfg.model.sampler.variants = training.description_of(base, "sampler.variants", trusted)
+    cfg.train_ds.channels = training.description_of(base, "channels", trusted)
+    cfg.train_ds.codec = training.description_of(base, "codec", trusted)
     return cfg

@@ -43,7 +43,9 @@ class ClassMap(Condition):
                 f"The masks of {data.name} hold {len(ids):,} different values, and a class map "
                 f"may have {_MOST_CLASSES}. Give each class one value, the same in every mask."
             )
-        return dataclasses.replace(self, shape=example.shape, ids=tuple(ids))
+        if self.ids:  # Those of a base model stay.
+            self.parse("mask", np.array(ids))
+        return dataclasses.replace(self, shape=example.shape, ids=self.ids or tuple(ids))
 
     def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
         return {"mask": batch["mask"]}

@@ -28,7 +28,9 @@ class ImageCondition(Condition):
         (field,) = self.fields
         if (example := data.example(field)) is None:
             raise UserError(f"{data.name} has no {self._where_it_goes()}.")
-        mean, std = data.moments(field) if example.dtype.kind == "f" else ((), ())
+        mean, std = self.mean, self.std  # Those of a base model stay.
+        if example.dtype.kind == "f" and len(mean) != example.shape[-1]:
+            mean, std = data.moments(field)
         return dataclasses.replace(self, shape=example.shape, mean=mean, std=std)
 
     def parse(self, name: str, values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ class Vector(Condition):
 
     Attributes:
         optional: Leaves the condition out if the data has no vectors.
-        mean, std: They standardise each number. The trainer fills them from the data.
+        mean, std: They standardise each number. Unless set, the trainer fills them from the data.
     """
 
     name, fields, inputs = "vector", ("vector",), ("vectors",)
@@ -26,8 +26,13 @@ class Vector(Condition):
     std: tuple[float, ...] = ()
 
     def for_data(self, data: Survey) -> Self | None:
-        if data.example("vector") is not None:
-            mean, std = data.moments("vector")
+        if (example := data.example("vector")) is not None:
+            mean, std = (self.mean, self.std) if self.mean else data.moments("vector")
+            if not len(example) == len(mean) == len(std):
+                raise UserError(
+                    f"The vectors of {data.name} have {len(example)} numbers, and the model's have "
+                    f"{len(mean)}. Give data with the same columns."
+                )
             return dataclasses.replace(self, mean=mean, std=std)
         if self.optional:
             return None

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import linecache
+import re
 import types
 import typing
 from collections.abc import Iterator
@@ -133,7 +134,8 @@ def _first_cause(error: BaseException) -> str:
     """Strips the whole config, which konfig puts in front of a constructor's own message."""
     text = str(error)
     fields = [line[4:-2] for line in text.splitlines() if line.startswith("In '")]
-    message = text.rpartition("=" * 70 + "\n")[2].strip()
+    message = text.rpartition("=" * 70 + "\n")[2]
+    message = re.sub(r"^Error resolving the config:\n(In .*:\n)*", "", message).strip()
     if isinstance(error, UserError):
         return message
     return f"cfg.{'.'.join(fields)} cannot be built. {type(error).__name__}: {message}"

@@ -27,7 +27,9 @@ from diffuse.runs.descriptions import FILENAME
 from diffuse.trees import Json, Params
 
 FORMAT_VERSION = 2
-"""Version 2 adds `conditions`. A model that has none is still written as version 1."""
+"""Version 2 adds `conditions` and `adapters`. A model with neither is written as version 1."""
+ADAPTERS = "adapters"
+"""The key under which a run of adapters records its base."""
 BUNDLED_CODEC = "codec"
 """The subfolder in which an export carries its autoencoder."""
 _TASK = "generation"
@@ -60,6 +62,10 @@ class Description:
     def shape(self) -> Shape:
         """The shape of one example in the model's space."""
         return self.codec.latent_shape(self.image_shape)
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.image_shape[:2]
 
     @property
     def channels(self) -> int:
@@ -142,14 +148,17 @@ class Description:
     ) -> Self:
         """Returns what the weights of that step, or the newest, were trained under."""
         record = {"pixel_margin": 0.0, "conditions": []} | read_record(folder, _TASK, step)
+        home = folder
+        if adapters := record.pop(ADAPTERS, None):  # What travels with a model is in its base.
+            home = files.absolute(adapters["base"]["source"])
         if (
             isinstance(codec := record.get("codec"), dict)
             and codec.get("source") == f"./{BUNDLED_CODEC}"
         ):
-            codec["source"] = os.fspath(folder / BUNDLED_CODEC)
-        for condition in record["conditions"] if (folder / BUNDLED_ENCODER).exists() else ():
+            codec["source"] = os.fspath(home / BUNDLED_CODEC)
+        for condition in record["conditions"] if (home / BUNDLED_ENCODER).exists() else ():
             if condition.get("type") == "text":
-                condition["encoder"] = os.fspath(folder / BUNDLED_ENCODER)
+                condition["encoder"] = os.fspath(home / BUNDLED_ENCODER)
         code = modules.read(descriptions.folder(folder, step)) if allow_imports else {}
         with modules.imported(code):
             return cls(**built_fields(cls, record, folder, allow_imports))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 
 import jax
 from etils import epath
@@ -10,11 +11,11 @@ from flax import traverse_util
 from diffuse import files, runtime
 from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.errors import UserError
-from diffuse.models import weights
-from diffuse.models.description import BUNDLED_CODEC, FILENAME, Description
+from diffuse.models import adapters, weights
+from diffuse.models.description import ADAPTERS, BUNDLED_CODEC, FILENAME, Description, read_record
 from diffuse.models.model import Model
-from diffuse.runs import modules
-from diffuse.trees import Params
+from diffuse.runs import descriptions, layout, modules
+from diffuse.trees import Json, Params
 
 
 def load(
@@ -25,6 +26,8 @@ def load(
     allow_imports: bool = False,
 ) -> Model:
     """Opens a run folder, an exported or imported model, or a Hugging Face repository.
+
+    A run's adapters are merged with their base.
 
     Args:
         step: A run's checkpoint; by default the newest.
@@ -37,8 +40,38 @@ def load(
     description = Description.read(folder, step, allow_imports=allow_imports)
     runtime.configure()
     params = weights.read(folder, step, ema)
-    check_weights(params, jax.eval_shape(description.init_params, jax.random.key(0)), folder)
-    return Model(description, params)
+    key = jax.random.key(0)
+    if not (adapted := read_record(folder, step=step).get(ADAPTERS)):
+        check_weights(params, jax.eval_shape(description.init_params, key), folder)
+        return Model(description, params)
+    base, source = _base_of(folder, step, adapted["base"], allow_imports), adapted["base"]["source"]
+    layout_of = base.description, description, adapted["rank"], source
+    check_weights(params, jax.eval_shape(lambda: adapters.initial(key, *layout_of)), folder)
+    return adapters.merged(base, description, params, source)
+
+
+def _base_of(run: epath.Path, step: int | None, then: Json, allow_imports: bool) -> Model:
+    """Opens the model that a run's adapters were trained on, and no other."""
+    try:
+        if (folder := locate(then["source"])) == run:
+            raise UserError("It names the run itself.")
+        base = load(folder, step=then["step"], ema=then["ema"], allow_imports=allow_imports)
+    except UserError as error:
+        cause = f"it cannot be opened. {error}"
+    else:
+        saved_step = then["step"] or layout.saved_step(folder) or None
+        now = then | {"saved_step": saved_step, "sha256": adapters.sha256(base)}
+        if now["sha256"] == then["sha256"]:
+            return base
+        cause = adapters.what_changed(then, now)
+    shown = files.shortened(run)
+    flags = [f"--resume={shown}", f"--stop_at={layout.saved_step(run)}", "--cfg.aux.base=PLACE"]
+    raise UserError(
+        f"{shown} holds only adapters, and needs its base model, but {cause}\n"
+        f"To say where the original is now, run `diffuse train {shlex.join(flags)}`, or write its "
+        f"place as adapters.base.source in {files.shortened(descriptions.folder(run, step))}/"
+        f"{FILENAME}."
+    )
 
 
 def locate(source: epath.PathLike) -> epath.Path:

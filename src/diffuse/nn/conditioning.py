@@ -1,16 +1,22 @@
 """Routes a model's conditions to the places where a network takes them, by their shapes."""
 
+import functools
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Integer
+import numpy as np
+from jaxtyping import Array, Bool, Float, Integer
 
 from diffuse.diffusion.network import CLASS, Labels
 from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.layers import Linear, patchify
 from diffuse.nn.text import Context, ContextEmbedding
+
+VECTOR_LAYERS = "first", "second"
+"""The layers of `Conditioning` that read the vectors, and that give their embedding."""
 
 
 class Conditioned(NamedTuple):
@@ -66,6 +72,28 @@ class Conditioning(nn.Module):
         )
         classes = labels.get(CLASS, jnp.zeros(len(x), jnp.int32))
         return Conditioned(jnp.concatenate([x, *images], axis=-1), classes, vector, joined)
+
+
+def kept_inputs(
+    shape: tuple[int, ...], conditions: Mapping[str, tuple[int, ...]], kept: Collection[str]
+) -> tuple[
+    Bool[np.ndarray, " _channels"], Bool[np.ndarray, " _numbers"], Bool[np.ndarray, " _texts"]
+]:
+    """Marks the joined channels, the vectors' numbers and the texts that `kept` conditions give.
+
+    `shape` is that of one noisy example, and `conditions` has each one's encoded shape by name.
+    """
+    channels, numbers, texts = [True] * shape[-1], [], []
+    at_size = functools.partial(_at_size, rows=shape[0], columns=shape[1])
+    for name, encoded in sorted(conditions.items()):
+        if len(encoded) == 3:
+            joined = jax.eval_shape(at_size, jax.ShapeDtypeStruct((1, *encoded), jnp.float32))
+            channels += [name in kept] * joined.shape[-1]
+        elif len(encoded) == 2:
+            texts.append(name in kept)
+        else:
+            numbers += [name in kept] * encoded[0]
+    return np.array(channels), np.array(numbers, bool), np.array(texts, bool)
 
 
 def _at_size(

@@ -85,7 +85,13 @@ class DiT(DiTOptions):
         inputs = {"label", "conditions", "span", "prefix", "bottleneck", "patches", "head_patches"}
         unrolled = self.clone(scan=False) if self.is_scanned() else None
         outer = frozenset({*inputs, *self._time_layers(), "modulation", "final"})
-        return Traits(outer, few_step=self.few_step, unrolled=unrolled, takes_conditions=True)
+        return Traits(
+            outer,
+            few_step=self.few_step,
+            unrolled=unrolled,
+            takes_conditions=True,
+            plain_kernels=True,
+        )
 
     @nn.nowrap
     def is_scanned(self) -> bool:

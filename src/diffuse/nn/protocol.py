@@ -16,7 +16,7 @@ _GUIDE = "docs/extending.md has an example."
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What optimisers, fine-tuning and samplers ask of a network.
+    """What optimisers, fine-tuning, adapters and samplers ask of a network.
 
     Attributes:
         outer_layers: Names, at any depth, of the layers that are tables, read a raw input or a
@@ -28,6 +28,10 @@ class Traits:
         unrolled: The same network with no loop, if it has one. The compiler counts the FLOPs of a
             loop's body only once.
         takes_conditions: Whether its `labels` may be a dict, which `Conditioning` takes apart.
+        conditioning: The path of that module. A vector that is added later starts at zero there.
+        plain_kernels: Whether each weight named `kernel` is applied as stored, by a layer that has
+            a field `features` and perhaps a `bias`, as `nn.Dense` and an ungrouped `nn.Conv` do.
+            Adapters then run beside those layers, which saves computing the kernels' gradients.
     """
 
     outer_layers: frozenset[str] = frozenset(
@@ -38,6 +42,8 @@ class Traits:
     few_step: bool = False
     unrolled: nn.Module | None = None
     takes_conditions: bool = False
+    conditioning: tuple[str, ...] = ("conditions",)
+    plain_kernels: bool = False
 
 
 class DiffusionNetwork(Protocol):

@@ -104,9 +104,9 @@ class UNet(nn.Module):
     def traits(self) -> Traits:
         outer = frozenset({"label", "conditions", "final"})
         if self.design.class_table:
-            return Traits(outer, takes_conditions=True)
+            return Traits(outer, takes_conditions=True, plain_kernels=True)
         gain = math.sqrt(self.num_classes)
-        return Traits(outer, ("label", "kernel"), gain, takes_conditions=True)
+        return Traits(outer, ("label", "kernel"), gain, takes_conditions=True, plain_kernels=True)
 
     @nn.nowrap
     def level_channels(self) -> list[int]:

@@ -12,6 +12,7 @@ from diffuse.trees import Json
 FILENAME = "model.json"
 _EARLIER = "earlier"
 _GIVE_WEIGHTS_NO_MEANING = {"sampler", "remat", "scan"}
+_PLACE = {"source", "step", "saved_step", "ema", "encoder"}
 
 
 def folder(run: epath.Path, step: int | None = None) -> epath.Path:
@@ -56,6 +57,8 @@ def _includes(now: object, then: object) -> bool:
     """A later release may describe the same model with more fields."""
     if isinstance(then, dict) and isinstance(now, dict):
         keys = then.keys() - _GIVE_WEIGHTS_NO_MEANING
+        if then.get("sha256"):  # What is known by its hash may move.
+            keys -= _PLACE
         return all(key in now and _includes(now[key], then[key]) for key in keys)
     if isinstance(then, list) and isinstance(now, list):
         return len(then) == len(now) and all(map(_includes, now, then))

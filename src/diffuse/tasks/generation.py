@@ -11,7 +11,7 @@ from etils import epath
 from diffuse import pixels
 from diffuse.conditions import Condition
 from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
-from diffuse.diffusion.network import CLASS
+from diffuse.diffusion.network import CLASS, Network
 from diffuse.errors import UserError
 from diffuse.models import export, loading, serialising
 from diffuse.models.description import Description
@@ -47,14 +47,17 @@ class Generation(nn.Module, Task):
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        description = self.description
-        # The network stays a pure function of its weights, so objectives can differentiate it.
-        params = self.param(NETWORK, description.init_params)
-        network = description.bind(params, self.make_rng("dropout"))
         losses = self.objective(
-            network, self.process, self.examples(batch), self.make_rng("default")
+            self.bound_network(), self.process, self.examples(batch), self.make_rng("default")
         )
         return {"loss": losses.loss, **losses.logs}
+
+    @nn.nowrap
+    def bound_network(self) -> Network:
+        """The network stays a pure function of its weights, so objectives can differentiate it."""
+        description = self.description
+        params = self.param(NETWORK, description.init_params)
+        return description.bind(params, self.make_rng("dropout"))
 
     @nn.nowrap
     def examples(self, batch: Mapping[str, jax.Array]) -> Batch:
@@ -97,7 +100,7 @@ class Generation(nn.Module, Task):
         if not (names or conditions) and sampler.guidance.scale != 1:
             say("note: The data has no labels, so its samples are not guided.")
             sampler = dataclasses.replace(sampler, guidance=Guidance())
-        return self.clone(
+        fitted = self.clone(
             sampler=sampler,
             network=self.network.clone(num_classes=len(names), null_class=null_class),
             image_shape=data.info.image_shape,
@@ -105,6 +108,15 @@ class Generation(nn.Module, Task):
             codec=data.model_codec,
             conditions=conditions,
         )
+        # With no conditions, stored runs have no such row, and must still resume.
+        return fitted.with_null_row_of(self.network) if conditions else fitted
+
+    @nn.nowrap
+    def with_null_row_of(self, base: nn.Module) -> Self:
+        """On data with no classes, keeps one row of a base's table, which every example gets."""
+        if self.class_names or not base.num_classes:
+            return self
+        return self.clone(network=self.network.clone(num_classes=1))
 
     @nn.nowrap
     def check(self) -> None:

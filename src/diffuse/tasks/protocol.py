@@ -5,6 +5,7 @@ from typing import Any, Protocol, Self, cast
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from diffuse import files
@@ -15,6 +16,28 @@ from diffuse.models import cards, export, folders, weights
 from diffuse.models.description import read_record
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.trees import Json, Params
+
+FROZEN = "frozen"
+"""The Flax collection in which the step gives a task its frozen weights, by name."""
+
+
+class Frozen(Protocol):
+    """Weights that a task uses and does not train. `StoredModel` is one.
+
+    They are arguments of the compiled step, and are never differentiated, averaged or saved.
+    """
+
+    @property
+    def source(self) -> str:
+        """Where they are, as the config gives it. A resumed run may give another place."""
+
+    def shapes(self) -> Params:
+        """Returns a `jax.ShapeDtypeStruct` for each, without reading them."""
+
+    def read(self) -> Params: ...
+
+    def record(self) -> Json:
+        """Returns at least `source` and `sha256`. A run does not resume under another hash."""
 
 
 class TrainingData(Protocol):
@@ -63,6 +86,21 @@ class Task(Protocol):
         """Returns what the data must encode. Each joins the batch, as `condition_<name>`."""
         return ()
 
+    def frozen_sources(self) -> Mapping[str, Frozen]:
+        """Returns the weights that it uses and does not train, by name."""
+        return {}
+
+    def frozen_weights(self, name: str) -> Params:
+        """Gives `__call__` one of those. There is no need to override it."""
+        module = cast(nn.Module, self)
+        if module.has_variable(FROZEN, name):
+            return module.get_variable(FROZEN, name)
+        if module.is_initializing():
+            return jax.tree.map(jnp.zeros_like, self.frozen_sources()[name].shapes())
+        return self.frozen_sources()[
+            name
+        ].read()  # Outside the step, as in Kauldron's own evaluators.
+
     def for_data(self, data: TrainingData) -> Self:
         """Returns a copy that fits the data's shape and classes."""
         return self
@@ -107,7 +145,15 @@ class Task(Protocol):
 
 def as_task(model: nn.Module) -> Task:
     """Gives the defaults to a module that has only some of `Task`'s members."""
-    members = ("network", "declared_conditions", "for_data", "check", "after_update", "to_json")
+    members = [
+        "network",
+        "declared_conditions",
+        "frozen_sources",
+        "for_data",
+        "check",
+        "after_update",
+        "to_json",
+    ]
     own: dict[str, Any] = {"network": model, "for_data": lambda data: model}
     own |= {name: getattr(model, name) for name in members if hasattr(model, name)}
     task = type("Adapted", (Task,), {})()

@@ -18,6 +18,7 @@ from diffuse.tasks.protocol import Task, as_task
 from diffuse.training import resuming
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator
+from diffuse.training.finetuning import FromModel
 from diffuse.training.pipeline import Images
 from diffuse.training.step import TrainStep
 from diffuse.training.writer import Writer
@@ -58,6 +59,8 @@ class TrainerBase(kd.train.Trainer):
     def __post_init__(self) -> None:
         # Orbax fails on a relative path, and Kauldron trains on without saving.
         object.__setattr__(self, "workdir", files.absolute(self.workdir))
+        if isinstance(self.init_transform, FromModel):
+            object.__setattr__(self, "model", self.init_transform.with_conditions(self.model))
         if conditions := self.task.declared_conditions():
             object.__setattr__(self, "train_ds", self.train_ds.with_conditions(conditions))
         object.__setattr__(self, "model", self.task.for_data(self.train_ds))
@@ -81,6 +84,9 @@ class TrainerBase(kd.train.Trainer):
             raise UserError("log_metrics_seconds must be above 0, or None.")
         if not isinstance(self.checkpointer, Checkpointer):
             raise UserError("cfg.checkpointer must be a training.Checkpointer.")
+        for name, frozen in self.task.frozen_sources().items():
+            if files.absolute(frozen.source) == self.workdir:
+                raise UserError(f"{frozen.source} is this run's {name}. Choose another --workdir.")
         for part in (self.train_ds, self.task, self.init_transform, *self.evals.values()):
             if isinstance(part, Checked):
                 part.check()
@@ -122,6 +128,18 @@ class TrainerBase(kd.train.Trainer):
         return {"name": info.name, "fingerprint": info.fingerprint, "skipped": info.skipped}
 
     @property
+    def frozen_record(self) -> Json:
+        """The `source` and `sha256` of the task's frozen weights, and of its conditions'."""
+        found = {name: part.record() for name, part in self.task.frozen_sources().items()}
+        for condition in self.train_ds.model_conditions:
+            if sha256 := (fields := vars(condition.pinned())).get("sha256"):
+                found[f"{condition.name} encoder"] = {
+                    "source": fields.get("encoder"),
+                    "sha256": sha256,
+                }
+        return found
+
+    @property
     def last_step(self) -> int:
         """The update after which `train` stops."""
         return min(self.num_train_steps, self.stop_after_steps or self.num_train_steps)
@@ -134,8 +152,21 @@ class TrainerBase(kd.train.Trainer):
     def check_resume(self) -> str | None:
         """Raises `UserError` if the checkpoint is another experiment's. It may return a notice."""
         if self.saved_step and self.raw_cfg is not None and not self.accept_changes:
-            return resuming.check_resume(self.workdir, self.raw_cfg, self.data_record)
+            resuming.check_frozen(self.workdir, self.frozen_record)
+            return resuming.check_resume(
+                self.workdir, self.raw_cfg, self.data_record, self.frozen_places
+            )
         return None
+
+    def check_evaluation(self) -> None:
+        """Raises `UserError` if the checkpoints are another model's."""
+        resuming.check_frozen(self.checkpointer.run, self.frozen_record)
+        if (config := self.config) is not None:
+            resuming.check_evaluation(self.checkpointer.run, config, self.frozen_places)
+
+    @property
+    def frozen_places(self) -> list[str]:
+        return [part.source for part in self.task.frozen_sources().values()]
 
     def evaluators_due(self, step: int) -> list[kd.evals.EvaluatorBase]:
         """Those that run every so many steps also run after the last."""

@@ -22,14 +22,18 @@ def build(cfg: konfig.ConfigDict) -> Trainer:
 
 
 def summary(trainer: Trainer) -> str:
-    params = sum(leaf.size for leaf in jax.tree.leaves(trainer.state_shapes.params))
+    params, frozen = (
+        sum(leaf.size for leaf in jax.tree.leaves(tree))
+        for tree in (trainer.state_shapes.params, trainer.trainstep.frozen_shapes)
+    )
     network = type(trainer.task.network).__name__
     data = trainer.train_ds
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""
     return "\n".join(
         [
-            f"Model     {network}, {params:,} parameters",
+            f"Model     {network}, {params:,} parameters"
+            + f", and {frozen:,} frozen" * bool(frozen),
             f"Training  {len(data.dataset):,} images, "
             f"{trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
             f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}",

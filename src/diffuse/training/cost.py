@@ -11,7 +11,7 @@ from diffuse.training.base import TrainerBase
 
 
 class Cost(NamedTuple):
-    """FLOPs for the global batch, and bytes on each device. Frozen networks are not counted."""
+    """FLOPs for the global batch, and bytes on each device. The data's encoders are not counted."""
 
     flops: float
     state_bytes: int
@@ -31,7 +31,8 @@ class Cost(NamedTuple):
 def of_a_step(trainer: TrainerBase) -> Cost:
     lowered = trainer.trace_step().lower()
     compiled = lowered.compile()
-    state = sum(map(_bytes_on_a_device, jax.tree.leaves(trainer.state_shapes)))
+    held = jax.tree.leaves((trainer.state_shapes, trainer.trainstep.frozen_shapes))
+    state = sum(map(_bytes_on_a_device, held))
     total = memory.needed_by(compiled)
     if (unrolled := _without_loops(trainer)) is not trainer:
         lowered = unrolled.trace_step().lower()

@@ -51,6 +51,7 @@ def train(
         if data is not None:
             if not isinstance(data, str | os.PathLike):
                 folder, size = files.absolute(cfg.workdir) / "data", cfg.train_ds.get("image_size")
+                size = konfig.resolve(size) if isinstance(size, konfig.ConfigDict) else size
                 floats = bool(cfg.train_ds.get("floats"))
                 saved = in_memory.saved(data, folder, size, keeps_floats=floats)
                 data = unless_started.enter_context(saved)

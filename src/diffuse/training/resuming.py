@@ -1,6 +1,8 @@
 """Refuses to go on from a checkpoint that another config, other code or other data made."""
 
 import copy
+import re
+from collections.abc import Sequence
 
 from etils import epath
 from kauldron import konfig
@@ -8,6 +10,7 @@ from kauldron import konfig
 from diffuse import files
 from diffuse.config import changes
 from diffuse.errors import UserError
+from diffuse.models import adapters
 from diffuse.runs import checkpoints, descriptions, modules, record
 from diffuse.trees import Json
 
@@ -23,6 +26,7 @@ _FREE = (
     "log_metrics_seconds",
     "log_summaries_every",
     "microbatches",
+    "model.base",
     "model.network.remat",
     "model.network.scan",
     "model.sampler",
@@ -38,15 +42,34 @@ _FREE = (
     "workdir",
     "writer",
 )
+_ENCODER = re.compile(r"model\.conditions\.\d+\.encoder")
 _MEANING_OF_WEIGHTS = ("model", "averages", "train_ds.image_size", "train_ds.channels")
 
 
-def check_resume(run: epath.Path, cfg: konfig.ConfigDict, data: Json) -> str | None:
-    """Returns a notice if the run's new length changes a schedule."""
+def check_frozen(run: epath.Path, frozen: Json) -> None:
+    """Frozen weights are known by their hashes, wherever they are."""
+    for name, then in checkpoints.newest_contents(run).get("frozen", {}).items():
+        if name in frozen and frozen[name]["sha256"] != then["sha256"]:
+            field = "model.conditions[N].encoder" if name.endswith("encoder") else "aux.base"
+            raise UserError(
+                f"{files.shortened(run)} was trained with another {name}. "
+                f"{adapters.what_changed(then, frozen[name])}\n"
+                f"Say where the original is now, with --cfg.{field}=PLACE. To train on with this "
+                "one, add --accept_changes. Or choose another --workdir."
+            )
+
+
+def check_resume(
+    run: epath.Path, cfg: konfig.ConfigDict, data: Json, places: Sequence[str] = ()
+) -> str | None:
+    """Returns a notice if the run's new length changes a schedule.
+
+    `places` are those of the frozen weights, which may have moved.
+    """
     stored, config = _stored(run), changes.as_json(cfg)
     before = stored["config"] or config
     at_old_length = _at_length(cfg, before.get("num_train_steps"))
-    lines = _described(_differences(before, at_old_length), before, at_old_length)
+    lines = _described(_differences(before, at_old_length, places), before, at_old_length)
     lines += _edited(run, {k: v for k, v in config.items() if k not in _FREE})
     trained_on = stored["data"] or data
     if trained_on["fingerprint"] != data["fingerprint"]:
@@ -65,9 +88,9 @@ def check_resume(run: epath.Path, cfg: konfig.ConfigDict, data: Json) -> str | N
     )
 
 
-def check_evaluation(run: epath.Path, config: Json) -> None:
+def check_evaluation(run: epath.Path, config: Json, places: Sequence[str] = ()) -> None:
     before = _stored(run)["config"] or config
-    found = _differences(before, config)
+    found = _differences(before, config, places)
     found = [change for change in found if changes.within(change.path, _MEANING_OF_WEIGHTS)]
     if lines := _described(found, before, config) + _edited(run, config.get("model")):
         raise UserError(
@@ -99,8 +122,13 @@ def _at_length(cfg: konfig.ConfigDict, steps: int | None) -> Json:
     return changes.as_json(copied)
 
 
-def _differences(before: Json, config: Json) -> list[changes.Change]:
-    return [c for c in changes.differences(before, config) if not changes.within(c.path, _FREE)]
+def _differences(before: Json, config: Json, places: Sequence[str] = ()) -> list[changes.Change]:
+    return [
+        change
+        for change in changes.differences(before, config)
+        if not changes.within(change.path, _FREE)
+        and not (change.new in places or _ENCODER.fullmatch(change.path))
+    ]
 
 
 def _described(found: list[changes.Change], before: Json, config: Json) -> list[str]:

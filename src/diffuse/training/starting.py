@@ -50,7 +50,9 @@ def _prepare(trainer: TrainerBase, start: int, command: Sequence[str]) -> None:
             if start < trainer.last_step or not (ran := record.read(run)):
                 devices = [device.device_kind for device in jax.devices()]
                 ran = record.of_training(run, command, start, devices, trainer.data_record)
-            files.write_json(run / record.FILENAME, ran | {"links": found})
+            files.write_json(
+                run / record.FILENAME, ran | {"links": found, "frozen": trainer.frozen_record}
+            )
         if start < trainer.last_step:
             metrics.forget_after(run, start)
             checkpoints.remove_snapshots_after(run, start)

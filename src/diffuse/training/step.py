@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from kauldron import kd
 from kauldron.train import auxiliaries, train_step
@@ -17,7 +18,7 @@ from diffuse.models.weights import NETWORK
 from diffuse.nn.protocol import traits_of
 from diffuse.optim import averages, optimizers
 from diffuse.optim.averages import Average
-from diffuse.tasks.protocol import as_task
+from diffuse.tasks.protocol import FROZEN, as_task
 from diffuse.training.encoding import Examples
 from diffuse.trees import Params
 
@@ -26,6 +27,7 @@ AVERAGES = "averages"
 SKIPPED = "skipped_updates"
 """The collection that counts updates that were not finite: `total` and `in_a_row`."""
 MOST_SKIPPED_IN_A_ROW = 5
+_FROZEN_INPUT = "_frozen_weights"
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, frozen=True)
@@ -53,6 +55,27 @@ class TrainStep(kd.train.TrainStep):
         state = state.replace(step=jnp.int32(state.step), collections=state.collections | added)
         return kd.sharding.with_sharding_constraint(state, self.sharding.state)
 
+    @functools.cached_property
+    def frozen_shapes(self) -> Params:
+        """The task's frozen weights, sharded as the trained ones are."""
+        shapes = {
+            name: part.shapes() for name, part in as_task(self.model).frozen_sources().items()
+        }
+        shapes = kd.sharding.with_sharding_constraint(shapes, kd.sharding.REPLICATED)
+        # A rule that names the trained weights says nothing of these.
+        rule = None if isinstance(self.sharding.params, Mapping) else self.sharding.params
+        return kd.sharding.with_sharding_constraint(shapes, rule)
+
+    @functools.cached_property
+    def _frozen(self) -> Params:
+        def placed(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+            whole = np.asarray(value, like.dtype)
+            return jax.make_array_from_callback(like.shape, like.sharding, whole.__getitem__)
+
+        weights = {name: part.read() for name, part in as_task(self.model).frozen_sources().items()}
+        with jax.ensure_compile_time_eval():  # The first step may be called under `jax.jit`.
+            return jax.tree.map(placed, weights, self.frozen_shapes)
+
     def step(
         self, state: kd.train.TrainState, batch: Examples, **options: Any
     ) -> tuple[kd.train.TrainState, auxiliaries.AuxiliariesState]:
@@ -60,7 +83,7 @@ class TrainStep(kd.train.TrainStep):
         # so one compilation returns them always, and they stay on the device until logged.
         return super().step(
             state,
-            batch,
+            _with_frozen(batch, self._frozen),
             return_losses=True,
             return_metrics=True,
             return_summaries=bool(options.get("return_summaries") and self.aux.summaries),
@@ -72,22 +95,24 @@ class TrainStep(kd.train.TrainStep):
     ) -> jax.stages.Traced:
         """Traces the very program that `step` runs, so that the two share one compilation."""
         outputs = {"return_losses": True, "return_metrics": True, "return_summaries": False}
+        inputs = _with_frozen(batch, self.frozen_shapes)
         return kd.train.TrainStep.step.trace(
-            self, state, batch, **outputs, checkify_error_categories=checks
+            self, state, inputs, **outputs, checkify_error_categories=checks
         )
 
     def _step(
         self, state: kd.train.TrainState, batch: Examples
     ) -> tuple[kd.train.TrainState, kd.train.Context]:
-        collections = dict(state.collections)
+        collections, batch = dict(state.collections), dict(batch)
+        frozen: Any = {FROZEN: batch.pop(_FROZEN_INPUT)} if _FROZEN_INPUT in batch else {}
         averaged, skipped = collections.pop(AVERAGES), collections.pop(SKIPPED)
         context = kd.train.Context.from_state_and_batch(
             state=state.replace(collections=collections), batch=batch
         )
         if self.microbatches == 1:
-            context = self._differentiate(context, state.step)
+            context = self._differentiate(context, frozen, state.step)
         else:
-            context = self._accumulate(context)
+            context = self._accumulate(context, frozen)
         with self._telling_the_optimiser():
             updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
         params, step = optax.apply_updates(state.params, updates), state.step + 1
@@ -123,12 +148,14 @@ class TrainStep(kd.train.TrainStep):
             context.replace(metric_states={**context.metric_states, **means}),
         )
 
-    def _differentiate(self, context: kd.train.Context, draw: jax.Array) -> kd.train.Context:
+    def _differentiate(
+        self, context: kd.train.Context, frozen: Params, draw: jax.Array
+    ) -> kd.train.Context:
         """Adds the model's outputs and the gradients. `draw` chooses the random numbers."""
 
         def loss(params: Params) -> tuple[jax.Array, kd.train.Context]:
             return train_step.forward_with_loss(
-                context.replace(params=params),
+                context.replace(params=params, collections=context.collections | frozen),
                 model=self.model,
                 losses=self.aux.losses,
                 rngs=self.rng_streams.train_rngs(draw),
@@ -136,9 +163,10 @@ class TrainStep(kd.train.TrainStep):
             )
 
         grads, filled = jax.grad(loss, has_aux=True, allow_int=True)(context.params)
-        return filled.replace(grads=grads)
+        kept = {name: part for name, part in filled.collections.items() if name not in frozen}
+        return filled.replace(grads=grads, collections=kept)
 
-    def _accumulate(self, context: kd.train.Context) -> kd.train.Context:
+    def _accumulate(self, context: kd.train.Context, frozen: Params) -> kd.train.Context:
         """Does the same in microbatches. Each is every n-th row, so no row changes its device."""
         count = self.microbatches
         rows = len(jax.tree.leaves(context.batch)[0]) // count
@@ -147,7 +175,7 @@ class TrainStep(kd.train.TrainStep):
             (total, collections), (index, batch) = carry, inputs
             batch = kd.sharding.with_sharding_constraint(batch, self.sharding.batch)
             part = context.replace(batch=batch, collections=collections)
-            part = self._differentiate(part, context.step * count + index)
+            part = self._differentiate(part, frozen, context.step * count + index)
             total = jax.tree.map(lambda a, g: a + g / count, total, part.grads)
             total = kd.sharding.with_sharding_constraint(total, self.sharding.params)
             outputs = part.preds, part.interms, part.loss_total
@@ -179,3 +207,8 @@ class TrainStep(kd.train.TrainStep):
             loss_total=loss_total,
             loss_states=merged.loss_states,
         )
+
+
+def _with_frozen(batch: Examples, frozen: Params) -> Params:
+    """Frozen weights enter beside the batch, so nothing that handles the state ever meets them."""
+    return {**batch, _FROZEN_INPUT: frozen} if frozen else batch

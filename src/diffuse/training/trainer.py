@@ -68,7 +68,7 @@ class Trainer(TrainerBase):
             log_alarm = Alarm(self.log_metrics_seconds)
             step = saved = int(state.step)
             aux, note, owes_save = None, "", False
-            notes = {"config": self.config, "data": self.data_record}
+            notes = {"config": self.config, "data": self.data_record, "frozen": self.frozen_record}
 
             def save() -> None:
                 nonlocal saved, owes_save

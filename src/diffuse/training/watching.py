@@ -14,7 +14,7 @@ from diffuse.config.scripts import brief
 from diffuse.errors import RunFailure, UserError, suggest
 from diffuse.progress import say
 from diffuse.runs import checksums, descriptions, layout, modules, ownership, record, retention
-from diffuse.training import hosts, restoring, resuming
+from diffuse.training import hosts, restoring
 from diffuse.training.base import Checked, TrainerBase
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.step import SKIPPED
@@ -107,8 +107,7 @@ def _checked_evaluators(trainer: TrainerBase, names: list[str]) -> list[kd.evals
     run = trainer.checkpointer.run
     if record.read(run) is None and not ownership.is_held(run):
         raise UserError(f"There is no run in {run}. Train it first, or set --workdir.")
-    if (config := trainer.config) is not None:
-        resuming.check_evaluation(run, config)
+    trainer.check_evaluation()
     evaluators = [trainer.evals[name] for name in names]
     for evaluator in evaluators:
         if isinstance(evaluator, Checked):

@@ -94,12 +94,12 @@ def _plan(request: Request, point: Point, folder: epath.Path, before: Trial | No
     config, saved = changes.as_json(cfg), trainer.saved_step
     is_cleared = _is_cleared(before) and not flags.from_run
     if request.evaluates:
-        resuming.check_evaluation(weights, config)
+        resuming.check_evaluation(weights, config, trainer.frozen_places)
     elif is_cleared and before:
         # Only a command that asks for another experiment may replace this one's results.
         is_cleared = before.step >= trainer.num_train_steps and not flags.accept_changes
         if not flags.accept_changes:
-            resuming.check_resume(workdir, cfg, trainer.data_record)
+            resuming.check_resume(workdir, cfg, trainer.data_record, trainer.frozen_places)
     else:
         trainer.check_resume()
     saved = before.step if is_cleared and before else saved

@@ -42,6 +42,7 @@ class SamplingEvaluator(Evaluator):
         guide: A run folder or model to guide away from (autoguidance). It may be this run.
         guide_step: The guide's checkpoint.
         guide_scale: The guidance away from the guide. It replaces the sampler's own scale.
+        most_steps: Takes at most this many solver steps, where the sampler has more.
     """
 
     num_samples: int
@@ -50,12 +51,13 @@ class SamplingEvaluator(Evaluator):
     guide: str | None = None
     guide_step: int | None = None
     guide_scale: float = 2.0
+    most_steps: int | None = None
 
     def settings(self) -> Json:
         sampler = serialising.describe(self.base_cfg.model.sampler)
-        return {k: v for k, v in super().settings().items() if k != "batch_size"} | {
-            "sampler": sampler
-        }
+        unsaid = "batch_size", "most_steps"
+        own = {k: v for k, v in super().settings().items() if k not in unsaid}
+        return own | {"sampler": sampler | {"steps": self._steps(sampler["steps"])}}
 
     def fingerprints(self, step: int) -> dict[str, str]:
         found = super().fingerprints(step)
@@ -104,14 +106,17 @@ class SamplingEvaluator(Evaluator):
 
     def smoke_test(self) -> Self:
         batch_size = 2 * jax.local_device_count()
-        return self.replace(num_samples=8, batch_size=batch_size, ema=None, guide=None)
+        return self.replace(
+            num_samples=8, batch_size=batch_size, ema=None, guide=None, most_steps=4
+        )
 
     def model(self, state: kd.train.TrainState, step: int) -> Model:
         return self.base_cfg.model.trained(self.params(state, step))
 
     def images(self, model: Model, labels: GivenLabels | Asked = None) -> Iterator[np.ndarray]:
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
-        sampler = model.sampler(guidance=self.guide_scale if guide else None)
+        steps = self._steps(model.description.sampler.steps)
+        sampler = model.sampler(steps=steps, guidance=self.guide_scale if guide else None)
         batches = model.batches(
             self.num_samples,
             self.asked if self.draws_examples else labels,
@@ -129,6 +134,9 @@ class SamplingEvaluator(Evaluator):
     def reference(self, spec: str | None) -> Dataset | Statistics:
         """Opens the real images: the training data, unless `spec` names others."""
         return open_side(spec, **self._reading) if spec else self.base_cfg.train_ds.dataset
+
+    def _steps(self, asked: int) -> int:
+        return min(asked, self.most_steps or asked)
 
     @functools.cached_property
     def _examples(self) -> tuple[str, Dataset]:

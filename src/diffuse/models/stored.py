@@ -1,0 +1,70 @@
+"""A stored model as frozen weights: the base under adapters, or a teacher."""
+
+import dataclasses
+import functools
+import os
+
+from etils import epath
+
+from diffuse import files
+from diffuse.errors import UserError
+from diffuse.models import adapters, loading
+from diffuse.models.description import Description
+from diffuse.models.inheriting import shapes_of
+from diffuse.models.model import Model
+from diffuse.runs import layout
+from diffuse.trees import Json, Params
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    """Its fields are the arguments of `diffuse.load`. It is read once, when first needed."""
+
+    source: str
+    step: int | None = None
+    ema: str | float | None = None
+    allow_imports: bool = False
+
+    @functools.cached_property
+    def folder(self) -> epath.Path:
+        try:
+            return loading.locate(self.source)
+        except UserError as error:
+            raise UserError(
+                f"{error} If the base model has moved, give its new place: --cfg.aux.base=PLACE."
+            ) from None
+
+    @functools.cached_property
+    def description(self) -> Description:
+        folder = self.folder
+        try:
+            return Description.read(folder, self.step, allow_imports=self.allow_imports)
+        except UserError as error:
+            flag = "pass --allow_imports (allow_imports=True in Python)"
+            raise UserError(str(error).replace(flag, "pass --cfg.aux.allow_imports")) from None
+
+    @functools.cached_property
+    def model(self) -> Model:
+        options = {"ema": self.ema, "allow_imports": self.allow_imports}
+        return loading.load(self.folder, step=self._saved_step, **options)  # type: ignore[arg-type]
+
+    def shapes(self) -> Params:
+        return shapes_of(self.description)
+
+    def read(self) -> Params:
+        return self.model.params
+
+    def record(self) -> Json:
+        is_local = files.absolute(self.source) == self.folder
+        source = os.fspath(self.folder) if is_local else self.source
+        found = {"saved_step": self._saved_step, "sha256": self._sha256}
+        return {"source": source, "step": self.step, "ema": self.ema, **found}
+
+    @functools.cached_property
+    def _saved_step(self) -> int | None:
+        """A run may save again at any moment, so its newest step is looked up once."""
+        return (layout.saved_step(self.folder) or None) if self.step is None else self.step
+
+    @functools.cached_property
+    def _sha256(self) -> str:
+        return adapters.sha256(self.model)

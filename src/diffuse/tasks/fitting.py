@@ -1,0 +1,54 @@
+"""An objective that fits a stored model, which does not record the one that trained it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from diffuse import diffusion
+from diffuse.diffusion.shapes import PerExample, Times
+from diffuse.models.description import Description
+from diffuse.models.inheriting import shapes_of
+from diffuse.nn.protocol import traits_of
+
+_HEAVIEST = 50.0
+
+
+@dataclasses.dataclass(frozen=True)
+class BalancedWeight:
+    """The geometric mean of the error on the target and the error on v.
+
+    An error in predicted noise costs next to nothing near pure noise, where colours and layout are
+    settled, and those are what new data changes most. This weight is 1/α there.
+    """
+
+    def __call__(self, process: diffusion.Process, t: Times, error: PerExample) -> PerExample:
+        alpha, sigma = process.path.scales(t)
+        p, q = process.parameterization.coefficients(process.path, t)
+        return error * jnp.minimum(jnp.hypot(alpha, sigma) / abs(alpha * q - sigma * p), _HEAVIEST)
+
+
+def objective_for(model: Description) -> diffusion.Objective:
+    process, grid = model.process, model.sampler.grid
+    if traits_of(model.network).few_step:
+        return diffusion.MeanFlow(diffusion.LogitNormalTimes(mean=0.4, deviation=1.2))
+    if isinstance(process.path, diffusion.DiscretePath) and _learns_variance(model):
+        return diffusion.Hybrid()
+    if process.velocity_floor:  # JiT's loss.
+        return diffusion.Denoising(
+            diffusion.LogitNormalTimes(0.8, 0.8), weight=diffusion.VelocityWeight()
+        )
+    if isinstance(process.parameterization, diffusion.Noise | diffusion.Data):
+        return diffusion.Denoising(diffusion.LogNormalNoise(0.5, 1.3), weight=BalancedWeight())
+    if isinstance(process.path, diffusion.EDMPath):
+        return diffusion.Denoising(diffusion.LogNormalNoise(-0.4, 1.2))
+    shift = grid.shift if isinstance(grid, diffusion.UniformGrid) else 1.0
+    return diffusion.Denoising(diffusion.LogitNormalTimes(deviation=1.4, shift=shift))
+
+
+def _learns_variance(model: Description) -> bool:
+    def variance(params: dict[str, jax.Array]) -> jax.Array | None:
+        inputs = jnp.zeros((1, *model.shape)), jnp.zeros(1), model.blank_labels()
+        return model.bind(params)(*inputs).variance
+
+    return jax.eval_shape(variance, shapes_of(model)) is not None
