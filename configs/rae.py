@@ -1,4 +1,4 @@
-"""A small DiT with the DDT head, in the space of DINOv2's tokens. Train rae_decoder.py first."""
+"""A small DiT with a wide head, in the space of DINOv2's tokens. Train rae_decoder.py first."""
 
 from kauldron import konfig
 
@@ -53,6 +53,8 @@ def get_config() -> konfig.ConfigDict:
             rms_norm=True,
             swiglu=True,
             rope=True,
+            condition_silu=True,
+            fourier_time=True,
         ),
         process=diffusion.Process(
             path=diffusion.LinearPath(), parameterization=diffusion.Velocity()

@@ -1,10 +1,9 @@
 """LightningDiT-XL/1 on ImageNet at 256 pixels.
 
 Published FID (arXiv 2501.01423): 1.35 after 800 epochs at guidance 6.7, and 2.17 unguided. They
-need the paper's 16×16×32 VA-VAE latents, standardised by channel. Give that autoencoder in the
-diffusers layout as aux.codec, with `latents_mean` and `latents_std` in its config. With the
-default autoencoder, Stable Diffusion's, use `lightningdit.py:XL/2` and far less guidance.
-This config has never been trained.
+need the paper's 16×16×32 latents: set aux.codec to its VA-VAE,
+hustvl/vavae-imagenet256-f16d32-dinov2. With the default autoencoder, Stable Diffusion's, use
+`lightningdit.py:XL/2` and far less guidance. This config has never been trained.
 """
 
 from kauldron import konfig

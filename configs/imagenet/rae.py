@@ -1,8 +1,9 @@
-"""RAE's XL model with the DDT head, on ImageNet at 256 pixels. Train imagenet/rae_decoder first.
+"""RAE's XL model with its wide head, on ImageNet at 256 pixels. It needs a decoder first.
 
 Published FID (arXiv 2510.11690), with equal shares of each class: 2.16 after 80 epochs, 1.51 at
-the end, and 1.13 with autoguidance at 1.42. Do not expect these here: our decoder lacks the paper's
-LPIPS and GAN losses, and the network embeds time as DiT does. It has never been trained.
+the end, and 1.13 with autoguidance at 1.42. They need the authors' decoder, imported, as
+aux.decoder: imagenet/rae_decoder lacks the paper's LPIPS and GAN losses. This config has never
+been trained.
 """
 
 import math
@@ -59,6 +60,8 @@ def get_config() -> konfig.ConfigDict:
             rms_norm=True,
             swiglu=True,
             rope=True,
+            condition_silu=True,
+            fourier_time=True,
         ),
         process=diffusion.Process(
             path=diffusion.LinearPath(), parameterization=diffusion.Velocity()

@@ -11,7 +11,7 @@ from diffuse.runs import metrics
 COMMON = {"data", "image_size", "batch_size", "learning_rate", "checkpoint_every"}
 GENERATIVE = {"eval_samples", "features", "guidance", "solver", "sample_steps"}
 FULL_SIZE = ["dit", "sit", "repa", "meanflow", "lightningdit:XL/2", "rae", "rae_decoder"]
-SMALL = ["ddpm", "sit:vp,noise", "edm", "meanflow", "lightningdit", "ddt", "repa"]
+SMALL = ["ddpm", "sit:vp,noise", "edm", "meanflow", "lightningdit", "ddt:paper", "repa"]
 
 
 @pytest.mark.parametrize("name", [n for n in shipped_names("configs") if not n.endswith("base")])
@@ -44,8 +44,8 @@ def test_a_full_size_recipe_traces_a_step(name, tmp_path):
 def test_a_small_method_trains_and_samples_unlabelled_oblong_images(name, tmp_path):
     overrides = {"aux.data": "synthetic:8x12x2:0", "aux.image_size": (8, 12), "num_train_steps": 2}
     overrides |= {"evals.samples.every": None}
-    if name == "ddt":
-        overrides |= {"model.network.head_width": 16}
+    if name == "ddt:paper":
+        overrides |= {"model.network.head_width": 24}
     if name == "repa":
         overrides |= {"model.objective.block": 1}
     trainer = tiny.trainer(tmp_path, overrides, name)
