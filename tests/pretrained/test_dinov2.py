@@ -1,4 +1,5 @@
 import json
+import math
 import pickle
 
 import jax.numpy as jnp
@@ -35,10 +36,16 @@ def tiny_model(torch, transformers, folder, kind="Dinov2", **options):
     return model
 
 
-def repa_tokens(torch, model, images, pixels):
+def repa_tokens(torch, model, images, pixels, antialias=True):
+    """REPA resizes the position table before it loads the model. RAE leaves that to the model."""
+    side, embeddings = pixels // 14, model.embeddings
+    if antialias:
+        table = embeddings.position_embeddings.detach()
+        grid = table[:, 1:].mT.unflatten(2, (math.isqrt(table.shape[1] - 1), -1))
+        grid = torch.nn.functional.interpolate(grid, side, mode="bicubic", antialias=True)
+        embeddings.position_embeddings.data = torch.cat([table[:, :1], grid.flatten(2).mT], 1)
     x = torch.from_numpy((images / np.float32(255) - MEAN) / STD).permute(0, 3, 1, 2)
     x = torch.nn.functional.interpolate(x, pixels, mode="bicubic")
-    side = pixels // 14
     with torch.no_grad():
         tokens = model(x).last_hidden_state[:, -side * side :]
     return tokens.reshape(len(images), side, side, -1).numpy()
@@ -66,7 +73,7 @@ def test_rae_tokens_drop_the_final_gain_and_bias(torch, transformers, tmp_path):
     model.layernorm.weight = model.layernorm.bias = None
     grey = random_images(2, 28, 28, 1)
     encoder = PatchTokens(f"{tmp_path}@28", affine=False)
-    expected = repa_tokens(torch, model, grey.repeat(3, -1), 28)
+    expected = repa_tokens(torch, model, grey.repeat(3, -1), 28, antialias=False)
     np.testing.assert_allclose(encoder(jnp.asarray(grey)), expected, atol=1e-4)
     assert len(pickle.dumps(encoder)) < 1000
 
@@ -74,8 +81,10 @@ def test_rae_tokens_drop_the_final_gain_and_bias(torch, transformers, tmp_path):
 def test_the_real_small_model_matches_transformers(torch, transformers, dinov2_small):
     model = transformers.AutoModel.from_pretrained(dinov2_small).eval()
     images = random_images(1, 256, 256)
-    expected = repa_tokens(torch, model, images, 224)
-    np.testing.assert_allclose(PatchTokens("dinov2-small")(images), expected, atol=1e-3)
+    for antialias in (False, None):
+        expected = repa_tokens(torch, model, images, 224, antialias is None)
+        found = PatchTokens("dinov2-small", antialias=antialias)(images)
+        np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_scoring_features_are_the_class_token_after_pillows_resize(torch, transformers, tmp_path):
@@ -100,7 +109,9 @@ def test_scoring_features_are_the_class_token_after_pillows_resize(torch, transf
 )
 def test_official_models_are_described_without_a_download(monkeypatch, spec, name, shape):
     monkeypatch.delattr(hub, "locate")
-    assert (PatchTokens(spec).name, PatchTokens(spec).shape) == (name, shape)
+    assert (PatchTokens(spec).name, PatchTokens(spec).shape) == (f"{name}_antialiased", shape)
+    assert PatchTokens(spec, antialias=False).name == name
+    assert PatchTokens(spec, affine=False).name == f"{name}_no_affine"
 
 
 def test_bad_input_names_the_fix(tmp_path):

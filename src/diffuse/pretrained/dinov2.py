@@ -18,9 +18,9 @@ from diffuse.trees import Json, Params
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
 SHORT_NAMES = tuple(f"dinov2-{size}" for size in _WIDTHS)
 _OFFICIAL = re.compile(rf"(?:facebook/)?(dinov2(?:-with-registers)?-({'|'.join(_WIDTHS)}))")
-_PATCH = 14
-_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-_IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+PATCH = 14
+IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Spec:
         source, pixels = text, 224
         if sized := re.fullmatch(r"(.+)@(\d+)", text):
             source, pixels = sized[1], int(sized[2])
-        if pixels == 0 or pixels % _PATCH:
-            below = max(pixels // _PATCH, 1) * _PATCH
+        if pixels == 0 or pixels % PATCH:
+            below = max(pixels // PATCH, 1) * PATCH
             raise UserError(
-                f"DINOv2 reads images in patches of {_PATCH} pixels, so the size in {text!r} "
-                f"must be a multiple of {_PATCH}, such as {below} or {below + _PATCH}."
+                f"DINOv2 reads images in patches of {PATCH} pixels, so the size in {text!r} "
+                f"must be a multiple of {PATCH}, such as {below} or {below + PATCH}."
             )
         if official := _OFFICIAL.fullmatch(source):
             return cls(f"facebook/{official[1]}", pixels, _WIDTHS[official[2]])
@@ -69,20 +69,29 @@ class PatchTokens:
     Attributes:
         spec: `NAME_OR_FOLDER[@PIXELS]`, such as `dinov2-base` or `~/models/dino@112`.
         affine: Whether the final norm keeps its gain and bias. RAE drops them.
+        antialias: Whether the position table is always resized with antialiasing, as REPA's
+            authors do. RAE's do not, so by default it is `affine`.
     """
 
     spec: str
     affine: bool = True
+    antialias: bool | None = None
+
+    @property
+    def is_antialiased(self) -> bool:
+        return self.affine if self.antialias is None else self.antialias
 
     @property
     def name(self) -> str:
-        return Spec.parse(self.spec).name + ("" if self.affine else "_no_affine")
+        """Shards and caches tell tokens apart by it."""
+        endings = "_no_affine" * (not self.affine) + "_antialiased" * self.is_antialiased
+        return Spec.parse(self.spec).name + endings
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Rows, columns and width. The official models need no download for this."""
         spec = Spec.parse(self.spec)
-        return spec.pixels // _PATCH, spec.pixels // _PATCH, spec.width()
+        return spec.pixels // PATCH, spec.pixels // PATCH, spec.width()
 
     def __call__(self, images: jax.Array | np.ndarray) -> jax.Array:
         resizing.check_colour_or_grey(images)
@@ -90,17 +99,17 @@ class PatchTokens:
 
     @functools.cached_property
     def _network(self) -> "Dinov2":
-        return Dinov2(Spec.parse(self.spec))
+        return Dinov2(Spec.parse(self.spec), antialias=self.is_antialiased)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Data workers receive the description, not the loaded weights.
-        return type(self), (self.spec, self.affine)
+        return type(self), (self.spec, self.affine, self.antialias)
 
 
 class Dinov2:
     """The network, with its position table fitted to one input size."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, *, antialias: bool = False) -> None:
         folder = spec.locate()
         config = _read_config(folder)
         self._tensors = _read_tensors(folder)
@@ -110,7 +119,8 @@ class Dinov2:
             "eps": config.get("layer_norm_eps", 1e-6),
         }
         try:
-            tree = _arrange(self._tensors, config["num_hidden_layers"], spec.pixels // _PATCH)
+            depth = config["num_hidden_layers"]
+            tree = _arrange(self._tensors, depth, spec.pixels // PATCH, antialias)
         except KeyError as error:
             raise UserError(f"{folder} lacks the tensor {error}. Download it again.") from error
         self._weights = frozen.Weights(tree)
@@ -130,12 +140,12 @@ class Dinov2:
 def _forward(
     weights: Params, images: jax.Array, *, pixels: int, heads: int, eps: float, affine: bool
 ) -> tuple[jax.Array, jax.Array]:
-    count, side = len(images), pixels // _PATCH
+    count, side = len(images), pixels // PATCH
     x = images.astype(jnp.float32) / 255
     if x.shape[1:3] != (pixels, pixels):
         x = resizing.resize(x, pixels, resizing.cubic)
-    x = (x - _IMAGENET_MEAN) / _IMAGENET_STD  # Broadcasting also turns grey into colour.
-    x = layers.embed_patches(x, weights["patches"], _PATCH) + weights["positions"]
+    x = (x - IMAGENET_MEAN) / IMAGENET_STD  # Broadcasting also turns grey into colour.
+    x = layers.embed_patches(x, weights["patches"], PATCH) + weights["positions"]
     x = jnp.concatenate([jnp.tile(weights["prefix"], (count, 1, 1)), x], axis=1)
     x = x.reshape(-1, x.shape[-1])
     for block in weights["blocks"]:
@@ -155,7 +165,7 @@ def _feed_forward(x: jax.Array, block: Params) -> jax.Array:
     return layers.dense(jax.nn.silu(gate) * value, block["down"])
 
 
-def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> Params:
+def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int, antialias: bool) -> Params:
     """Turns the checkpoint's named tensors into the tree that `_forward` reads."""
     dense = functools.partial(layers.read_dense, tensors)
     norm = functools.partial(layers.read_norm, tensors)
@@ -174,9 +184,10 @@ def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int) -> Params:
         }
 
     table = tensors["embeddings.position_embeddings"][0]
-    prefix, rule = tensors["embeddings.cls_token"][0] + table[:1], resizing.cubic
+    prefix = tensors["embeddings.cls_token"][0] + table[:1]
+    rule = resizing.antialiased_cubic if antialias else resizing.cubic
     if (registers := tensors.get("embeddings.register_tokens")) is not None:
-        # Only the models with registers antialias their position table.
+        # Left to themselves, only the models with registers antialias their position table.
         prefix, rule = np.concatenate([prefix, registers[0]]), resizing.antialiased_cubic
     old = math.isqrt(len(table) - 1)
     matrix, grid = rule(old, side), table[1:].reshape(old, old, -1)
@@ -198,8 +209,8 @@ def _read_config(folder: pathlib.Path) -> Json:
             f"{folder} has no config.json of a DINOv2 model. Give a folder in the "
             "`transformers` layout, such as a copy of facebook/dinov2-small."
         )
-    if (config.get("patch_size"), config.get("hidden_act", "gelu")) != (_PATCH, "gelu"):
-        raise UserError(f"{folder} is not supported: it must use GELU and {_PATCH}-pixel patches.")
+    if (config.get("patch_size"), config.get("hidden_act", "gelu")) != (PATCH, "gelu"):
+        raise UserError(f"{folder} is not supported: it must use GELU and {PATCH}-pixel patches.")
     return config
 
 

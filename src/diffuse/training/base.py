@@ -15,7 +15,7 @@ from diffuse.errors import UserError
 from diffuse.optim.averages import Average
 from diffuse.runs import layout
 from diffuse.tasks.protocol import Task, as_task
-from diffuse.training import resuming
+from diffuse.training import resuming, teachers
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.finetuning import FromModel
@@ -63,6 +63,11 @@ class TrainerBase(kd.train.Trainer):
             object.__setattr__(self, "model", self.init_transform.with_conditions(self.model))
         if conditions := self.task.declared_conditions():
             object.__setattr__(self, "train_ds", self.train_ds.with_conditions(conditions))
+        if features := self.train_ds.features:
+            teacher = teachers.as_before(features, self.workdir, self.train_ds.info.features)
+            object.__setattr__(
+                self, "train_ds", dataclasses.replace(self.train_ds, features=teacher)
+            )
         object.__setattr__(self, "model", self.task.for_data(self.train_ds))
         if isinstance(self.init_transform, config_util.UpdateFromRootCfg):
             bound = self.init_transform.update_from_root_cfg(self)
@@ -124,8 +129,9 @@ class TrainerBase(kd.train.Trainer):
 
     @property
     def data_record(self) -> Json:
-        info = self.train_ds.info
-        return {"name": info.name, "fingerprint": info.fingerprint, "skipped": info.skipped}
+        info, teacher = self.train_ds.info, self.train_ds.encoding.teacher
+        record = {"name": info.name, "fingerprint": info.fingerprint, "skipped": info.skipped}
+        return record | ({teachers.KEY: teacher.name} if teacher else {})
 
     @property
     def frozen_record(self) -> Json:
