@@ -7,8 +7,13 @@ import numpy as np
 import safetensors.numpy
 
 
-def write_tiny_vae(folder, widths=(8, 16), latent_channels=4, channels=3, seed=0, **config):
-    """Fills `folder` in the diffusers layout. Each width after the first halves the sides."""
+def write_tiny_vae(
+    folder, widths=(8, 16), latent_channels=4, channels=3, seed=0, attends=False, **config
+):
+    """Fills `folder` in the diffusers layout. Each width after the first halves the sides.
+
+    With `attends`, the level next to the latents has attention, as VA-VAE's does.
+    """
     rng, tensors = np.random.default_rng(seed), {}
 
     def layer(name, *shape):
@@ -25,6 +30,11 @@ def write_tiny_vae(folder, widths=(8, 16), latent_channels=4, channels=3, seed=0
         if before != after:
             layer(f"{name}.conv_shortcut", after, before, 1, 1)
 
+    def attention(name, width):
+        layer(f"{name}.group_norm", width)
+        for part in ("q", "k", "v", "out.0"):
+            layer(f"{name}.to_{part}", width, width)
+
     for half, way, sizes, blocks, inputs, outputs in (
         ("encoder", "down", widths, 1, channels, 2 * latent_channels),
         ("decoder", "up", widths[::-1], 2, latent_channels, channels),
@@ -34,14 +44,14 @@ def write_tiny_vae(folder, widths=(8, 16), latent_channels=4, channels=3, seed=0
         for level, size in enumerate(sizes):
             for index in range(blocks):
                 residual(f"{half}.{way}_blocks.{level}.resnets.{index}", before, size)
+                if attends and level == (len(sizes) - 1 if way == "down" else 0):
+                    attention(f"{half}.{way}_blocks.{level}.attentions.{index}", size)
                 before = size
             if level < len(sizes) - 1:
                 layer(f"{half}.{way}_blocks.{level}.{way}samplers.0.conv", size, size, 3, 3)
         for index in range(2):
             residual(f"{half}.mid_block.resnets.{index}", widths[-1], widths[-1])
-        layer(f"{half}.mid_block.attentions.0.group_norm", widths[-1])
-        for part in ("q", "k", "v", "out.0"):
-            layer(f"{half}.mid_block.attentions.0.to_{part}", widths[-1], widths[-1])
+        attention(f"{half}.mid_block.attentions.0", widths[-1])
         layer(f"{half}.conv_norm_out", sizes[-1])
         layer(f"{half}.conv_out", outputs, sizes[-1], 3, 3)
     layer("quant_conv", 2 * latent_channels, 2 * latent_channels, 1, 1)
@@ -50,11 +60,12 @@ def write_tiny_vae(folder, widths=(8, 16), latent_channels=4, channels=3, seed=0
     folder = pathlib.Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "diffusion_pytorch_model.safetensors")
+    kinds = [""] * (len(widths) - 1) + ["Attn" * attends]
     config = {
         "_class_name": "AutoencoderKL",
         "block_out_channels": widths,
-        "down_block_types": ["DownEncoderBlock2D"] * len(widths),
-        "up_block_types": ["UpDecoderBlock2D"] * len(widths),
+        "down_block_types": [f"{kind}DownEncoderBlock2D" for kind in kinds],
+        "up_block_types": [f"{kind}UpDecoderBlock2D" for kind in kinds[::-1]],
         "layers_per_block": 1,
         "norm_num_groups": 4,
         "in_channels": channels,

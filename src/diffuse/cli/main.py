@@ -16,7 +16,7 @@ _COMMANDS = {
     "likelihood": "Give the bits per dimension of images under a trained model.",
     "score": "Compare two sets of images.",
     "prepare": "Decode, crop and optionally encode a data set once.",
-    "import": "Read an official DiT or SiT checkpoint.",
+    "import": "Read a diffusers pipeline, or a checkpoint of a paper's code.",
     "export": "Write a model as safetensors, with its description and a model card.",
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }

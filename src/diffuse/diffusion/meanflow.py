@@ -1,6 +1,7 @@
 """MeanFlow (arXiv 2505.13447): learns the average velocity between two times."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,15 @@ from diffuse.diffusion.process import Process
 from diffuse.diffusion.shapes import Batched, PerExample
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
+
+
+class Regression(NamedTuple):
+    """The network's `output`, its `rate` of change along `velocity`, and its `target`."""
+
+    output: Output
+    velocity: Batched
+    rate: Batched
+    target: Batched
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +70,24 @@ class MeanFlow:
         end: PerExample,
         noise: Batched,
     ) -> Losses:
-        """Algorithm 1, for given steps and noise. Its target is the identity of Equation 6."""
+        """Algorithm 1, for given steps and noise."""
+        output, _, _, target = self.regression(network, process, batch, t, end, noise)
+        mean_error = example_mean((output.prediction - target) ** 2)
+        error = mean_error * target[0].size
+        loss = error / jax.lax.stop_gradient(error + 0.01) ** self.weight_power
+        # The weighted loss stays near 1, so only the raw error shows progress.
+        return Losses(loss, {"mse": mean_error}, output)
+
+    def regression(
+        self,
+        network: Network,
+        process: Process,
+        batch: Batch,
+        t: PerExample,
+        end: PerExample,
+        noise: Batched,
+    ) -> Regression:
+        """The target is the identity of Equation 6."""
         if process.parameterization != Velocity():
             raise UserError("MeanFlow predicts an average velocity. Use Velocity() with it.")
         x = process.noised(batch.data, noise, t)
@@ -70,15 +97,9 @@ class MeanFlow:
             output = process.call(network, x, t, batch.labels, end)
             return output.prediction, output
 
-        predicted, rate, output = jax.jvp(
-            average, (x, t), (velocity, jnp.ones_like(t)), has_aux=True
-        )
+        _, rate, output = jax.jvp(average, (x, t), (velocity, jnp.ones_like(t)), has_aux=True)
         target = jax.lax.stop_gradient(velocity - per_example(t - end, x) * rate)
-        mean_error = example_mean((predicted - target) ** 2)
-        error = mean_error * x[0].size
-        loss = error / jax.lax.stop_gradient(error + 0.01) ** self.weight_power
-        # The weighted loss stays near 1, so only the raw error shows progress.
-        return Losses(loss, {"mse": mean_error}, output)
+        return Regression(output, velocity, rate, target)
 
     def _guided(
         self,

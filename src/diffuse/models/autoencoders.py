@@ -6,18 +6,19 @@ from diffuse import files
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.models.description import FILENAME
 from diffuse.models.rae import DecoderDescription, RepresentationAutoencoder
+from diffuse.pretrained import va_vae
 from diffuse.pretrained.vq import autoencoder_at
 
 
 def open_codec(spec: str) -> Codec:
-    """Takes `pixels`, a diffusers folder or hub name, or the folder of a trained RAE decoder."""
+    """Takes `pixels`, a diffusers folder or hub name, a VA-VAE, or the folder of an RAE decoder."""
     if spec == "pixels":
         return Pixels()
     folder = files.absolute(spec)
     # The source is stored with models and shards, and must mean the same from any folder.
     source = os.fspath(folder) if folder.exists() else spec
-    if (folder / FILENAME).exists():
+    if folder.is_dir() and (folder / FILENAME).exists():
         return RepresentationAutoencoder(source, DecoderDescription.read(folder).encoder)
-    codec = autoencoder_at(source)
+    codec = va_vae.VAVAE(source) if va_vae.is_named_by(source) else autoencoder_at(source)
     codec.check()
     return codec

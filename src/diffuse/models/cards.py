@@ -64,7 +64,7 @@ _OWN_CODE = """
 This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
 or `allow_imports=True` in Python."""
 _OWN_ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
-_IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
+IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
 
 
 class Card(NamedTuple):
@@ -104,7 +104,7 @@ def for_generator(record: Json, params: Params, *, imported: bool = False) -> Ca
             facts["Text encoder"] = condition["encoder"]
     use = _PROMPTED if kinds == ["text"] else _CONDITIONAL if kinds else _SAMPLE
     use += _OWN_CODE * bool(modules.named_in(record))
-    return Card("diffusion", summary, facts, use, _IMPORTED_ADVICE if imported else _OWN_ADVICE)
+    return Card("diffusion", summary, facts, use, IMPORTED_ADVICE if imported else _OWN_ADVICE)
 
 
 def common_facts(record: Json, params: Params) -> dict[str, str]:

@@ -45,6 +45,8 @@ class Description:
         sampler: The defaults for sampling.
         pixel_margin: How far outside [-1, 1] black and white lay in training.
         conditions: What the model is told besides its class.
+        any_size: Whether `image_shape` is only a default, which start noise may overrule. So it is
+            for an imported checkpoint that does not record its size.
     """
 
     network: nn.Module
@@ -57,6 +59,7 @@ class Description:
     conditions: tuple[Condition, ...] = dataclasses.field(
         default=(), metadata={"stored_if_set": True}
     )
+    any_size: bool = dataclasses.field(default=False, metadata={"stored_if_set": True})
 
     @property
     def shape(self) -> Shape:
@@ -92,6 +95,14 @@ class Description:
         """The conditions that it was also trained without, by name."""
         has_null_class = bool(self.class_names) and self.network.null_class
         return (CLASS,) * has_null_class + tuple(c.name for c in self.conditions if c.dropout)
+
+    def sized_for(self, noise_shape: tuple[int, ...]) -> Self:
+        """Returns the model at the size of such NHWC noise, if its size is open."""
+        if not self.any_size or len(noise_shape) != 4 or 0 in noise_shape:
+            return self
+        factor, (_, rows, columns, _) = self.image_shape[0] // self.shape[0], noise_shape
+        image_shape = rows * factor, columns * factor, self.channels
+        return dataclasses.replace(self, image_shape=image_shape)
 
     def labels(self, classes: Any, encoded: Mapping[str, Any]) -> Any:
         """Joins classes and encoded conditions as the network takes them."""
@@ -147,7 +158,8 @@ class Description:
         cls, folder: epath.Path, step: int | None = None, *, allow_imports: bool = False
     ) -> Self:
         """Returns what the weights of that step, or the newest, were trained under."""
-        record = {"pixel_margin": 0.0, "conditions": []} | read_record(folder, _TASK, step)
+        optional: Json = {"pixel_margin": 0.0, "conditions": [], "any_size": False}
+        record = optional | read_record(folder, _TASK, step)
         home = folder
         if adapters := record.pop(ADAPTERS, None):  # What travels with a model is in its base.
             home = files.absolute(adapters["base"]["source"])

@@ -304,13 +304,14 @@ class Model:
         programs.check_sampler(self.description, sampler, weak)
         asked = labels if isinstance(labels, Asked) else ask(self.description, labels, {})
         batching.check(num, seed, batch_size)
-        programs.check_noise(self.description, sampler, noise, num)
+        model = self.description if noise is None else self.description.sized_for(noise.shape)
+        programs.check_noise(model, sampler, noise, num)
 
         def inputs_at(rows: np.ndarray) -> tuple[network.Labels, np.ndarray | None]:
             given = None if noise is None else np.asarray(noise[rows], np.float32)
             return asked.labels_at(rows), given
 
-        fixed = (self.description, sampler, weak), (self.params, guide and guide.params)
+        fixed = (model, sampler, weak), (self.params, guide and guide.params)
         drawn = batching.run(programs.draw, *fixed, inputs_at, num, seed, batch_size, share)
         return (Drawn(x, np.asarray(asked.classes_at(rows)), asked, rows) for x, rows in drawn)
 

@@ -104,7 +104,12 @@ class RepresentationAutoencoder:
 
     def encode(self, images: jax.Array) -> tuple[jax.Array, None]:
         _, height, width, channels = images.shape
-        self._checked_token_shape((height, width, channels))
+        shape = self._checked_token_shape((height, width, channels))
+        if self._encoder.shape != shape:
+            raise UserError(
+                f"The decoder {self.source} reads {shape} tokens, and {self._encoder.spec} gives "
+                f"{self._encoder.shape}. Import the decoder again, with its own --encoder."
+            )
         return self._encoder(images), None
 
     def normalise(self, latents: jax.Array) -> jax.Array:

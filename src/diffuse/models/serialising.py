@@ -49,6 +49,8 @@ _BLOCKS = {
     "vector": "diffuse.conditions.vector:Vector",
     "text": "diffuse.conditions.text:Text",
     "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
+    "vq_autoencoder": "diffuse.pretrained.vq:VQAutoencoder",
+    "va_vae": "diffuse.pretrained.va_vae:VAVAE",
     "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
     "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",
     "resnet": "diffuse.nn.resnet:ResNet",

@@ -1,10 +1,16 @@
 """`diffuse import`."""
 
 import argparse
+import dataclasses
 
+from diffuse import files
 from diffuse.cli.commands import import_diffusers
+from diffuse.errors import UserError
 from diffuse.models import folders
 from diffuse.progress import say
+
+_FORMATS = ("dit", "sit", "repa", "lightningdit", "rae", "meanflow", "jit")
+_DECODER = "rae_decoder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,31 +21,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint file, or a diffusers pipeline's folder or hub name",
     )
     add("out", metavar="OUT", help="a new folder for the model")
-    add("--num_heads", type=int, help="attention heads, if the width is not an official size's")
-    add("--weights", choices=["ema", "model"], help="of a training checkpoint (default: ema)")
-
-    add = parser.add_argument_group("by default, from the arguments saved in FILE").add_argument
-    add("--format", choices=["dit", "sit"], help="the code that trained it")
-    add("--num_classes", type=int, help="else one fewer than the rows of the label table")
-    add("--path", choices=["linear", "gvp", "vp"], help="SiT's path; else linear")
-    add("--prediction", choices=["velocity", "noise"], help="SiT's target; else velocity")
+    add(
+        "--format",
+        choices=[*_FORMATS, _DECODER],
+        help="the code that trained it (default: what the file shows)",
+    )
+    add(
+        "--num_heads",
+        type=_whole_numbers,
+        metavar="N",
+        help="attention heads, or TRUNK,HEAD for RAE, if neither a tensor nor the width shows them",
+    )
+    add(
+        "--weights",
+        choices=["ema", "model", "ema2"],
+        help="of a training checkpoint (default: ema); ema2 is JiT's second average",
+    )
     add(
         "--codec",
-        help="`pixels`, or an autoencoder's folder or hub name; else stabilityai/sd-vae-ft-ema "
-        "for four channels, and pixels for any other number",
+        help="`pixels`, an autoencoder's folder or hub name, or VA-VAE's file (default: the "
+        "paper's autoencoder, if the channels are its own)",
     )
+    add("--statistics", metavar="FILE", help="of the latents of VA-VAE, or of RAE's decoder")
+
+    add = parser.add_argument_group("by default, as saved in FILE or as in the paper").add_argument
+    add("--num_classes", type=int, help="else one fewer than the rows of the label table")
+    add("--path", choices=["linear", "gvp", "cosine", "vp"], help="SiT's or REPA's; else linear")
+    add("--prediction", choices=["velocity", "noise"], help="SiT's target; else velocity")
+    add("--time_shift", type=float, help="of LightningDiT's or RAE's sampler")
+    add("--noise_scale", type=float, help="JiT's; else the images' side over 256, and at least 1")
+    add("--in_context_start", type=int, metavar="BLOCK", help="JiT's; else a third of the depth")
+    add("--image_size", type=int, help="MeanFlow's, in pixels; else 256")
+    add("--encoder", help="the DINOv2 of RAE's decoder, as NAME_OR_FOLDER@PIXELS")
 
 
 def run(args: argparse.Namespace) -> None:
     folders.check_unused(args.out)
     if import_diffusers.is_meant(args):
         import_diffusers.run(args)
-        return
+    elif args.format == _DECODER:
+        _import_decoder(args)
+    else:
+        _import_model(args)
+
+
+def _import_model(args: argparse.Namespace) -> None:
+    if args.encoder:
+        raise UserError(f"--encoder is for --format={_DECODER}. Leave it out.")
 
     # JAX loads here, so that --help is quick.
     from diffuse.models import export
     from diffuse.models.autoencoders import open_codec
     from diffuse.models.convert.importing import import_checkpoint
+    from diffuse.models.convert.papers import Settings
 
     model = import_checkpoint(
         args.file,
@@ -47,9 +81,9 @@ def run(args: argparse.Namespace) -> None:
         weights=args.weights,
         num_heads=args.num_heads,
         num_classes=args.num_classes,
-        path=args.path,
-        prediction=args.prediction,
+        statistics=args.statistics,
         codec=None if args.codec is None else open_codec(args.codec),
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)},
     )
     export.write(model, args.out, {}, imported=True)
     network, shape = model.description.network, "×".join(map(str, model.description.shape))
@@ -57,3 +91,39 @@ def run(args: argparse.Namespace) -> None:
         f"Wrote {args.out}: {network.depth} blocks of width {network.width}, {network.heads} "
         f"heads, patch {network.patch}, {network.num_classes} classes, {shape} inputs."
     )
+
+
+def _import_decoder(args: argparse.Namespace) -> None:
+    own = {"file", "out", "format", "weights", "num_heads", "statistics", "encoder"}
+    if unread := {name for name, value in vars(args).items() if value is not None} - own:
+        raise UserError(f"--{min(unread)} is not for a decoder. Leave it out.")
+    if not args.statistics or len(args.num_heads or ()) > 1:
+        raise UserError(
+            "A decoder needs the statistics of its latents, as --statistics=stat.pt, and at most "
+            "one number as --num_heads."
+        )
+
+    from diffuse.models import cards, export
+    from diffuse.models.convert.rae_decoder import import_decoder
+    from diffuse.tasks import Reconstruction
+
+    description, tree = import_decoder(
+        args.file,
+        args.statistics,
+        weights=args.weights,
+        num_heads=args.num_heads and args.num_heads[0],
+        encoder=args.encoder,
+    )
+    record = description.to_json()
+    card = Reconstruction.card(record, tree)._replace(advice=cards.IMPORTED_ADVICE)
+    with folders.filling(args.out) as partial:
+        export.store(partial, record, tree, card.text(files.absolute(args.out).name), {})
+    tokens, images = ("×".join(map(str, record[key])) for key in ("token_shape", "image_shape"))
+    say(f"Wrote {args.out}: it draws {tokens} tokens as {images} images. Give it as --codec.")
+
+
+def _whole_numbers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number, or two as 16,16, not {text!r}") from None

@@ -1,31 +1,24 @@
-"""Makes a model from a checkpoint of the official DiT or SiT code."""
+"""Makes a model from a checkpoint of a paper's own code."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
-from diffuse.diffusion import parameterizations, paths
-from diffuse.diffusion.clocks import LinearClock
 from diffuse.diffusion.codecs import Codec, Pixels, Shape
-from diffuse.diffusion.grids import RespacedGrid
-from diffuse.diffusion.process import Process
-from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
-from diffuse.models.convert import official_dit
+from diffuse.models.convert import checkpoint_files, official_dit
+from diffuse.models.convert.checkpoint_files import Checkpoint
+from diffuse.models.convert.papers import PAPERS, Paper, Settings
 from diffuse.models.description import Description
 from diffuse.models.model import Model
-from diffuse.pretrained import torch_file
+from diffuse.pretrained import va_vae
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.progress import say
 
-_SIT_PATHS = {"linear": paths.LinearPath(), "gvp": paths.CosinePath(), "vp": paths.VPPath()}
-_SIT_PREDICTIONS = {
-    "velocity": parameterizations.Velocity(towards_data=True),
-    "noise": parameterizations.Noise(),
-}
+_USUAL_SIZE = 256
 
 
 def import_checkpoint(
@@ -33,70 +26,122 @@ def import_checkpoint(
     format: str | None = None,
     *,
     weights: str | None = None,
-    num_heads: int | None = None,
+    num_heads: int | tuple[int, ...] | None = None,
     num_classes: int | None = None,
-    path: str | None = None,
-    prediction: str | None = None,
     codec: Codec | None = None,
+    statistics: str | None = None,
+    **given: Any,
 ) -> Model:
     """Reads a checkpoint. What is left out comes from its saved arguments, if it has them.
 
-    The arguments are the flags of `diffuse import`.
+    The arguments are the flags of `diffuse import`, and `given` are those of `Settings`.
     """
-    checkpoint = torch_file.read(file)
-    tensors = official_dit.choose_weights(checkpoint, weights)
-    saved = checkpoint["args"] if isinstance(checkpoint.get("args"), dict) else {}
-    format = _choose_format(format, saved)
-    if format == "sit":
-        process = Process(
-            _sit_choice("path", path or saved.get("path_type"), _SIT_PATHS),
-            _sit_choice("prediction", prediction or saved.get("prediction"), _SIT_PREDICTIONS),
-            LinearClock(-1.0, 1.0),
-        )
-        sampler = Sampler("heun", 125)
-    elif path or prediction:
-        raise UserError("--path and --prediction are for SiT. Leave them out for a DiT.")
-    else:
-        clock = LinearClock(1000.0, -1.0)
-        process = Process(paths.DiscretePath(), parameterizations.Noise(), clock)
-        sampler = Sampler("ddpm", 250, RespacedGrid())
-    network, params, shape = official_dit.convert(
+    checkpoint, settings = checkpoint_files.read(file, weights), Settings(**given)
+    format = _choose_format(format, checkpoint)
+    _check_settings(PAPERS[format], settings)
+    tensors, variant, process, sampler = PAPERS[format].read(checkpoint, settings)
+    network, params, channels, grid = official_dit.convert(
         tensors,
-        keep_variance=format == "dit",
-        num_heads=num_heads,
-        num_classes=saved.get("num_classes") if num_classes is None else num_classes,
+        variant,
+        num_heads=(num_heads,) if isinstance(num_heads, int) else num_heads,
+        num_classes=checkpoint.saved.get("num_classes") if num_classes is None else num_classes,
     )
-    codec = codec or _default_codec(shape, saved)
+    codec = codec or _default_codec(format, channels, checkpoint.saved.get("vae"))
+    if statistics:
+        codec = _with_statistics(codec, statistics)
+    if grid:
+        rows, columns = (count * network.patch for count in grid)
+        image_shape = _image_shape(codec, (rows, columns, channels))
+    elif "image_size" in PAPERS[format].settings:
+        image_shape = _square_image(codec, channels, network.patch, settings.image_size)
+    else:
+        raise official_dit.not_official("it has no table of positions, such as pos_embed")
+    if not network.null_class:
+        unguided = dataclasses.replace(sampler.guidance, scale=1.0)
+        sampler = dataclasses.replace(sampler, guidance=unguided)
     names = tuple(str(number) for number in range(network.num_classes))
-    description = Description(network, process, _image_shape(codec, shape), names, codec, sampler)
+    any_size = not (grid or settings.image_size)
+    description = Description(
+        network, process, image_shape, names, codec, sampler, any_size=any_size
+    )
     return Model(description, params)
 
 
-def _choose_format(given: str | None, saved: Mapping[str, Any]) -> str:
-    named = str(saved.get("model"))[:3].lower()
-    format = given or named
-    if format not in ("dit", "sit"):
-        raise UserError("DiT's and SiT's tensors look alike. Give --format=dit or --format=sit.")
-    if named in ("dit", "sit") and named != format:
-        say(f"warning: the checkpoint says it is {saved['model']!r}, but --format is {format}.")
-    return format
+def _choose_format(given: str | None, checkpoint: Checkpoint) -> str:
+    if given and given not in PAPERS:
+        raise UserError(f"There is no format {given!r}. {suggest(given, PAPERS)}")
+    if "decoder_pred.weight" in checkpoint.tensors:
+        raise UserError("This is RAE's decoder. Give --format=rae_decoder and its --statistics.")
+    for format, paper in PAPERS.items():
+        marked = [name for name in checkpoint.tensors if paper.mark and name.startswith(paper.mark)]
+        # Relatives share most names, but not what the network's output means.
+        if marked and given and given != format:
+            raise UserError(
+                f"This is not a checkpoint of {PAPERS[given].title}: it also has {marked[0]}, "
+                f"as {paper.title}'s do. Give --format={format}."
+            )
+        if marked:
+            return format
+    model = checkpoint.saved.get("model")
+    named = str(model)[:3].lower()
+    if not given and named not in ("dit", "sit"):
+        raise UserError(
+            "DiT's and SiT's tensors look alike. Give --format=dit or --format=sit, or another "
+            f"of {', '.join(PAPERS)}."
+        )
+    if {given, named} == {"dit", "sit"}:
+        say(f"warning: the checkpoint says it is {model!r}, but --format is {given}.")
+    return given or named
 
 
-def _sit_choice(what: str, name: object, choices: Mapping[str, Any]) -> Any:
-    """Looks a name up. The first choice is SiT's default."""
-    key = str(name or next(iter(choices))).lower()
-    if key not in choices:
-        raise UserError(f"A SiT with the {what} {name!r} is not supported. {suggest(key, choices)}")
-    return choices[key]
+def _check_settings(paper: Paper, settings: Settings) -> None:
+    for name, value in dataclasses.asdict(settings).items():
+        if value is not None and name not in paper.settings:
+            owners = " and ".join(p.title for p in PAPERS.values() if name in p.settings)
+            raise UserError(
+                f"Flags such as --{name} are for {owners}. Leave it out for {paper.title}."
+            )
+    for name in ("time_shift", "noise_scale", "image_size"):
+        if (value := getattr(settings, name)) is not None and not 0 < value < float("inf"):
+            raise UserError(f"--{name} must be a number above 0, not {value}.")
 
 
-def _default_codec(shape: Shape, saved: Mapping[str, Any]) -> Codec:
-    if shape[-1] == 4:
-        variant = "mse" if saved.get("vae") == "mse" else "ema"
-        return StableDiffusionVAE(f"stabilityai/sd-vae-ft-{variant}")
-    if shape[-1] not in (1, 3):
-        say(f"warning: reading {shape[-1]} channels as pixels. If they are latents, give --codec.")
+def _default_codec(format: str, channels: int, vae: object) -> Codec:
+    if channels == 4 and format not in ("jit", "rae"):
+        return StableDiffusionVAE(f"stabilityai/sd-vae-ft-{'mse' if vae == 'mse' else 'ema'}")
+    if (format, channels) == ("lightningdit", 32):
+        return va_vae.VAVAE()
+    if format == "rae":
+        say(
+            "warning: With no decoder, this model samples only its latents, to a .npy file. For "
+            "pictures, import the decoder with --format=rae_decoder, and give that as --codec."
+        )
+    elif channels not in (1, 3):
+        say(f"warning: reading {channels} channels as pixels. If they are latents, give --codec.")
     return Pixels()
+
+
+def _with_statistics(codec: Codec, file: str) -> Codec:
+    if not isinstance(codec, va_vae.VAVAE):
+        raise UserError(
+            "--statistics is for a VA-VAE as --codec, and for --format=rae_decoder. Leave it out."
+        )
+    return va_vae.VAVAE(codec.source, *va_vae.read_statistics(file))
+
+
+def _square_image(codec: Codec, channels: int, patch: int, given: int | None) -> Shape:
+    """For a checkpoint that does not record its size."""
+    side = given or _USUAL_SIZE
+    shape = (side, side, channels if codec == Pixels() else 3)
+    rows, _, depth = codec.latent_shape(shape)
+    if depth != channels or rows % patch:
+        raise UserError(
+            f"The checkpoint works on {channels} channels in patches of {patch}, and this codec "
+            f"gives {rows}×{rows}×{depth} for {side} pixels. Change --codec or --image_size."
+        )
+    if not given:
+        say(f"Assuming {side}×{side} images. If that is wrong, give --image_size.")
+    return shape
 
 
 def _image_shape(codec: Codec, shape: Shape) -> Shape:

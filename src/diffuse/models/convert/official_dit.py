@@ -1,119 +1,188 @@
-"""Turns the tensors of an official DiT or SiT checkpoint into our `DiT` and its weights."""
+"""Turns the tensors of an official DiT, or of a paper's variant, into our `DiT` and its weights."""
 
+import math
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 from flax import traverse_util
 
-from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
+from diffuse.models.convert.checkpoint_files import Tensors
 from diffuse.nn.dit import DiT
 from diffuse.nn.dit_options import SIZES
-from diffuse.nn.embeddings import position_table
+from diffuse.nn.embeddings import position_table, rope_angles
 from diffuse.progress import say
+from diffuse.trees import Params
 
-_PATCHES, _LABELS = "x_embedder.proj.weight", "y_embedder.embedding_table.weight"
-_POSITIONS, _OUTPUT = "pos_embed", "final_layer.linear.weight"
-_FIRST_MLP = "blocks.0.mlp.fc1.weight"
+_POSITIONS = "pos_embed"
 _LAYERS = {
-    "patches": "x_embedder.proj",
     "time.first": "t_embedder.mlp.0",
     "time.second": "t_embedder.mlp.2",
+    "span.first": "h_embedder.mlp.0",
+    "span.second": "h_embedder.mlp.2",
     "label": "y_embedder.embedding_table",
+    "bottleneck": "x_embedder.proj1",
+    "head_patches": "x_embedder.proj",
+    "head_condition": "s_projector",
+    "final.norm": "final_layer.norm_final",
     "final.modulation": "final_layer.adaLN_modulation.1",
     "final.out": "final_layer.linear",
 }
 _BLOCK_LAYERS = {
+    "attention_norm": "norm1",
     "attention.qkv": "attn.qkv",
+    "attention.q_norm": "attn.q_norm",
+    "attention.k_norm": "attn.k_norm",
     "attention.out": "attn.proj",
+    "mlp_norm": "norm2",
     "mlp.first": "mlp.fc1",
     "mlp.second": "mlp.fc2",
     "modulation": "adaLN_modulation.1",
 }
-
-Tensors = Mapping[str, np.ndarray]
+_SWIGLU_LAYERS = _BLOCK_LAYERS | {"mlp.first": "mlp.w12", "mlp.second": "mlp.w3"}
+_OTHER_WEIGHTS = {"time.frequencies": "t_embedder.W", "prefix": "in_context_posemb"}
+# It lets a fixed table that was saved in bfloat16 pass.
+_TOLERANCE = 5e-3
 
 
 class Converted(NamedTuple):
+    """`grid` is the rows and columns of tokens, if a fixed table shows them."""
+
     network: DiT
-    params: Any
-    shape: Shape
-
-
-def choose_weights(checkpoint: Mapping[str, Any], key: str | None = None) -> Tensors:
-    """Finds the tensors: under `key`, or else under `ema`, under `model`, or at the top."""
-    nested = [name for name in ("ema", "model") if isinstance(checkpoint.get(name), dict)]
-    if key is not None and key not in nested:
-        raise UserError(f"The checkpoint has no weights under {key!r}. Leave out --weights.")
-    tensors = checkpoint[key or nested[0]] if nested else checkpoint
-    # DistributedDataParallel and torch.compile each put a prefix on every name.
-    return {
-        re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor
-        for name, tensor in tensors.items()
-        if isinstance(tensor, np.ndarray)
-    }
+    params: Params
+    channels: int
+    grid: tuple[int, int] | None
 
 
 def convert(
     tensors: Tensors,
+    variant: DiT,
     *,
-    keep_variance: bool,
-    num_heads: int | None = None,
+    num_heads: Sequence[int] | None = None,
     num_classes: int | None = None,
 ) -> Converted:
     """Reads the sizes from the tensors, and renames and transposes them.
 
     Args:
-        keep_variance: SiT's checkpoints have DiT's variance channels, but never trained them.
-        num_heads: No tensor shows it. By default, that of the official size of the same width.
+        variant: A network with the paper's options. Without `learn_variance`, any variance
+            channels are dropped: SiT's checkpoints have them, but never trained them.
+        num_heads: The trunk's, and any head's. By default, what a tensor shows, or else that of
+            the official size of the same width.
         num_classes: By default, all rows of the label table but the last, the null class.
     """
-    for name, axes in {_PATCHES: 4, _LABELS: 2, _POSITIONS: 3, _OUTPUT: 2, _FIRST_MLP: 2}.items():
-        if name not in tensors or tensors[name].ndim != axes or not tensors[name].size:
-            raise _not_official(f"it has no {axes}-axis tensor {name}")
-    width, channels, patch, _ = tensors[_PATCHES].shape
-    depth = sum(bool(re.fullmatch(r"blocks\.\d+\.attn\.qkv\.weight", name)) for name in tensors)
-    labels = len(tensors[_LABELS])
+
+    def sizes(ours: str, axes: int = 2) -> tuple[int, ...]:
+        return shape_of(tensors, _official_name(ours, variant), axes)
+
+    variant = variant.clone(depth=count_blocks(tensors) - variant.head_depth)
+    _, channels, patch, _ = sizes(
+        "bottleneck.kernel" if variant.bottleneck else "patches.kernel", 4
+    )
+    labels, width = sizes("label.embedding")
+    outputs, last_width = sizes("final.out.kernel")
     if num_classes not in (None, labels - 1, labels):
         raise UserError(
             f"The label table has {labels} rows, so it cannot hold {num_classes} classes. "
             f"Give --num_classes={labels - 1}, or {labels} if labels were never dropped."
         )
     num_classes = num_classes or max(labels - 1, 1)
-    network = DiT(
+    ropes = ("enc_feat_rope", "dec_feat_rope") if variant.head_depth else ("feat_rope",)
+    if num_heads and len(num_heads) != len(ropes):
+        form = "TRUNK,HEAD, such as 16,16" if variant.head_depth else "one number"
+        raise UserError(f"This network's --num_heads is {form}.")
+    heads = [
+        _heads(tensors, each, variant, rope, given)
+        for each, rope, given in zip(
+            (width, last_width), ropes, num_heads or (None, None), strict=False
+        )
+    ]
+    network = variant.clone(
         width=width,
-        depth=depth,
-        heads=_heads(width, depth, num_heads),
+        heads=heads[0],
         patch=patch,
-        mlp_ratio=_mlp_ratio(width, len(tensors[_FIRST_MLP])),
-        learn_variance=len(tensors[_OUTPUT]) == 2 * patch**2 * channels,
+        mlp_ratio=mlp_ratio(width, sizes("block_0.mlp.second.kernel")[1], swiglu=variant.swiglu),
+        learn_variance=outputs == 2 * patch**2 * channels,
         num_classes=num_classes,
         null_class=labels > num_classes,
         # The published figures were sampled in float32.
         dtype="float32",
     )
-    rows, columns = _token_grid(tensors[_POSITIONS][0], width)
-    shape = (rows * patch, columns * patch, channels)
-    params = _rename(tensors, network, shape)
-    if network.learn_variance and not keep_variance:
+    if variant.head_depth:
+        network = network.clone(head_width=last_width, head_heads=heads[1])
+    grid = token_grid(tensors, _POSITIONS, width) if _POSITIONS in tensors else None
+    tables = [f"{rope}.freqs_{wave}" for rope in ropes for wave in ("cos", "sin")] * variant.rope
+    for name in (name for name in tables if name in tensors):
+        grid = _rope_grid(tensors, name, grid)
+
+    params = arranged(tensors, network, channels, fixed={_POSITIONS, *tables})
+    if network.learn_variance and not variant.learn_variance:
         network = network.clone(learn_variance=False)
         for name, array in params["final"]["out"].items():
             halves = array.reshape(*array.shape[:-1], patch**2, 2, channels)
             params["final"]["out"][name] = halves[..., 0, :].reshape(*array.shape[:-1], -1)
-    return Converted(network, params, shape)
+    return Converted(network, params, channels, grid)
 
 
-def _not_official(cause: str) -> UserError:
+def arranged(tensors: Tensors, network: DiT, channels: int, fixed: Collection[str] = ()) -> Params:
+    """Returns the network's weights. The tensors hold just those, and perhaps `fixed` tables."""
+    x = np.zeros((1, network.patch, network.patch, channels), np.float32)
+    inputs = x, np.zeros(1, np.float32), np.zeros(1, np.int32)
+    return renamed(tensors, network, inputs, lambda ours: _official_name(ours, network), fixed)
+
+
+def renamed(
+    tensors: Tensors,
+    network: nn.Module,
+    inputs: Sequence[np.ndarray],
+    their_name: Callable[[str], str],
+    fixed: Collection[str],
+) -> Params:
+    """Fills each of a network's weights from PyTorch's tensor, and refuses any that are left."""
+    expected = jax.eval_shape(network.init, jax.random.key(0), *inputs)["params"]
+    flat = traverse_util.flatten_dict(expected, sep=".")
+    if unknown := sorted(set(tensors) - {*fixed, *map(their_name, flat)}):
+        raise not_official(f"it also has {unknown[0]}")
+    params = {}
+    for ours, wanted in flat.items():
+        theirs = their_name(ours)
+        if theirs not in tensors:
+            raise not_official(f"it lacks {theirs}")
+        array = np.asarray(tensors[theirs], np.float32)
+        if array.ndim == 4:
+            array = array.transpose(0, 2, 3, 1).reshape(len(array), -1)
+        elif array.ndim == 3 and len(array) == 1:  # Tokens have an axis for the batch.
+            array = array[0]
+        params[ours] = array.T if ours.endswith(".kernel") else array
+        if params[ours].shape != wanted.shape:
+            raise not_official(f"{theirs} has the unexpected shape {tensors[theirs].shape}")
+        if not np.isfinite(array).all():
+            raise UserError(f"The tensor {theirs} holds NaN or infinity. Use another checkpoint.")
+    return traverse_util.unflatten_dict(params, sep=".")
+
+
+def not_official(cause: str) -> UserError:
     return UserError(
-        f"This is not an official DiT or SiT checkpoint: {cause}. Only the networks of "
-        "facebookresearch/DiT and willisma/SiT can be imported."
+        f"This is not an official DiT or other checkpoint of that format: {cause}. Check --format. "
+        "Only the networks of the papers' own code can be imported."
     )
 
 
-def _heads(width: int, depth: int, given: int | None) -> int:
+def shape_of(tensors: Tensors, name: str, axes: int) -> tuple[int, ...]:
+    if name not in tensors or tensors[name].ndim != axes or not tensors[name].size:
+        raise not_official(f"it has no {axes}-axis tensor {name}")
+    return tensors[name].shape
+
+
+def count_blocks(tensors: Tensors) -> int:
+    return sum(bool(re.fullmatch(r"blocks\.\d+\.attn\.qkv\.weight", name)) for name in tensors)
+
+
+def official_heads(width: int, depth: int | None, given: int | None) -> int:
+    """Checks the number given, or takes that of DiT's size of this width."""
     if given is not None:
         if given < 1 or width % given:
             raise UserError(f"--num_heads must divide the width, {width}, and {given} does not.")
@@ -129,48 +198,67 @@ def _heads(width: int, depth: int, given: int | None) -> int:
     )
 
 
-def _mlp_ratio(width: int, hidden: int) -> float:
-    """Returns a ratio that gives `hidden` back when the product is rounded down."""
+def mlp_ratio(width: int, hidden: int, *, swiglu: bool = False) -> float:
+    """Returns a ratio that gives `hidden` back, as `MLP` rounds it."""
+    if swiglu:
+        # The round ratio is the one that also fits a head of another width.
+        quarters = round(6 * hidden / width) / 4
+        if int(width * quarters) * 2 // 3 == hidden:
+            return quarters
+        hidden = math.ceil(1.5 * hidden)
     return hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width
 
 
-def _token_grid(stored: np.ndarray, width: int) -> tuple[int, int]:
+def token_grid(tensors: Tensors, name: str, width: int, skipped: int = 0) -> tuple[int, int]:
     """Finds the rows and columns whose fixed position table is the stored one."""
-    count = len(stored)
-    if stored.shape[1] == width and width % 4 == 0:
+    _, count, stored_width = shape_of(tensors, name, 3)
+    count, stored = count - skipped, tensors[name][0, skipped:].astype(np.float32)
+    if stored_width == width and width % 4 == 0:
         for rows in (rows for rows in range(1, count + 1) if count % rows == 0):
             table = position_table(rows, count // rows, width).reshape(count, width)
-            # The tolerance lets a table that was saved in bfloat16 pass.
-            if np.allclose(stored.astype(np.float32), table, rtol=0, atol=5e-3):
+            if np.allclose(stored, table, rtol=0, atol=_TOLERANCE):
                 return rows, count // rows
-    raise _not_official(f"its {_POSITIONS} is not the fixed table of sines and cosines")
+    raise not_official(f"its {name} is not the fixed table of sines and cosines")
 
 
-def _official_name(ours: str) -> str:
+def _rope_grid(tensors: Tensors, name: str, grid: tuple[int, int] | None) -> tuple[int, int]:
+    """Checks a stored table of RoPE, which the papers make only for square grids."""
+    count, size = shape_of(tensors, name, 2)
+    grid = grid or (math.isqrt(count), math.isqrt(count))
+    wave = np.cos if name.endswith("cos") else np.sin
+    stored = tensors[name].astype(np.float32)
+    fits = count == math.prod(grid) and size % 4 == 0
+    if fits and np.allclose(stored, wave(rope_angles(*grid, size)).repeat(2, 1), 0, _TOLERANCE):
+        return grid
+    raise not_official(f"its {name} is not RoPE at whole-number positions and base 10,000")
+
+
+def _heads(tensors: Tensors, width: int, variant: DiT, rope: str, given: int | None) -> int:
+    """A table of RoPE is as wide as one head, and so is the gain of a norm on the queries."""
+    block = variant.depth if rope.startswith("dec_") else 0
+    names = f"{rope}.freqs_cos", f"blocks.{block}.attn.q_norm.weight"
+    sizes = [tensors[name].shape[-1] for name in names if name in tensors and tensors[name].ndim]
+    if not sizes or not sizes[0] or width % sizes[0]:
+        return official_heads(width, variant.depth, given)
+    shown = width // sizes[0]
+    if given not in (None, shown):
+        raise UserError(
+            f"The tensors show {shown} heads at width {width}, not {given}. Leave out --num_heads."
+        )
+    return shown
+
+
+def _official_name(ours: str, network: DiT) -> str:
+    if ours in _OTHER_WEIGHTS:
+        return _OTHER_WEIGHTS[ours]
     layer, _, kind = ours.rpartition(".")
-    block = re.fullmatch(r"block_(\d+)\.(.+)", layer)
-    theirs = f"blocks.{block[1]}.{_BLOCK_LAYERS[block[2]]}" if block else _LAYERS[layer]
+    if block := re.fullmatch(r"(head_)?block_(\d+)\.(.+)", layer):
+        index = int(block[2]) + ((network.depth or 0) if block[1] else 0)
+        theirs = f"blocks.{index}.{(_SWIGLU_LAYERS if network.swiglu else _BLOCK_LAYERS)[block[3]]}"
+    elif layer == "patches":
+        theirs = (
+            f"{'s' if network.head_depth else 'x'}_embedder.proj{'2' * bool(network.bottleneck)}"
+        )
+    else:
+        theirs = _LAYERS[layer]
     return f"{theirs}.{'bias' if kind == 'bias' else 'weight'}"
-
-
-def _rename(tensors: Tensors, network: DiT, shape: Shape) -> Any:
-    inputs = np.zeros((1, *shape), np.float32), np.zeros(1, np.float32), np.zeros(1, np.int32)
-    expected = jax.eval_shape(network.init, jax.random.key(0), *inputs)["params"]
-    flat = traverse_util.flatten_dict(expected, sep=".")
-    # Relatives such as REPA share these names, but not what the network's output means.
-    if unknown := sorted(set(tensors) - {_POSITIONS, *map(_official_name, flat)}):
-        raise _not_official(f"it also has {unknown[0]}")
-    params = {}
-    for ours, wanted in flat.items():
-        theirs = _official_name(ours)
-        if theirs not in tensors:
-            raise _not_official(f"it lacks {theirs}")
-        array = np.asarray(tensors[theirs], np.float32)
-        if theirs == _PATCHES:
-            array = array.transpose(0, 2, 3, 1).reshape(len(array), -1)
-        params[ours] = array.T if ours.endswith(".kernel") else array
-        if params[ours].shape != wanted.shape:
-            raise _not_official(f"{theirs} has the unexpected shape {tensors[theirs].shape}")
-        if not np.isfinite(array).all():
-            raise UserError(f"The tensor {theirs} holds NaN or infinity. Use another checkpoint.")
-    return traverse_util.unflatten_dict(params, sep=".")
