@@ -126,6 +126,12 @@ def test_rae_of_one_width_has_no_projection(tensors, tmp_path):
     np.testing.assert_array_equal(model.params["head_condition"]["kernel"], np.eye(64))
 
 
+def test_rae_without_its_decoder_draws_no_pictures(references, tmp_path, capsys):
+    assert main(["import", str(references / "rae/weights.safetensors"), f"{tmp_path}/model"]) == 0
+    assert main(["sample", f"{tmp_path}/model", f"--out={tmp_path}/grid.png"]) == 2
+    assert "imported without its decoder" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("width", [384, 768, 1024, 1152, 1280, 2048])
 def test_the_released_widths_have_the_usual_swiglu(width):
     assert official_dit.mlp_ratio(width, int(2 / 3 * 4 * width), swiglu=True) == 4

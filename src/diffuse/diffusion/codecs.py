@@ -1,7 +1,7 @@
 """Codecs map pixels to the space that a model works in, and back."""
 
 import dataclasses
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Real, UInt8
@@ -85,3 +85,23 @@ class Standardised:
         self, x: Float[Array, "batch rows columns depth"]
     ) -> Float[Array, "batch height width channels"]:
         return x * jnp.array(self.std) + jnp.array(self.mean)
+
+
+@dataclasses.dataclass(frozen=True)
+class Undecoded:
+    """For latents whose autoencoder is not at hand. They can be sampled, but are no pictures."""
+
+    def latent_shape(self, image_shape: Shape) -> Shape:
+        return image_shape
+
+    def decode(self, x: Latents) -> NoReturn:
+        raise UserError(
+            "This model was imported without its decoder, so it has only latents. Sample them to "
+            "a .npy file, or import it again with the decoder as --codec."
+        )
+
+    def encode(self, images: Latents) -> NoReturn:
+        self.decode(images)
+
+    def normalise(self, latents: Latents) -> NoReturn:
+        self.decode(latents)

@@ -41,6 +41,7 @@ _BLOCKS = {
     "flow_map": "diffuse.diffusion.solvers:FlowMap",
     "churn": "diffuse.diffusion.solvers:Churn",
     "pixels": "diffuse.diffusion.codecs:Pixels",
+    "undecoded": "diffuse.diffusion.codecs:Undecoded",
     "standardised": "diffuse.diffusion.codecs:Standardised",
     "paired_image": "diffuse.conditions.paired:PairedImage",
     "class_map": "diffuse.conditions.class_map:ClassMap",

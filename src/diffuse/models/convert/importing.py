@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from diffuse.diffusion.codecs import Codec, Pixels, Shape
+from diffuse.diffusion.codecs import Codec, Pixels, Shape, Undecoded
 from diffuse.errors import UserError, suggest
 from diffuse.models.convert import checkpoint_files, official_dit
 from diffuse.models.convert.checkpoint_files import Checkpoint
@@ -116,7 +116,8 @@ def _default_codec(format: str, channels: int, vae: object) -> Codec:
             "warning: With no decoder, this model samples only its latents, to a .npy file. For "
             "pictures, import the decoder with --format=rae_decoder, and give that as --codec."
         )
-    elif channels not in (1, 3):
+        return Undecoded()
+    if channels not in (1, 3):
         say(f"warning: reading {channels} channels as pixels. If they are latents, give --codec.")
     return Pixels()
 
