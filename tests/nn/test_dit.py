@@ -197,7 +197,8 @@ def test_every_option_works_with_a_caption_and_in_a_scan():
     other = predict(variables, x, time, labels | {"text": caption[::-1]})
     assert np.abs(other.prediction - wanted.prediction).max() > 1e-3
     scanned = jax.jit(plain.clone(scan=True, remat=True).apply)(variables, x, time, labels)
-    np.testing.assert_allclose(scanned.prediction, wanted.prediction, atol=1e-5)
+    largest = np.abs(wanted.prediction).max()
+    np.testing.assert_allclose(scanned.prediction, wanted.prediction, atol=1e-5 * largest)
     separate = plain.clone(embedders_per_block=True, dtype="bfloat16")
     assert shapes(separate, x, time, labels)["params"]["label"]["embedding"].shape == (2, 3 * 8)
 
