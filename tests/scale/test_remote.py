@@ -10,11 +10,13 @@ import numpy as np
 import PIL.Image
 import pytest
 import reference_run
+import tiny_t5
 from gcs_stand_in import BUCKET, FORBIDDEN_BUCKET, Store
 from reference_run import arguments, rows
 
 from diffuse import data, files
 from diffuse.cli.main import main
+from diffuse.conditions import Text
 from diffuse.errors import RunFailure, UserError
 from diffuse.runs import lease, metrics, numbering, ownership
 
@@ -93,6 +95,24 @@ def test_data_is_read_from_a_bucket_and_prepared_into_one(store, tmp_path):
         PIL.Image.new("RGB", (8, 8), (index * 50, 0, 9)).save(tmp_path / name)
         store.put(f"photos/{name}", (tmp_path / name).read_bytes())
     succeed(store, forked.Call(prepare_and_read, tmp_path))
+
+
+def prepare_tokens_and_read(encoder):
+    shards, text = f"gs://{BUCKET}/shards", Text(encoder=encoder)
+    for _ in range(2):
+        assert (
+            main(["prepare", "captioned_shapes:count=2", shards, f"--text_encoder={encoder}"]) == 0
+        )
+    remote = data.open_dataset(shards, extra_fields=["text"])
+    captions = data.open_dataset("captioned_shapes", extra_fields=["text"])[1]["text"]
+    assert remote[1]["text"] == captions
+    (stored,) = remote.captions.token_stores
+    computed = [tokens.tobytes() for tokens in text.tokens(captions, cache=False)]
+    assert stored.read(captions) == dict(zip(captions, computed, strict=True))
+
+
+def test_captions_and_their_tokens_are_prepared_into_a_bucket(store, tmp_path):
+    succeed(store, forked.Call(prepare_tokens_and_read, tiny_t5.write(tmp_path)))
 
 
 def lease_of_another_machine(age):
