@@ -125,7 +125,7 @@ def test_training_on_stored_tokens_runs_no_encoder(prepare, folder, out, encoder
     np.testing.assert_array_equal(stored, tokens(folder, text), strict=True)
     assert sorted(encoded[3:]) == DISTINCT
     (fitted,) = pipeline(moved, text).model_conditions
-    assert describe(fitted.pinned()) == describe(fitted.with_stores(()).pinned())
+    assert describe(fitted) == describe(pipeline(folder, text).model_conditions[0])
 
 
 @pytest.mark.parametrize("max_tokens", [4, 16])

@@ -37,8 +37,9 @@ class Text(Condition):
     width: int = 0
     sha256: str = ""
     _stand_in: bool = dataclasses.field(default=False, metadata=_STORED_IF_SET)
+    # They belong to the data, so neither `model.json` nor `dataclasses.replace` keeps them.
     _stores: tuple[text_cache.Store, ...] = dataclasses.field(
-        default=(), compare=False, repr=False, metadata=_STORED_IF_SET
+        default=(), init=False, compare=False, repr=False
     )
 
     def __post_init__(self) -> None:
@@ -59,11 +60,14 @@ class Text(Condition):
 
     def with_stores(self, stores: Iterable[text_cache.Store]) -> Self:
         """Returns a copy that looks in these before it runs the encoder."""
-        return dataclasses.replace(self, _stores=tuple(stores))
+        copy = dataclasses.replace(self)
+        object.__setattr__(copy, "_stores", tuple(stores))
+        return copy
 
     def pinned(self) -> Self:
-        sha256 = self.sha256 if self.sha256 or self._stand_in else self.opened().sha256
-        return dataclasses.replace(self, sha256=sha256, _stores=())
+        if self.sha256 or self._stand_in:
+            return self
+        return dataclasses.replace(self, sha256=self.opened().sha256)
 
     def smoke_test(self) -> Self:
         return dataclasses.replace(self, _stand_in=True)
