@@ -1,26 +1,28 @@
 """Model cards: the README.md of an export, in the form that Hugging Face shows."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 
+from diffuse.models.description import Description
 from diffuse.runs import modules
 from diffuse.trees import Json, Params
 
 _CLASSES_SHOWN = 100
 _CARD = """\
 ---
-library_name: diffuse
+library_name: {library.name}
 tags:
-- jax
+- {library.framework}
 - {tag}
 ---
 
 # {name}
 
-{summary} It is stored for `diffuse`, a trainer for image diffusion models on JAX.
+{summary} {library.origin}
 
 | | |
 |---|---|
@@ -28,7 +30,7 @@ tags:
 
 ## Use
 
-`MODEL` is this folder, or the name of this repository.
+{library.place}
 
 {use}
 
@@ -63,8 +65,40 @@ _OWN_CODE = """
 
 This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
 or `allow_imports=True` in Python."""
+_PIPELINE = """\
+```python
+from diffusers import DiffusionPipeline
+pipe = DiffusionPipeline.from_pretrained("."{trust})
+images = pipe({arguments}).images
+```"""
+_OWN_PIPELINE = """
+
+It needs only {needs}.
+It runs `pipeline.py` and the code in `network/` and `scheduler/`, so read those first. The call
+also takes `batch_size`, `generator`, `solver`, `num_inference_steps` and `guidance_scale`."""
 _OWN_ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
 IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
+
+
+class _Library(NamedTuple):
+    name: str
+    framework: str
+    origin: str
+    place: str
+
+
+_DIFFUSE = _Library(
+    "diffuse",
+    "jax",
+    "It is stored for `diffuse`, a trainer for image diffusion models on JAX.",
+    "`MODEL` is this folder, or the name of this repository.",
+)
+_DIFFUSERS = _Library(
+    "diffusers",
+    "pytorch",
+    "It was exported from `diffuse`, a trainer for image diffusion models on JAX.",
+    'Run this in this folder, or replace `"."` with its path or the name of this repository.',
+)
 
 
 class Card(NamedTuple):
@@ -75,6 +109,7 @@ class Card(NamedTuple):
     facts: Mapping[str, str]
     use: str
     advice: str = _OWN_ADVICE
+    library: _Library = _DIFFUSE
 
     def text(self, name: str) -> str:
         rows = (f"| {label} | {_as_text(value)} |" for label, value in self.facts.items())
@@ -105,6 +140,35 @@ def for_generator(record: Json, params: Params, *, imported: bool = False) -> Ca
     use = _PROMPTED if kinds == ["text"] else _CONDITIONAL if kinds else _SAMPLE
     use += _OWN_CODE * bool(modules.named_in(record))
     return Card("diffusion", summary, facts, use, IMPORTED_ADVICE if imported else _OWN_ADVICE)
+
+
+def for_stock_pipeline(record: Json, params: Params, arguments: Json) -> Card:
+    """Returns the card of a folder of diffusers' own classes, and a call with those arguments."""
+    card = for_generator(record, params, imported=True)
+    return card._replace(use=_pipeline_call(arguments, trust=False), library=_DIFFUSERS)
+
+
+def for_own_pipeline(record: Json, params: Params, model: Description) -> Card:
+    """Its code holds nothing that a user wrote: a class is given by number."""
+    arguments: Json = {"labels": [0]} if model.class_names else {}
+    shapes = []
+    for condition, stored in zip(model.conditions, record.get("conditions", ()), strict=True):
+        mean = stored.get("mean")
+        source = "source.npy" if mean else "source.png"
+        examples = {"prompt": "a photo", "source": source, "mask": "mask.png", "vectors": mean}
+        for name in condition.inputs:
+            arguments[name] = examples[name]
+            shapes.append(f"{name} ({' × '.join(map(str, condition.input_shape(name))) or 'text'})")
+    needs = "PyTorch and diffusers" + ", and transformers for the text" * ("prompt" in arguments)
+    card = for_generator(record, params)
+    facts = {**card.facts, "Inputs": ", ".join(shapes)} if shapes else card.facts
+    use = _pipeline_call(arguments, trust=True) + _OWN_PIPELINE.format(needs=needs)
+    return card._replace(facts=facts, use=use, library=_DIFFUSERS)
+
+
+def _pipeline_call(arguments: Json, *, trust: bool) -> str:
+    call = ", ".join(f"{name}={json.dumps(value)}" for name, value in arguments.items())
+    return _PIPELINE.format(trust=", trust_remote_code=True" * trust, arguments=call)
 
 
 def common_facts(record: Json, params: Params) -> dict[str, str]:

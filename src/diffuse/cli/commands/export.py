@@ -10,12 +10,25 @@ from diffuse.progress import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_to(parser)
     parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument(
+        "--format",
+        choices=("diffuse", "diffusers"),
+        default="diffuse",
+        help="the library that will load it; diffusers needs no JAX (default: diffuse)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     folders.check_unused(args.out)
 
-    from diffuse.tasks.exporting import export  # JAX loads here, so that --help is quick.
+    # JAX loads here, so that --help is quick.
+    from diffuse.models import export, loading
+    from diffuse.tasks import exporting
 
-    export(args.model, args.out, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
-    say(f"Wrote {args.out}.")
+    chosen = {"step": args.step, "ema": args.ema, "allow_imports": args.allow_imports}
+    if args.format == "diffusers":
+        export.write_for_diffusers(loading.load(args.model, **chosen), args.out)
+        say(f"Wrote {args.out}. Its README.md has the three lines that load it.")
+    else:
+        exporting.export(args.model, args.out, **chosen)
+        say(f"Wrote {args.out}.")
