@@ -186,6 +186,14 @@ def test_a_call_changes_the_settings_as_the_model_would(case, load, tmp_path):
     np.testing.assert_array_equal(asked, drawn(load(tmp_path / "out"), second))
 
 
+def test_noise_sets_the_size_of_a_model_that_has_none(case, load, tmp_path):
+    first = case("classes")
+    sizeless = changed(first.model, image_shape=(2, 2, 3), any_size=True)
+    export.write_for_diffusers(sizeless, tmp_path / "out")
+    expected = drawn(load(first.folder), first)
+    np.testing.assert_array_equal(drawn(load(tmp_path / "out"), first), expected)
+
+
 def test_counts_generators_and_output_types(case, load, torch):
     pipe = load(case("classes").folder)
 

@@ -17,7 +17,7 @@ _COMMANDS = {
     "score": "Compare two sets of images.",
     "prepare": "Decode, crop and optionally encode a data set once.",
     "import": "Read a diffusers pipeline, or a checkpoint of a paper's code.",
-    "export": "Write a model as safetensors, with its description and a model card.",
+    "export": "Write a model and its card as a folder, for diffuse or for diffusers.",
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
 _USAGE = "\n".join(

@@ -82,6 +82,7 @@ def _facts(model: Description) -> Json:
         "image_shape": model.image_shape,
         "codec": ported.record(model.codec, "codec"),
         "shape": model.shape,
+        "any_size": model.any_size,
         "conditions": conditions,
         "droppable": model.droppable,
         "class_names": model.class_names,
