@@ -1,8 +1,9 @@
 """diffuse's side of throughput.py: its own loss, weight average and sampler, without Kauldron."""
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,83 +14,143 @@ from workloads import (
     DECAY,
     GUIDANCE,
     LEARNING_RATE,
-    SAMPLE_STEPS,
     SHAPES,
     Jobs,
     Shape,
-    product_side,
+    peak_host_bytes,
     serve,
 )
 
 from diffuse import diffusion, nn, runtime
+from diffuse.models.weights import NETWORK
 from diffuse.optim import averages
 from diffuse.tasks.generation import Generation
+from diffuse.trees import Params
+
+Batch = dict[str, Any]
+ADAMW = optax.adamw(LEARNING_RATE, weight_decay=0)
 
 
-def work(shape: Shape) -> Jobs:
-    sizes = {name: getattr(shape, name) for name in ("patch", "width", "depth", "heads")}
-    task = Generation(
-        network=nn.DiT(**sizes, num_classes=CLASSES, null_class=True, dtype="float32"),
-        sampler=diffusion.Sampler("euler", SAMPLE_STEPS, guidance=diffusion.Guidance(GUIDANCE)),
+class State(NamedTuple):
+    step: jax.Array
+    params: Params
+    moments: optax.OptState
+    averaged: Params
+
+
+def start(params: Params, optimizer: optax.GradientTransformation = ADAMW) -> State:
+    return State(jnp.int32(0), params, optimizer.init(params), averages.start(params))
+
+
+def update(
+    task: Generation,
+    state: State,
+    batch: Batch,
+    optimizer: optax.GradientTransformation = ADAMW,
+    average: averages.Average = averages.EMA(DECAY),
+) -> tuple[State, jax.Array]:
+    """Returns the next state, and the loss."""
+    key = jax.random.fold_in(jax.random.key(0), state.step)
+
+    def loss_of(params: Params) -> jax.Array:
+        rngs = {"default": key, "dropout": key}
+        return task.apply({"params": params}, batch, rngs=rngs)["loss"].mean()
+
+    loss, gradient = jax.value_and_grad(loss_of)(state.params)
+    updates, moments = optimizer.update(gradient, state.moments, state.params)
+    params, step = optax.apply_updates(state.params, updates), state.step + 1
+    return State(
+        step, params, moments, averages.update(average, state.averaged, params, step)
+    ), loss
+
+
+def jitted_update(task: Generation) -> jax.stages.Wrapped:
+    return jax.jit(functools.partial(update, task), donate_argnums=0)
+
+
+def task_of(shape: Shape, **options: object) -> Generation:
+    given = {name: getattr(shape, name) for name in ("patch", "width", "depth", "heads", "dtype")}
+    guidance = diffusion.Guidance(GUIDANCE)
+    return Generation(
+        network=nn.DiT(**given, **options, num_classes=CLASSES, null_class=True),
+        sampler=diffusion.Sampler("euler", shape.sample_steps, guidance=guidance),
         image_shape=(shape.size, shape.size, shape.channels),
         class_names=tuple(map(str, range(CLASSES))),
     )
-    images = np.random.default_rng(0).integers(256, size=(shape.batch, *task.image_shape))
-    batch = {"image": images.astype(np.uint8), "label": np.arange(shape.batch) % CLASSES}
-    optimizer = optax.adamw(LEARNING_RATE, weight_decay=0)
 
-    @jax.jit
-    def start() -> tuple[Any, ...]:
-        params = task.init(jax.random.key(0), batch)["params"]
-        return 0, params, optimizer.init(params), averages.start(params)
 
-    def update(state: tuple[Any, ...], batch: dict[str, Any]) -> tuple[Any, ...]:
-        step, params, moments, averaged = state
-        key = jax.random.fold_in(jax.random.key(0), step)
-        rngs = {"default": key, "dropout": key}
-        gradient = jax.grad(lambda p: task.apply({"params": p}, batch, rngs=rngs)["loss"].mean())
-        updates, moments = optimizer.update(gradient(params), moments, params)
-        params = optax.apply_updates(params, updates)
-        averaged = averages.update(averages.EMA(DECAY), averaged, params, step + 1)
-        return step + 1, params, moments, averaged
+def batch_of(shape: Shape) -> Batch:
+    sizes = shape.batch, shape.size, shape.size, shape.channels
+    images = np.random.default_rng(0).integers(256, size=sizes, dtype=np.uint8)
+    return {"image": images, "label": np.arange(shape.batch, dtype=np.int32) % CLASSES}
 
-    state, compiled = start(), jax.jit(update, donate_argnums=0)
+
+def random_weights(task: Generation) -> Params:
+    """As large as the peer's. A new DiT's zeros would let a GPU run cooler, and so faster."""
+    shapes = jax.eval_shape(task.description.init_params, jax.random.key(0))
+    random = np.random.default_rng(0)
+
+    def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.device_put((2 * random.random(leaf.shape, np.float32) - 1) * len(leaf) ** -0.5)
+
+    return {NETWORK: jax.tree.map(draw, shapes)}
+
+
+def trainer(step: Callable[..., Any], state: State, shape: Shape) -> Callable[[], None]:
+    """Returns the job of training with a compiled `update`, which donates its state."""
+    batch = batch_of(shape)
 
     def train() -> None:
         nonlocal state
-        state = jax.block_until_ready(compiled(state, batch))
+        for _ in range(shape.updates):
+            state, _ = step(state, batch)
+        jax.block_until_ready(state)
 
-    def sample() -> object:
-        count = shape.images("sample")
-        return task.trained(state[-1]).sample(count, batch_size=count)
+    return train
 
-    return {"train": train, "sample": sample}
+
+def work(shape: Shape) -> Jobs:
+    task = task_of(shape)
+    params, count = random_weights(task), shape.images("sample")
+
+    @functools.cache  # Until then, the peak of memory is that of sampling.
+    def training() -> Callable[[], None]:
+        return trainer(jitted_update(task), start(params), shape)
+
+    # Training uses the weights up, so all sampling comes before it.
+    return {
+        "sample": lambda: task.trained(params).sample(count, batch_size=count),
+        "train": lambda: training()(),
+    }
 
 
 def dense_products(shape: Shape) -> Jobs:
     """The products of the blocks' dense layers alone. They bound what else could be saved."""
     rows, width = shape.batch * (shape.size // shape.patch) ** 2, shape.width
     layers = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    pairs = [(jnp.ones((rows, layer[0])), jnp.ones(layer)) for layer in layers]
+    ones = functools.partial(jnp.ones, dtype=shape.dtype)
+    pairs = [(ones((rows, layer[0])), ones(layer)) for layer in layers]
     block = jax.jit(lambda pairs: [tokens @ weights for tokens, weights in pairs])
 
-    def passes(count: int) -> Callable[[], None]:
-        def run() -> None:
-            for _ in range(count * shape.depth):
-                jax.block_until_ready(block(pairs))
+    def run(work: str) -> None:
+        for _ in range(shape.passes(work) * shape.depth):
+            jax.block_until_ready(block(pairs))
 
-        return run
+    return {f"{work} products": functools.partial(run, work) for work in ("train", "sample")}
 
-    # The backward pass has two products for each one of the forward pass.
-    return {"train products": passes(3), "sample products": passes(SAMPLE_STEPS)}
+
+def peak_bytes() -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["peak_bytes_in_use"] if stats else peak_host_bytes()
 
 
 def main(shape: Shape) -> None:
     runtime.configure()
     platform = jax.default_backend()
-    square = jax.random.uniform(jax.random.key(0), (product_side(platform),) * 2)
-    jobs: Jobs = {"product": lambda: (square @ square).block_until_ready()}
-    serve(platform, jobs | work(shape) | dense_products(shape))
+    square = jax.random.normal(jax.random.key(0), (shape.product_side(platform),) * 2, shape.dtype)
+    jobs = {"product": lambda: (square @ square).block_until_ready()} | work(shape)
+    # On an accelerator, they would time the waits between such small programs.
+    serve(platform, jobs | (dense_products(shape) if platform == "cpu" else {}), peak_bytes)
 
 
 if __name__ == "__main__":

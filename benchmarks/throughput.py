@@ -2,10 +2,10 @@
 
     python benchmarks/throughput.py [--shapes=small,s2] [--rounds=7] [--peer_python=PATH] [--json]
 
-Both sides train the same DiT in float32 with AdamW and a weight average, and sample with guided
-Euler steps. Each runs in a process of its own, and they take turns. On a CPU the peer runs both
-with and without diffuse's allocator settings. Nothing here needs Kauldron, and the peer needs only
-PyTorch and the C++ compiler that `torch.compile` calls.
+Both sides train the same DiT with AdamW and a weight average, and sample with guided Euler steps.
+Each runs in a process of its own, and they take turns. On a CPU the peer runs both with and without
+diffuse's allocator settings. Nothing here needs Kauldron, and the peer needs only PyTorch and the
+C++ compiler that `torch.compile` calls.
 """
 
 import argparse
@@ -17,10 +17,10 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from workloads import SAMPLE_STEPS, SHAPES, product_side
+from workloads import ANSWER, SHAPES, Row, Shape
 
 HERE = pathlib.Path(__file__).absolute().parent
 # What diffuse.runtime sets through mallopt.
@@ -33,86 +33,145 @@ KEEP_FREED_MEMORY = {
 
 
 class Side:
-    """A process that times the jobs it is given."""
+    """A process that times the jobs it is given. Once it has a `failure`, that answers them all."""
 
     def __init__(self, name: str, process: "subprocess.Popen[str]") -> None:
         self.name, self._process = name, process
-        offer = self._answer()
-        self.platform, self.jobs = offer["platform"], offer["jobs"]
+        self.platform, self.jobs, self.failure = None, [], None
 
-    def seconds(self, job: str) -> float:
-        print(job, file=self._process.stdin, flush=True)
-        return self._answer()
+    def hear_offer(self) -> None:
+        offer = self.answer()
+        self.platform, self.jobs = offer.get("platform"), offer.get("jobs", [])
 
-    def _answer(self) -> Any:
-        if not (line := self._process.stdout.readline()):
-            sys.exit(f"The {self.name} side stopped, for the reason above.")
-        return json.loads(line)
+    def ask(self, job: str, at_least: float) -> None:
+        if not self.failure:
+            with contextlib.suppress(BrokenPipeError):  # `answer` then finds that it has ended.
+                os.write(self._process.stdin.fileno(), f"{json.dumps([job, at_least])}\n".encode())
+
+    def answer(self) -> Row:
+        if not self.failure:
+            for line in self._process.stdout:
+                if ANSWER in line:
+                    return json.loads(line.partition(ANSWER)[2])
+            self.failure = f"It ended with status {self._process.wait()}."
+        return {"error": self.failure}
+
+
+Answers = dict[tuple[Side, str], Row]
 
 
 @contextlib.contextmanager
 def started(name: str, command: list[Any], environment: dict[str, str]) -> Iterator[Side]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
-        yield Side(name, process)
+    with subprocess.Popen(command, env=environment, **pipes) as process:
+        try:
+            yield Side(name, process)
+        finally:
+            process.kill()
 
 
-def median_seconds(sides: list[Side], work: str, rounds: int) -> dict[tuple[Side, str], float]:
-    jobs = [(s, job) for s in sides for job in s.jobs if job.split()[0] in (work, "product")]
-    # The first round compiles, and is dropped.
-    timings = [{(side, job): side.seconds(job) for side, job in jobs} for _ in range(rounds + 1)]
-    return {key: statistics.median(timing[key] for timing in timings[1:]) for key in jobs}
-
-
-def compare(name: str, rounds: int, peer_python: str) -> Iterator[dict[str, Any]]:
-    shape, peer = SHAPES[name], [peer_python, HERE / "torch_side.py", name]
+def with_diffuse() -> dict[str, str]:
+    """The environment in which a child finds this checkout's package, installed or not."""
     path = os.pathsep.join(filter(None, [str(HERE.parent / "src"), os.environ.get("PYTHONPATH")]))
-    # JAX would otherwise take most of a GPU's memory from the peer.
-    environment = {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return os.environ | {"PYTHONPATH": path}
+
+
+def has_torch(python: str) -> bool:
+    probe = [python, "-c", "import importlib.util as u; exit(not u.find_spec('torch'))"]
+    return bool(shutil.which(python)) and not subprocess.run(probe, capture_output=True).returncode
+
+
+def timed(sides: list[Side], work: str, shape: Shape, rounds: int) -> Answers:
+    """Returns each job's median seconds and its side's peak of memory, or else its error."""
+    jobs = [(s, job) for s in sides for job in s.jobs if job.split()[0] in (work, "product")]
+    # The first calls compile, on all sides at once, and do not count.
+    for side, job in jobs:
+        side.ask(job, 0)
+    answers = {(side, job): [side.answer()] for side, job in jobs}
+    for _ in range(rounds):
+        for (side, job), each in answers.items():
+            if "error" not in each[-1]:
+                side.ask(job, shape.seconds)
+                each.append(side.answer())
+    for _, *counted in answers.values():
+        if counted and "error" not in counted[-1]:
+            counted[-1]["seconds"] = statistics.median(answer["seconds"] for answer in counted)
+    return {key: each[-1] for key, each in answers.items()}
+
+
+def compare(
+    name: str, rounds: int, peer_python: str | None, modes: Sequence[str] = ("eager", "compiled")
+) -> Iterator[Row]:
+    """Yields a row for sampling and one for training. What failed is in a row's `error`."""
+    shape, peer = SHAPES[name], [peer_python, HERE / "torch_side.py", name, *modes]
+    # JAX would take three quarters of a GPU's memory, or, if it took it bit by bit, scatter it.
+    # It refuses to start when both names of this setting are given.
+    half = with_diffuse() | {"XLA_CLIENT_MEM_FRACTION": "0.5", "XLA_PYTHON_CLIENT_MEM_FRACTION": ""}
     with contextlib.ExitStack() as stack:
         command = [sys.executable, HERE / "jax_side.py", name]
-        ours = stack.enter_context(started("diffuse", command, environment))
-        sides = [ours, stack.enter_context(started("PyTorch", peer, {}))]
-        if ours.platform != sides[1].platform:
-            sys.exit(
-                f"JAX found a {ours.platform} and PyTorch a {sides[1].platform}. Give a "
-                "--peer_python whose PyTorch is built for the same device."
-            )
-        if ours.platform == "cpu":
-            kept = started("PyTorch keeping memory", peer, KEEP_FREED_MEMORY)
+        sides = [ours := stack.enter_context(started("diffuse", command, half))]
+        if peer_python:
+            sides.append(stack.enter_context(started("PyTorch", peer, dict(os.environ))))
+        ours.hear_offer()
+        if peer_python and ours.platform == "cpu" and "compiled" in modes:
+            kept = started("PyTorch keeping memory", peer, os.environ | KEEP_FREED_MEMORY)
             sides.append(stack.enter_context(kept))
-        for work in ("train", "sample"):
-            seconds = median_seconds(sides, work, rounds)
-            products = {s.name: seconds.pop((s, "product")) for s in sides}
-            gigaflops = {
-                k: 2e-9 * product_side(ours.platform) ** 3 / s for k, s in products.items()
-            }
-            own, dense = seconds.pop((ours, work)), seconds.pop((ours, f"{work} products"))
-            peers = {f"{side.name}, {job.split()[1]}": s for (side, job), s in seconds.items()}
-            best = min(peers, key=peers.__getitem__)
-            least = 1e-9 * shape.operations(work) / max(gigaflops.values())
-            yield {
-                "shape": name,
-                "work": work,
-                "ratio": peers[best] / own,
-                "ceiling": peers[best] / dense,
-                "platform": ours.platform,
-                "ours": shape.images(work) / own,
-                "peer": shape.images(work) / peers[best],
-                "best_peer": best,
-                "peers": {key: shape.images(work) / s for key, s in peers.items()},
-                "product_gigaflops": gigaflops,
-                "share": least / own,
-                "peer_share": least / peers[best],
-            }
+        for side in sides[1:]:
+            side.hear_offer()
+            if ours.platform and side.platform not in (None, ours.platform):
+                side.failure = (
+                    f"It found a {side.platform}, and JAX a {ours.platform}. Give a --peer_python "
+                    "whose PyTorch is built for the same device."
+                )
+        for work in ("sample", "train"):
+            row = {"shape": name, "work": work, "dtype": shape.dtype, "batch": shape.batch}
+            answers = timed(sides, work, shape, rounds)
+            row |= figures(shape, work, ours, {k: v for k, v in answers.items() if "seconds" in v})
+            errors = {side.name: side.failure for side in sides if side.failure}
+            errors |= {side.name: a["error"] for (side, _), a in answers.items() if "error" in a}
+            if errors:
+                row["error"] = " ".join(f"{name}: {text}" for name, text in errors.items())
+            yield row
 
 
-def show(results: list[dict[str, Any]]) -> None:
-    print(f"Images a second on a {results[0]['platform']}. A sample takes {SAMPLE_STEPS} steps.")
+def figures(shape: Shape, work: str, ours: Side, answers: Answers) -> Row:
+    """Returns those that follow from the jobs that ran."""
+    seconds = {key: answer["seconds"] for key, answer in answers.items()}
+    gigaflops = {
+        side.name: 2e-9 * shape.product_side(side.platform) ** 3 / each
+        for (side, job), each in seconds.items()
+        if job == "product"
+    }
+    if not gigaflops:
+        return {}
+    least, images = 1e-9 * shape.operations(work) / max(gigaflops.values()), shape.images(work)
+    row: Row = {"platform": ours.platform, "product_gigaflops": gigaflops}
+    if own := seconds.get((ours, work)):
+        row |= {"ours": images / own, "share": least / own}
+        row["peak_bytes"] = answers[ours, work]["peak_bytes"]
+    peers = {
+        (side, job): f"{side.name}, {job.split()[1]}"
+        for side, job in seconds
+        if side is not ours and job != "product"
+    }
+    if peers:
+        best = min(peers, key=seconds.__getitem__)
+        row |= {"peer": images / seconds[best], "peer_share": least / seconds[best]}
+        row |= {"peer_peak_bytes": answers[best]["peak_bytes"], "best_peer": peers[best]}
+        row["peers"] = {name: images / seconds[key] for key, name in peers.items()}
+        for key, job in (("ratio", work), ("ceiling", f"{work} products")):
+            if (ours, job) in seconds:
+                row[key] = seconds[best] / seconds[ours, job]
+    return row
+
+
+def show(results: list[Row]) -> None:
+    print(f"Images a second on a {results[0]['platform']}.")
     print("In brackets: the share of the best measured rate of a large matrix product.")
     print("The ceiling is the ratio if all but XLA's products for the dense layers took no time.")
     for row in results:
-        print("\n{shape} {work}: ratio {ratio:.2f}, ceiling {ceiling:.2f}".format(**row))
+        ratios = (f"{key} {row[key]:.2f}" for key in ("ratio", "ceiling") if key in row)
+        print(f"\n{row['shape']} {row['work']}: {', '.join(ratios)}")
         print("  {:34}{ours:9.2f} ({share:.0%})".format("diffuse", **row))
         for name, rate in row["peers"].items():
             print(f"  {name:34}{rate:9.2f} ({row['share'] * rate / row['ours']:.0%})")
@@ -122,7 +181,7 @@ def show(results: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", default="small,s2", help="Any of: small, s2.")
+    parser.add_argument("--shapes", default="small,s2", help=f"Any of: {', '.join(SHAPES)}.")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer_python", default=sys.executable, help="A Python with PyTorch.")
     parser.add_argument("--json", action="store_true")
@@ -130,10 +189,14 @@ def main() -> None:
     names = args.shapes.split(",")
     if not set(names) <= set(SHAPES) or args.rounds < 1:
         parser.error(f"--shapes takes any of {', '.join(SHAPES)}, and --rounds at least 1.")
-    probe = [args.peer_python, "-c", "import torch"]
-    if not shutil.which(args.peer_python) or subprocess.run(probe, capture_output=True).returncode:
+    if not has_torch(args.peer_python):
         parser.error(f"{args.peer_python} cannot import torch. Install it, or set --peer_python.")
-    results = [row for name in names for row in compare(name, args.rounds, args.peer_python)]
+    results = []
+    for name in names:
+        for row in compare(name, args.rounds, args.peer_python):
+            if "error" in row:
+                sys.exit(row["error"])
+            results.append(row)
     if args.json:
         print(json.dumps(results, indent=2))
     else:

@@ -1,6 +1,5 @@
 """The peer of throughput.py: the same DiT and the same work, with nothing but PyTorch."""
 
-import copy
 import sys
 
 import torch
@@ -11,11 +10,10 @@ from workloads import (
     DECAY,
     GUIDANCE,
     LEARNING_RATE,
-    SAMPLE_STEPS,
     SHAPES,
     Jobs,
     Shape,
-    product_side,
+    peak_host_bytes,
     serve,
 )
 
@@ -68,7 +66,8 @@ class DiT(nn.Module):
         condition = functional.silu(time + self.label(labels))[:, None]
         batch, side, patch = len(x), self.side, self.patch
         split = x.reshape(batch, side, patch, side, patch, -1).transpose(2, 3)
-        tokens = self.patches(split.reshape(batch, side**2, -1)) + self.positions
+        tokens = self.patches(split.reshape(batch, side**2, -1))
+        tokens = tokens + self.positions.to(tokens.dtype)  # Under autocast, they stay in 16 bits.
         for block in self.blocks:
             tokens = block(tokens, condition)
         tokens = self.out(modulated(tokens, *self.modulation(condition).chunk(2, dim=-1)))
@@ -78,20 +77,32 @@ class DiT(nn.Module):
 def work(model: DiT, shape: Shape, device: str) -> Jobs:
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE, weight_decay=0, fused=True)
-    averaged = [tensor.detach().clone() for tensor in weights]
+    averaged = []  # Until training fills it, the peak of memory is that of sampling.
     images = torch.randint(256, (shape.batch, shape.size, shape.size, shape.channels)).byte()
+    # A copy from other memory would wait for the updates that are queued.
+    images = images.pin_memory() if device == "cuda" else images
     labels = torch.arange(shape.batch, device=device) % CLASSES
 
-    def train() -> object:
-        data = images.to(device) / 127.5 - 1
+    def predict(*inputs: Tensor) -> Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=shape.dtype == "bfloat16"):
+            return model(*inputs).float()
+
+    def update() -> None:
+        data = images.to(device, non_blocking=True) / 127.5 - 1
         t, noise = torch.randn(shape.batch, device=device).sigmoid(), torch.randn_like(data)
         shown = labels.masked_fill(torch.rand_like(t) < 0.1, CLASSES)
-        predicted = model(data.lerp(noise, t[:, None, None, None]), t, shown)
+        predicted = predict(data.lerp(noise, t[:, None, None, None]), t, shown)
         optimizer.zero_grad()
         functional.mse_loss(predicted, noise - data).backward()
         optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_(averaged, weights, 1 - DECAY)
+
+    def train() -> object:
+        if not averaged:
+            averaged.extend(tensor.detach().clone() for tensor in weights)
+        for _ in range(shape.updates):
+            update()
         return averaged[-1].cpu()
 
     @torch.inference_mode()
@@ -99,31 +110,32 @@ def work(model: DiT, shape: Shape, device: str) -> Jobs:
         half = shape.images("sample")
         x = torch.randn(half, *images.shape[1:], device=device)
         both = torch.cat([labels[:half], torch.full_like(labels[:half], CLASSES)])
-        for step in range(SAMPLE_STEPS):
-            t = torch.full((shape.batch,), 1 - step / SAMPLE_STEPS, device=device)
-            strong, weak = model(torch.cat([x, x]), t, both).chunk(2)
-            x = x - weak.lerp(strong, GUIDANCE) / SAMPLE_STEPS
+        for step in range(shape.sample_steps):
+            t = torch.full((shape.batch,), 1 - step / shape.sample_steps, device=device)
+            strong, weak = predict(torch.cat([x, x]), t, both).chunk(2)
+            x = x - weak.lerp(strong, GUIDANCE) / shape.sample_steps
         return (127.5 * x + 128).clamp(0, 255).byte().cpu()
 
     return {"train": train, "sample": sample}
 
 
-def main(shape: Shape) -> None:
+def main(shape: Shape, modes: list[str]) -> None:
     device, platform = ("cuda", "gpu") if torch.cuda.is_available() else ("cpu", "cpu")
     if platform == "gpu":
         # JAX multiplies float32 matrices in TensorFloat-32 too.
         torch.set_float32_matmul_precision("high")
-    eager = DiT(shape).to(device)
-    compiled = copy.deepcopy(eager)
-    # The blocks do nearly all the work, and share one compilation.
-    for block in compiled.blocks:
-        block.compile(dynamic=False)
-    square = torch.rand((product_side(platform),) * 2, device=device)
+    sides, dtype = (shape.product_side(platform),) * 2, getattr(torch, shape.dtype)
+    square = torch.randn(sides, device=device, dtype=dtype)
     jobs: Jobs = {"product": lambda: (square @ square)[0, 0].item()}
-    for mode, model in (("eager", eager), ("compiled", compiled)):
+    for mode in modes:
+        with torch.device(device):
+            model = DiT(shape)
+        # The blocks do nearly all the work, and share one compilation.
+        for block in model.blocks if mode == "compiled" else ():
+            block.compile(dynamic=False)
         jobs |= {f"{name} {mode}": job for name, job in work(model, shape, device).items()}
-    serve(platform, jobs)
+    serve(platform, jobs, torch.cuda.max_memory_allocated if device == "cuda" else peak_host_bytes)
 
 
 if __name__ == "__main__":
-    main(SHAPES[sys.argv[1]])
+    main(SHAPES[sys.argv[1]], sys.argv[2:])

@@ -1,16 +1,28 @@
 """What throughput.py asks of both sides. It needs only the standard library."""
 
 import json
+import resource
 import sys
 import time
+import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-CLASSES, SAMPLE_STEPS, GUIDANCE, DECAY, LEARNING_RATE = 10, 4, 2.0, 0.999, 1e-4
+CLASSES, GUIDANCE, DECAY, LEARNING_RATE = 10, 2.0, 0.999, 1e-4
+ANSWER = "answer: "
+"""Starts each line of a side's own, since libraries print too."""
 Jobs = dict[str, Callable[[], object]]
+Row = dict[str, Any]
 
 
 class Shape(NamedTuple):
+    """A DiT, and the work that is timed on it.
+
+    Attributes:
+        updates: Training queues this many before it waits for the device, as a real run would.
+        seconds: Each timing repeats its job for at least this long.
+    """
+
     size: int
     channels: int
     patch: int
@@ -18,34 +30,69 @@ class Shape(NamedTuple):
     depth: int
     heads: int
     batch: int
+    dtype: str = "float32"
+    updates: int = 1
+    sample_steps: int = 4
+    seconds: float = 0.7
 
     def images(self, work: str) -> int:
         """Guidance fills half of a sampling batch with the branch that has no label."""
-        return self.batch if work == "train" else self.batch // 2
+        return self.batch * self.updates if work == "train" else self.batch // 2
+
+    def passes(self, work: str) -> int:
+        """The backward pass has two products for each one of the forward pass."""
+        return 3 * self.updates if work == "train" else self.sample_steps
 
     def operations(self, work: str) -> int:
         """The floating-point operations in the matrix products of one piece of work."""
         tokens, values = (self.size // self.patch) ** 2, self.patch**2 * self.channels
         block = (12 * tokens + 6) * self.width**2 + 2 * tokens**2 * self.width
         forward = 2 * (self.depth * block + 2 * tokens * values * self.width)
-        return forward * self.batch * (3 if work == "train" else SAMPLE_STEPS)
+        return forward * self.batch * self.passes(work)
+
+    def product_side(self, platform: str) -> int:
+        """The side of the square matrices whose product gives the machine's rate."""
+        return min(2048 if platform == "cpu" else 8192, 16 * self.width)
 
 
-SHAPES = {"small": Shape(28, 1, 4, 128, 6, 4, 64), "s2": Shape(32, 4, 2, 384, 12, 6, 8)}
+SHAPES = {
+    "small": Shape(28, 1, 4, 128, 6, 4, 64),
+    "s2": Shape(32, 4, 2, 384, 12, 6, 8),
+    "b2": Shape(32, 4, 2, 768, 12, 12, 128, "bfloat16", updates=8, sample_steps=16),
+    "xl2": Shape(32, 4, 2, 1152, 28, 16, 32, "bfloat16", updates=8, sample_steps=16),
+    "toy": Shape(8, 4, 2, 16, 2, 2, 4, "bfloat16", updates=2, sample_steps=2, seconds=0.01),
+}
 
 
-def product_side(platform: str) -> int:
-    """The side of the square matrices whose product gives the machine's rate."""
-    return 2048 if platform == "cpu" else 8192
+def seconds_of(job: Callable[[], object], at_least: float) -> float:
+    """A job must wait for the device before it returns."""
+    started, repeats = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < at_least or not repeats:
+        job()
+        repeats += 1
+    return elapsed / repeats
 
 
-def serve(platform: str, jobs: Jobs) -> None:
-    """Says what it offers, then gives the seconds of each job that is named on stdin."""
-    print(json.dumps({"platform": platform, "jobs": list(jobs)}), flush=True)
+def peak_host_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def row_or_error(measure: Callable[..., Row], *arguments: object, **settings: object) -> Row:
+    """Returns the settings with their figures, or with an error such as a lack of memory."""
+    try:
+        return settings | measure(*arguments, **settings)
+    except Exception as error:
+        traceback.print_exc()
+        return settings | {"error": f"{type(error).__name__}: {error}".partition("\n")[0][:300]}
+
+
+def serve(platform: str, jobs: Jobs, peak_bytes: Callable[[], int]) -> None:
+    """Says what it offers. Then each line of stdin names a job, and how long to repeat it."""
+    print(ANSWER + json.dumps({"platform": platform, "jobs": list(jobs)}), flush=True)
+
+    def timed(name: str, at_least: float) -> Row:
+        return {"seconds": seconds_of(jobs[name], at_least), "peak_bytes": peak_bytes()}
+
     for line in sys.stdin:
-        run, repeats = jobs[line.strip()], 0
-        started = time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < 0.7:
-            run()
-            repeats += 1
-        print(elapsed / repeats, flush=True)
+        print(ANSWER + json.dumps(row_or_error(timed, *json.loads(line))), flush=True)

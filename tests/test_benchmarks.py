@@ -1,12 +1,22 @@
 """The parts of the benchmarks that decide what their figures mean."""
 
 import importlib
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
 
+import forked
 import jax
 import numpy as np
+import PIL.Image
 import pytest
 from tiny import ROOT
 
+import diffuse
+from diffuse import pixels
 from diffuse.nn import DiT
 
 
@@ -53,3 +63,84 @@ def test_the_time_to_a_distance_is_read_between_points_and_never_beyond(benchmar
     assert module.reached(curve, 900) == 4
     assert module.reached(curve, 49) is None
     assert "at least 225.0 times" in module.verdict(curve, module.Point(900, 0, 900, 0))
+
+
+@pytest.fixture(scope="module")
+def accelerator(tmp_path_factory):
+    """The folder and the results of a quick run. Its logs name every module that was imported."""
+    out = tmp_path_factory.mktemp("accelerator")
+    script = ROOT / "benchmarks/accelerator.py"
+    command = [sys.executable, script, "--quick", "--json", f"--out={out}", "--seconds=3000"]
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout or done.stderr
+    return out, json.loads(done.stdout)
+
+
+def test_the_accelerator_benchmark_gives_and_stores_every_part(accelerator):
+    out, results = accelerator
+    assert results == json.loads((out / "results.json").read_text())
+    assert results.keys() == {"machine", "throughput", "attention", "blocks", "training"}
+    assert [row["work"] for row in results["throughput"]] == ["sample", "train"]
+    for row in results["throughput"]:
+        assert row["ours"] > 0 and row["peak_bytes"] > 1e7
+        if importlib.util.find_spec("torch"):
+            assert row["ratio"] == pytest.approx(row["ours"] / row["peer"])
+        else:
+            assert "peer_skipped" in row
+    assert [bool(row["text"]) for row in results["attention"]] == [False, True]
+    # A CPU's kernel has a backward pass of its own, so two different programs were compared.
+    assert all(0 < row["dq_error"] < 0.03 for row in results["attention"])
+    sizes = {(row["scan"], row["remat"]): row["step_bytes"] for row in results["blocks"]}
+    assert len(sizes) == 4 and sizes[True, True] < sizes[True, False] != sizes[False, False]
+
+
+def test_the_accelerator_benchmark_learns_and_its_grid_is_its_exports(accelerator):
+    first, *_, last, written = accelerator[1]["training"]
+    assert last["loss"] < 0.85 * first["loss"]
+    drawn = pixels.grid(diffuse.load(written["export"]).sample(64))
+    np.testing.assert_array_equal(PIL.Image.open(written["grid"]), drawn[..., 0])
+
+
+def test_the_accelerator_benchmark_needs_only_what_a_gpu_image_has(accelerator):
+    logs = "".join(log.read_text() for log in accelerator[0].glob("*.log"))
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", logs, re.MULTILINE))
+    absent = "kauldron tensorflow grain array_record gcsfs huggingface_hub imagecodecs matplotlib"
+    absent += " plotly pyarrow skimage sklearn submitit tensorboard tifffile tokenizers"
+    assert "flax" in imported and not imported & set(absent.split())
+
+
+def test_a_part_that_hangs_keeps_its_rows_and_leaves_no_child(benchmark_module, tmp_path):
+    script = 'sleep 600 & echo "{\\"child\\": $!}" >> "$0"; printf "{half" >> "$0"; wait'
+    row, last = benchmark_module("accelerator").rows_of(["sh", "-c", script], tmp_path / "log", 3)
+    assert "stopped after its 3 s" in last["error"] and forked.is_gone(row["child"])
+
+
+def test_a_part_that_crashes_gives_its_last_words(benchmark_module, tmp_path):
+    command = ["sh", "-c", "echo Starting.; echo Out of memory. >&2; kill -9 $$"]
+    (row,) = benchmark_module("accelerator").rows_of(command, tmp_path / "log", 600)
+    assert "status -9" in row["error"] and row["error"].endswith("ends: Out of memory.")
+
+
+SIDE = """
+import sys, workloads
+if sys.argv[1] == "dies":
+    sys.exit(3)
+jobs = {"product": int, "sample": lambda: print("A library's line."), "train": lambda: 1 / 0}
+workloads.serve("gpu", jobs, lambda: 7)
+"""
+
+
+def test_a_job_or_a_peer_that_fails_costs_only_its_own_figures(benchmark_module, monkeypatch):
+    throughput = benchmark_module("throughput")
+    started, environment = throughput.started, {"PYTHONPATH": str(ROOT / "benchmarks")}
+
+    def stand_in(name, *_):
+        fate = "lives" if name == "diffuse" else "dies"
+        return started(name, [sys.executable, "-c", SIDE, fate], os.environ | environment)
+
+    monkeypatch.setattr(throughput, "started", stand_in)
+    sample, train = throughput.compare("toy", 1, "python")
+    assert sample["ours"] > 0 and sample["peak_bytes"] == 7 and "ratio" not in sample
+    assert sample["error"] == "PyTorch: It ended with status 3."
+    assert "diffuse: ZeroDivisionError" in train["error"] and "ours" not in train
