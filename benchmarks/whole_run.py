@@ -8,6 +8,7 @@ The run is stopped and continued by signals, so that the two take turns every fe
 
 import argparse
 import functools
+import os
 import pathlib
 import signal
 import statistics
@@ -16,7 +17,8 @@ import sys
 import tempfile
 import time
 
-from commands import cost
+import numpy as np
+from commands import DIFFUSE
 from step_times import stepper
 
 import diffuse
@@ -73,26 +75,28 @@ def rate_share(folder: str) -> float:
     return (last - first) / spent / statistics.mean(1 / each for each in bare_seconds)
 
 
-def first_step_seconds(run: str) -> float:
-    start = time.perf_counter()
-    with subprocess.Popen([*TRAIN, f"--workdir={run}", "--stop_at=1"], **QUIET) as process:
-        while not logged_step(process, run):
-            time.sleep(0.1)
-        return time.perf_counter() - start
+def seconds(*command: str) -> tuple[float, float]:
+    """Returns the time by the clock, and the processor's, which other programs disturb less."""
+    before = os.times()
+    if subprocess.call(command, **QUIET):
+        sys.exit(f"This failed: {' '.join(command)}")
+    spent = [now - then for now, then in zip(os.times(), before, strict=True)]
+    _, _, user, system, elapsed = spent
+    return elapsed, user + system
 
 
-def start_times(folder: str, rounds: int) -> dict[str, float]:
+def start_times(folder: str, rounds: int) -> dict[str, np.ndarray]:
     turns = []
     for index in range(rounds + 1):  # The first round fills the caches.
         run = f"{folder}/{index}"
-        turns.append(
-            {
-                "first step": first_step_seconds(run),
-                "diffuse --help": cost(["--help"]).seconds,
-                "diffuse sample": cost(["sample", run, f"--out={run}.png"]).seconds,
-            }
-        )
-    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in turns[0]}
+        commands = {
+            "--stop_at=1": [*TRAIN, f"--workdir={run}", "--stop_at=1"],
+            "import kauldron.train": [sys.executable, "-c", "import kauldron.train"],
+            "diffuse --help": [*DIFFUSE, "--help"],
+            "diffuse sample": [*DIFFUSE, "sample", run, f"--out={run}.png"],
+        }
+        turns.append({name: seconds(*command) for name, command in commands.items()})
+    return {name: np.median([turn[name] for turn in turns[1:]], axis=0) for name in turns[0]}
 
 
 def main() -> None:
@@ -104,8 +108,8 @@ def main() -> None:
         parser.error("--rounds must be at least 1.")
     with tempfile.TemporaryDirectory() as folder:
         if args.only != "rate":
-            for name, seconds in start_times(folder, args.rounds).items():
-                print(f"{name}: {seconds:.2f} s", flush=True)
+            for name, (clock, processor) in start_times(folder, args.rounds).items():
+                print(f"{name}: {clock:.2f} s, {processor:.2f} s of processor time", flush=True)
         if args.only != "start":
             print(f"A whole run keeps {rate_share(folder):.1%} of the bare step's rate.")
 

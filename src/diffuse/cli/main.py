@@ -1,6 +1,7 @@
 """The `diffuse` command. It imports only the chosen command, so that it starts quickly."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -52,6 +53,7 @@ def _run(name: str, arguments: list[str]) -> int:
     if name not in _COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    gc.set_threshold(20_000)  # Importing and tracing make objects by the million.
     # `import` is a keyword, so no module can have that name.
     module_name = "import_" if name == "import" else name
     command = importlib.import_module(f"diffuse.cli.commands.{module_name}")
