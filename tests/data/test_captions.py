@@ -149,6 +149,7 @@ def test_doubts_are_warned_of(beside, capsys, files, warning):
         ({"metadata.csv": 'file,text\na.png,"x\nb.png,y\n'}, {}, "a.png runs on into .* b.png"),
         ({"metadata.csv": "file,text,split\na.png,x,y,train"}, {}, "line 2 has more cells"),
         ({"metadata.jsonl": '{"file": "a.png", "text": {"en": "x"}}'}, {}, "line 1: .* a dict"),
+        ({"metadata.jsonl": '{"file": "a.png", "text": [71, 1]}'}, {}, "a list of numbers"),
         ({"metadata.csv": "file,text\na.png,x"}, {"caption_column": "alt"}, "are file, text"),
         ({"a.txt": "x"}, {"caption_column": "alt"}, "no table to take 'alt'"),
         ({}, {"caption_template": "a {}"}, "no classes to put in"),

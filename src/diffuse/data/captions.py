@@ -38,6 +38,8 @@ def of_value(value: object) -> Texts:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     items = value if isinstance(value, list | tuple) else [value]
+    if items is value and any(isinstance(item, int) for item in items):
+        raise ValueError("it holds a list of numbers, such as token ids, in place of text")
     return tuple(dict.fromkeys(filter(None, map(_text, items))))
 
 

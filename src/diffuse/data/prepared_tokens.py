@@ -49,7 +49,7 @@ class Tokens:
         self._has_warned = False
 
     def read(self, texts: Sequence[str]) -> dict[str, bytes]:
-        found = {}
+        found: dict[str, bytes] = {}
         for text in texts:
             try:
                 place = int(self._keys.searchsorted(key := np.uint64(_key(text))))

@@ -70,7 +70,9 @@ def combinations(*, held_out: bool) -> list[Combination]:
     return [combination for combination in every if combination.is_held_out == held_out]
 
 
-def coverage(shape: str, centre: Sequence[float], radius: float, side: int) -> np.ndarray:
+def coverage(
+    shape: str, centre: Sequence[float] | np.ndarray, radius: float, side: int
+) -> np.ndarray:
     """Returns the fraction of each pixel that a shape covers. Lengths are fractions of the side."""
     points = (np.arange(side) + 0.5) / side
     y, x = (points[:, None] - centre[0]) / radius, np.abs(points - centre[1]) / radius
