@@ -13,8 +13,10 @@ from reference_run import losses
 import diffuse
 from diffuse import conditions, data
 from diffuse.cli.main import main
+from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.sources import captioned_shapes
 
+FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures/text_v1.zip"
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
 MARKUP = "<script>alert(1)</script> 猫 🙂"
 SMALL = {"aux.image_size": 4, "aux.batch_size": 16, "aux.learning_rate": 0.02, "aux.max_tokens": 6}
@@ -130,6 +132,21 @@ def test_a_test_run_needs_no_encoder(tmp_path):
     flags = [f"--cfg.{path}={value}" for path, value in SMALL.items()]
     flags += ["--cfg.aux.text_encoder=google/flan-t5-xxl", "--cfg.aux.data=synthetic:4x4x3:0"]
     assert main(["train", "--cfg=text", "--is_test", *flags, "--cfg.evals={}"]) == 0
+
+
+def test_the_first_stored_text_model_and_tokens_give_what_they_gave(tmp_path):
+    shutil.unpack_archive(FIXTURE, tmp_path)
+    model, expected = diffuse.load(tmp_path / "model"), np.load(tmp_path / "expected.npz")
+    found = model.sample(prompt=expected["prompts"].tolist())
+    np.testing.assert_allclose(found, expected["samples"].astype(int), atol=1)
+
+    shards = data.open_dataset(tmp_path / "shards", extra_fields=["text"])
+    assert [own[0] for own in shards.read(range(2))["text"]] == expected["prompts"].tolist()
+    (text,), (store,) = model.description.conditions, FieldSurvey(shards).token_stores
+    encoded = text.opened().encode(expected["prompts"].tolist(), text.max_tokens)
+    stored = store.read(expected["prompts"].tolist())
+    for prompt, tokens in zip(expected["prompts"], encoded, strict=True):
+        np.testing.assert_allclose(np.frombuffer(stored[prompt], "<f2"), tokens.ravel(), atol=2e-3)
 
 
 def test_the_seed_chooses_among_an_images_captions():

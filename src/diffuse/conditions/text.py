@@ -48,11 +48,7 @@ class Text(Condition):
 
     def for_data(self, data: Survey) -> Self:
         if data.example("text") is None:
-            raise UserError(
-                f"{data.name} has no captions. Put NAME.txt beside each image, add a `text` column "
-                "to metadata.csv, or make them from the classes with "
-                "--cfg.train_ds.caption_template='a photo of {}'."
-            )
+            raise UserError(f"{data.name} has no captions. Put NAME.txt beside each image.")
         folder = os.path.abspath(os.path.expanduser(self.encoder))
         encoder = folder if os.path.isdir(folder) else self.encoder
         width, stores = self.width or t5.width_of(encoder), data.token_stores

@@ -76,7 +76,7 @@ class Encoder:
         for text, whole in zip(texts, self._tokenizer.encode_batch(list(texts)), strict=True):
             *ids, end = whole.ids
             kept = ids[: max_tokens - 1]
-            spans = [whole.token_to_chars(at) for at, id_ in enumerate(kept) if id_ == unknown_id]
+            spans = [whole.offsets[at] for at, id_ in enumerate(kept) if id_ == unknown_id]
             unknown = tuple(text[slice(*span)] for span in spans)
             found.append(Tokenized([*kept, end], len(kept) < len(ids), unknown))
         return found
@@ -84,7 +84,7 @@ class Encoder:
     def encode(self, texts: Sequence[str], max_tokens: int) -> list[np.ndarray]:
         """Returns a float32 array of (tokens, width) for each text, with no padding."""
         ids = [tokenized.ids for tokenized in self.tokenize(texts, max_tokens)]
-        by_length, found = collections.defaultdict(list), {}
+        by_length, found = collections.defaultdict(list), dict[int, np.ndarray]()
         for index, own in enumerate(ids):
             by_length[-(-len(own) // _LENGTH_UNIT) * _LENGTH_UNIT].append(index)
         for length, indices in by_length.items():

@@ -70,9 +70,7 @@ def combinations(*, held_out: bool) -> list[Combination]:
     return [combination for combination in every if combination.is_held_out == held_out]
 
 
-def coverage(
-    shape: str, centre: Sequence[float] | np.ndarray, radius: float, side: int
-) -> np.ndarray:
+def coverage(shape: str, centre: np.ndarray | np.ndarray, radius: float, side: int) -> np.ndarray:
     """Returns the fraction of each pixel that a shape covers. Lengths are fractions of the side."""
     points = (np.arange(side) + 0.5) / side
     y, x = (points[:, None] - centre[0]) / radius, np.abs(points - centre[1]) / radius
@@ -143,7 +141,7 @@ class _Shapes:
         # NumPy promises the same draws in every release only from `RandomState`.
         seed = [self.options.seed, combination.is_held_out, index]
         chance = np.random.RandomState(np.random.PCG64(seed))
-        centre = PLACES[combination.place] + chance.uniform(-_JITTER, _JITTER, 2)
+        centre = np.array(PLACES[combination.place]) + chance.uniform(-_JITTER, _JITTER, 2)
         covered = coverage(combination.shape, centre, chance.uniform(*RADII), self.side)[..., None]
         colour = np.array(COLOURS[combination.colour]) * chance.uniform(0.88, 1)
         return np.rint(covered * colour + (1 - covered) * chance.uniform(10, 60))
