@@ -81,7 +81,7 @@ def test_the_betas_come_in_and_go_back(torch, schedule, rescaled):
     options = {"num_train_timesteps": 50, "beta_start": 0.002, "beta_end": 0.1}
     options |= {"beta_schedule": schedule, "rescale_betas_zero_snr": rescaled}
     process, sampler = imported(options)
-    back = diffusers_scheduler.to_config(process, sampler.grid, *dict(sampler.variants).values())
+    _, back = diffusers_scheduler.to_config(process, sampler)
     expected = diffusers.DDPMScheduler(**options).betas
     np.testing.assert_allclose(process.path.betas, expected, rtol=0, atol=1e-5)
     np.testing.assert_allclose(diffusers.DDIMScheduler(**back).betas, expected, rtol=0, atol=1e-5)

@@ -14,6 +14,7 @@ from etils import epath
 import diffuse
 from diffuse.cli.main import main
 from diffuse.diffusion import Guidance, LinearClock, RespacedGrid
+from diffuse.diffusion.schedulers import SchedulerDDIM
 from diffuse.errors import UserError
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.convert import diffusers_export
@@ -46,7 +47,11 @@ LABELS = {"0": "tench, Tinca tinca", "1": "crane", "2": "crane"}
 
 @pytest.fixture(scope="module")
 def diffusers(torch):
-    return tiny_diffusers.library()
+    # PyTorch's threads spin while they wait, which is slow on a busy machine.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield tiny_diffusers.library()
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -267,9 +272,9 @@ def test_a_part_of_a_pipeline_or_a_checkpoints_flag_is_refused(saved, tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["ddpm", "unusual", "ldm", "dit"])
-def test_an_import_goes_back_as_it_came(torch, diffusers, saved, models, tmp_path, capsys, name):
+def test_an_import_goes_back_as_it_came(torch, diffusers, saved, models, tmp_path, name):
     original, (back, arguments) = saved[name][0], written(diffusers, models[name], tmp_path / "out")
-    assert type(back) is type(original) and "warning" not in capsys.readouterr().err
+    assert type(back) is type(original)
     arguments |= {"num_inference_steps": 3, "output_type": "np"}
     found, expected = (p(generator=seeded(torch), **arguments).images for p in (back, original))
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
@@ -291,20 +296,18 @@ def test_a_dit_with_new_classes_has_its_null_class_where_the_pipeline_looks(
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
 
 
-def test_a_unet_that_lost_its_classes_and_solver_still_goes_back(
-    torch, diffusers, saved, models, tmp_path, capsys
-):
+def test_a_unet_that_lost_its_classes_goes_back(torch, diffusers, saved, models, tmp_path):
     model = models["classes"]
-    tuned = changed(model, class_names=(), sampler=model.sampler(solver="heun"))
+    tuned = changed(model, class_names=(), sampler=model.sampler(solver="ddim"))
     back, _ = written(diffusers, tuned, tmp_path / "out")
-    assert "lack this model's solver, Heun()" in capsys.readouterr().err
+    assert type(back) is diffusers.DDIMPipeline
     x = torch.randn((1, 3, 4, 4), generator=seeded(torch))
     expected = saved["classes"][0].unet(x, 5, torch.tensor([0])).sample
     torch.testing.assert_close(back.unet(x, 5).sample, expected)
 
 
 def test_what_fits_no_stock_pipeline_says_why(models, tmp_path):
-    pixel, latent = models["ddpm"], models["dit"]
+    pixel, learned, latent = models["ddpm"], models["unusual"], models["dit"]
     process, sampler = pixel.description.process, pixel.description.sampler
     for model, cause in [
         (models["classes"], "3 classes"),
@@ -314,6 +317,10 @@ def test_what_fits_no_stock_pipeline_says_why(models, tmp_path):
         (changed(latent, codec=pixel.description.codec), "codec is Pixels"),
         (changed(pixel, process=dataclasses.replace(process, clock=LinearClock())), "number of"),
         (changed(pixel, sampler=dataclasses.replace(sampler, grid=RespacedGrid())), "RespacedGrid"),
+        (changed(pixel, sampler=pixel.sampler(solver="heun")), "solver is Heun"),
+        (changed(pixel, sampler=dataclasses.replace(sampler, clip=True)), "sampler.clip"),
+        (changed(pixel, sampler=pixel.sampler(solver=SchedulerDDIM(whole_stride=True))), "stride"),
+        (changed(learned, sampler=learned.sampler(solver="ddim")), "learned variance"),
         (changed(latent, sampler=dataclasses.replace(sampler, guidance=Guidance(2, 3))), "limited"),
     ]:
         with pytest.raises(UserError, match=cause):

@@ -1,6 +1,5 @@
 """Writes a model as one of diffusers' stock pipelines, if it fits one. It needs no PyTorch."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +8,6 @@ from etils import epath
 from diffuse import files
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Guidance
-from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
-from diffuse.diffusion.solvers import DDPM
 from diffuse.errors import UserError
 from diffuse.models import serialising
 from diffuse.models.convert import diffusers_dit, diffusers_scheduler, diffusers_tensors
@@ -21,11 +18,10 @@ from diffuse.models.model import Model
 from diffuse.nn.dit import DiT
 from diffuse.nn.unet import UNet
 from diffuse.pretrained import diffusers_files
-from diffuse.progress import say
 from diffuse.trees import Json, Params
 
-# The first release that has every class and key that is written here.
-_VERSION = {"_diffusers_version": "0.32.0"}
+# A release that has every class and key that is written here.
+_VERSION = {"_diffusers_version": "0.43.0"}
 _PARTS = {UNet: "unet", DiT: "transformer"}
 # They change no result, or the weights are arranged to suit.
 _FREE_FIELDS = {"dtype", "remat", "scan", "text_depth"}
@@ -59,7 +55,9 @@ def misfit(model: Model) -> str | None:
         return "its latents are shifted or standardised"
     if is_latent and described.shape[0] != described.shape[1]:
         return "its latents are not square"
-    return diffusers_scheduler.misfit(described.process, described.sampler)
+    # `DiTPipeline` drops its network's variance.
+    passes_variance = not is_dit and described.network.learn_variance
+    return diffusers_scheduler.misfit(described.process, described.sampler, passes_variance)
 
 
 def write(model: Model, folder: epath.Path) -> Stock:
@@ -69,7 +67,10 @@ def write(model: Model, folder: epath.Path) -> Stock:
     described = model.description
     codec: Any = described.codec
     part, arguments = _PARTS[type(described.network)], {}
-    converter, (scheduler, scheduler_config) = NETWORKS[part], _scheduler(described)
+    converter = NETWORKS[part]
+    scheduler, scheduler_config = diffusers_scheduler.to_config(
+        described.process, described.sampler
+    )
     index: Json = {part: ["diffusers", converter.CLASS_NAMES[0]]}
     index["scheduler"] = ["diffusers", scheduler]
     if isinstance(described.network, DiT):
@@ -109,28 +110,6 @@ def _network_misfit(described: Description) -> str | None:
     fields = sorted((ours.keys() | theirs.keys()) - _FREE_FIELDS)
     differing = [field for field in fields if ours.get(field) != theirs.get(field)]
     return f"its network differs in {', '.join(differing)}" if differing else None
-
-
-def _scheduler(described: Description) -> tuple[str, Json]:
-    """Returns the class and config of the scheduler that is nearest to the model's solver."""
-    sampler, network = described.sampler, described.network
-    own = sampler.solver
-    known = [SchedulerDDIM(), SchedulerDDPM(), *(solver for _, solver in sampler.variants), own]
-    ddim = [solver for solver in known if isinstance(solver, SchedulerDDIM)][-1]
-    ddpm = [solver for solver in known if isinstance(solver, SchedulerDDPM)][-1]
-    # Only DDPM's scheduler takes a U-Net's variance, and `DiTPipeline` drops a DiT's.
-    passes_variance = isinstance(network, UNet) and network.learn_variance
-    is_ancestral = passes_variance or isinstance(own, SchedulerDDPM | DDPM)
-    clip = 1.0 if sampler.clip else (ddpm if is_ancestral else ddim).clip
-    ddim = dataclasses.replace(ddim, clip=clip)
-    ddpm = SchedulerDDPM(clip, None if passes_variance else ddpm.variance or -1)
-    name, nearest = ("DDPMScheduler", ddpm) if is_ancestral else ("DDIMScheduler", ddim)
-    if nearest != own or (sampler.clip and not is_ancestral):
-        say(
-            f"warning: diffusers' stock pipelines lack this model's solver, {own}. The folder "
-            f"samples with {name}, so its pictures will differ."
-        )
-    return name, diffusers_scheduler.to_config(described.process, sampler.grid, ddim, ddpm)
 
 
 def _with_whole_class_table(model: Model) -> Params:

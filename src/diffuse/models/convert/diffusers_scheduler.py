@@ -59,8 +59,11 @@ def read(config: Config, solver: str, steps: int, has_variance: bool) -> tuple[P
     return Process(path, prediction, _step_index(path)), sampler
 
 
-def misfit(process: Process, sampler: Sampler) -> str | None:
-    """Says what of these the two schedulers lack, if anything."""
+def misfit(process: Process, sampler: Sampler, passes_variance: bool) -> str | None:
+    """Says what of these the two schedulers lack, if anything.
+
+    `passes_variance` is whether the pipeline would hand its scheduler a learned variance.
+    """
     if not isinstance(path := process.path, DiscretePath):
         return f"its path is a {type(path).__name__}"
     if process.parameterization not in _PREDICTIONS.values():
@@ -69,11 +72,23 @@ def misfit(process: Process, sampler: Sampler) -> str | None:
         return "its network is not told the number of the step"
     if not isinstance(sampler.grid, SpacedGrid):
         return f"its grid is a {type(sampler.grid).__name__}"
-    return None
+    solver = sampler.solver
+    if not isinstance(solver, SchedulerDDIM | SchedulerDDPM) or sampler.clip:
+        return f"its solver is {solver}" + ", with sampler.clip" * sampler.clip
+    if passes_variance != (isinstance(solver, SchedulerDDPM) and solver.variance is None):
+        return "the pipeline and the solver disagree on a learned variance"
+    name, config = to_config(process, sampler)
+    again = read(Config(config, name), SOLVERS[name], sampler.steps, has_variance=True)[1]
+    return None if again.solver == solver else f"its solver is {solver}"
 
 
-def to_config(process: Process, grid: Any, ddim: SchedulerDDIM, ddpm: SchedulerDDPM) -> Json:
-    """For a process and grid that fit. A key that only one class reads is left out by default."""
+def to_config(process: Process, sampler: Sampler) -> tuple[str, Json]:
+    """Returns the class and the config. A key that only one class reads is left out by default."""
+    grid: Any = sampler.grid
+    own: Any = sampler.solver
+    known = [SchedulerDDIM(), SchedulerDDPM(), *(solver for _, solver in sampler.variants), own]
+    ddim = [solver for solver in known if isinstance(solver, SchedulerDDIM)][-1]
+    ddpm = [solver for solver in known if isinstance(solver, SchedulerDDPM)][-1]
     path = discrete_path(process, "A scheduler")
     config = {
         "num_train_timesteps": path.steps,
@@ -84,14 +99,14 @@ def to_config(process: Process, grid: Any, ddim: SchedulerDDIM, ddpm: SchedulerD
         "prediction_type": _key_of(process.parameterization, _PREDICTIONS),
         "timestep_spacing": grid.spacing,
         "steps_offset": grid.offset,
-        "clip_sample": ddim.clip is not None,
-        "clip_sample_range": ddim.clip or 1.0,
+        "clip_sample": own.clip is not None,
+        "clip_sample_range": own.clip or 1.0,
     }
     if not ddim.ends_at_data:
         config["set_alpha_to_one"] = False
     if ddpm.variance != SchedulerDDPM().variance:
         config["variance_type"] = _key_of(ddpm.variance, _VARIANCES)
-    return config
+    return "DDIMScheduler" if own is ddim else "DDPMScheduler", config
 
 
 def _key_of(value: object, table: Mapping[str, object]) -> str:
