@@ -51,6 +51,27 @@ def test_the_trainer_that_has_just_trained_can_evaluate(trainer):
     assert row["step"] == 6 and row["fd_pixels_2"] > 0
 
 
+def test_at_most_two_updates_are_under_way(tmp_path, monkeypatch):
+    """Else a slow step's progress would run ahead of it, and a signal's save would come late."""
+    update, results, under_way = training.Trainer._update, [], []
+
+    class Result:
+        is_done = False
+
+        def block_until_ready(self):
+            self.is_done = True
+
+    def watched(self, *arguments):
+        results.append(Result())
+        under_way.append(sum(not result.is_done for result in results))
+        state, aux = update(self, *arguments)
+        return state, aux.replace(error=results[-1])
+
+    monkeypatch.setattr(training.Trainer, "_update", watched)
+    tiny.trainer(tmp_path, {"log_metrics_every": 100, "evals.samples.every": None}).train()
+    assert under_way == [1, 1, 2, 2, 2, 2]  # The first is logged, and so awaited.
+
+
 def test_an_average_follows_the_weights(trainer):
     def weights(step, ema):
         return flat(diffuse.load(trainer.workdir, step=step, ema=ema).params)

@@ -84,7 +84,10 @@ class Trainer(TrainerBase):
             while step < self.last_step and not signal:
                 # Step.
                 has_summaries = bool(self.train_summaries) and not step % self.log_summaries_every
+                before = aux
                 state, aux = self._update(state, next(batches), has_summaries)
+                # JAX would queue 32 updates, and a signal's save would wait for them all.
+                jax.block_until_ready(before)
                 if hosts.is_first():
                     self.profiler(step)
                 step += 1
@@ -99,7 +102,7 @@ class Trainer(TrainerBase):
                     hosts.is_first() and log_alarm.rings(),
                 )
 
-                # Log. Until now, nothing has waited for the devices.
+                # Log. Until now, nothing has waited for this update.
                 is_last = step == self.last_step
                 logs = is_time_to_log or is_last or step == 1 or not step % self.log_metrics_every
                 if logs or has_summaries:
