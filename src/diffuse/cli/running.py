@@ -16,7 +16,7 @@ from diffuse.cli.request import Request
 from diffuse.errors import UserError
 from diffuse.progress import say
 from diffuse.reports import ending
-from diffuse.runs import ownership, record
+from diffuse.runs import modules, ownership, record
 
 if TYPE_CHECKING:
     from diffuse.training import Trainer
@@ -138,6 +138,7 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
             for condition in trainer.model.description.conditions
             for name in condition.inputs
         ]
+        inputs += ["--allow_imports"] * bool(modules.named_in(trainer.model.to_json()))
         commands.append(shlex.join(["diffuse", "sample", folder, *inputs, "--out=grid.png"]))
     for index, command in enumerate(commands):
         say(f"{'' if index else 'Next':10}{command}")

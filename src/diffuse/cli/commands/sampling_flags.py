@@ -16,7 +16,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--guidance", type=float, help="guidance scale; 1 is none")
     add("--guidance_channels", type=int, metavar="N", help="guide only the first N channels")
     add("--guidance_interval", type=_interval, metavar="LOW,HIGH", help="guide only at these times")
-    add("--guidance_on", metavar="A,B", help="guide only on these of label, source, mask, vector")
+    add("--guidance_on", metavar="A,B", help="of label, source, mask, vector and text")
 
     add = parser.add_argument_group("autoguidance").add_argument
     add("--guide", metavar="MODEL", help="a weaker model to guide away from")
