@@ -59,8 +59,10 @@ class SchedulerDDPM(Solver):
         self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
     ) -> tuple[Batched, Memory]:
         limited = clipped(denoise, process, self.clip) if self.clip else denoise
+        if (variance := self.variance) is None:
+            return DDPM().step(limited, process, x, memory, step)
 
         def fixed(x: Batched, t: Times, end: Times | None = None) -> Prediction:
-            return limited(x, t, end)._replace(variance=jnp.full_like(x, self.variance))
+            return limited(x, t, end)._replace(variance=jnp.full_like(x, variance))
 
-        return DDPM().step(limited if self.variance is None else fixed, process, x, memory, step)
+        return DDPM().step(fixed, process, x, memory, step)

@@ -58,7 +58,9 @@ def on_the_side(
     output, layer = call(*args, **kwargs), context.module
     if context.method_name != "__call__" or not layer.has_variable("params", _DOWN):
         return output
-    down, up = (layer.get_variable("params", name) for name in (_DOWN, _UP))
+    down: jax.Array = layer.get_variable("params", _DOWN)
+    up: jax.Array = layer.get_variable("params", _UP)
     narrow = layer.clone(parent=None, name=None, features=len(up))
-    low = narrow.apply({"params": {"kernel": down, "bias": jnp.zeros(len(up))}}, *args, **kwargs)
+    params = {"kernel": down, "bias": jnp.zeros(len(up))}
+    low: Any = narrow.apply({"params": params}, *args, **kwargs)
     return output + (low.reshape(-1, len(up)) @ up.astype(low.dtype)).reshape(output.shape)

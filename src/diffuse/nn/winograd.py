@@ -3,6 +3,7 @@
 XLA's own convolution already runs at a CPU's peak, so only less arithmetic can be faster.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -72,7 +73,7 @@ def _convolve_jvp(primals: tuple[NHWC, Kernel], tangents: Sequence[Array]) -> tu
         changes += jax.linear_transpose(lambda g: _convolve(g, mirrored), y)(x_change)
     if not isinstance(kernel_change, SymbolicZero):
         changes.append(_convolve(x, kernel_change))
-    return y, sum(changes[1:], changes[0])
+    return y, functools.reduce(jnp.add, changes)
 
 
 convolve.defjvp(_convolve_jvp, symbolic_zeros=True)

@@ -69,7 +69,7 @@ class Adaptation(Generation, kw_only=True):
 
     @nn.nowrap
     def to_json(self) -> Json:
-        record = super().to_json() | {"format_version": FORMAT_VERSION}
+        record: Json = super().to_json() | {"format_version": FORMAT_VERSION}
         if record["codec"].get("source") == os.fspath(self.base.folder / BUNDLED_CODEC):
             record["codec"]["source"] = f"./{BUNDLED_CODEC}"  # It moves with the base.
         return record | {ADAPTERS: {"rank": self.rank, "base": self.base.record()}}

@@ -107,7 +107,7 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
             raise ValueError(f"There are {len(generator)} generators for {batch_size} images.")
         given = {name: v[np.arange(batch_size) % len(v)] for name, v in given.items()}
         height, width, channels = self.config.model["shape"]
-        if self.config.model["any_size"] and np.ndim(noise) == 4:
+        if self.config.model["any_size"] and noise is not None and np.ndim(noise) == 4:
             height, width = np.shape(noise)[2:]
         shape = batch_size, channels, height, width
         noise = self.checked_noise("noise", noise, shape)
