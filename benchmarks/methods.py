@@ -21,6 +21,7 @@ from diffuse import diffusion, files, pixels
 from diffuse.runs import metrics
 
 CONFIGS = ("flow", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
+CONFIGS += ("internal_guidance", "jit", "imf")
 
 
 def calibrate(configs: list[str]) -> None:
@@ -49,7 +50,8 @@ def evaluations(model: diffuse.Model) -> int:
     with jax.disable_jit():
         times, x = sampler.grid(process, sampler.steps), jnp.zeros(1)
         diffusion.sample(denoise, process, sampler.solver, times, x, lambda _: x)
-    return len(calls) * (1 if sampler.guidance.scale == 1 else 2)
+    is_one_pass = sampler.guidance.scale == 1 or model.description.network.traits().takes_guidance
+    return len(calls) * (1 if is_one_pass else 2)
 
 
 def children_seconds() -> float:

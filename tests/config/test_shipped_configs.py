@@ -11,7 +11,9 @@ from diffuse.runs import metrics
 COMMON = {"data", "image_size", "batch_size", "learning_rate", "checkpoint_every"}
 GENERATIVE = {"eval_samples", "features", "guidance", "solver", "sample_steps"}
 FULL_SIZE = ["dit", "sit", "repa", "meanflow", "lightningdit:XL/2", "rae", "rae_decoder"]
+FULL_SIZE += ["imf", "internal_guidance", "jit"]
 SMALL = ["ddpm", "sit:vp,noise", "edm", "meanflow", "lightningdit", "ddt:paper", "repa"]
+SMALL += ["imf", "internal_guidance", "jit"]
 
 
 @pytest.mark.parametrize("name", [n for n in shipped_names("configs") if not n.endswith("base")])
@@ -29,9 +31,10 @@ def test_a_full_size_recipe_traces_a_step(name, tmp_path):
     cfg = diffuse.load_config(name)
     side = cfg.aux.image_size
     overrides = {"aux.data": f"synthetic:{side}x{side}x3:10", "workdir": str(tmp_path)}
-    # Blocks repeat, so a few show that all fit. REPA reads the eighth.
+    # Blocks repeat, so a few show that all fit. Some recipes read or join a later one.
     if name != "cifar10/edm":
-        overrides["model.network.depth"] = 8 if "repa" in name else 1
+        depths = {"repa": 8, "internal_guidance": 8, "jit": 5, "imf": 4}
+        overrides["model.network.depth"] = depths.get(name.removeprefix("imagenet/"), 1)
     else:
         overrides["model.network.blocks_per_level"] = 1
     trainer = konfig.resolve(diffuse.load_config(name, overrides))

@@ -6,6 +6,8 @@ from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
+from diffuse.diffusion.improved_meanflow import ImprovedMeanFlow
+from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.meanflow import MeanFlow
 from diffuse.diffusion.network import Network, Output
 from diffuse.diffusion.objectives import (
@@ -72,6 +74,8 @@ __all__ = [
     "Guidance",
     "Heun",
     "Hybrid",
+    "ImprovedMeanFlow",
+    "InternalGuidance",
     "KarrasGrid",
     "LearnedWeight",
     "LinearClock",

@@ -60,7 +60,7 @@ class Guidance:
 
     def wrap(self, strong: Denoiser, weak: Denoiser) -> Denoiser:
         def guided(x: Batched, t: Times, end: Times | None = None) -> Prediction:
-            good, bad = _run_both(strong, weak, x, t, end)
+            good, bad = run_both(strong, weak, x, t, end)
             chosen = jnp.arange(x.shape[-1]) < (self.channels or x.shape[-1])
             extra = jnp.where(chosen, self.scale - 1, 0)
             return good._replace(
@@ -94,7 +94,7 @@ def clipped(denoise: Denoiser, process: Process, limit: float = 1.0) -> Denoiser
     return within_range
 
 
-def _run_both(
+def run_both(
     strong: Denoiser, weak: Denoiser, x: Batched, t: Times, end: Times | None
 ) -> tuple[Prediction, Prediction]:
     """Runs two denoisers, in one batch when they differ only in their labels."""

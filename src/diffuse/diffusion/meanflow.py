@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from diffuse.diffusion.network import CLASS, Network, Output, per_example, without
+from diffuse.diffusion.network import CLASS, Labels, Network, Output, per_example, without
 from diffuse.diffusion.objectives import Batch, Losses, drop_labels, example_mean
 from diffuse.diffusion.parameterizations import Velocity
 from diffuse.diffusion.process import Process
@@ -53,10 +53,7 @@ class MeanFlow:
         self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
     ) -> Losses:
         time_key, noise_key, label_key = jax.random.split(key, 3)
-        count = len(batch.data)
-        pair = self.times(process, time_key, 2 * count).reshape(2, count)
-        t = pair.max(axis=0)
-        end = jnp.where(jnp.arange(count) < int(count * self.instant_share), t, pair.min(axis=0))
+        t, end = draw_steps(self.times, self.instant_share, process, time_key, len(batch.data))
         noise = jax.random.normal(noise_key, batch.data.shape)
         batch = batch._replace(labels=drop_labels(batch, self.label_dropout, label_key))
         return self.between(network, process, batch, t, end, noise)
@@ -73,8 +70,7 @@ class MeanFlow:
         """Algorithm 1, for given steps and noise."""
         output, _, _, target = self.regression(network, process, batch, t, end, noise)
         mean_error = example_mean((output.prediction - target) ** 2)
-        error = mean_error * target[0].size
-        loss = error / jax.lax.stop_gradient(error + 0.01) ** self.weight_power
+        loss = adaptively_weighted(mean_error, target[0].size, self.weight_power)
         # The weighted loss stays near 1, so only the raw error shows progress.
         return Losses(loss, {"mse": mean_error}, output)
 
@@ -111,22 +107,50 @@ class MeanFlow:
         velocity: Batched,
     ) -> Batched:
         """The guided velocity of Equation 21."""
-        has_none = isinstance(batch.null_label, int) and not batch.null_label
-        if (self.omega, self.kappa) == (1, 0) or has_none:
+        if (self.omega, self.kappa) == (1, 0) or _is_unconditional(batch):
             return velocity
-        rates = {CLASS: self.label_dropout, **(batch.dropout or {})}
-        names = batch.labels if isinstance(batch.labels, dict) else [CLASS]
-        if not any(rates[name] for name in names):
+        if (null := null_labels(batch, self.label_dropout)) is None:
             raise UserError(
                 "Guidance in MeanFlow's target needs the null class. "
                 "Set label_dropout above 0, or omega=1 and kappa=0."
             )
         guided = self.omega * velocity
-        null = without(batch.labels, batch.null_label, {name: rates[name] > 0 for name in names})
         for weight, labels in ((self.kappa, batch.labels), (1 - self.omega - self.kappa, null)):
             if weight:
                 guided += weight * process.call(network, x, t, labels, t).prediction
         lowest, highest = self.guidance_interval
-        differs = jax.tree.map(lambda a, b: (a != b).reshape(len(t), -1).any(1), batch.labels, null)
-        applies = jax.tree.reduce(jnp.logical_or, differs) & (lowest <= t) & (t <= highest)
+        applies = differing(batch.labels, null) & (lowest <= t) & (t <= highest)
         return jax.lax.stop_gradient(jnp.where(per_example(applies, x), guided, velocity))
+
+
+def draw_steps(
+    times: TimeDensity, instant_share: float, process: Process, key: PRNGKeyArray, count: int
+) -> tuple[Float[Array, " {count}"], Float[Array, " {count}"]]:
+    """Returns each step's start and end. The first steps have no length."""
+    pair = times(process, key, 2 * count).reshape(2, count)
+    t = pair.max(axis=0)
+    return t, jnp.where(jnp.arange(count) < int(count * instant_share), t, pair.min(axis=0))
+
+
+def adaptively_weighted(mean_error: PerExample, size: int, power: float) -> PerExample:
+    """Section 4.3, on the error summed over an example's `size` values."""
+    error = mean_error * size
+    return error / jax.lax.stop_gradient(error + 0.01) ** power
+
+
+def null_labels(batch: Batch, label_dropout: float) -> Labels | None:
+    """Returns the labels without all that training ever drops, or `None` if it drops nothing."""
+    rates = {CLASS: label_dropout, **(batch.dropout or {})}
+    names = batch.labels if isinstance(batch.labels, dict) else [CLASS]
+    if _is_unconditional(batch) or not any(rates[name] for name in names):
+        return None
+    return without(batch.labels, batch.null_label, {name: rates[name] > 0 for name in names})
+
+
+def differing(labels: Labels, others: Labels) -> Bool[Array, " batch"]:
+    each = jax.tree.map(lambda a, b: (a != b).reshape(len(a), -1).any(1), labels, others)
+    return jax.tree.reduce(jnp.logical_or, each)
+
+
+def _is_unconditional(batch: Batch) -> bool:
+    return isinstance(batch.null_label, int) and not batch.null_label

@@ -143,12 +143,15 @@ class Denoising:
         weight: Reweights the error by time.
         direction_weight: Weight of LightningDiT's 1 − cosine term (arXiv 2501.01423), taken along
             channels.
+        auxiliary_weight: Weight of the error of the network's auxiliary head, if it has one, for
+            internal guidance (arXiv 2512.24176).
     """
 
     times: TimeDensity = LogitNormalTimes()
     label_dropout: float = 0.1
     weight: LossWeight | None = None
     direction_weight: float = 0.0
+    auxiliary_weight: float = dataclasses.field(default=0.5, kw_only=True)
 
     def __call__(
         self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
@@ -172,8 +175,12 @@ class Denoising:
         output = process.call(network, process.noised(data, noise, t), t, labels)
         target = process.target(data, noise, t)
         error = example_mean((output.prediction - target) ** 2)
+        logs = {"mse": error}
+        if output.auxiliary is not None:
+            logs["auxiliary_mse"] = example_mean((output.auxiliary - target) ** 2)
+            error = error + self.auxiliary_weight * logs["auxiliary_mse"]
         loss = self.weight(process, t, error) if self.weight else error
         if self.direction_weight:
             misalignment = example_mean(1 - cosine_similarity(output.prediction, target))
             loss += self.direction_weight * misalignment
-        return Losses(loss, {"mse": error}, output)
+        return Losses(loss, logs, output)

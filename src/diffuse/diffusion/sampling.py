@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, UniformGrid
+from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.shapes import Batched, Times
 from diffuse.diffusion.solvers import (
@@ -70,6 +71,9 @@ class Sampler:
     clip: bool = False
     variants: tuple[tuple[str, Solver], ...] = dataclasses.field(
         default=(), metadata={"stored_if_set": True}
+    )
+    internal_guidance: InternalGuidance = dataclasses.field(
+        default=InternalGuidance(), metadata={"stored_if_set": True}
     )
 
     def __post_init__(self) -> None:

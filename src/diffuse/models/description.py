@@ -14,7 +14,7 @@ from diffuse import files
 from diffuse.conditions.protocol import Condition, null_of
 from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
-from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output
+from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, guidance_in
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
@@ -134,6 +134,7 @@ class Description:
                     "and this network knows only single times. Choose another solver or "
                     "objective, or train a DiT with few_step=True."
                 )
+            self._check_guidance(labels, is_training=dropout_key is not None)
             inputs = (x, time, labels) if span is None else (x, time, labels, span)
             rngs = None if dropout_key is None else {"dropout": dropout_key}
             output: Any = self.network.apply(
@@ -147,6 +148,19 @@ class Description:
             return output
 
         return network
+
+    def _check_guidance(self, labels: Labels, is_training: bool) -> None:
+        is_told, takes_it = guidance_in(labels) is not None, traits_of(self.network).takes_guidance
+        if is_told and not takes_it:
+            raise UserError(
+                "ImprovedMeanFlow tells the network its guidance, and this one does not take it. "
+                "Choose another objective, or train a DiT with guidance_input=True."
+            )
+        if is_training and takes_it and not is_told:
+            raise UserError(
+                "This network takes its guidance as an input, and this objective would not train "
+                "that. Use ImprovedMeanFlow; to fine-tune, --cfg=finetune:imf."
+            )
 
     def to_json(self) -> Json:
         """It opens any text encoder, for its hash."""

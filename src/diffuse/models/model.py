@@ -13,6 +13,7 @@ from diffuse import pixels
 from diffuse.diffusion import network, sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Guidance
+from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
@@ -22,7 +23,7 @@ from diffuse.models.description import Description
 from diffuse.models.labels import GivenLabels
 from diffuse.trees import Params
 
-_Settings = TypeVar("_Settings", Sampler, Guidance)
+_Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)
 
 
 class Drawn(NamedTuple):
@@ -60,6 +61,8 @@ class Model:
         batch_size: int | None = None,
         noise: npt.ArrayLike | None = None,
         guidance_on: Sequence[str] | None = None,
+        internal_guidance: float | None = None,
+        internal_guidance_interval: tuple[float, float] | None = None,
         **inputs: Inputs,
     ) -> np.ndarray:
         """Returns `num` NHWC images: uint8, or float32 in the data's own units.
@@ -76,6 +79,7 @@ class Model:
             guidance_on: The conditions to guide on, by name. By default, all.
             seed: With its index, it alone decides an image's noise.
             guide: A weaker model to guide away from, in place of this one without its label.
+            internal_guidance: The scale of guidance away from the network's auxiliary head.
         """
         sampler = self.sampler(
             solver=solver,
@@ -84,6 +88,8 @@ class Model:
             guidance_channels=guidance_channels,
             guidance_interval=guidance_interval,
             guidance_on=guidance_on,
+            internal_guidance=internal_guidance,
+            internal_guidance_interval=internal_guidance_interval,
         )
         start = None if noise is None else np.atleast_1d(noise)
         asked = ask(self.description, labels, inputs)
@@ -158,6 +164,7 @@ class Model:
         labels: GivenLabels | jax.Array = None,
         *,
         guidance: float = 1.0,
+        internal_guidance: float = 1.0,
         **inputs: Inputs,
     ) -> jax.Array:
         """Returns the predicted data. It works under `jax.jit`, `jax.grad` and `jax.jvp`.
@@ -171,11 +178,12 @@ class Model:
         x = self._checked_input(x)
         count, description = len(x), self.description
         asked = ask(description, labels, inputs, every_class=False)
-        sampler = self.sampler(guidance=guidance)
+        sampler = self.sampler(guidance=guidance, internal_guidance=internal_guidance)
         programs.check_sampler(description, sampler)
         everywhere = dataclasses.replace(sampler.guidance, interval=None)
         batch = x, self._checked_times(t, count), asked.labels_at(np.arange(count))
-        return programs.predict_data(description, everywhere, self.params, *batch)
+        internal = InternalGuidance(internal_guidance)
+        return programs.predict_data(description, everywhere, self.params, *batch, internal)
 
     def add_noise(
         self,
@@ -201,13 +209,16 @@ class Model:
         steps: int | None = None,
         guidance: float = 1.0,
         batch_size: int = batching.IMAGES_PER_DEVICE,
+        internal_guidance: float | None = None,
         **inputs: Inputs,
     ) -> np.ndarray:
         """Returns the noise from which `sample`, with these same settings, draws the images.
 
         `images` are as for `encode`, and the rest as for `sample`. The solver must add no noise.
         """
-        sampler = self.sampler(solver=solver, steps=steps, guidance=guidance)
+        sampler = self.sampler(
+            solver=solver, steps=steps, guidance=guidance, internal_guidance=internal_guidance
+        )
         programs.check_sampler(self.description, sampler)
         has_memory = sampling.as_solver(sampler.solver).init(jnp.zeros(1)) is not None
         if has_memory or sampling.adds_noise(sampler, self.description.process):
@@ -257,6 +268,8 @@ class Model:
         guidance_channels: int | None = None,
         guidance_interval: tuple[float, float] | None = None,
         guidance_on: Sequence[str] | None = None,
+        internal_guidance: float | None = None,
+        internal_guidance_interval: tuple[float, float] | None = None,
     ) -> Sampler:
         """Returns the model's sampler with the given settings changed."""
         own = self.description.sampler
@@ -265,7 +278,11 @@ class Model:
         guided = _changed(
             own.guidance, scale=guidance, channels=guidance_channels, interval=interval, on=on
         )
-        return _changed(own, solver=solver, steps=steps, guidance=guided)
+        interval = internal_guidance_interval and tuple(internal_guidance_interval)
+        internal = _changed(own.internal_guidance, scale=internal_guidance, interval=interval)
+        return _changed(
+            own, solver=solver, steps=steps, guidance=guided, internal_guidance=internal
+        )
 
     def to_images(self, x: jax.Array) -> np.ndarray:
         """Decodes a batch in the model's space to uint8 pixels, or to the data's float32."""

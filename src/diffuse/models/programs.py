@@ -11,13 +11,15 @@ import numpy as np
 from diffuse.diffusion import editing, sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, clipped
-from diffuse.diffusion.network import Labels, without
+from diffuse.diffusion.internal_guidance import InternalGuidance
+from diffuse.diffusion.network import Labels, with_guidance, without
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
 from diffuse.models import batching
 from diffuse.models.conditioning import NEGATIVE
 from diffuse.models.description import Description
 from diffuse.nn.attention import in_forward_mode
+from diffuse.nn.protocol import traits_of
 from diffuse.progress import say
 from diffuse.trees import Params
 
@@ -27,6 +29,10 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
     sampler.grid(model.process, sampler.steps)
     if sampler.clip and model.codec != Pixels():
         raise UserError("Latents do not lie within [-1, 1]. Set model.sampler.clip=False.")
+    if sampler.internal_guidance.scale != 1 and traits_of(model.network).few_step:
+        raise UserError(
+            "No head of a few-step model is a weak copy of it. Set the internal guidance to 1."
+        )
     guidance = sampler.guidance
     if guide is not None:
         if guidance.scale == 1:
@@ -86,7 +92,8 @@ def draw(
     noise: jax.Array | None,
 ) -> jax.Array:
     draw_noise = _noise_by_turn(model, seed, indices)
-    denoise = guided(model, params, labels, sampler.guidance, guide, guide_params)
+    guidances = sampler.guidance, sampler.internal_guidance
+    denoise = guided(model, params, labels, *guidances, guide, guide_params)
     return sampling.sample(
         clipped(denoise, model.process) if sampler.clip else denoise,
         model.process,
@@ -124,7 +131,8 @@ def redraw(
         t = jnp.asarray(times[0], start.dtype)
         noise = process.noised(start, noise, t) / process.path.start_deviation(t)
 
-    denoise = guided(model, params, labels, sampler.guidance, guide, guide_params)
+    guidances = sampler.guidance, sampler.internal_guidance
+    denoise = guided(model, params, labels, *guidances, guide, guide_params)
     limit = 1.0 if block > 1 and model.pixel_margin else np.inf
     known = None if kept is None else editing.Known(*kept, block, limit)
     denoise = editing.informed(denoise, process, known) if known else denoise
@@ -145,13 +153,13 @@ def redraw(
 def invert(
     model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: Labels
 ) -> jax.Array:
-    denoise = guided(model, params, labels, sampler.guidance)
+    denoise = guided(model, params, labels, sampler.guidance, sampler.internal_guidance)
     denoise = clipped(denoise, model.process) if sampler.clip else denoise
     times = sampler.grid(model.process, sampler.steps)
     return sampling.invert(denoise, model.process, sampling.as_solver(sampler.solver), times, x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 6))
 def predict_data(
     model: Description,
     guidance: Guidance,
@@ -159,12 +167,13 @@ def predict_data(
     x: jax.Array,
     t: jax.Array,
     labels: Labels,
+    internal: InternalGuidance = InternalGuidance(),
 ) -> jax.Array:
     first, last = model.process.time_range
     # Unlike `clip`, this keeps the whole derivative at an end.
     t = jnp.where(t < first, first, jnp.where(t > last, last, t))
     with in_forward_mode():
-        return guided(model, params, labels, guidance)(x, t).data
+        return guided(model, params, labels, guidance, internal)(x, t).data
 
 
 def guided(
@@ -172,6 +181,7 @@ def guided(
     params: Params,
     labels: Labels,
     guidance: Guidance,
+    internal: InternalGuidance = InternalGuidance(),
     guide: Description | None = None,
     guide_params: Params | None = None,
 ) -> Denoiser:
@@ -179,17 +189,29 @@ def guided(
     guided_on = () if guidance.scale == 1 else guidance.on or (*model.droppable, *negatives)
     if negatives.keys() - set(guided_on):
         raise UserError("A negative prompt needs guidance on the text. Ask for some, such as 2.")
-    strong = NetworkDenoiser(model.bind(params), model.process, labels)
+    strong = internal.wrap(NetworkDenoiser(model.bind(params), model.process, labels))
     if guidance.scale == 1:
         return strong
     if guide is not None and guide_params is not None:
         weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
+    elif _has_learned(model, guidance) and not negatives:
+        scale = jnp.full(len(jax.tree.leaves(labels)[0]), float(guidance.scale))
+        end = model.process.path.end
+        told = with_guidance(labels, scale, guidance.interval or (0.0, end), end)
+        return dataclasses.replace(strong, labels=told)
     else:
         null = without(labels, model.nulls, dict.fromkeys(guided_on, True))
         weak = dataclasses.replace(strong, labels=null)
     if isinstance(weak.labels, dict):
         weak = dataclasses.replace(weak, labels=weak.labels | negatives)
     return guidance.wrap(strong, weak)
+
+
+def _has_learned(model: Description, guidance: Guidance) -> bool:
+    """A network that takes its guidance knows only that on every channel and condition."""
+    on_all = set(guidance.on or model.droppable) == set(model.droppable)
+    is_plain = on_all and guidance.channels is None and guidance.scale > 1
+    return is_plain and traits_of(model.network).takes_guidance
 
 
 def _split_off_negatives(labels: Labels) -> tuple[Labels, dict[str, jax.Array]]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
-from diffuse.diffusion.network import CLASS, Labels
+from diffuse.diffusion.network import CLASS, GUIDANCE, Labels
 from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.layers import Linear, patchify
 from diffuse.nn.text import Context, ContextEmbedding
@@ -53,7 +53,7 @@ class Conditioning(nn.Module):
     ) -> Conditioned:
         if not isinstance(labels, dict):
             return Conditioned(x, labels, None, None)
-        others = [value for name, value in sorted(labels.items()) if name != CLASS]
+        others = [value for name, value in sorted(labels.items()) if name not in (CLASS, GUIDANCE)]
         images = [_at_size(value, *x.shape[1:3]) for value in others if value.ndim == 4]
         vector = None
         if vectors := [value for value in others if value.ndim == 2]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from diffuse.diffusion.network import Labels, Output
+from diffuse.diffusion.network import Labels, Output, guidance_in
 from diffuse.diffusion.shapes import PerExample
 from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.conditioning import Conditioning
@@ -24,6 +24,7 @@ from diffuse.nn.text import Context
 
 _DEEPEST_UNROLLED = 12
 _SMALL = nn.initializers.normal(0.02)
+_GUIDANCE_LAYERS = "guidance_scale", "guidance_below", "guidance_above"
 
 
 class DiT(DiTOptions):
@@ -46,7 +47,7 @@ class DiT(DiTOptions):
         x, classes, vector, context = conditioning(x, labels)
 
         # Each of these is (batch, embedders, width). Usually one embedder serves every block.
-        times, subjects = self._embed_time(time, span, width), []
+        times, subjects = self._embed_time(time, span, labels, width), []
         if self.num_classes:
             rows = self.num_classes + self.null_class
             embed = nn.Embed(rows, times[0].size, embedding_init=_SMALL, name="label")
@@ -65,6 +66,7 @@ class DiT(DiTOptions):
         tokens = self._embed_patches(patches, width)
         hidden = self._stack("block", depth, heads, tokens, conditions, context, prefix)
         tokens, condition = hidden[-1], conditions[0]
+        rms_norm = self.rms_norm and not self.final_layer_norm
 
         if self.head_depth:
             condition = tokens + times[:, 0, None, None].astype(dtype)
@@ -75,22 +77,33 @@ class DiT(DiTOptions):
             tokens = head[-1]
 
         features = self.patch**2 * channels * (2 if self.learn_variance else 1)
-        final = FinalLayer(features, self.rms_norm and not self.final_layer_norm, name="final")
+        final = FinalLayer(features, rms_norm, name="final")
         images = unpatchify(final(tokens, condition), self.patch)
         variance = images[..., channels:] if self.learn_variance else None
-        return Output(images[..., :channels], variance, tuple(hidden))
+
+        auxiliary = None
+        if self.auxiliary_after:
+            tokens, own = hidden[self.auxiliary_after - 1], self.auxiliary_depth
+            if own:
+                inputs = tokens, conditions[:1], context
+                tokens = self._stack("auxiliary_block", own, heads, *inputs)[-1]
+            final = FinalLayer(self.patch**2 * channels, rms_norm, name="auxiliary_final")
+            auxiliary = unpatchify(final(tokens, conditions[0]), self.patch)
+        return Output(images[..., :channels], variance, tuple(hidden), auxiliary)
 
     @nn.nowrap
     def traits(self) -> Traits:
         inputs = {"label", "conditions", "span", "prefix", "bottleneck", "patches", "head_patches"}
         unrolled = self.clone(scan=False) if self.is_scanned() else None
-        outer = frozenset({*inputs, *self._time_layers(), "modulation", "final"})
+        embedders = {*self._time_layers(), *_GUIDANCE_LAYERS}
+        outer = frozenset({*inputs, *embedders, "modulation", "final", "auxiliary_final"})
         return Traits(
             outer,
             few_step=self.few_step,
             unrolled=unrolled,
             takes_conditions=True,
             plain_kernels=True,
+            takes_guidance=self.guidance_input,
         )
 
     @nn.nowrap
@@ -109,7 +122,7 @@ class DiT(DiTOptions):
 
     @nn.nowrap
     def _embed_time(
-        self, time: PerExample, span: PerExample | None, width: int
+        self, time: PerExample, span: PerExample | None, labels: Labels, width: int
     ) -> Float[Array, "batch embedders {width}"]:
         def embed(name: str, value: jax.Array) -> jax.Array:
             layer = TimeEmbedding(width, self.time_period, self.fourier_time, name=name)
@@ -118,6 +131,10 @@ class DiT(DiTOptions):
         times = jnp.concatenate([embed(name, time) for name in self._time_layers()], axis=1)
         if self.few_step:
             times += embed("span", jnp.zeros_like(time) if span is None else span)
+        if self.guidance_input:
+            told = guidance_in(labels)
+            for index, name in enumerate(_GUIDANCE_LAYERS):
+                times += embed(name, jnp.zeros_like(time) if told is None else told[:, index])
         return times
 
     @nn.nowrap

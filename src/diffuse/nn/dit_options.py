@@ -52,6 +52,11 @@ class DiTOptions(nn.Module):
         prefix_tokens, prefix_from: That many learned tokens, plus the embedding of the class and
             of any vector or caption, join the trunk at that block, counted from 0.
 
+    Internal Guidance (arXiv 2512.24176) and improved MeanFlow (arXiv 2512.02012):
+        auxiliary_after: A second output head reads the patches' tokens after this many blocks.
+        auxiliary_depth: That head's own blocks, before its final layer.
+        guidance_input: Also takes the scale and the interval of a guidance that it learns.
+
     The DiT of diffusers:
         mlp_epsilon: That of the norm before each block's MLP.
         embedders_per_block: Each block of the trunk embeds the time and the class itself. The
@@ -94,6 +99,10 @@ class DiTOptions(nn.Module):
     prefix_tokens: int = stored_if_set(0)
     prefix_from: int = stored_if_set(0)
 
+    auxiliary_after: int = stored_if_set(0)
+    auxiliary_depth: int = stored_if_set(0)
+    guidance_input: bool = stored_if_set(False)
+
     mlp_epsilon: float = stored_if_set(1e-6)
     embedders_per_block: bool = stored_if_set(False)
 
@@ -118,6 +127,12 @@ class DiTOptions(nn.Module):
             raise UserError(
                 f"The prefix tokens join at block {self.prefix_from}, and this DiT's blocks are 0 "
                 f"to {depth - 1}. Set prefix_from to one of those."
+            )
+        if not 0 <= self.auxiliary_after <= depth or self.auxiliary_depth < 0:
+            raise UserError(
+                f"The auxiliary head follows {self.auxiliary_after} of this DiT's {depth} blocks, "
+                f"and has {self.auxiliary_depth} of its own. Set auxiliary_after from 1 to "
+                f"{depth}, or to 0 for no head, and auxiliary_depth to at least 0."
             )
         self._check_width("", width, heads)
         if self.head_depth:

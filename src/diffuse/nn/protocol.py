@@ -32,6 +32,7 @@ class Traits:
         plain_kernels: Whether each weight named `kernel` is applied as stored, by a layer that has
             a field `features` and perhaps a `bias`, as `nn.Dense` and an ungrouped `nn.Conv` do.
             Adapters then run beside those layers, which saves computing the kernels' gradients.
+        takes_guidance: Whether it learns its guidance, which `guidance_in` finds in its `labels`.
     """
 
     outer_layers: frozenset[str] = frozenset(
@@ -44,6 +45,7 @@ class Traits:
     takes_conditions: bool = False
     conditioning: tuple[str, ...] = ("conditions",)
     plain_kernels: bool = False
+    takes_guidance: bool = False
 
 
 class DiffusionNetwork(Protocol):

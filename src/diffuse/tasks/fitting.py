@@ -30,8 +30,9 @@ class BalancedWeight:
 
 def objective_for(model: Description) -> diffusion.Objective:
     process, grid = model.process, model.sampler.grid
-    if traits_of(model.network).few_step:
-        return diffusion.MeanFlow(diffusion.LogitNormalTimes(mean=0.4, deviation=1.2))
+    if (traits := traits_of(model.network)).few_step:
+        kind = diffusion.ImprovedMeanFlow if traits.takes_guidance else diffusion.MeanFlow
+        return kind(diffusion.LogitNormalTimes(mean=0.4, deviation=1.2))
     if isinstance(process.path, diffusion.DiscretePath) and _learns_variance(model):
         return diffusion.Hybrid()
     if process.velocity_floor:  # JiT's loss.

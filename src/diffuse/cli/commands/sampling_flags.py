@@ -18,6 +18,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--guidance_interval", type=_interval, metavar="LOW,HIGH", help="guide only at these times")
     add("--guidance_on", metavar="A,B", help="of label, source, mask, vector and text")
 
+    add = parser.add_argument_group("internal guidance (default: the model's own)").add_argument
+    add("--internal_guidance", type=float, metavar="SCALE", help="from an early head; 1 is none")
+    add(
+        "--internal_guidance_interval",
+        type=_interval,
+        metavar="LOW,HIGH",
+        help="only at these times",
+    )
+
     add = parser.add_argument_group("autoguidance").add_argument
     add("--guide", metavar="MODEL", help="a weaker model to guide away from")
     add("--guide_step", type=int, help="the guide's checkpoint; without --guide, of the same run")
@@ -31,6 +40,8 @@ def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
         guidance_channels=args.guidance_channels,
         guidance_interval=args.guidance_interval,
         guidance_on=args.guidance_on and [name.strip() for name in args.guidance_on.split(",")],
+        internal_guidance=args.internal_guidance,
+        internal_guidance_interval=args.internal_guidance_interval,
     )
 
 

@@ -56,4 +56,4 @@ def _errors(
 ) -> jax.Array:
     t = model.process.path.time_at(level).clip(*model.process.time_range).repeat(len(data))
     noise = jax.random.normal(jax.random.key(seed), data.shape)
-    return Denoising().at(model.bind(params), model.process, data, labels, t, noise).loss
+    return Denoising().at(model.bind(params), model.process, data, labels, t, noise).logs["mse"]
