@@ -76,8 +76,8 @@ def configure() -> None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(files.cache_dir("compiled")))
         # Even the smallest program loads several times faster than it compiles.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # On several devices, cuDNN's attention puts an address in the key, which never repeats.
-        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    # On several devices, cuDNN's attention puts an address in the key, which never repeats.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     if is_deterministic():
         # The cache would also hand on kernels that an earlier run chose by timing them.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
