@@ -19,7 +19,7 @@ def get_config() -> konfig.ConfigDict:
     cfg = load_config("imagenet/base")
     epoch = 1_281_167 // 1024
     cfg.num_train_steps = 600 * epoch
-    cfg.aux.update(codec=None, batch_size=1024, learning_rate=2e-4)
+    cfg.aux.update(codec="pixels", batch_size=1024, learning_rate=2e-4)
     cfg.aux.update(solver="heun", sample_steps=50, guidance=2.9)
     aux = cfg.ref.aux
     cfg.train_ds.flip = True

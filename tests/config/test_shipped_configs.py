@@ -57,4 +57,11 @@ def test_a_small_method_trains_and_samples_unlabelled_oblong_images(name, tmp_pa
     first = metrics.read(tmp_path)[0]
     assert first["grad_norm"] > 0 and first["loss"] > 0
     images = diffuse.load(tmp_path).sample(2)
-    assert images.shape == (2, 8, 12, 2) and images.std() > 10
+    # A new network says 0. As a velocity that leaves the noise, and as an image it is plain grey.
+    assert images.shape == (2, 8, 12, 2) and images.std() > (1 if name in ("imf", "jit") else 10)
+
+
+def test_no_codec_means_pixels():
+    overrides = {"aux.data": "synthetic:32x32x3:2", "aux.image_size": 32, "aux.codec": None}
+    trainer = konfig.resolve(diffuse.load_config("imagenet/sit", overrides))
+    assert trainer.model.description.shape == (32, 32, 3)

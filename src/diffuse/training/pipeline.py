@@ -42,7 +42,7 @@ class Images(kd.data.Pipeline):
             uses that split if there is one, and else keeps a tenth, up to 1,000.
         limit: Trains on only this many examples, evenly spaced.
         masks: Adds `mask` to the batch: `auto`, `data`, `grid:N` or `felzenszwalb`.
-        codec: An autoencoder's folder or hub name, or a codec object.
+        codec: An autoencoder's folder or hub name, or a codec object. `None` is `pixels`.
         features: A DINOv2, such as `dinov2-base`, whose tokens join the batch for REPA.
         cache: Encodes and segments the data once, into the cache folder, and not at every step.
         transform: Maps an example and a NumPy generator to an example of the same shapes, for
@@ -64,7 +64,7 @@ class Images(kd.data.Pipeline):
     hold_out: int | None = 0
     limit: int | None = None
     masks: str | None = None
-    codec: Codec | str = "pixels"
+    codec: Codec | str | None = "pixels"
     features: PatchTokens | str | None = None
     cache: bool = False
     num_workers: int | None = None
@@ -125,7 +125,7 @@ class Images(kd.data.Pipeline):
 
     @functools.cached_property
     def encoding(self) -> Encoding:
-        codec = open_codec(self.codec) if isinstance(self.codec, str) else self.codec
+        codec = open_codec(self.codec) if isinstance(self.codec, str) else self.codec or Pixels()
         if self._reads_floats and (self.features or not isinstance(codec, Pixels | Standardised)):
             raise UserError(
                 "Autoencoders and DINOv2 read 8-bit images, and this data is read as floats. "
