@@ -24,10 +24,12 @@ from diffuse.scores.reference import Reference
 
 RELEASED = "google/ddpm-cifar10-32"
 HELD_OUT = 1000
-TITLES = {"base": "released model", "lora": "adapters", "wide": "from scratch"}
-# By name: the config, its length, and its other fields. `wide` takes 30 minutes on two cores.
+TITLES = {"base": "released model", "lora": "adapters", "dit": "default DiT", "wide": "wide DiT"}
+# By name: the config, its length, and its other fields. `dit` takes about as long as `lora`, and
+# `wide` 30 minutes on two cores.
 RUNS: dict[str, tuple[str, int, dict[str, object]]] = {
     "lora": ("lora", 300, {"aux.checkpoint_every": 100, "evals.samples.every": None}),
+    "dit": ("dit", 12_000, {"aux.image_size": 32, "aux.checkpoint_every": 4000}),
     "wide": (
         "dit",
         8500,
