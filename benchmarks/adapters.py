@@ -38,15 +38,16 @@ RUNS: dict[str, tuple[str, int, dict[str, object]]] = {
     ),
 }
 # The released model's own grid spends three of ten steps on almost pure noise.
-FEW_STEPS = diffusion.Sampler("dpmpp_2m", 10, diffusion.KarrasGrid(0.06, 20.0), clip=True)
+GRID = diffusion.KarrasGrid(0.06, 20.0)
 
 
 def samplers(name: str, model: diffuse.Model) -> dict[str, diffusion.Sampler]:
     if name == "base":
         return {"ddim": model.sampler(solver="ddim", steps=10)}
     if name == "lora":
-        return {"dpmpp_2m": FEW_STEPS}
-    return {f"guidance_{scale}": model.sampler(guidance=scale) for scale in (1, 2)}
+        steps = {"dpmpp_2m": 10, "dpmpp_2m_sde": 16}  # The second is the DiTs' own.
+        return {s: diffusion.Sampler(s, count, GRID, clip=True) for s, count in steps.items()}
+    return {f"guidance_{scale}": model.sampler(guidance=scale) for scale in (1, 2, 3, 4, 6)}
 
 
 def drawn(
