@@ -8,7 +8,6 @@ Finished runs and their samples, in --folder, are only scored again.
 
 import argparse
 import pathlib
-import resource
 import subprocess
 
 import commands
@@ -84,15 +83,11 @@ def made(name: str, args: argparse.Namespace) -> pathlib.Path:
         fields = fields | {"aux.data": args.data, "num_train_steps": steps}
         fields |= {"train_ds.flip": True, "train_ds.hold_out": HELD_OUT}
         fields |= {"aux.base": made("base", args)} if config == "lora" else {}
-        before = _processor_minutes()
+        before = commands.children_seconds()
         commands.train(config, folder, *(f"--cfg.{k}={v}" for k, v in fields.items()))
-        print(f"{name}: trained in {_processor_minutes() - before:.1f} processor minutes")
+        minutes = (commands.children_seconds() - before) / 60
+        print(f"{name}: trained in {minutes:.1f} processor minutes")
     return folder
-
-
-def _processor_minutes() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return (usage.ru_utime + usage.ru_stime) / 60
 
 
 def main() -> None:

@@ -57,6 +57,12 @@ def train(config: str, folder: os.PathLike[str], *flags: str) -> None:
         sys.exit(status)
 
 
+def children_seconds() -> float:
+    """The processor time of the commands that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def sweep_rows(config: str, folder: pathlib.Path, *flags: str) -> list[dict[str, str]]:
     """Runs the sweep that `flags` name, and returns its results."""
     train(config, folder, *flags)

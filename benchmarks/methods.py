@@ -9,15 +9,15 @@ hardly moves it.
 """
 
 import argparse
-import os
 import pathlib
 import time
 
-from commands import train
+from commands import children_seconds, train
 from step_times import stepper
 
 import diffuse
 from diffuse import diffusion, files, pixels
+from diffuse.nn.protocol import traits_of
 from diffuse.runs import metrics
 
 CONFIGS = ("flow", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
@@ -50,14 +50,8 @@ def evaluations(model: diffuse.Model) -> int:
     with jax.disable_jit():
         times, x = sampler.grid(process, sampler.steps), jnp.zeros(1)
         diffusion.sample(denoise, process, sampler.solver, times, x, lambda _: x)
-    is_one_pass = sampler.guidance.scale == 1 or model.description.network.traits().takes_guidance
+    is_one_pass = sampler.guidance.scale == 1 or traits_of(model.description.network).takes_guidance
     return len(calls) * (1 if is_one_pass else 2)
-
-
-def children_seconds() -> float:
-    """The processor time of the commands that have ended."""
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def table(configs: list[str], folder: pathlib.Path, pictures: pathlib.Path) -> None:
