@@ -132,7 +132,8 @@ def test_guidance_acts_on_the_conditions_that_are_named(network):
 
     def predicted(labels, scale=1.0, on=None):
         guidance = diffusion.Guidance(scale, on=on)
-        return programs.predict_data(described, guidance, both.params, x, t, labels)
+        sampler = diffusion.Sampler(guidance=guidance)
+        return programs.predict_data(described, sampler, both.params, x, t, labels)
 
     strong = predicted(full)
     for on in (("mask",), ("label", "vector"), None):

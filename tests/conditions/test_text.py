@@ -21,9 +21,8 @@ COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
 MARKUP = "<script>alert(1)</script> 猫 🙂"
 SMALL = {"aux.image_size": 4, "aux.batch_size": 16, "aux.learning_rate": 0.02, "aux.max_tokens": 6}
 SMALL |= {"model.network.width": 16, "model.network.depth": 1, "model.network.heads": 1}
-SMALL |= {
-    "model.network.patch": 2
-}  # A velocity passes on every value of a patch: 12 fit the width.
+# A velocity passes on every value of a patch, and these 12 fit the width.
+SMALL |= {"model.network.patch": 2}
 SMALL |= {"model.network.text_depth": 0, "aux.sample_steps": 4, "num_train_steps": 200}
 SMALL |= {"aux.checkpoint_every": 200, "evals.samples.num_samples": 3, "train_ds.hold_out": 0}
 

@@ -139,7 +139,7 @@ def check_repa(values, monkeypatch):
 
     # `diffuse sample` would draw each step's noise itself. The last step uses none.
     sampler, fresh = description.sampler, np.insert(values["sample_step_noise"], 7, 1e3, axis=0)
-    denoise = programs.guided(description, model.params, values["sample_label"], sampler.guidance)
+    denoise = programs.guided(description, model.params, values["sample_label"], sampler)
     start = sampler.solver, sampler.grid(process, 8), values["sample_noise"]
     x = diffusion.sample(denoise, process, *start, lambda index: jnp.asarray(fresh)[index])
     values.check(sample_t=times_fed(model), sample_guided=x)

@@ -180,10 +180,12 @@ class Model:
         asked = ask(description, labels, inputs, every_class=False)
         sampler = self.sampler(guidance=guidance, internal_guidance=internal_guidance)
         programs.check_sampler(description, sampler)
-        everywhere = dataclasses.replace(sampler.guidance, interval=None)
+        everywhere = Sampler(
+            guidance=dataclasses.replace(sampler.guidance, interval=None),
+            internal_guidance=InternalGuidance(internal_guidance),
+        )
         batch = x, self._checked_times(t, count), asked.labels_at(np.arange(count))
-        internal = InternalGuidance(internal_guidance)
-        return programs.predict_data(description, everywhere, self.params, *batch, internal)
+        return programs.predict_data(description, everywhere, self.params, *batch)
 
     def add_noise(
         self,

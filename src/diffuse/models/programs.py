@@ -11,7 +11,6 @@ import numpy as np
 from diffuse.diffusion import editing, sampling
 from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, clipped
-from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.network import Labels, with_guidance, without
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
@@ -92,8 +91,7 @@ def draw(
     noise: jax.Array | None,
 ) -> jax.Array:
     draw_noise = _noise_by_turn(model, seed, indices)
-    guidances = sampler.guidance, sampler.internal_guidance
-    denoise = guided(model, params, labels, *guidances, guide, guide_params)
+    denoise = guided(model, params, labels, sampler, guide, guide_params)
     return sampling.sample(
         clipped(denoise, model.process) if sampler.clip else denoise,
         model.process,
@@ -131,8 +129,7 @@ def redraw(
         t = jnp.asarray(times[0], start.dtype)
         noise = process.noised(start, noise, t) / process.path.start_deviation(t)
 
-    guidances = sampler.guidance, sampler.internal_guidance
-    denoise = guided(model, params, labels, *guidances, guide, guide_params)
+    denoise = guided(model, params, labels, sampler, guide, guide_params)
     limit = 1.0 if block > 1 and model.pixel_margin else np.inf
     known = None if kept is None else editing.Known(*kept, block, limit)
     denoise = editing.informed(denoise, process, known) if known else denoise
@@ -153,39 +150,38 @@ def redraw(
 def invert(
     model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: Labels
 ) -> jax.Array:
-    denoise = guided(model, params, labels, sampler.guidance, sampler.internal_guidance)
+    denoise = guided(model, params, labels, sampler)
     denoise = clipped(denoise, model.process) if sampler.clip else denoise
     times = sampler.grid(model.process, sampler.steps)
     return sampling.invert(denoise, model.process, sampling.as_solver(sampler.solver), times, x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 6))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def predict_data(
     model: Description,
-    guidance: Guidance,
+    sampler: Sampler,
     params: Params,
     x: jax.Array,
     t: jax.Array,
     labels: Labels,
-    internal: InternalGuidance = InternalGuidance(),
 ) -> jax.Array:
     first, last = model.process.time_range
     # Unlike `clip`, this keeps the whole derivative at an end.
     t = jnp.where(t < first, first, jnp.where(t > last, last, t))
     with in_forward_mode():
-        return guided(model, params, labels, guidance, internal)(x, t).data
+        return guided(model, params, labels, sampler)(x, t).data
 
 
 def guided(
     model: Description,
     params: Params,
     labels: Labels,
-    guidance: Guidance,
-    internal: InternalGuidance = InternalGuidance(),
+    sampler: Sampler,
     guide: Description | None = None,
     guide_params: Params | None = None,
 ) -> Denoiser:
     labels, negatives = _split_off_negatives(labels)
+    guidance, internal = sampler.guidance, sampler.internal_guidance
     guided_on = () if guidance.scale == 1 else guidance.on or (*model.droppable, *negatives)
     if negatives.keys() - set(guided_on):
         raise UserError("A negative prompt needs guidance on the text. Ask for some, such as 2.")
