@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from diffuse.diffusion.shapes import Elementwise
+from diffuse.nn.products import product
 from diffuse.nn.shapes import NHWC, Heads, Kernel, KeyMask, Keys, Tokens
 
 _Square = Float[Array, "heads tokens keys"]
@@ -68,7 +69,7 @@ def convolve_by_matmul(x: NHWC, kernel: Kernel, stride: int) -> Tokens:
         for left in range(size)
     ]
     columns = jnp.concatenate(windows, axis=-1)
-    rows = columns.reshape(-1, columns.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    rows = product(columns.reshape(-1, columns.shape[-1]), kernel.reshape(-1, kernel.shape[-1]))
     return rows.reshape(*columns.shape[:-1], -1)
 
 

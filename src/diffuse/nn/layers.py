@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
+from diffuse.nn.products import product
 from diffuse.nn.shapes import Tokens
 
 
@@ -21,7 +22,7 @@ class Linear(nn.Module):
     ) -> Float[Array, "*leading {self.features}"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         # XLA's CPU backend is much faster on plain matrices, above all in the backward pass.
-        rows = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
+        rows = product(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype))
         if self.use_bias:
             rows += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return rows.reshape(*x.shape[:-1], self.features)

@@ -15,7 +15,7 @@ from diffuse.errors import UserError
 from diffuse.optim.averages import Average
 from diffuse.runs import layout
 from diffuse.tasks.protocol import Task, as_task
-from diffuse.training import resuming, teachers
+from diffuse.training import precision, resuming, teachers
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.finetuning import FromModel
@@ -45,6 +45,7 @@ class TrainerBase(kd.train.Trainer):
     log_metrics_seconds: float | None = None
     fsdp: bool = False
     microbatches: int = 1
+    bfloat16_products: bool | None = None
 
     log_metrics_every: int = 50
     train_losses: Mapping[str, kd.losses.Loss] = dataclasses.field(
@@ -72,6 +73,9 @@ class TrainerBase(kd.train.Trainer):
         if isinstance(self.init_transform, config_util.UpdateFromRootCfg):
             bound = self.init_transform.update_from_root_cfg(self)
             object.__setattr__(self, "init_transform", bound)
+        if self.bfloat16_products is None:
+            chosen = precision.uses_bfloat16_products(self.model, self.workdir)
+            object.__setattr__(self, "bfloat16_products", chosen)
         if self.fsdp:
             split = dict.fromkeys(("params", "collections", "opt_state"), _split_matrices)
             object.__setattr__(self, "sharding", dataclasses.replace(self.sharding, **split))

@@ -36,7 +36,8 @@ def summary(trainer: Trainer) -> str:
             + f", and {frozen:,} frozen" * bool(frozen),
             f"Training  {len(data.dataset):,} images, "
             f"{trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
-            f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}",
+            f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}"
+            + ", with bfloat16 products" * bool(trainer.bfloat16_products),
             f"Folder    {files.shortened(trainer.workdir)}",
         ]
     )

@@ -15,6 +15,7 @@ from kauldron.train import auxiliaries, train_step
 from kauldron.utils import config_util
 
 from diffuse.models.weights import NETWORK
+from diffuse.nn import products
 from diffuse.nn.protocol import traits_of
 from diffuse.optim import averages, optimizers
 from diffuse.optim.averages import Average
@@ -36,6 +37,7 @@ class TrainStep(kd.train.TrainStep):
 
     averages: Mapping[str, Average] = config_util.ROOT_CFG_REF.averages
     microbatches: int = config_util.ROOT_CFG_REF.microbatches
+    bfloat16_products: bool = config_util.ROOT_CFG_REF.bfloat16_products
     num_train_steps: int = config_util.ROOT_CFG_REF.num_train_steps
 
     def init(self, elem_spec: Any, **options: Any) -> kd.train.TrainState:
@@ -162,7 +164,8 @@ class TrainStep(kd.train.TrainStep):
                 is_training=True,
             )
 
-        grads, filled = jax.grad(loss, has_aux=True, allow_int=True)(context.params)
+        with products.in_bfloat16(self.bfloat16_products):
+            grads, filled = jax.grad(loss, has_aux=True, allow_int=True)(context.params)
         kept = {name: part for name, part in filled.collections.items() if name not in frozen}
         return filled.replace(grads=grads, collections=kept)
 

@@ -10,13 +10,14 @@ from kauldron.train.auxiliaries import AuxiliariesState
 
 from diffuse.progress import Progress, say
 from diffuse.runs import checkpoints, descriptions, layout
-from diffuse.training import cost, hosts, restoring, starting, watching
+from diffuse.training import cost, hosts, precision, restoring, starting, watching
 from diffuse.training.base import TrainerBase
 from diffuse.training.divergence import SkippedUpdates
 from diffuse.training.encoding import Examples
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.signals import Abandoned, Interrupted, Signals
 from diffuse.training.timing import Alarm, Timer
+from diffuse.trees import Json
 
 
 class Trainer(TrainerBase):
@@ -28,6 +29,8 @@ class Trainer(TrainerBase):
         log_metrics_seconds: Also logs when the last row is this old.
         fsdp: Splits the weights, the averages and the optimiser's state among the devices.
         microbatches: Computes each update's gradient in this many parts, to save memory.
+        bfloat16_products: Rounds the inputs of large float32 matrix products, for a CPU's 16-bit
+            units. By default, a new generative run does where there are such units.
     """
 
     def train(
@@ -68,7 +71,12 @@ class Trainer(TrainerBase):
             log_alarm = Alarm(self.log_metrics_seconds)
             step = saved = int(state.step)
             aux, note, owes_save = None, "", False
-            notes = {"config": self.config, "data": self.data_record, "frozen": self.frozen_record}
+            notes: Json = {
+                "config": self.config,
+                "data": self.data_record,
+                "frozen": self.frozen_record,
+            }
+            notes[precision.KEY] = self.bfloat16_products
 
             def save() -> None:
                 nonlocal saved, owes_save

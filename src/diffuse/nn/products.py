@@ -1,0 +1,96 @@
+"""Matrix products on a CPU's 16-bit units: bfloat16 inputs, and float32 sums and results.
+
+XLA uses those units only for a plain product of two row-major matrices. JAX's own derivative of
+one has a transposed operand, so this is a primitive whose derivatives are plain products too.
+"""
+
+import contextlib
+import functools
+import pathlib
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
+
+_Matrix = Float[Array, "_rows _columns"]
+_IN_BFLOAT16 = jax.make_user_context(default_value=False)
+# With less, the conversions cost what the units save.
+_SHORTEST_SIDE, _FEWEST_ROWS = 32, 256
+
+
+def in_bfloat16(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Rounds the inputs of the large float32 products that are traced within it."""
+    return _IN_BFLOAT16(enabled)
+
+
+@functools.cache
+def has_bfloat16_units() -> bool:
+    """Zen 4, Cooper Lake and their successors have them. Only Linux on x86 is asked."""
+    info = pathlib.Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text().split()
+
+
+def product(
+    rows: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "rows outputs"]:
+    pays = len(rows) >= _FEWEST_ROWS and min(kernel.shape) >= _SHORTEST_SIDE
+    if _IN_BFLOAT16.value and pays and rows.dtype == kernel.dtype == jnp.float32:
+        return _rounded(rows, kernel)
+    return rows @ kernel
+
+
+def _rounded(left: _Matrix, right: _Matrix, transposed: str = "") -> _Matrix:
+    return _PRIMITIVE.bind(left, right, transposed=transposed)
+
+
+def _multiply(left: _Matrix, right: _Matrix, *, transposed: str) -> _Matrix:
+    left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+    if not transposed:
+        return dot(left, right)
+    if transposed == "right":
+        return dot(left, _copied_transpose(right))
+    if left.size <= right.size:
+        return dot(_copied_transpose(left), right)
+    return _copied_transpose(dot(_copied_transpose(right), left))
+
+
+def _copied_transpose(matrix: _Matrix) -> _Matrix:
+    """XLA folds a whole transpose into the product, even across a barrier, but not two halves."""
+    return jnp.concatenate([half.T for half in jnp.array_split(matrix, 2, axis=1)])
+
+
+def _shape(left: _Matrix, right: _Matrix, *, transposed: str) -> jax.core.ShapedArray:
+    shape = left.shape[transposed == "left"], right.shape[transposed != "right"]
+    return jax.core.ShapedArray(shape, jnp.float32)
+
+
+def _of_left(gradient: _Matrix, left: object, right: _Matrix, *, transposed: str) -> _Matrix:
+    if transposed == "left":
+        return _rounded(right, gradient, "right")
+    return _rounded(gradient, right, "" if transposed else "right")
+
+
+def _of_right(gradient: _Matrix, left: _Matrix, right: object, *, transposed: str) -> _Matrix:
+    if transposed == "right":
+        return _rounded(gradient, left, "left")
+    return _rounded(left, gradient, "" if transposed else "left")
+
+
+def _batched(
+    operands: tuple[Array, Array], axes: tuple[int | None, int | None], *, transposed: str
+) -> tuple[Array, int]:
+    """XLA has no kernel for some batched forms, so these are rounded and stay in float32."""
+    sides = {"": "ij,jk->ik", "left": "ji,jk->ik", "right": "ij,kj->ik"}[transposed]
+    rounded = (jax.lax.reduce_precision(operand, 8, 7) for operand in operands)
+    return jax.vmap(functools.partial(jnp.einsum, sides), axes)(*rounded), 0
+
+
+_PRIMITIVE = jax.extend.core.Primitive("bfloat16_product")
+_PRIMITIVE.def_impl(jax.jit(_multiply, static_argnames="transposed"))
+_PRIMITIVE.def_abstract_eval(_shape)
+mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_multiply, multiple_results=False))
+ad.defbilinear(_PRIMITIVE, _of_left, _of_right)
+batching.primitive_batchers[_PRIMITIVE] = _batched
