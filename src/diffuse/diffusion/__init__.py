@@ -3,6 +3,7 @@
 from diffuse.diffusion.alignment import Aligned
 from diffuse.diffusion.clocks import Clock, LinearClock, LogNoiseClock
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
+from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
@@ -59,6 +60,7 @@ __all__ = [
     "Churn",
     "Clock",
     "Codec",
+    "Consistency",
     "CosinePath",
     "DPMSolverPP2M",
     "Data",

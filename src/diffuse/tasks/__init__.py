@@ -4,6 +4,7 @@ from diffuse.models.cards import Card
 from diffuse.models.stored import StoredModel
 from diffuse.tasks.adaptation import Adaptation
 from diffuse.tasks.detcon import DetCon, View
+from diffuse.tasks.distillation import Distillation
 from diffuse.tasks.generation import Generation
 from diffuse.tasks.protocol import Frozen, Task
 from diffuse.tasks.reconstruction import Reconstruction
@@ -13,6 +14,7 @@ __all__ = [
     "Adaptation",
     "Card",
     "DetCon",
+    "Distillation",
     "Frozen",
     "Generation",
     "ObjectDiscovery",

@@ -22,7 +22,7 @@ from diffuse.training.evaluators.prompt_score import PromptScore
 from diffuse.training.evaluators.reconstructions import Reconstructions
 from diffuse.training.evaluators.sampling import Memorisation, Samples, Scores
 from diffuse.training.evaluators.segmentation import Segmentation
-from diffuse.training.finetuning import FromModel, description_of, objective_of
+from diffuse.training.finetuning import FromModel, data_of, description_of, objective_of
 from diffuse.training.pipeline import Images
 from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
@@ -48,6 +48,7 @@ __all__ = [
     "Spectra",
     "Trainer",
     "WandbWriter",
+    "data_of",
     "description_of",
     "objective_of",
 ]

@@ -14,6 +14,7 @@ from diffuse.errors import UserError, suggest
 from diffuse.models import inheriting, weights
 from diffuse.models.stored import StoredModel
 from diffuse.progress import say
+from diffuse.runs import record
 from diffuse.tasks import Generation, fitting
 
 
@@ -36,6 +37,14 @@ def objective_of(source: str, allow_imports: bool = False, **changes: Any) -> Ob
     """Returns an objective that fits a stored model, with these fields replaced."""
     description = StoredModel(source, allow_imports=allow_imports).description
     return _changed(fitting.objective_for(description), changes)
+
+
+def data_of(source: str, instead: str | None = None) -> str:
+    """Returns where a run's data is, unless given `instead`. Other models get the embedded data."""
+    if instead is not None:
+        return instead
+    stored = record.read(StoredModel(source).folder) or {}
+    return stored.get("data", {}).get("name", "fashion_mnist")
 
 
 def _changed(part: Any, changes: dict[str, Any]) -> Any:

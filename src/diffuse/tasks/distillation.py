@@ -1,0 +1,104 @@
+"""The training of a model that samples in a few steps, from one that takes many."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from diffuse.conditions import Condition
+from diffuse.diffusion import Consistency, Guidance, Prediction, Sampler
+from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
+from diffuse.diffusion.network import Labels, per_example
+from diffuse.errors import UserError
+from diffuse.models import programs
+from diffuse.models.stored import StoredModel
+from diffuse.models.weights import NETWORK
+from diffuse.tasks.generation import Generation
+from diffuse.tasks.protocol import Frozen, TrainingData
+
+
+class Distillation(Generation, kw_only=True):
+    """A `Generation` that learns to draw in a few DDIM steps what `base` draws with guidance.
+
+    It has the base's classes and conditions, and `consistency` takes the place of the objective.
+
+    Attributes:
+        base: The teacher.
+        teacher_sampler: Its guidance is what the student learns. The rest of it is unused.
+        steps: How many steps of its sampler's grid the student is trained to take.
+    """
+
+    base: StoredModel
+    teacher_sampler: Sampler
+    steps: int = 1
+    consistency: Consistency = Consistency()
+
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        model, process = self.description, self.process
+        data, labels, *_ = self.examples(self._with_base_classes(batch))
+        # Dropout would part the student's prediction from its own target.
+        student = NetworkDenoiser(
+            model.bind(self.param(NETWORK, model.init_params)), process, labels
+        )
+        times, key = self.sampler.grid(process, self.steps), self.make_rng("default")
+        loss, error = self.consistency(student, self._teacher(labels), process, times, data, key)
+        # The weighted loss stays near 1, so only the raw error shows progress.
+        return {"loss": loss, "mse": error}
+
+    @nn.nowrap
+    def _with_base_classes(self, batch: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:
+        return batch if self.class_names else {**batch, "label": jnp.zeros_like(batch["label"])}
+
+    @nn.nowrap
+    def _teacher(self, labels: Labels) -> Denoiser:
+        """Each example has a time of its own, so an interval is applied example by example."""
+
+        def guided(guidance: Guidance) -> Denoiser:
+            sampler = dataclasses.replace(self.teacher_sampler, guidance=guidance)
+            return programs.guided(self.description, self.frozen_weights("base"), labels, sampler)
+
+        guidance = self.teacher_sampler.guidance
+        everywhere = guided(dataclasses.replace(guidance, interval=None))
+        if not (interval := guidance.interval):
+            return everywhere
+
+        def limited(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
+            inside = per_example((interval[0] <= t) & (t <= interval[1]), x)
+            both = everywhere(x, t), guided(Guidance())(x, t)
+            return jax.tree.map(lambda a, b: jnp.where(inside, a, b), *both)
+
+        return limited
+
+    @nn.nowrap
+    def frozen_sources(self) -> Mapping[str, Frozen]:
+        return {"base": self.base}
+
+    @nn.nowrap
+    def declared_conditions(self) -> tuple[Condition, ...]:
+        return self.base.description.conditions
+
+    @nn.nowrap
+    def for_data(self, data: TrainingData) -> Self:
+        names, found = self.base.description.class_names, data.info.class_names
+        # An import may know its classes only by their numbers.
+        is_numbered = names == tuple(map(str, range(len(found))))
+        if names and names != found and not is_numbered:
+            raise UserError(
+                f"{self.base.source} has {len(names)} classes, from {names[0]!r} on, and those of "
+                f"{data.info.name} are others. Set aux.data to the data that it was trained on."
+            )
+        return self.clone(
+            image_shape=data.info.image_shape,
+            class_names=names,
+            codec=data.model_codec,
+            conditions=data.model_conditions,
+        )
+
+    @nn.nowrap
+    def check(self) -> None:
+        programs.check_sampler(self.base.description, self.teacher_sampler)
+        super().check()
