@@ -10,9 +10,9 @@ with konfig.imports(lazy=True):
 
 def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
-    cfg.num_train_steps = 2400
-    cfg.aux.update(batch_size=16, learning_rate=8e-3, checkpoint_every=800)
-    cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=16, guidance=2.0)
+    cfg.num_train_steps = 4000
+    cfg.aux.update(batch_size=16, learning_rate=1e-2, checkpoint_every=1000)
+    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=1.6, internal_guidance=1.4)
     aux = cfg.ref.aux
 
     cfg.model = tasks.Generation(
@@ -25,6 +25,8 @@ def get_config() -> konfig.ConfigDict:
             rms_norm=True,
             swiglu=True,
             rope=True,
+            class_std=0.5,
+            auxiliary_after=1,
         ),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
@@ -32,13 +34,16 @@ def get_config() -> konfig.ConfigDict:
             clock=diffusion.LinearClock(scale=1000.0),
         ),
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(deviation=1.4),
+            label_dropout=0.1,
+            auxiliary_weight=0.03,
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=0.7),
+            grid=diffusion.UniformGrid(),
             guidance=diffusion.Guidance(scale=aux.guidance),
+            internal_guidance=diffusion.InternalGuidance(scale=aux.internal_guidance),
         ),
         pixel_margin=0.15,
     )

@@ -4,7 +4,7 @@
 
 The network, process, codec, conditions and sampling grid are the base model's. `finetune.py:CONFIG`
 takes all else from that config: `ddpm` for an imported DiT, `imagenet/sit` for a full-size SiT, and
-`paired` or `text` to add their conditions. `finetune.py:vector` is `dit` with a vector added.
+`paired` or `text` to add their conditions. `finetune.py:vector` adds a vector.
 """
 
 from kauldron import konfig
@@ -15,8 +15,8 @@ with konfig.imports(lazy=True):
     from diffuse import conditions, training
 
 
-def get_config(recipe: str = "dit") -> konfig.ConfigDict:
-    cfg = load_config("dit" if recipe == "vector" else recipe)
+def get_config(recipe: str = "dit_v1") -> konfig.ConfigDict:
+    cfg = load_config("dit_v1" if recipe == "vector" else recipe)
     if recipe == "vector":
         cfg.model.conditions = (conditions.Vector(),)
     cfg.aux.update(base="runs/dit", allow_imports=False)
@@ -30,6 +30,9 @@ def get_config(recipe: str = "dit") -> konfig.ConfigDict:
     cfg.model.sampler.grid = training.description_of(base, "sampler.grid", trusted)
     cfg.model.sampler.clip = training.description_of(base, "sampler.clip", trusted)
     cfg.model.sampler.variants = training.description_of(base, "sampler.variants", trusted)
+    if "internal_guidance" not in cfg.aux:
+        own = training.description_of(base, "sampler.internal_guidance", trusted)
+        cfg.model.sampler.internal_guidance = own
     cfg.train_ds.channels = training.description_of(base, "channels", trusted)
     cfg.train_ds.codec = training.description_of(base, "codec", trusted)
     return cfg

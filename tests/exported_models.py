@@ -43,8 +43,9 @@ def _bytes(*shape):
 
 def classes(folder):
     guidance = Guidance(2.0, channels=2, interval=(0.25, 0.75))
-    sampler = Sampler("dpmpp_2m_sde", 4, guidance=guidance)
-    network = DiT(width=16, depth=1, heads=2, **_LABELLED)
+    internal = diffusion.InternalGuidance(1.3, interval=(0.4, 1.0))
+    sampler = Sampler("dpmpp_2m_sde", 4, guidance=guidance, internal_guidance=internal)
+    network = DiT(width=16, depth=1, heads=2, auxiliary_after=1, class_std=0.5, **_LABELLED)
     return Description(network, Process(), _SHAPE, CLASSES, sampler=sampler), {"labels": ["CAT", 2]}
 
 
@@ -52,6 +53,7 @@ def text(folder):
     """JiT's network and process, with LightningDiT's blocks."""
     blocks = dict.fromkeys(("rms_norm", "swiglu", "rope", "qk_norm"), True)
     jit = {"bottleneck": 5, "prefix_tokens": 2, "prefix_from": 1}
+    jit |= {"auxiliary_after": 2, "auxiliary_depth": 1}
     network = DiT(width=16, depth=2, heads=2, patch=4, text_depth=1, **blocks, **jit, **_LABELLED)
     process = Process(diffusion.LinearPath(1.5), diffusion.Data(), velocity_floor=0.4)
     told = (
@@ -59,6 +61,7 @@ def text(folder):
         conditions.Vector(mean=(1.0, -2.0), std=(0.5, 3.0)),
     )
     sampler = Sampler("euler", 3, guidance=Guidance(1.5, on=("text", "vector")))
+    sampler = dataclasses.replace(sampler, internal_guidance=diffusion.InternalGuidance(1.2))
     return Description(network, process, _SHAPE, CLASSES, sampler=sampler, conditions=told), {
         "prompt": ["  a red\ncircle", "", "a blue square in the top left"],
         "negative_prompt": ["green", "a photo"],

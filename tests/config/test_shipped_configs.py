@@ -13,7 +13,7 @@ GENERATIVE = {"eval_samples", "features", "guidance", "solver", "sample_steps"}
 FULL_SIZE = ["dit", "sit", "repa", "meanflow", "lightningdit:XL/2", "rae", "rae_decoder"]
 FULL_SIZE += ["imf", "internal_guidance", "jit"]
 SMALL = ["ddpm", "sit:vp,noise", "edm", "meanflow", "lightningdit", "ddt:paper", "repa"]
-SMALL += ["imf", "internal_guidance", "jit"]
+SMALL += ["imf", "internal_guidance", "jit", "photos"]
 
 
 @pytest.mark.parametrize("name", [n for n in shipped_names("configs") if not n.endswith("base")])

@@ -179,6 +179,7 @@ def test_an_import_is_stock_while_it_keeps_its_solver(imported, load, torch, tmp
 def test_a_call_changes_the_settings_as_the_model_would(case, load, tmp_path):
     first = case("classes")
     settings = {"solver": "heun", "guidance_channels": 1, "guidance_interval": (0.5, 1.0)}
+    settings["internal_guidance"] = 1.1
     sampler = first.model.sampler(steps=2, guidance=3.0, **settings)
     second = first._replace(model=changed(first.model, sampler=sampler))
     export.write_for_diffusers(second.model, tmp_path / "out")
@@ -250,6 +251,7 @@ def test_it_follows_its_dtype_and_device(name, case, load, torch):
         ("classes", {"guidance_on": "text"}, "cannot guide on 'text'"),
         ("text", {"guidance_scale": 1}, "needs guidance on the text"),
         ("text", {"vectors": [1, 2, 3]}, "`vectors` has shape"),
+        ("latents", {"internal_guidance": 2}, "no early head"),
         ("latents", {"source": None}, "needs `source`"),
         ("latents", {"labels": [0]}, "no use for `labels`"),
         ("latents", {"source": np.full((7, 9), -0.5)}, "floats from 0 to 1"),

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import tiny
 
 import diffuse
 from diffuse import UserError, diffusion, nn
@@ -12,6 +13,7 @@ from diffuse.cli.main import main
 from diffuse.diffusion.network import with_guidance
 from diffuse.models import export, inheriting
 from diffuse.models.description import Description
+from diffuse.tasks import Generation
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2, 4, 4, 1)).astype("f")
@@ -107,3 +109,46 @@ def test_what_cannot_work_says_why(internal, learned):
         learned.description.bind(learned.params, jax.random.key(0))(X, ONES, LABELS)
     with pytest.raises(UserError, match="auxiliary_after from 1 to 2"):
         model_with(auxiliary_after=3)
+
+
+@dataclasses.dataclass(frozen=True)
+class KnowsOneHead:
+    label_dropout: float = 0.1
+    returns_output: bool = True
+
+    def __call__(self, network, process, batch, key):
+        output = process.call(network, batch.data, ONES, batch.labels)
+        return diffusion.Losses(
+            output.prediction.mean((1, 2, 3)), {}, self.returns_output and output
+        )
+
+
+def test_a_head_that_the_objective_ignores_follows_the_main_one(internal):
+    def loss(params, objective):
+        sampler = internal.sampler(internal_guidance=1.5)
+        parts = internal.description.network, diffusion.Process(), objective, sampler
+        task, key = Generation(*parts, (4, 4, 1), ("a", "b")), jax.random.key(0)
+        batch, rngs = {"latent": X, "label": LABELS}, {"default": key, "dropout": key}
+        return task.apply({"params": {"net": params}}, batch, rngs=rngs)["loss"].mean()
+
+    value, gradient = jax.jit(jax.value_and_grad(loss), static_argnums=1)(
+        internal.params, KnowsOneHead()
+    )
+    output = call(internal, LABELS)
+    assert float(value) == pytest.approx(float(output.prediction.mean()), rel=1e-4)
+    miss = float((output.auxiliary - output.prediction).mean())
+    assert float(gradient["auxiliary_final"]["out"]["bias"].sum()) == pytest.approx(
+        0.06 * miss, rel=1e-3
+    )
+    with pytest.raises(UserError, match="return the network's own Output"):
+        jax.eval_shape(
+            lambda params: loss(params, KnowsOneHead(returns_output=False)), internal.params
+        )
+
+
+@pytest.mark.parametrize(
+    ("changes", "scale"),
+    [({}, 1.4), ({"model.network.auxiliary_after": 0}, 1), ({"model.network.few_step": True}, 1)],
+)
+def test_the_default_guides_itself_only_with_a_head_that_can(changes, scale, tmp_path):
+    assert tiny.trainer(tmp_path, changes).model.sampler.internal_guidance.scale == scale

@@ -50,7 +50,8 @@ class DiT(DiTOptions):
         times, subjects = self._embed_time(time, span, labels, width), []
         if self.num_classes:
             rows = self.num_classes + self.null_class
-            embed = nn.Embed(rows, times[0].size, embedding_init=_SMALL, name="label")
+            start = nn.initializers.normal(self.class_std)
+            embed = nn.Embed(rows, times[0].size, embedding_init=start, name="label")
             subjects.append(embed(classes).reshape(times.shape))
         if vector is not None:
             subjects.append(vector[:, None])
@@ -104,6 +105,7 @@ class DiT(DiTOptions):
             takes_conditions=True,
             plain_kernels=True,
             takes_guidance=self.guidance_input,
+            auxiliary_head=bool(self.auxiliary_after),
         )
 
     @nn.nowrap

@@ -33,6 +33,8 @@ class DiTOptions(nn.Module):
         remat: Computes each block again in the backward pass, to save memory.
         scan: Compiles one block and loops over it. By default, on an accelerator past 12 blocks.
         text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
+        class_std: Of the class embeddings at the start. At the paper's 0.02, the embedding of the
+            time drowns them for most of a short run.
 
     RAE (arXiv 2510.11690):
         condition_silu: The trunk's condition passes a SiLU before that of each modulation layer.
@@ -84,6 +86,7 @@ class DiTOptions(nn.Module):
     remat: bool = False
     scan: bool | None = None
     text_depth: int = stored_if_set(0)
+    class_std: float = stored_if_set(0.02)
 
     condition_silu: bool = stored_if_set(False)
     fourier_time: bool = stored_if_set(False)

@@ -33,6 +33,7 @@ class Traits:
             a field `features` and perhaps a `bias`, as `nn.Dense` and an ungrouped `nn.Conv` do.
             Adapters then run beside those layers, which saves computing the kernels' gradients.
         takes_guidance: Whether it learns its guidance, which `guidance_in` finds in its `labels`.
+        auxiliary_head: Whether it returns an `auxiliary` prediction, for internal guidance.
     """
 
     outer_layers: frozenset[str] = frozenset(
@@ -46,6 +47,7 @@ class Traits:
     conditioning: tuple[str, ...] = ("conditions",)
     plain_kernels: bool = False
     takes_guidance: bool = False
+    auxiliary_head: bool = False
 
 
 class DiffusionNetwork(Protocol):

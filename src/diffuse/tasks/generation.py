@@ -11,7 +11,9 @@ from etils import epath
 from diffuse import pixels
 from diffuse.conditions import Condition
 from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
-from diffuse.diffusion.network import CLASS, Network
+from diffuse.diffusion.internal_guidance import InternalGuidance
+from diffuse.diffusion.network import CLASS, Network, Output
+from diffuse.diffusion.objectives import Losses, example_mean
 from diffuse.errors import UserError
 from diffuse.models import export, loading, serialising
 from diffuse.models.description import Description
@@ -22,6 +24,13 @@ from diffuse.nn.protocol import check_network, traits_of
 from diffuse.progress import say
 from diffuse.tasks.protocol import Task, TrainingData
 from diffuse.trees import Json, Params
+
+_IMITATION_WEIGHT = 0.03
+
+
+def _can_guide_itself(network: nn.Module) -> bool:
+    traits = traits_of(network)
+    return traits.auxiliary_head and not traits.few_step
 
 
 class Generation(nn.Module, Task):
@@ -50,7 +59,24 @@ class Generation(nn.Module, Task):
         losses = self.objective(
             self.bound_network(), self.process, self.examples(batch), self.make_rng("default")
         )
-        return {"loss": losses.loss, **losses.logs}
+        return {"loss": losses.loss + self._imitation(losses), **losses.logs}
+
+    @nn.nowrap
+    def _imitation(self, losses: Losses) -> jax.Array | float:
+        """An auxiliary head that the objective ignores learns to follow the main one."""
+        if not _can_guide_itself(self.network) or "auxiliary_mse" in losses.logs:
+            return 0.0
+        if isinstance(losses.output, Output) and losses.output.auxiliary is not None:
+            main = jax.lax.stop_gradient(losses.output.prediction)
+            error = example_mean((losses.output.auxiliary - main) ** 2)
+            # The logged loss stays the objective's own.
+            return _IMITATION_WEIGHT * (error - jax.lax.stop_gradient(error))
+        if self.sampler.internal_guidance.scale != 1:
+            raise UserError(
+                "Internal guidance needs the objective to return the network's own Output in its "
+                "Losses. Return that, or set aux.internal_guidance=1."
+            )
+        return 0.0
 
     @nn.nowrap
     def bound_network(self) -> Network:
@@ -100,6 +126,9 @@ class Generation(nn.Module, Task):
         if not (names or conditions) and sampler.guidance.scale != 1:
             say("note: The data has no labels, so its samples are not guided.")
             sampler = dataclasses.replace(sampler, guidance=Guidance())
+        if sampler.internal_guidance.scale != 1 and not _can_guide_itself(self.network):
+            say("note: This network has no early head that can guide it, so none does.")
+            sampler = dataclasses.replace(sampler, internal_guidance=InternalGuidance())
         fitted = self.clone(
             sampler=sampler,
             network=self.network.clone(num_classes=len(names), null_class=null_class),

@@ -77,8 +77,9 @@ def check_resume(
     if lines:
         raise UserError(
             f"{run} was trained with other settings.\n  " + "\n  ".join(lines) + "\n"
-            f"To go on as it was, pass --resume={files.shortened(run)} alone. To go on with these "
-            "changes, add --accept_changes. Or choose another --workdir."
+            f"To go on as it was, pass --resume={files.shortened(run)} alone, which also holds if "
+            "a release has changed the config's defaults. To go on with these changes, add "
+            "--accept_changes. Or choose another --workdir."
         )
     if not _differences(at_old_length, config):
         return None

@@ -23,8 +23,9 @@ _PORTED = {
         "patch width depth heads mlp_ratio learn_variance few_step rms_norm swiglu rope qk_norm "
         "head_depth head_width head_heads num_classes null_class text_depth condition_silu "
         "fourier_time head_projection time_period position_table rope_span inner_bias "
-        "final_layer_norm bottleneck prefix_tokens prefix_from mlp_epsilon embedders_per_block",
-        "size dtype remat scan",
+        "final_layer_norm bottleneck prefix_tokens prefix_from mlp_epsilon embedders_per_block "
+        "auxiliary_after auxiliary_depth",
+        "size dtype remat scan class_std",
     ),
     "unet": _Fields(
         "width multipliers blocks_per_level attention_levels num_classes null_class text_depth "
@@ -50,8 +51,9 @@ _PORTED = {
     "preconditioned": _Fields("data_deviation"),
     "linear_clock": _Fields("scale offset"),
     "log_noise_clock": _Fields(),
-    "sampler": _Fields("solver steps grid guidance clip", "variants"),
+    "sampler": _Fields("solver steps grid guidance clip internal_guidance", "variants"),
     "guidance": _Fields("scale channels interval on"),
+    "internal_guidance": _Fields("scale interval"),
     "uniform_grid": _Fields("shift last_step stop"),
     "karras_grid": _Fields("sigma_min sigma_max rho"),
     "respaced_grid": _Fields("integer_stride"),

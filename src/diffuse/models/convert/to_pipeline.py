@@ -61,6 +61,8 @@ def _network(model: Description) -> tuple[str, Json]:
 def _scheduler(model: Description) -> Json:
     defaults = ported.record(model.sampler, "sampler")
     defaults |= defaults.pop("guidance")
+    internal = defaults.pop("internal_guidance")
+    defaults |= {"internal_scale": internal["scale"], "internal_interval": internal["interval"]}
     del defaults["type"]
     solvers = {}
     for name in SOLVERS:

@@ -155,9 +155,24 @@ class DiT(ModelMixin, SavesItsCode):
         features = o.patch**2 * shape[2] * (2 if o.learn_variance else 1)
         rms = o.rms_norm and not o.final_layer_norm
         self.final = FinalLayer(width, condition_width, features, rms)
+        if o.auxiliary_after:
+            for index in range(o.auxiliary_depth):
+                block = Block(o, o.width, o.heads, o.width, self.conditions.has_text)
+                self.add_module(f"auxiliary_block_{index}", block)
+            self.auxiliary_final = FinalLayer(o.width, o.width, o.patch**2 * shape[2], rms)
 
-    def forward(self, x: Tensor, time: Tensor, labels: dict, span: Tensor | None = None) -> Tensor:
-        """Returns the NCHW prediction, and after it the channels of any learned variance."""
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        labels: dict,
+        span: Tensor | None = None,
+        internal_scale: float = 1.0,
+    ) -> Tensor:
+        """Returns the NCHW prediction, and after it the channels of any learned variance.
+
+        `internal_scale` guides the prediction away from that of the auxiliary head.
+        """
         o, dtype = self.o, self.dtype
         x, classes, vector, context = self.conditions(x.to(dtype), labels)
         # These are (batch, embedders, width). Usually one embedder serves every block.
@@ -183,6 +198,8 @@ class DiT(ModelMixin, SavesItsCode):
                 tokens = torch.cat([self.prefix + subject[:, :1], tokens], dim=1)
             block = getattr(self, f"block_{index}")
             tokens = block(tokens, conditions[index % len(conditions)], turns, context)
+            if index + 1 == o.auxiliary_after:
+                early, early_turns = tokens[:, -patches.shape[1] :], turns
         tokens, condition = tokens[:, o.prefix_tokens :], conditions[0]
 
         if o.head_depth:
@@ -194,7 +211,16 @@ class DiT(ModelMixin, SavesItsCode):
         for index in range(o.head_depth):
             tokens = getattr(self, f"head_block_{index}")(tokens, condition, turns)
 
-        squares = self.final(tokens, condition).reshape(len(x), *grid, o.patch, o.patch, -1)
+        layout = len(x), *grid, o.patch, o.patch, -1
+        squares = self.final(tokens, condition).reshape(layout)
+        if internal_scale != 1:
+            for index in range(o.auxiliary_depth):
+                block = getattr(self, f"auxiliary_block_{index}")
+                early = block(early, conditions[0], early_turns, context)
+            weak = self.auxiliary_final(early, conditions[0]).reshape(layout)
+            squares[..., : weak.shape[-1]] = weak.lerp(
+                squares[..., : weak.shape[-1]], internal_scale
+            )
         return squares.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *x.shape[2:])
 
     def turns(self, grid: tuple[int, ...], head_size: int, like: Tensor) -> list[Tensor]:

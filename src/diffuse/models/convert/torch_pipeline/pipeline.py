@@ -63,6 +63,7 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         guidance_channels: int | None = None,
         guidance_interval: tuple[float, float] | None = None,
         guidance_on: str | list[str] | None = None,
+        internal_guidance: float | None = None,
         output_type: str | None = None,
         return_dict: bool = True,
     ) -> ImagePipelineOutput | tuple:
@@ -79,6 +80,7 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
             step_noise: The same for each step, for a solver that adds noise as it goes.
             guidance_scale: 1 is none.
             guidance_on: The names of the conditions to guide on. The class is `label`.
+            internal_guidance: The scale of guidance away from an early head. 1 is none.
             output_type: `pil`, `np` (NHWC), `pt` (NCHW), or `latent` for the solver's output.
                 Arrays run from 0 to 1, or are in a float model's own units.
         """
@@ -90,7 +92,10 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
             channels=guidance_channels,
             interval=guidance_interval,
             on=[guidance_on] if isinstance(guidance_on, str) else guidance_on,
+            internal_scale=internal_guidance,
         )
+        if sampler.internal_scale != 1 and not self.network.config.options.get("auxiliary_after"):
+            raise ValueError("This model has no early head. Leave out `internal_guidance`.")
         given = self.parsed(labels, prompt=prompt, source=source, mask=mask, vectors=vectors)
         if negative_prompt is not None:
             if "text" not in self.conditions:

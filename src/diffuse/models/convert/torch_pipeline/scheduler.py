@@ -27,7 +27,7 @@ def build(record: Any) -> Any:
 
 @dataclasses.dataclass
 class Sampler:
-    """Draws one batch. The last four fields are those of the guidance."""
+    """Draws one batch. From `scale` on, the fields are those of the two guidances."""
 
     process: Process
     solver: Callable[..., Tensor]
@@ -38,12 +38,16 @@ class Sampler:
     channels: int | None
     interval: list[float] | None
     on: list[str] | None
+    internal_scale: float
+    internal_interval: list[float] | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.steps, numbers.Integral) or self.steps < 1:
             raise ValueError(f"`num_inference_steps` must be 1 or more, not {self.steps!r}.")
         if not math.isfinite(self.scale):
             raise ValueError(f"`guidance_scale` must be finite, not {self.scale}.")
+        if not math.isfinite(self.internal_scale):
+            raise ValueError(f"`internal_guidance` must be finite, not {self.internal_scale}.")
         if self.channels is not None and self.channels < 1:
             raise ValueError(f"`guidance_channels` must be 1 or more, not {self.channels}.")
         if self.interval and (len(self.interval) != 2 or self.interval[0] > self.interval[1]):
@@ -87,6 +91,9 @@ class Sampler:
         time = x.new_full([len(x)], float(self.process.clock(path, t)))
         span = None if end is None else x.new_full([len(x)], float(t - end))
         scaled = x * self.process.parameterization.input_scale(path, t)
+        lowest, highest = self.internal_interval or (-math.inf, math.inf)
+        if self.internal_scale != 1 and lowest <= t <= highest:
+            return network(scaled, time, labels, span, self.internal_scale).float()
         return network(scaled, time, labels, span).float()
 
 
