@@ -1,4 +1,4 @@
-"""Changes one thing at a time in the default recipe, and prints the table of docs/speed.md.
+"""Changes one thing at a time in configs/dit_v1.py, and prints the table of docs/speed.md.
 
     python benchmarks/ablations.py [--workdir=runs/ablations] [--parallel=1]
 
@@ -20,7 +20,7 @@ with konfig.imports(lazy=True):
 
     from diffuse import diffusion, optim
 
-RECIPE = f"{pathlib.Path(__file__).with_name('recipes.py')}:ours"
+DISTANCE = "fd_dinov2_small_56"
 STEPS = 900
 
 
@@ -64,7 +64,11 @@ SAMPLING = {
 
 
 def get_config() -> Any:
-    cfg = diffuse.load_config(RECIPE, {"num_train_steps": STEPS})
+    """Scores 1,000 unguided samples against as many held-out images."""
+    cfg = diffuse.load_config("dit_v1", {"num_train_steps": STEPS, "bfloat16_products": False})
+    cfg.aux.update(guidance=1.0, checkpoint_every=10**6)
+    cfg.train_ds.hold_out = 1000
+    cfg.evals.fid.update(num_real=None, held_out=True, every=cfg.ref.aux.checkpoint_every)
     cfg.averages["long"] = optim.PowerEMA(length=0.15)
     cfg.evals = {"fid": cfg.evals["fid"]}
     return cfg
@@ -80,8 +84,7 @@ def sweep_sampling() -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     from commands import sweep_rows
-    from recipes import DISTANCE
-    from step_times import step_seconds
+    from step_times import medians, stepper
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workdir", type=pathlib.Path, default="runs/ablations")
@@ -94,7 +97,9 @@ def main() -> None:
 
     rows = launch("training")
     rows += launch("sampling", f"--from_run={rows[0]['workdir']}", "--eval_names=fid")
-    seconds = step_seconds({k: diffuse.load_config(__file__, v) for k, v in TRAINING.items()}, 9)
+    seconds = medians(
+        {k: stepper(diffuse.load_config(__file__, v)) for k, v in TRAINING.items()}, 9
+    )
     print("| change | updates | seconds | distance |\n|---|---|---|---|")
     for name, row in zip([*TRAINING, *SAMPLING], rows, strict=True):
         steps = int(row["step"])

@@ -23,14 +23,14 @@ from diffuse.scores.reference import Reference
 
 RELEASED = "google/ddpm-cifar10-32"
 HELD_OUT = 1000
-TITLES = {"base": "released model", "lora": "adapters", "dit": "default DiT", "wide": "wide DiT"}
+TITLES = {"base": "released model", "lora": "adapters", "dit": "small DiT", "wide": "wide DiT"}
 # By name: the config, its length, and its other fields. `dit` takes about as long as `lora`, and
 # `wide` 30 minutes on two cores.
 RUNS: dict[str, tuple[str, int, dict[str, object]]] = {
     "lora": ("lora", 300, {"aux.checkpoint_every": 100, "evals.samples.every": None}),
-    "dit": ("dit", 12_000, {"aux.image_size": 32, "aux.checkpoint_every": 4000}),
+    "dit": ("dit_v1", 12_000, {"aux.image_size": 32, "aux.checkpoint_every": 4000}),
     "wide": (
-        "dit",
+        "dit_v1",
         8500,
         {"aux.image_size": 32, "aux.learning_rate": 4e-3, "aux.checkpoint_every": 2125}
         | {"model.network.width": 192, "model.network.depth": 6, "model.network.heads": 6},

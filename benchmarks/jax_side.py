@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cifar_unet
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +24,7 @@ from workloads import (
 
 from diffuse import diffusion, nn, runtime
 from diffuse.models.weights import NETWORK
+from diffuse.nn import products
 from diffuse.optim import averages
 from diffuse.tasks.generation import Generation
 from diffuse.trees import Params
@@ -68,11 +70,18 @@ def jitted_update(task: Generation) -> jax.stages.Wrapped:
     return jax.jit(functools.partial(update, task), donate_argnums=0)
 
 
+def _unet() -> nn.UNet:
+    from diffuse.models.convert import diffusers_config, diffusers_unet
+
+    return diffusers_unet.read(diffusers_config.Config(cifar_unet.CONFIG, "cifar_unet.py"))[0]
+
+
 def task_of(shape: Shape, **options: object) -> Generation:
     given = {name: getattr(shape, name) for name in ("patch", "width", "depth", "heads", "dtype")}
     guidance = diffusion.Guidance(GUIDANCE)
+    network = _unet() if shape.unet else nn.DiT(**given, **options)
     return Generation(
-        network=nn.DiT(**given, **options, num_classes=CLASSES, null_class=True),
+        network=network.clone(num_classes=CLASSES, null_class=True),
         sampler=diffusion.Sampler("euler", shape.sample_steps, guidance=guidance),
         image_shape=(shape.size, shape.size, shape.channels),
         class_names=tuple(map(str, range(CLASSES))),
@@ -91,7 +100,8 @@ def random_weights(task: Generation) -> Params:
     random = np.random.default_rng(0)
 
     def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        return jax.device_put((2 * random.random(leaf.shape, np.float32) - 1) * len(leaf) ** -0.5)
+        inputs = np.prod(leaf.shape[:-1] or leaf.shape).item()
+        return jax.device_put((2 * random.random(leaf.shape, np.float32) - 1) * inputs**-0.5)
 
     return {NETWORK: jax.tree.map(draw, shapes)}
 
@@ -102,8 +112,9 @@ def trainer(step: Callable[..., Any], state: State, shape: Shape) -> Callable[[]
 
     def train() -> None:
         nonlocal state
-        for _ in range(shape.updates):
-            state, _ = step(state, batch)
+        with products.in_bfloat16(shape.rounded):
+            for _ in range(shape.updates):
+                state, _ = step(state, batch)
         jax.block_until_ready(state)
 
     return train
@@ -150,7 +161,8 @@ def main(shape: Shape) -> None:
     square = jax.random.normal(jax.random.key(0), (shape.product_side(platform),) * 2, shape.dtype)
     jobs = {"product": lambda: (square @ square).block_until_ready()} | work(shape)
     # On an accelerator, they would time the waits between such small programs.
-    serve(platform, jobs | (dense_products(shape) if platform == "cpu" else {}), peak_bytes)
+    has_ceiling = platform == "cpu" and not (shape.unet or shape.rounded)
+    serve(platform, jobs | (dense_products(shape) if has_ceiling else {}), peak_bytes)
 
 
 if __name__ == "__main__":

@@ -37,14 +37,16 @@ class Recipe(NamedTuple):
 
 
 def recipe(image_shape: tuple[int, int, int], class_names: tuple[str, ...], quick: bool) -> Recipe:
-    """The network, objective and optimiser of configs/dit.py, scaled up."""
-    sizes = (4, 16, 1, 2) if quick else (2, 384, 8, 6)
+    """The model and optimiser of configs/photos.py, at a batch that keeps a GPU busy."""
+    sizes = (4, 16, 1, 2) if quick else (4, 128, 6, 4)
     network = nn.DiT(
         **dict(zip(("patch", "width", "depth", "heads"), sizes, strict=True)),
         mlp_ratio=3.0,
         rms_norm=True,
         swiglu=True,
         rope=True,
+        class_std=0.5,
+        auxiliary_after=1,
         num_classes=len(class_names),
         null_class=bool(class_names),
     )
@@ -52,18 +54,20 @@ def recipe(image_shape: tuple[int, int, int], class_names: tuple[str, ...], quic
         network=network,
         process=diffusion.Process(clock=diffusion.LinearClock(scale=1000.0)),
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(mean=0.2, deviation=1.3),
+            label_dropout=0.1,
+            auxiliary_weight=0.03,
         ),
         sampler=diffusion.Sampler(
-            "dpmpp_2m_sde",
-            2 if quick else 32,
-            grid=diffusion.UniformGrid(shift=0.7),
-            guidance=diffusion.Guidance(2.0 if class_names else 1.0),
+            "dpmpp_2m",
+            2 if quick else 16,
+            guidance=diffusion.Guidance(2.5 if class_names else 1.0),
+            internal_guidance=diffusion.InternalGuidance(1.6),
         ),
         image_shape=image_shape,
         class_names=class_names,
     )
-    rate = optim.trapezoid(peak=1e-2 if quick else 3e-3, steps=1000, cool_down=0.9)
+    rate = optim.trapezoid(peak=1e-2 if quick else 6e-3, steps=1000, cool_down=0.9)
     return Recipe(
         task,
         lambda done: optim.muon(rate(999 * done), weight_decay=0.1, turbo=True),

@@ -33,8 +33,6 @@ def stepper(cfg: Any, clock: Callable[[], float] = time.perf_counter) -> Callabl
     return run
 
 
-def step_seconds(configs: Mapping[str, Any], rounds: int = 15) -> dict[str, float]:
-    """Returns each config's median."""
-    steppers = {name: stepper(cfg) for name, cfg in configs.items()}
+def medians(steppers: Mapping[str, Callable[[int], float]], rounds: int = 15) -> dict[str, float]:
     turns = [{name: run(_STEPS_IN_A_TURN) for name, run in steppers.items()} for _ in range(rounds)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in configs}
+    return {name: statistics.median(turn[name] for turn in turns) for name in steppers}

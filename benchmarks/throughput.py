@@ -1,8 +1,9 @@
 """Images a second in training and sampling, beside the faster of eager and compiled PyTorch.
 
-    python benchmarks/throughput.py [--shapes=small,s2] [--rounds=7] [--peer_python=PATH] [--json]
+    python benchmarks/throughput.py [--shapes=small] [--rounds=7] [--peer_python=PATH] [--json]
 
 Both sides train the same DiT with AdamW and a weight average, and sample with guided Euler steps.
+The shape `unet` is the CIFAR-10 U-Net beside diffusers', which runs eagerly in both memory layouts.
 Each runs in a process of its own, and they take turns. On a CPU the peer runs both with and without
 diffuse's allocator settings. Nothing here needs Kauldron, and the peer needs only PyTorch and the
 C++ compiler that `torch.compile` calls.
@@ -103,7 +104,9 @@ def compare(
     name: str, rounds: int, peer_python: str | None, modes: Sequence[str] = ("eager", "compiled")
 ) -> Iterator[Row]:
     """Yields a row for sampling and one for training. What failed is in a row's `error`."""
-    shape, peer = SHAPES[name], [peer_python, HERE / "torch_side.py", name, *modes]
+    shape = SHAPES[name]
+    modes = ("eager", "channels_last") if shape.unet else modes
+    peer = [peer_python, HERE / "torch_side.py", name, *modes]
     # JAX would take three quarters of a GPU's memory, or, if it took it bit by bit, scatter it.
     # It refuses to start when both names of this setting are given.
     half = with_diffuse() | {"XLA_CLIENT_MEM_FRACTION": "0.5", "XLA_PYTHON_CLIENT_MEM_FRACTION": ""}
@@ -113,7 +116,7 @@ def compare(
         if peer_python:
             sides.append(stack.enter_context(started("PyTorch", peer, dict(os.environ))))
         ours.hear_offer()
-        if peer_python and ours.platform == "cpu" and "compiled" in modes:
+        if peer_python and ours.platform == "cpu" and len(modes) > 1:
             kept = started("PyTorch keeping memory", peer, os.environ | KEEP_FREED_MEMORY)
             sides.append(stack.enter_context(kept))
         for side in sides[1:]:
@@ -123,7 +126,7 @@ def compare(
                     f"It found a {side.platform}, and JAX a {ours.platform}. Give a --peer_python "
                     "whose PyTorch is built for the same device."
                 )
-        for work in ("sample", "train"):
+        for work in shape.works:
             row = {"shape": name, "work": work, "dtype": shape.dtype, "batch": shape.batch}
             answers = timed(sides, work, shape, rounds)
             row |= figures(shape, work, ours, {k: v for k, v in answers.items() if "seconds" in v})
@@ -181,7 +184,7 @@ def show(results: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", default="small,s2", help=f"Any of: {', '.join(SHAPES)}.")
+    parser.add_argument("--shapes", default="small,s2,unet", help=f"Any of: {', '.join(SHAPES)}.")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer_python", default=sys.executable, help="A Python with PyTorch.")
     parser.add_argument("--json", action="store_true")

@@ -1,150 +1,166 @@
-"""Plots the Fréchet distance to held-out images against training seconds, for three recipes.
+"""How much sooner the default recipe reaches a baseline's quality, in two feature spaces.
 
-    python benchmarks/time_to_quality.py [--minutes=15] [--data=PATH --image_size=32]
+    taskset -c 0 python benchmarks/time_to_quality.py fashion_mnist:28 cifar10.zip:32 flowers.zip:32
 
-The recipes are in recipes.py. A run's seconds are its updates times its median step time, from
-interleaved rounds, so neither compiling nor other load counts. A decaying schedule is only at its
-best at its end, so each of those points is a run of its own. The same command again reuses the step
-times and all that has finished.
+A run's seconds are its updates times its median step, in processor time, so neither compiling nor
+other load counts. A decaying schedule is only at its best at its end, so each point is a run of its
+own. It takes hours. The same command again goes on where it stopped, and more --seeds or --rates
+add to what is there. It needs the `peers` extra.
 """
 
 import argparse
 import math
 import pathlib
+import statistics
 import sys
-from typing import Any, NamedTuple
-
-from commands import train
-from recipes import DISTANCE, RECIPES
-from step_times import step_seconds
+from typing import TYPE_CHECKING, NamedTuple
 
 import diffuse
-from diffuse import files
-from diffuse.runs import metrics
+from diffuse import runtime
 
-CONFIG = pathlib.Path(__file__).with_name("recipes.py")
-TARGETS = {"paper": 10, "flow": 3}
-# The length of each run, as a share of the baselines' budget.
-SHARES = {"paper": (1,), "flow": (1 / 10, 1), "ours": (1 / 30, 1 / 10, 1 / 3)}
-# The paper's rate is constant, so the checkpoints of one run give its curve.
-PAPER_POINTS = 3
+if TYPE_CHECKING:
+    from contest import Contest, Run
+
+TITLES = {"flow": "Flow matching, AdamW", "diffusers": "diffusers' U-Net", "ours": "`dit`"}
+_FIRST_RATE, _RATE_FACTOR = 2e-3, 2
+# The default's lengths, as fractions of the baselines' time.
+_FIRST_LENGTH, _SHORTEST, _LONGEST = 1 / 10, 1 / 40, 4 / 5
 
 
 class Point(NamedTuple):
+    """Each seed's scores after that many seconds."""
+
     seconds: float
-    steps: int
-    distance: float
-    spread: float
+    seeds: list[dict[str, float]]
+    settings: str = ""
+
+    def mean(self, name: str) -> float:
+        return statistics.mean(scores[name] for scores in self.seeds)
 
 
-def timed(recipes: list[str], folder: pathlib.Path, overrides: dict[str, Any]) -> dict[str, float]:
-    """Returns stored step times. A recipe that is new to the folder is timed beside `flow`."""
-    path = files.absolute(folder / "step_seconds.json")
-    stored = files.read_json(path) if path.exists() else {}
-    if missing := [recipe for recipe in recipes if recipe not in stored]:
-        configs = {r: diffuse.load_config(f"{CONFIG}:{r}", overrides) for r in ["flow", *missing]}
-        now = step_seconds(configs)
-        scale = stored.get("flow", now["flow"]) / now["flow"]
-        stored |= {recipe: scale * seconds for recipe, seconds in now.items()}
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_json(path, stored)
-    return stored
-
-
-def run(recipe: str, steps: int, folder: pathlib.Path, overrides: dict[str, Any]) -> list[Any]:
-    """Trains and scores, and returns the rows of the run's metrics."""
-    every = -(-steps // PAPER_POINTS) if recipe == "paper" else steps
-    settings = overrides | {"num_train_steps": steps, "aux.checkpoint_every": every}
-    settings["evals.memorisation.every"] = steps
-    workdir = files.absolute(folder / f"{recipe}-{steps}")
-    if not any("near_copy_share" in row for row in metrics.read(workdir)):
-        flags = [f"--cfg.{path}={value}" for path, value in settings.items()]
-        train(f"{CONFIG}:{recipe}", workdir, *flags)
-    return metrics.read(workdir)
-
-
-def reached(curve: list[Point], distance: float) -> float | None:
+def reached(curve: list[Point], space: str, distance: float) -> float | None:
     """The seconds at which a curve falls to `distance`, read between its points on log axes.
 
     It does not extrapolate: a curve that starts below gives its first point.
     """
     for index, after in enumerate(curve):
-        if after.distance <= distance:
+        if after.mean(space) <= distance:
             if not index:
                 return after.seconds
             before = curve[index - 1]
-            share = math.log(before.distance / distance, before.distance / after.distance)
+            high = before.mean(space)
+            share = math.log(high / distance, high / after.mean(space))
             return before.seconds * (after.seconds / before.seconds) ** share
     return None
 
 
-def verdict(ours: list[Point], baseline: Point) -> str:
-    seconds = reached(ours, baseline.distance)
+def verdict(ours: list[Point], baseline: Point, space: str) -> str:
+    seconds = reached(ours, space, baseline.mean(space))
     if seconds is None:
         return f"not reached in {ours[-1].seconds:.0f} s"
     bound = "at least " if seconds == ours[0].seconds else ""
     return f"reached in {seconds:.0f} s, {bound}{baseline.seconds / seconds:.1f} times sooner"
 
 
-def plot(curves: dict[str, list[Point]], title: str, path: pathlib.Path) -> None:
-    from matplotlib import figure, ticker
+def next_rate(badness: dict[float, float], most: int) -> float | None:
+    """Returns the next rate to try, or None once the best has a worse one on each side."""
+    if not badness:
+        return _FIRST_RATE
+    best = min(badness, key=badness.__getitem__)
+    untried = [r for r in (best * _RATE_FACTOR, best / _RATE_FACTOR) if r not in badness]
+    return untried[0] if untried and len(badness) < most else None
 
-    picture = figure.Figure(figsize=(5.5, 3.8), layout="constrained")
-    axes = picture.add_subplot(
-        xscale="log", yscale="log", xlabel="training seconds", ylabel=DISTANCE
-    )
-    for recipe, curve in curves.items():
-        seconds, _, distances, spreads = zip(*curve, strict=True)
-        bars = axes.errorbar(seconds, distances, spreads, marker="o", label=RECIPES[recipe])
-        if recipe in TARGETS:
-            axes.axhline(distances[-1], color=bars[0].get_color(), linestyle=":", linewidth=1)
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=(1, 2, 5)))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(ticker.NullFormatter())
-    axes.set_title(title, parse_math=False)
-    picture.legend(loc="outside lower center", ncols=3, frameon=False, columnspacing=1)
-    picture.savefig(path, dpi=110)
+
+def point(contest: "Contest", run: "Run", sampling: dict, seeds: int, note: str = "") -> Point:
+    scores = [contest.scores(run._replace(seed=seed), sampling) for seed in range(seeds)]
+    settings = ", ".join(f"{name} {value}" for name, value in sampling.items())
+    return Point(run.steps * contest.step_seconds(run.recipe), scores, settings + note)
+
+
+def baseline(contest: "Contest", recipe: str, seconds: float, seeds: int, rates: int) -> Point:
+    """The example's recipe stays as it is. AdamW's rate is tuned at the full length."""
+    run, tried = contest.run_of(recipe, seconds), {}
+    if recipe == "diffusers":
+        return point(contest, run, contest.tuned_sampling(run), seeds)
+    sampling = contest.tuned_sampling(run._replace(rate=_FIRST_RATE))
+    while rate := next_rate(tried, rates):
+        tried[rate] = contest.trial(run._replace(rate=rate), sampling)
+    run = run._replace(rate=min(tried, key=tried.__getitem__))
+    note = f", rate {run.rate} of {sorted(tried)}"
+    return point(contest, run, contest.tuned_sampling(run), seeds, note)
+
+
+def curve(contest: "Contest", goal: Point, spaces: tuple[str, ...], seeds: int) -> list[Point]:
+    """Doubles and halves the default's length until it lies on both sides of `goal`."""
+    sampling = contest.tuned_sampling(contest.run_of("ours", goal.seconds * _FIRST_LENGTH))
+
+    def at(length: float) -> Point:
+        return point(contest, contest.run_of("ours", goal.seconds * length), sampling, seeds)
+
+    def ahead(length: float) -> list[bool]:
+        return [at(length).mean(space) <= goal.mean(space) for space in spaces]
+
+    lengths = [_FIRST_LENGTH]
+    while lengths[-1] < _LONGEST and not all(ahead(lengths[-1])):
+        lengths.append(2 * lengths[-1])
+    while lengths[0] > _SHORTEST and any(ahead(lengths[0])):
+        lengths.insert(0, lengths[0] / 2)
+    return [at(length) for length in lengths]
+
+
+def row(title: str, point: Point, spaces: tuple[str, ...]) -> str:
+    def cell(name: str, form: str) -> str:
+        values = [scores[name] for scores in point.seeds]
+        spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
+        return f"{point.mean(name):{form}}{spread}"
+
+    cells = [*map(cell, spaces, (".2f", ".0f")), cell("right", ".0%"), cell("copies", ".1%")]
+    seconds = f"{point.seconds:.0f}" if point.seconds else ""
+    return f"| {' | '.join([title, seconds, str(len(point.seeds)), *cells, point.settings])} |"
+
+
+def report(source: str, size: int, args: argparse.Namespace) -> str:
+    from contest import Contest
+    from judging import SPACES, Judge
+
+    name = f"{pathlib.Path(source).stem}-{size}"
+    contest = Contest(Judge(source, size, args.folder.absolute() / name))
+    others = {
+        recipe: baseline(contest, recipe, 60 * args.minutes, args.baseline_seeds, args.rates)
+        for recipe in ("flow", "diffusers")
+        if recipe == "flow" or recipe in args.recipes
+    }
+    ours = curve(contest, others["flow"], SPACES, args.seeds) if "ours" in args.recipes else []
+    rows = [("Real images", Point(0, [contest.floor()]))]
+    rows += [(TITLES[recipe], other) for recipe, other in others.items()]
+    lines = [f"\n{name}\n", f"| | seconds | seeds | {' | '.join(SPACES)} | right | copies | with |"]
+    lines += [row(*each, SPACES) for each in rows + [(TITLES["ours"], each) for each in ours]]
+    for recipe, other in others.items() if ours else ():
+        lines += [f"{TITLES[recipe]}, in {s}: {verdict(ours, other, s)}" for s in SPACES]
+    return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--minutes", type=float, default=15, help="The baselines' budget.")
-    parser.add_argument("--data", default="fashion_mnist")
-    parser.add_argument("--image_size", type=int, default=28)
-    parser.add_argument("--recipes", default=",".join(RECIPES), help="Runs only these.")
+    parser.add_argument("data", nargs="*", default=["fashion_mnist:28"], help="SOURCE:SIZE")
+    parser.add_argument("--minutes", type=float, default=15, help="The baselines' time.")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--baseline_seeds", type=int, help="By default, as many as --seeds.")
+    parser.add_argument("--rates", type=int, default=5, help="The most to try for AdamW.")
+    parser.add_argument("--recipes", default=",".join(TITLES), help="`flow` always runs.")
     parser.add_argument("--folder", type=pathlib.Path, default="runs/time_to_quality")
     args = parser.parse_args()
-    chosen = args.recipes.split(",")
-    if not set(chosen) <= set(RECIPES) or not args.minutes > 0:
-        parser.error(f"--recipes takes any of {', '.join(RECIPES)}, and --minutes more than 0.")
-
-    name = f"{pathlib.Path(args.data).stem}-{args.image_size}"
-    folder, overrides = args.folder / name, {"aux.data": args.data}
-    overrides["aux.image_size"] = args.image_size
-    seconds = timed(chosen, folder, overrides)
-
-    curves: dict[str, list[Point]] = {recipe: [] for recipe in chosen}
-    copies = {}
-    for recipe, curve in curves.items():
-        for share in SHARES[recipe]:
-            steps = max(round(60 * args.minutes * share / seconds[recipe]), 1)
-            for row in run(recipe, steps, folder, overrides):
-                if DISTANCE in row:
-                    scores = row[DISTANCE], row[f"{DISTANCE}_spread"]
-                    curve.append(Point(row["step"] * seconds[recipe], row["step"], *scores))
-                copies[recipe] = row.get("near_copy_share", copies.get(recipe))
-
-    for recipe, curve in curves.items():
-        print(f"{RECIPES[recipe]}: {1000 * seconds[recipe]:.0f} ms a step")
-        for point in curve:
-            print("  {:5.0f} s {:7,} steps {:6.0f} ± {:.0f}".format(*point))
-        print(f"  near copies of training images at the end: {copies[recipe]:.1%}")
-        if recipe in TARGETS and "ours" in curves:
-            print(f"  ours: {verdict(curves['ours'], curve[-1])} (target: {TARGETS[recipe]})")
-    plot(curves, name, folder / "time_to_quality.png")
-    print(f"Plot: {folder / 'time_to_quality.png'}")
+    args.recipes = args.recipes.split(",")
+    args.baseline_seeds = args.seeds if args.baseline_seeds is None else args.baseline_seeds
+    if not set(args.recipes) <= set(TITLES):
+        parser.error(f"--recipes takes any of {', '.join(TITLES)}.")
+    if not min(args.minutes, args.seeds, args.baseline_seeds, args.rates) > 0:
+        parser.error("--minutes, --seeds, --baseline_seeds and --rates must be above 0.")
+    sources = [text.rpartition(":")[::2] for text in args.data]
+    if not all(source and size.isdecimal() for source, size in sources):
+        parser.error("Give each data set with its image size, as in flowers.zip:32.")
+    runtime.configure()
+    print(*[report(source, int(size), args) for source, size in sources], sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""The peer of throughput.py: the same DiT and the same work, with nothing but PyTorch."""
+"""The peer of throughput.py: the same network and the same work, in PyTorch."""
 
 import sys
 
+import cifar_unet
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -74,7 +75,22 @@ class DiT(nn.Module):
         return tokens.reshape(batch, side, side, patch, patch, -1).transpose(2, 3).reshape(x.shape)
 
 
-def work(model: DiT, shape: Shape, device: str) -> Jobs:
+class UNet(nn.Module):
+    """diffusers' own, between NHWC images."""
+
+    def __init__(self, layout: torch.memory_format) -> None:
+        import diffusers
+
+        super().__init__()
+        self.layout = layout
+        self.unet = diffusers.UNet2DModel(**cifar_unet.CONFIG).to(memory_format=layout)
+
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
+        x = x.movedim(-1, 1).contiguous(memory_format=self.layout)
+        return self.unet(x, t, labels).sample.movedim(1, -1)
+
+
+def work(model: nn.Module, shape: Shape, device: str) -> Jobs:
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE, weight_decay=0, fused=True)
     averaged = []  # Until training fills it, the peak of memory is that of sampling.
@@ -84,7 +100,9 @@ def work(model: DiT, shape: Shape, device: str) -> Jobs:
     labels = torch.arange(shape.batch, device=device) % CLASSES
 
     def predict(*inputs: Tensor) -> Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=shape.dtype == "bfloat16"):
+        with torch.autocast(
+            device, torch.bfloat16, enabled=shape.dtype == "bfloat16" or shape.rounded
+        ):
             return model(*inputs).float()
 
     def update() -> None:
@@ -128,8 +146,9 @@ def main(shape: Shape, modes: list[str]) -> None:
     square = torch.randn(sides, device=device, dtype=dtype)
     jobs: Jobs = {"product": lambda: (square @ square)[0, 0].item()}
     for mode in modes:
+        layout = torch.channels_last if mode == "channels_last" else torch.contiguous_format
         with torch.device(device):
-            model = DiT(shape)
+            model = UNet(layout) if shape.unet else DiT(shape)
         # The blocks do nearly all the work, and share one compilation.
         for block in model.blocks if mode == "compiled" else ():
             block.compile(dynamic=False)

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cifar_unet
+
 CLASSES, GUIDANCE, DECAY, LEARNING_RATE = 10, 2.0, 0.999, 1e-4
 ANSWER = "answer: "
 """Starts each line of a side's own, since libraries print too."""
@@ -16,9 +18,11 @@ Row = dict[str, Any]
 
 
 class Shape(NamedTuple):
-    """A DiT, and the work that is timed on it.
+    """A network, and the work that is timed on it.
 
     Attributes:
+        unet: It is the U-Net of cifar_unet.py, and not a DiT.
+        rounded: Only training is timed: ours with bfloat16 products, and the peer under autocast.
         updates: Training queues this many before it waits for the device, as a real run would.
         seconds: Each timing repeats its job for at least this long.
     """
@@ -34,6 +38,12 @@ class Shape(NamedTuple):
     updates: int = 1
     sample_steps: int = 4
     seconds: float = 0.7
+    unet: bool = False
+    rounded: bool = False
+
+    @property
+    def works(self) -> tuple[str, ...]:
+        return ("train",) if self.rounded else ("sample", "train")
 
     def images(self, work: str) -> int:
         """Guidance fills half of a sampling batch with the branch that has no label."""
@@ -45,6 +55,8 @@ class Shape(NamedTuple):
 
     def operations(self, work: str) -> int:
         """The floating-point operations in the matrix products of one piece of work."""
+        if self.unet:
+            return cifar_unet.OPERATIONS * self.batch * self.passes(work)
         tokens, values = (self.size // self.patch) ** 2, self.patch**2 * self.channels
         block = (12 * tokens + 6) * self.width**2 + 2 * tokens**2 * self.width
         forward = 2 * (self.depth * block + 2 * tokens * values * self.width)
@@ -58,6 +70,9 @@ class Shape(NamedTuple):
 SHAPES = {
     "small": Shape(28, 1, 4, 128, 6, 4, 64),
     "s2": Shape(32, 4, 2, 384, 12, 6, 8),
+    "small16": Shape(28, 1, 4, 128, 6, 4, 64, rounded=True),
+    "s2_16": Shape(32, 4, 2, 384, 12, 6, 8, rounded=True),
+    "unet": Shape(32, 3, 1, 128, 0, 0, 8, sample_steps=2, unet=True),
     "b2": Shape(32, 4, 2, 768, 12, 12, 128, "bfloat16", updates=8, sample_steps=16),
     "xl2": Shape(32, 4, 2, 1152, 28, 16, 32, "bfloat16", updates=8, sample_steps=16),
     "toy": Shape(8, 4, 2, 16, 2, 2, 4, "bfloat16", updates=2, sample_steps=2, seconds=0.01),

@@ -13,10 +13,12 @@ import jax
 import numpy as np
 import PIL.Image
 import pytest
+from kauldron import konfig
 from tiny import ROOT
 
 import diffuse
 from diffuse import pixels
+from diffuse.models import inheriting
 from diffuse.nn import DiT
 
 
@@ -58,11 +60,56 @@ def test_the_peer_is_the_same_network_and_its_products_are_counted(torch, benchm
 
 def test_the_time_to_a_distance_is_read_between_points_and_never_beyond(benchmark_module):
     module = benchmark_module("time_to_quality")
-    curve = [module.Point(seconds, 0, 1000 / seconds**0.5, 0) for seconds in (4, 100, 400)]
-    assert module.reached(curve, 200) == pytest.approx(25)
-    assert module.reached(curve, 900) == 4
-    assert module.reached(curve, 49) is None
-    assert "at least 225.0 times" in module.verdict(curve, module.Point(900, 0, 900, 0))
+    curve = [module.Point(s, [{"d": 900 / s**0.5}, {"d": 1100 / s**0.5}]) for s in (4, 100, 400)]
+    assert module.reached(curve, "d", 200) == pytest.approx(25)
+    assert module.reached(curve, "d", 900) == 4
+    assert module.reached(curve, "d", 49) is None
+    assert "at least 225.0 times" in module.verdict(curve, module.Point(900, [{"d": 900}]), "d")
+
+
+@pytest.mark.parametrize(
+    ("best", "most", "tried"), [(8e-3, 9, [2, 4, 8, 16]), (1e-3, 9, [2, 4, 1, 0.5]), (1, 2, [2, 4])]
+)
+def test_rates_are_tried_until_the_best_lies_between_two(benchmark_module, best, most, tried):
+    found = {}
+    while rate := benchmark_module("time_to_quality").next_rate(found, most):
+        found[rate] = abs(np.log(rate / best))
+    assert [1000 * rate for rate in found] == pytest.approx(tried)
+
+
+def test_the_judge_tells_real_images_from_noise_copies_and_wrong_labels(
+    torch, dinov2_small, benchmark_module, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(benchmark_module("classifier"), "_FEWEST_SEEN", 5000)
+    random, labels = np.random.default_rng(0), np.arange(180) % 2
+    images = random.integers(128, size=(180, 8, 8, 1)) + 128 * labels[:, None, None, None]
+    np.savez(tmp_path / "data.npz", images=images.astype("u1"), labels=labels)
+    judge = benchmark_module("judging").Judge(str(tmp_path / "data.npz"), 8, tmp_path / "judge")
+    assert len({x.tobytes() for part in judge.parts.values() for x in part["images"]}) == 180
+    floor, train = judge.floor("report"), judge.parts["train"]
+    assert (floor["right"], floor["copies"]) == (1, 0)
+    copied = judge.score(train["images"][:30, :, ::-1], 1 - train["labels"][:30], "report")
+    assert (copied["right"], copied["copies"]) == (0, 1)
+    noise = judge.score(random.integers(256, size=(30, 8, 8, 1), dtype="u1"), labels[:30], "report")
+    assert all(noise[space] > 2 * floor[space] for space in ("classifier", "dinov2"))
+
+
+def test_both_sides_have_the_same_unet_and_its_products_are_counted(torch, benchmark_module):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    shape = benchmark_module("workloads").SHAPES["unet"]
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        peer = benchmark_module("torch_side").UNet(torch.contiguous_format)
+        peer(torch.zeros(shape.batch, 32, 32, 3), torch.zeros(1), torch.zeros(1, dtype=int))
+    assert shape.operations("train") == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
+    ours = inheriting.shapes_of(benchmark_module("jax_side").task_of(shape).description)
+    assert sum(leaf.size for leaf in jax.tree.leaves(ours)) == peer.unet.num_parameters()
+
+
+def test_the_accelerator_trains_the_model_of_the_photos_config(benchmark_module):
+    task = konfig.resolve(diffuse.load_config("photos", {"aux.data": "synthetic:32x32x3:2"})).model
+    own = benchmark_module("photos").recipe(task.image_shape, task.class_names, quick=False).task
+    assert (own.to_json(), own.objective) == (task.to_json(), task.objective)
 
 
 @pytest.fixture(scope="module")
