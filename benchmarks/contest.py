@@ -12,10 +12,11 @@ import diffusers_baseline
 import numpy as np
 import step_times
 from commands import train
-from judging import SPACES, Judge, Scores
+from judging import Judge
+from ledger import Ledger
+from points import SPACES, Scores
 
 import diffuse
-from diffuse import files
 
 CONFIG = pathlib.Path(__file__).with_name("recipes.py")
 Sampling = dict[str, Any]
@@ -49,10 +50,7 @@ def badness(scores: Scores) -> float:
 class Contest:
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
-        size = judge.parts["train"]["images"].shape[1]
-        self._data = {"aux.data": str(judge.training_data), "aux.image_size": size}
-        self._path = files.absolute(judge.folder / "results.json")
-        self._kept = files.read_json(self._path) if self._path.exists() else {}
+        self._once = Ledger(judge.folder / "results.json").once
 
     def step_seconds(self, recipe: str) -> float:
         """Processor seconds. Each recipe is timed in turns with `flow`, so that load cancels."""
@@ -92,17 +90,10 @@ class Contest:
 
         return self._once(f"{run} on {part} with {json.dumps(sampling, sort_keys=True)}", measured)
 
-    def _once(self, name: str, measure: Callable[[], Any]) -> Any:
-        if name not in self._kept:
-            self._kept[name] = measure()
-            files.write_json(self._path, self._kept)
-            print(f"{self.judge.folder.name}: {name}: {self._kept[name]}", flush=True)
-        return self._kept[name]
-
     def _stepper(self, recipe: str) -> Callable[[int], float]:
         if recipe == "diffusers":
             return diffusers_baseline.stepper(self.judge.parts["train"])
-        cfg = diffuse.load_config(f"{CONFIG}:{recipe}", self._data)
+        cfg = diffuse.load_config(f"{CONFIG}:{recipe}", self.judge.overrides)
         return step_times.stepper(cfg, time.process_time)
 
     @functools.lru_cache(1)  # noqa: B019
@@ -114,7 +105,7 @@ class Contest:
             training = diffusers_baseline.Training(data, run.steps, rate, run.seed)
             training.finish(self.judge.folder / f"{run}.pt")
             return functools.partial(training.sample, steps=_SAMPLE_STEPS)
-        settings = self._data | {"num_train_steps": run.steps, "seed": run.seed}
+        settings = self.judge.overrides | {"num_train_steps": run.steps, "seed": run.seed}
         settings |= {"aux.learning_rate": run.rate} if run.rate else {}
         train(f"{CONFIG}:{run.recipe}", folder, *(f"--cfg.{k}={v}" for k, v in settings.items()))
         model = diffuse.load(folder)

@@ -9,24 +9,24 @@ import pathlib
 
 import classifier
 import numpy as np
+from points import SPACES, Scores
 
 from diffuse.data import open_dataset
 from diffuse.pretrained.extractors import open_extractor
 from diffuse.scores.frechet import Frechet
 from diffuse.scores.moments import Moments
 
-SPACES = "classifier", "dinov2"
 HELD_OUT = "choose", "report"
-Scores = dict[str, float]
 _MOST_HELD_OUT, _MOST_SAMPLES, _BATCH = 2000, 1000, 50
 
 
 class Judge:
-    """What it prepares stays in `folder`, where `train.npz` is the data to train on."""
+    """What it prepares stays in `folder`, and `overrides` give a config the part to train on."""
 
     def __init__(self, source: str, image_size: int, folder: pathlib.Path) -> None:
-        self.folder, self.training_data = folder, folder / "train.npz"
-        if not self.training_data.exists():
+        self.folder = folder
+        self.overrides = {"aux.data": str(folder / "train.npz"), "aux.image_size": image_size}
+        if not (folder / "train.npz").exists():
             _split(source, image_size, folder)
         self.parts = {name: dict(np.load(folder / f"{name}.npz")) for name in (*HELD_OUT, "train")}
         train = self.parts["train"]
@@ -34,6 +34,11 @@ class Judge:
             train["images"], train["labels"], folder / "classifier.pt"
         )
         self._dinov2 = open_extractor("dinov2-small@56")
+
+    @classmethod
+    def within(cls, parent: pathlib.Path, source: str, image_size: int) -> "Judge":
+        name = f"{pathlib.Path(source).stem}-{image_size}"
+        return cls(source, image_size, parent.absolute() / name)
 
     def stand_ins(self, part: str) -> tuple[np.ndarray, np.ndarray]:
         """Real images of the other part. They are the floor, and samples take their labels."""

@@ -11,9 +11,10 @@ add to what is there. It needs the `peers` extra.
 import argparse
 import math
 import pathlib
-import statistics
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from points import SPACES, Point, heading, row, source_and_size
 
 import diffuse
 from diffuse import runtime
@@ -25,17 +26,6 @@ TITLES = {"flow": "Flow matching, AdamW", "diffusers": "diffusers' U-Net", "ours
 _FIRST_RATE, _RATE_FACTOR = 2e-3, 2
 # The default's lengths, as fractions of the baselines' time.
 _FIRST_LENGTH, _SHORTEST, _LONGEST = 1 / 10, 1 / 40, 4 / 5
-
-
-class Point(NamedTuple):
-    """Each seed's scores after that many seconds."""
-
-    seconds: float
-    seeds: list[dict[str, float]]
-    settings: str = ""
-
-    def mean(self, name: str) -> float:
-        return statistics.mean(scores[name] for scores in self.seeds)
 
 
 def reached(curve: list[Point], space: str, distance: float) -> float | None:
@@ -72,25 +62,29 @@ def next_rate(badness: dict[float, float], most: int) -> float | None:
 
 
 def point(contest: "Contest", run: "Run", sampling: dict, seeds: int, note: str = "") -> Point:
-    scores = [contest.scores(run._replace(seed=seed), sampling) for seed in range(seeds)]
+    scores = [contest.scores(run._replace(seed=run.seed + n), sampling) for n in range(seeds)]
     settings = ", ".join(f"{name} {value}" for name, value in sampling.items())
     return Point(run.steps * contest.step_seconds(run.recipe), scores, settings + note)
 
 
 def baseline(contest: "Contest", recipe: str, seconds: float, seeds: int, rates: int) -> Point:
-    """The example's recipe stays as it is. AdamW's rate is tuned at the full length."""
-    run, tried = contest.run_of(recipe, seconds), {}
+    """The example's recipe stays as it is. AdamW's rate is tuned at the full length.
+
+    Each rate has a seed of its own, so the best run is the luckiest too, which helps the baseline.
+    """
+    run, runs, tried = contest.run_of(recipe, seconds), {}, {}
     if recipe == "diffusers":
         return point(contest, run, contest.tuned_sampling(run), seeds)
     sampling = contest.tuned_sampling(run._replace(rate=_FIRST_RATE))
     while rate := next_rate(tried, rates):
-        tried[rate] = contest.trial(run._replace(rate=rate), sampling)
-    run = run._replace(rate=min(tried, key=tried.__getitem__))
+        runs[rate] = run._replace(rate=rate, seed=len(runs))
+        tried[rate] = contest.trial(runs[rate], sampling)
+    run = runs[min(tried, key=tried.__getitem__)]
     note = f", rate {run.rate} of {sorted(tried)}"
     return point(contest, run, contest.tuned_sampling(run), seeds, note)
 
 
-def curve(contest: "Contest", goal: Point, spaces: tuple[str, ...], seeds: int) -> list[Point]:
+def curve(contest: "Contest", goal: Point, seeds: int) -> list[Point]:
     """Doubles and halves the default's length until it lies on both sides of `goal`."""
     sampling = contest.tuned_sampling(contest.run_of("ours", goal.seconds * _FIRST_LENGTH))
 
@@ -98,7 +92,7 @@ def curve(contest: "Contest", goal: Point, spaces: tuple[str, ...], seeds: int) 
         return point(contest, contest.run_of("ours", goal.seconds * length), sampling, seeds)
 
     def ahead(length: float) -> list[bool]:
-        return [at(length).mean(space) <= goal.mean(space) for space in spaces]
+        return [at(length).mean(space) <= goal.mean(space) for space in SPACES]
 
     lengths = [_FIRST_LENGTH]
     while lengths[-1] < _LONGEST and not all(ahead(lengths[-1])):
@@ -108,33 +102,21 @@ def curve(contest: "Contest", goal: Point, spaces: tuple[str, ...], seeds: int) 
     return [at(length) for length in lengths]
 
 
-def row(title: str, point: Point, spaces: tuple[str, ...]) -> str:
-    def cell(name: str, form: str) -> str:
-        values = [scores[name] for scores in point.seeds]
-        spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
-        return f"{point.mean(name):{form}}{spread}"
-
-    cells = [*map(cell, spaces, (".2f", ".0f")), cell("right", ".0%"), cell("copies", ".1%")]
-    seconds = f"{point.seconds:.0f}" if point.seconds else ""
-    return f"| {' | '.join([title, seconds, str(len(point.seeds)), *cells, point.settings])} |"
-
-
 def report(source: str, size: int, args: argparse.Namespace) -> str:
     from contest import Contest
-    from judging import SPACES, Judge
+    from judging import Judge
 
-    name = f"{pathlib.Path(source).stem}-{size}"
-    contest = Contest(Judge(source, size, args.folder.absolute() / name))
+    contest = Contest(Judge.within(args.folder, source, size))
     others = {
         recipe: baseline(contest, recipe, 60 * args.minutes, args.baseline_seeds, args.rates)
         for recipe in ("flow", "diffusers")
         if recipe == "flow" or recipe in args.recipes
     }
-    ours = curve(contest, others["flow"], SPACES, args.seeds) if "ours" in args.recipes else []
+    ours = curve(contest, others["flow"], args.seeds) if "ours" in args.recipes else []
     rows = [("Real images", Point(0, [contest.floor()]))]
     rows += [(TITLES[recipe], other) for recipe, other in others.items()]
-    lines = [f"\n{name}\n", f"| | seconds | seeds | {' | '.join(SPACES)} | right | copies | with |"]
-    lines += [row(*each, SPACES) for each in rows + [(TITLES["ours"], each) for each in ours]]
+    lines = [f"\n{contest.judge.folder.name}\n", heading()]
+    lines += [row(*each) for each in rows + [(TITLES["ours"], each) for each in ours]]
     for recipe, other in others.items() if ours else ():
         lines += [f"{TITLES[recipe]}, in {s}: {verdict(ours, other, s)}" for s in SPACES]
     return "\n".join(lines)
@@ -142,13 +124,15 @@ def report(source: str, size: int, args: argparse.Namespace) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", nargs="*", default=["fashion_mnist:28"], help="SOURCE:SIZE")
+    parser.add_argument(
+        "data", nargs="*", type=source_and_size, default=[("fashion_mnist", 28)], help="SOURCE:SIZE"
+    )
     parser.add_argument("--minutes", type=float, default=15, help="The baselines' time.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--baseline_seeds", type=int, help="By default, as many as --seeds.")
     parser.add_argument("--rates", type=int, default=5, help="The most to try for AdamW.")
     parser.add_argument("--recipes", default=",".join(TITLES), help="`flow` always runs.")
-    parser.add_argument("--folder", type=pathlib.Path, default="runs/time_to_quality")
+    parser.add_argument("--folder", type=pathlib.Path, default="runs/quality")
     args = parser.parse_args()
     args.recipes = args.recipes.split(",")
     args.baseline_seeds = args.seeds if args.baseline_seeds is None else args.baseline_seeds
@@ -156,11 +140,8 @@ def main() -> None:
         parser.error(f"--recipes takes any of {', '.join(TITLES)}.")
     if not min(args.minutes, args.seeds, args.baseline_seeds, args.rates) > 0:
         parser.error("--minutes, --seeds, --baseline_seeds and --rates must be above 0.")
-    sources = [text.rpartition(":")[::2] for text in args.data]
-    if not all(source and size.isdecimal() for source, size in sources):
-        parser.error("Give each data set with its image size, as in flowers.zip:32.")
     runtime.configure()
-    print(*[report(source, int(size), args) for source, size in sources], sep="\n")
+    print(*[report(source, size, args) for source, size in args.data], sep="\n")
 
 
 if __name__ == "__main__":
