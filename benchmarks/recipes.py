@@ -16,6 +16,7 @@ def get_config(recipe: str = "ours") -> konfig.ConfigDict:
     cfg = load_config("dit") if recipe == "ours" else _flow()
     cfg.aux.checkpoint_every = 2000
     cfg.evals = {}
+    del cfg.aux["features"], cfg.aux["eval_samples"]
     return cfg
 
 

@@ -77,6 +77,15 @@ def test_rates_are_tried_until_the_best_lies_between_two(benchmark_module, best,
     assert [1000 * rate for rate in found] == pytest.approx(tried)
 
 
+def test_a_ledger_measures_once_and_keeps_what_came_before_a_failure(benchmark_module, tmp_path):
+    ledger, path = benchmark_module("ledger").Ledger, tmp_path / "results.json"
+    assert ledger(path).once("first", divmod, 7, 2) == (3, 1)
+    with pytest.raises(ZeroDivisionError):
+        ledger(path).once("second", divmod, 7, 0)
+    assert ledger(path).once("first", divmod, 7, 0) == [3, 1]
+    assert ledger(path).once("second", abs, -2) == 2
+
+
 def test_the_judge_tells_real_images_from_noise_copies_and_wrong_labels(
     torch, dinov2_small, benchmark_module, tmp_path, monkeypatch
 ):
