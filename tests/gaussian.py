@@ -70,7 +70,9 @@ def float_model(*arguments, mean=0.0, std=1.0, **fields):
 
 
 def draws(count, mean=0.0):
-    flat = np.random.default_rng(0).multivariate_normal(np.full(16, mean), COVARIANCE, count)
+    # Some eigenvalues are equal, so the default's SVD would give each processor other draws.
+    random = np.random.default_rng(0)
+    flat = random.multivariate_normal(np.full(16, mean), COVARIANCE, count, method="cholesky")
     return flat.reshape(count, *SHAPE).astype(np.float32)
 
 

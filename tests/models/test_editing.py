@@ -49,7 +49,7 @@ def assert_is_the_posterior(found, measure, values, mean):
 def test_inpainting_draws_from_the_conditional_gaussian(name, solver):
     model, image = gaussian.float_model(name, solver), 0.6 + gaussian.draws(1) / 2
     steps = 200 if solver == "ddpm" else 48
-    found = model.edit(image, ["a"], mask=RIGHT, num=1000, batch_size=1000, steps=steps)
+    found = model.edit(image, ["a"], mask=RIGHT, num=4000, batch_size=1000, steps=steps)
     known = ~RIGHT.ravel()
     assert_is_the_posterior(found, np.eye(16)[known], image.ravel()[known], MEANS[0])
 
