@@ -22,12 +22,14 @@ CONFIG = pathlib.Path(__file__).with_name("recipes.py")
 Sampling = dict[str, Any]
 _SAMPLE_STEPS, _TUNING_SAMPLES = 16, 500
 # The search starts from the first of each, and moves one setting on for as long as that helps.
-_GUIDED = {"solver": ["dpmpp_2m", "dpmpp_2m_sde"], "guidance": [1.0, 1.5, 2.0, 3.0, 4.5]}
+_GUIDED = {"guidance": [1.0, 1.5, 2.0, 3.0, 4.5], "solver": ["dpmpp_2m", "dpmpp_2m_sde"]}
 _CHOICES: dict[str, dict[str, list[Any]]] = {
     "flow": _GUIDED,
-    "ours": _GUIDED | {"internal_guidance": [1.4, 1.7, 2.0, 2.5]},
+    "ours": {"internal_guidance": [1.3, 1.6, 2.0, 2.5]} | _GUIDED,
     "diffusers": {"eta": [0.0, 1.0]},
 }
+# The best scale depends on the interval, so each interval has a search of its own.
+_INTERVALS = (0.0, 1.0), (0.0, 0.7)
 
 
 class Run(NamedTuple):
@@ -45,6 +47,16 @@ class Run(NamedTuple):
 def badness(scores: Scores) -> float:
     """What tuning lowers. Each feature space has an equal say."""
     return math.prod(scores[space] for space in SPACES)
+
+
+def climbed(trial: Callable[[Sampling], float], choices: dict[str, list[Any]]) -> Sampling:
+    best = {name: values[0] for name, values in choices.items()}
+    for name, values in choices.items():
+        for value in values[1:]:
+            if trial(other := best | {name: value}) >= trial(best):
+                break
+            best = other
+    return best
 
 
 class Contest:
@@ -71,19 +83,19 @@ class Contest:
         return self._once("floor", lambda: self.judge.floor("report"))
 
     def tuned_sampling(self, run: Run) -> Sampling:
-        choices = _CHOICES[run.recipe]
-        best = {name: values[0] for name, values in choices.items()}
-        for name, values in reversed(choices.items()):
-            for value in values[1:]:
-                if self.trial(run, other := best | {name: value}) >= self.trial(run, best):
-                    break
-                best = other
-        return best
+        trial, choices = functools.partial(self.trial, run), _CHOICES[run.recipe]
+        if "guidance" not in choices:
+            return climbed(trial, choices)
+        found = [climbed(trial, choices | {"guidance_interval": [each]}) for each in _INTERVALS]
+        return min(found, key=trial)
 
     def trial(self, run: Run, sampling: Sampling) -> float:
         return badness(self.scores(run, sampling, "choose"))
 
     def scores(self, run: Run, sampling: Sampling, part: str = "report") -> Scores:
+        if sampling.get("guidance") == 1:
+            sampling = sampling | {"guidance_interval": None}  # They share one result.
+
         def measured() -> Scores:
             labels = self.judge.stand_ins(part)[1][: _TUNING_SAMPLES if part == "choose" else None]
             return self.judge.score(self._trained(run)(labels, **sampling), labels, part)

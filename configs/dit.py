@@ -12,7 +12,7 @@ def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
     cfg.num_train_steps = 4000
     cfg.aux.update(batch_size=16, learning_rate=1e-2, checkpoint_every=1000)
-    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=1.6, internal_guidance=1.4)
+    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=2.5, internal_guidance=1.3)
     aux = cfg.ref.aux
 
     cfg.model = tasks.Generation(
@@ -42,7 +42,8 @@ def get_config() -> konfig.ConfigDict:
             solver=aux.solver,
             steps=aux.sample_steps,
             grid=diffusion.UniformGrid(),
-            guidance=diffusion.Guidance(scale=aux.guidance),
+            # Guidance at more noise than this makes every garment too bright.
+            guidance=diffusion.Guidance(scale=aux.guidance, interval=(0.0, 0.7)),
             internal_guidance=diffusion.InternalGuidance(scale=aux.internal_guidance),
         ),
         pixel_margin=0.15,

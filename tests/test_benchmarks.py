@@ -77,6 +77,14 @@ def test_rates_are_tried_until_the_best_lies_between_two(benchmark_module, best,
     assert [1000 * rate for rate in found] == pytest.approx(tried)
 
 
+def test_each_setting_moves_on_for_as_long_as_that_helps(torch, benchmark_module):
+    def badness(settings):
+        return abs(settings["scale"] - 3) + (settings["scale"] == 9) * -99 + settings["eta"]
+
+    choices = {"scale": [1, 2, 3, 4, 9], "eta": [0, 1]}
+    assert benchmark_module("contest").climbed(badness, choices) == {"scale": 3, "eta": 0}
+
+
 def test_a_ledger_measures_once_and_keeps_what_came_before_a_failure(benchmark_module, tmp_path):
     ledger, path = benchmark_module("ledger").Ledger, tmp_path / "results.json"
     assert ledger(path).once("first", divmod, 7, 2) == (3, 1)

@@ -5,8 +5,9 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from diffuse.diffusion.network import Labels, Network
+from diffuse.diffusion.network import Labels, Network, per_example
 from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.shapes import Batched, Times
 from diffuse.errors import UserError
@@ -59,10 +60,12 @@ class Guidance:
             raise UserError(f"A guidance interval is (lowest, highest) time, not {self.interval}.")
 
     def wrap(self, strong: Denoiser, weak: Denoiser) -> Denoiser:
-        def guided(x: Batched, t: Times, end: Times | None = None) -> Prediction:
+        def guided(
+            x: Batched, t: Times, end: Times | None = None, where: ArrayLike = True
+        ) -> Prediction:
             good, bad = run_both(strong, weak, x, t, end)
             chosen = jnp.arange(x.shape[-1]) < (self.channels or x.shape[-1])
-            extra = jnp.where(chosen, self.scale - 1, 0)
+            extra = jnp.where(chosen & where, self.scale - 1, 0)
             return good._replace(
                 data=good.data + extra * (good.data - bad.data),
                 noise=good.noise + extra * (good.noise - bad.noise),
@@ -74,6 +77,8 @@ class Guidance:
 
         def limited(x: Batched, t: Times, end: Times | None = None) -> Prediction:
             inside = (lowest <= t) & (t <= highest)
+            if jnp.ndim(t):
+                return guided(x, t, end, per_example(inside, x))
             # `cond` hashes its branches, and a denoiser that holds labels cannot be hashed.
             return jax.lax.cond(inside, lambda: guided(x, t, end), lambda: strong(x, t, end))
 

@@ -1,6 +1,5 @@
 """The training of a model that samples in a few steps, from one that takes many."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Self
 
@@ -9,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from diffuse.conditions import Condition
-from diffuse.diffusion import Consistency, Guidance, Prediction, Sampler
+from diffuse.diffusion import Consistency, Sampler
 from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
-from diffuse.diffusion.network import Labels, per_example
+from diffuse.diffusion.network import Labels
 from diffuse.errors import UserError
 from diffuse.models import programs
 from diffuse.models.stored import StoredModel
@@ -55,23 +54,8 @@ class Distillation(Generation, kw_only=True):
 
     @nn.nowrap
     def _teacher(self, labels: Labels) -> Denoiser:
-        """Each example has a time of its own, so an interval is applied example by example."""
-
-        def guided(guidance: Guidance) -> Denoiser:
-            sampler = dataclasses.replace(self.teacher_sampler, guidance=guidance)
-            return programs.guided(self.description, self.frozen_weights("base"), labels, sampler)
-
-        guidance = self.teacher_sampler.guidance
-        everywhere = guided(dataclasses.replace(guidance, interval=None))
-        if not (interval := guidance.interval):
-            return everywhere
-
-        def limited(x: jax.Array, t: jax.Array, end: jax.Array | None = None) -> Prediction:
-            inside = per_example((interval[0] <= t) & (t <= interval[1]), x)
-            both = everywhere(x, t), guided(Guidance())(x, t)
-            return jax.tree.map(lambda a, b: jnp.where(inside, a, b), *both)
-
-        return limited
+        weights = self.frozen_weights("base")
+        return programs.guided(self.description, weights, labels, self.teacher_sampler)
 
     @nn.nowrap
     def frozen_sources(self) -> Mapping[str, Frozen]:
