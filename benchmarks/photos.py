@@ -61,8 +61,8 @@ def recipe(image_shape: tuple[int, int, int], class_names: tuple[str, ...], quic
         sampler=diffusion.Sampler(
             "dpmpp_2m",
             2 if quick else 16,
-            guidance=diffusion.Guidance(2.5 if class_names else 1.0),
-            internal_guidance=diffusion.InternalGuidance(1.6),
+            guidance=diffusion.Guidance(2.6 if class_names else 1.0, interval=(0.3, 0.75)),
+            internal_guidance=diffusion.InternalGuidance(1.3, (0.2, 1.0)),
         ),
         image_shape=image_shape,
         class_names=class_names,

@@ -15,7 +15,7 @@ def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
     cfg.num_train_steps = 7000
     cfg.aux.update(image_size=32, batch_size=32, learning_rate=6e-3, checkpoint_every=1750)
-    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=2.5, internal_guidance=1.6)
+    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=2.6, internal_guidance=1.3)
     cfg.train_ds.flip = True
     aux = cfg.ref.aux
 
@@ -46,8 +46,11 @@ def get_config() -> konfig.ConfigDict:
             solver=aux.solver,
             steps=aux.sample_steps,
             grid=diffusion.UniformGrid(),
-            guidance=diffusion.Guidance(scale=aux.guidance),
-            internal_guidance=diffusion.InternalGuidance(scale=aux.internal_guidance),
+            # At more noise guidance saturates the colours, and at less it smooths the textures.
+            guidance=diffusion.Guidance(scale=aux.guidance, interval=(0.3, 0.75)),
+            internal_guidance=diffusion.InternalGuidance(
+                scale=aux.internal_guidance, interval=(0.2, 1.0)
+            ),
         ),
     )
 
