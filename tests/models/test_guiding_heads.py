@@ -148,7 +148,7 @@ def test_a_head_that_the_objective_ignores_follows_the_main_one(internal):
 
 @pytest.mark.parametrize(
     ("changes", "scale"),
-    [({}, 1.4), ({"model.network.auxiliary_after": 0}, 1), ({"model.network.few_step": True}, 1)],
+    [({}, 1.3), ({"model.network.auxiliary_after": 0}, 1), ({"model.network.few_step": True}, 1)],
 )
 def test_the_default_guides_itself_only_with_a_head_that_can(changes, scale, tmp_path):
     assert tiny.trainer(tmp_path, changes).model.sampler.internal_guidance.scale == scale
