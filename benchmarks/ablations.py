@@ -1,4 +1,4 @@
-"""Changes one thing at a time in configs/dit_v1.py, and prints the table of docs/speed.md.
+"""Changes one thing at a time in configs/dit_v1.py, and prints the table of docs/quality.md.
 
     python benchmarks/ablations.py [--workdir=runs/ablations] [--parallel=1]
 

@@ -23,9 +23,10 @@ Sampling = dict[str, Any]
 _SAMPLE_STEPS, _TUNING_SAMPLES = 16, 500
 # The search starts from the first of each, and moves one setting on for as long as that helps.
 _GUIDED = {"guidance": [1.0, 1.5, 2.0, 3.0, 4.5], "solver": ["dpmpp_2m", "dpmpp_2m_sde"]}
+_INTERNAL_SCALES = [1.15, 1.3, 1.6, 2.0, 2.5]
 _CHOICES: dict[str, dict[str, list[Any]]] = {
     "flow": _GUIDED,
-    "ours": {"internal_guidance": [1.3, 1.6, 2.0, 2.5]} | _GUIDED,
+    "ours": {"internal_guidance": _INTERNAL_SCALES} | _GUIDED,
     "diffusers": {"eta": [0.0, 1.0]},
 }
 # The best scale depends on the interval, so each interval has a search of its own.
@@ -88,6 +89,12 @@ class Contest:
             return climbed(trial, choices)
         found = [climbed(trial, choices | {"guidance_interval": [each]}) for each in _INTERVALS]
         return min(found, key=trial)
+
+    def retuned_sampling(self, run: Run, sampling: Sampling) -> Sampling:
+        """The longer a run, the less internal guidance it wants. The rest stays as it is."""
+        choices = {name: [value] for name, value in sampling.items()}
+        choices["internal_guidance"] = _INTERNAL_SCALES
+        return climbed(functools.partial(self.trial, run), choices)
 
     def trial(self, run: Run, sampling: Sampling) -> float:
         return badness(self.scores(run, sampling, "choose"))

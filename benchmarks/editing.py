@@ -1,6 +1,6 @@
 """How much closer to the truth `edit --mask` is than a plain sample, on held-out images.
 
-python kd_main.py --cfg=dit --cfg.train_ds.hold_out=256 --workdir=runs/held_out
+python kd_main.py --cfg=dit_v1 --cfg.train_ds.hold_out=256 --workdir=runs/held_out
 python benchmarks/editing.py runs/held_out --halves bottom right --picture=docs/images/edit.png
 """
 

@@ -1,6 +1,6 @@
 """How closely `invert` and then `sample` return images that a run never trained on.
 
-python kd_main.py --cfg=dit --cfg.train_ds.hold_out=256 --workdir=runs/held_out
+python kd_main.py --cfg=dit_v1 --cfg.train_ds.hold_out=256 --workdir=runs/held_out
 python benchmarks/inversion.py runs/held_out
 """
 

@@ -89,7 +89,8 @@ def curve(contest: "Contest", goal: Point, seeds: int) -> list[Point]:
     sampling = contest.tuned_sampling(contest.run_of("ours", goal.seconds * _FIRST_LENGTH))
 
     def at(length: float) -> Point:
-        return point(contest, contest.run_of("ours", goal.seconds * length), sampling, seeds)
+        run = contest.run_of("ours", goal.seconds * length)
+        return point(contest, run, contest.retuned_sampling(run, sampling), seeds)
 
     def ahead(length: float) -> list[bool]:
         return [at(length).mean(space) <= goal.mean(space) for space in SPACES]
