@@ -32,7 +32,7 @@ class Training:
         optimizer = torch.optim.AdamW(self.unet.parameters(), rate, (0.95, 0.999), 1e-8, 1e-6)
         self._scheduler = diffusers.DDIMScheduler(timestep_spacing="trailing")
         self._optimizer, self._steps = optimizer, steps
-        self._schedule = optimization.get_scheduler("cosine", optimizer, _WARM_UP, steps)
+        self._schedule = optimization.get_cosine_schedule_with_warmup(optimizer, _WARM_UP, steps)
         self._average = training_utils.EMAModel(self.unet.parameters(), use_ema_warmup=True)
 
     def update(self) -> None:

@@ -85,6 +85,20 @@ def test_each_setting_moves_on_for_as_long_as_that_helps(torch, benchmark_module
     assert benchmark_module("contest").climbed(badness, choices) == {"scale": 3, "eta": 0}
 
 
+def test_the_diffusers_baseline_draws_the_same_after_a_pause(torch, benchmark_module, tmp_path):
+    images, labels = np.random.default_rng(0).integers(256, size=(4, 4, 4, 1)), np.arange(4) % 2
+    data = {"images": images.astype("u1"), "labels": labels, "class_names": ["a", "b"]}
+
+    def drawn(steps, name):
+        training = benchmark_module("diffusers_baseline").Training(data, steps, 1.0, seed=0)
+        training.finish(tmp_path / name)
+        return training.sample(labels, steps=2, eta=0.0)
+
+    paused, resumed = drawn(2, "paused.pt"), drawn(4, "paused.pt")
+    np.testing.assert_array_equal(resumed, drawn(4, "whole.pt"))
+    assert (paused != resumed).any()
+
+
 def test_a_ledger_measures_once_and_keeps_what_came_before_a_failure(benchmark_module, tmp_path):
     ledger, path = benchmark_module("ledger").Ledger, tmp_path / "results.json"
     assert ledger(path).once("first", divmod, 7, 2) == (3, 1)
