@@ -58,9 +58,12 @@ def host_limit(root: pathlib.Path = pathlib.Path("/")) -> Limit:
     return min(limits, key=lambda limit: limit.size)
 
 
-def check(program: jax.stages.Traced, what: str, advice: str) -> None:
-    """Raises `UserError` if it cannot run. Only a program that may not fit is compiled to see."""
-    if _all_values(program.jaxpr.jaxpr) <= device_limit().size:
+def check(program: jax.stages.Traced, what: str, advice: str, at_once: int = 1) -> None:
+    """Raises `UserError` if that many calls cannot run together on the same weights.
+
+    Only a program that may not fit is compiled to see.
+    """
+    if at_once * _all_values(program.jaxpr.jaxpr) <= device_limit().size:
         return
     try:
         compiled = program.lower().compile()
@@ -69,7 +72,7 @@ def check(program: jax.stages.Traced, what: str, advice: str) -> None:
             raise
         cause = str(error).partition("\n")[0][:300]
         raise UserError(f"{what} does not fit in memory ({cause}). {advice}") from error
-    require(needed_by(compiled), what, advice)
+    require(needed_by(compiled, at_once), what, advice)
 
 
 def require(size: int, what: str, advice: str) -> None:
@@ -79,12 +82,12 @@ def require(size: int, what: str, advice: str) -> None:
         raise UserError(f"{what} needs at least {needed} of memory, and {limit}. {advice}")
 
 
-def needed_by(compiled: jax.stages.Compiled) -> int:
+def needed_by(compiled: jax.stages.Compiled, at_once: int = 1) -> int:
     """Returns the bytes on each device, or 0 if the backend does not say."""
     if (sizes := compiled.memory_analysis()) is None:
         return 0
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
+    return sizes.argument_size_in_bytes + at_once * (outputs + sizes.temp_size_in_bytes)
 
 
 def in_units(value: float, unit: str, base: int) -> str:

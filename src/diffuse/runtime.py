@@ -51,6 +51,12 @@ def loading_libraries() -> Iterator[None]:
         gc.enable()
 
 
+def usable_cores() -> int:
+    """Fewer than the machine has under `taskset`, Slurm or a sweep."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def add_xla_flag(name: str, value: object) -> None:
     """Sets a flag unless the user has. XLA reads its flags when JAX first computes."""
     flags = os.environ.get("XLA_FLAGS", "")
@@ -73,7 +79,9 @@ def configure() -> None:
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", os.fspath(files.cache_dir("compiled")))
+        # XLA cuts a CPU's loops into as many parts as it has cores, and its key leaves that out.
+        folder = files.cache_dir("compiled") / f"{usable_cores()}-cores"
+        jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
         # Even the smallest program loads several times faster than it compiles.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # On several devices, cuDNN's attention puts an address in the key, which never repeats.

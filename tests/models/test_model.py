@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diffuse
-from diffuse import diffusion
+from diffuse import diffusion, runtime
 from diffuse.models.description import Description
 from diffuse.models.labels import label_numbers
 from diffuse.nn import DiT
@@ -147,3 +147,14 @@ def test_typed_numbers_that_mix_names_and_positions_say_what_was_taken(capsys):
     assert not capsys.readouterr().err
     assert label_numbers(["0", "1", "2"], names).tolist() == [0, 0, 1]
     assert "0 is the class named '1', 1 is the class named '1', 2 is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cores", [2, 3])
+def test_cores_that_share_a_batch_draw_what_one_core_draws(cores, monkeypatch):
+    def drawn(cores):
+        monkeypatch.setattr(runtime, "usable_cores", lambda: cores)
+        return exact(solver="ddpm").sample(10, [0, 1, 1], seed=3, batch_size=7).astype(int)
+
+    alone = drawn(1)
+    assert len(np.unique(alone, axis=0)) == 10
+    np.testing.assert_allclose(drawn(cores), alone, atol=1)

@@ -6,7 +6,7 @@ import pytest
 from diffuse import UserError
 from diffuse.nn import DiT
 from diffuse.nn.attention import attend
-from diffuse.nn.cpu_kernels import gelu
+from diffuse.nn.cpu_kernels import gelu, with_stored_gradient
 from diffuse.nn.dit_blocks import Block
 from diffuse.nn.embeddings import TimeEmbedding
 
@@ -54,8 +54,11 @@ def test_hand_written_derivatives_equal_automatic_ones():
     def plain(q, k, v):
         return jax.nn.gelu(jax.nn.softmax(q @ k.swapaxes(1, 2) / 2) @ v * 3)
 
+    def tuned(q, k, v):
+        return with_stored_gradient(gelu(attend(q, k, v) * 3)[:, None])[:, 0]
+
     results = []
-    for function in (plain, lambda *qkv: gelu(attend(*qkv) * 3)):
+    for function in (plain, tuned):
         value, pull_back = jax.vjp(function, q, k, v)
         results.append([value, *pull_back(cotangent)])
     np.testing.assert_allclose(*results, atol=2e-5)

@@ -1,18 +1,18 @@
 """Parallel work on threads, which leave no orphans. Pillow and file reads release the GIL."""
 
 import collections
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from diffuse.runtime import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def default_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
+    return min(usable_cores(), 16)
 
 
 def ordered_map(

@@ -1,19 +1,23 @@
 """Runs a compiled program over many examples, a batch at a time, on all of the devices."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from diffuse import memory
+from diffuse import memory, runtime
 from diffuse.errors import UserError
 from diffuse.models.description import Description
 from diffuse.nn import mesh
 
 IMAGES_PER_DEVICE = 32
+_FEWEST_IN_A_LANE = 2
 
 
 def check(num: int, seed: int, batch_size: int | None) -> None:
@@ -44,14 +48,41 @@ def run(
     size += -size % len(devices)
     drawing = f"Drawing {size:,} images at once", "Lower the batch size (--batch_size)."
     memory.require(4 * size // len(devices) * math.prod(settings[0].shape), *drawing)
+    lanes = _lanes(size)
     for start in range(share[0] * size, num, share[1] * size):
         # The last batch is padded, so that one compilation serves them all.
-        rows = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
-        inputs = jax.device_put((rows, *inputs_at(rows)), split)
-        arguments = *settings, *weights, np.uint32(seed), *inputs
+        count, places = min(size, num - start), np.arange(size + -size % lanes)
+        rows = (start + np.minimum(places, count - 1)).astype(np.uint32)
+        parts = [
+            (*weights, np.uint32(seed), *jax.device_put((part, *inputs_at(part)), split))
+            for part in np.split(rows, lanes)
+        ]
         if start == share[0] * size:
-            memory.check(program.trace(*arguments), *drawing)
-        yield program(*arguments)[: num - start], rows[: num - start]
+            traced = program.trace(*settings, *parts[0])
+            memory.check(traced, *drawing, at_once=lanes)
+        found = program(*settings, *parts[0]) if lanes == 1 else _side_by_side(traced, parts)
+        yield found[:count], rows[:count]
+
+
+def _lanes(size: int) -> int:
+    """Cores that each draw their own images beat cores that share every operation."""
+    if not mesh.is_one_cpu() or jax.config.values["jax_disable_jit"]:
+        return 1
+    return max(min(runtime.usable_cores(), size // _FEWEST_IN_A_LANE), 1)
+
+
+def _side_by_side(traced: jax.stages.Traced, parts: Sequence[tuple[PyTree, ...]]) -> jax.Array:
+    """JAX runs one thread's calls in turn, so each is started from a thread of its own.
+
+    Compiling here keeps the caller's JAX settings, which other threads do not see.
+    """
+    compiled = traced.lower().compile()
+    with contextlib.ExitStack() as stack:
+        threads = [stack.enter_context(futures.ThreadPoolExecutor(1)) for _ in parts]
+        calls = [
+            thread.submit(compiled, *part) for thread, part in zip(threads, parts, strict=True)
+        ]
+    return jnp.concatenate([call.result() for call in calls])
 
 
 def per_row(

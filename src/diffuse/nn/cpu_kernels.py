@@ -1,4 +1,4 @@
-"""Attention, convolution and GELU, in the forms whose gradients XLA's CPU backend runs fastest.
+"""Attention, convolution and more, in the forms whose gradients XLA's CPU backend runs fastest.
 
 Each gives the plain formula's result, up to rounding. Nothing here changes what a network is.
 """
@@ -13,6 +13,7 @@ from diffuse.diffusion.shapes import Elementwise
 from diffuse.nn.products import product
 from diffuse.nn.shapes import NHWC, Heads, Kernel, KeyMask, Keys, Tokens
 
+_SLOPE, _BEND = math.sqrt(2 / math.pi), 0.044715
 _Square = Float[Array, "heads tokens keys"]
 _Saved = tuple[Heads, Keys, Keys, _Square, Float[Array, "heads tokens 1"], Heads]
 
@@ -74,9 +75,24 @@ def convolve_by_matmul(x: NHWC, kernel: Kernel, stride: int) -> Tokens:
 
 
 @jax.custom_jvp
+def with_stored_gradient(tokens: Tokens) -> Tokens:
+    """Makes the backward pass write down the gradient of a residual stream here.
+
+    Otherwise XLA sums it again from every later block, wherever it is read. It copies no
+    concatenation into its readers, and the barrier keeps it from seeing through this one.
+    """
+    return tokens
+
+
+with_stored_gradient.defjvps(
+    lambda change, *_: jnp.concatenate(jax.lax.optimization_barrier(jnp.array_split(change, 2)))
+)
+
+
+@jax.custom_jvp
 def gelu(x: Elementwise) -> Elementwise:
     """The tanh approximation, from Section 2 of arXiv 1606.08415."""
-    return jax.nn.gelu(x, approximate=True)
+    return 0.5 * x * (1 + jnp.tanh(x * (_SLOPE + _SLOPE * _BEND * x * x)))
 
 
 @gelu.defjvp
@@ -86,6 +102,6 @@ def _gelu_jvp(
     # The gate is written as a sigmoid here, so that XLA computes it again in the backward pass.
     # That is faster than storing the tanh and reading it back.
     (x,), (tangent,) = primals, tangents
-    slope, bend = 2 * math.sqrt(2 / math.pi), 0.044715
-    gate = jax.nn.sigmoid(slope * x * (1 + bend * x * x))
-    return gelu(x), tangent * gate * (1 + x * (1 - gate) * slope * (1 + 3 * bend * x * x))
+    gate = jax.nn.sigmoid(x * (2 * _SLOPE + 2 * _SLOPE * _BEND * x * x))
+    steepness = 2 * _SLOPE + 6 * _SLOPE * _BEND * x * x
+    return gelu(x), tangent * gate * (1 + x * (1 - gate) * steepness)

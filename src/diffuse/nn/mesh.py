@@ -12,6 +12,11 @@ from diffuse.nn.shapes import Tokens
 _AXIS = "devices"
 
 
+def is_one_cpu() -> bool:
+    """All of a machine's cores are one device, unless JAX has been told otherwise."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
 def by_example() -> jax.NamedSharding:
     """Splits the first axis between this process's devices."""
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))

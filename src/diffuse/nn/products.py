@@ -1,7 +1,8 @@
-"""Matrix products on a CPU's 16-bit units: bfloat16 inputs, and float32 sums and results.
+"""The matrix product of a dense layer, in the forms whose gradients a CPU computes fastest.
 
-XLA uses those units only for a plain product of two row-major matrices. JAX's own derivative of
-one has a transposed operand, so this is a primitive whose derivatives are plain products too.
+A CPU's 16-bit units take bfloat16 inputs, and give float32 sums. XLA uses them only for a plain
+product of two row-major matrices. JAX's own derivative of one has a transposed operand, so the
+rounded product is a primitive whose derivatives are plain products too.
 """
 
 import contextlib
@@ -38,7 +39,18 @@ def product(
     pays = len(rows) >= _FEWEST_ROWS and min(kernel.shape) >= _SHORTEST_SIDE
     if _IN_BFLOAT16.value and pays and rows.dtype == kernel.dtype == jnp.float32:
         return _rounded(rows, kernel)
+    if pays and len(kernel) > kernel.shape[1] and jax.default_backend() == "cpu":
+        kernel = _with_transposed_gradient(kernel)
     return rows @ kernel
+
+
+@jax.custom_jvp
+def _with_transposed_gradient(kernel: _Matrix) -> _Matrix:
+    """XLA computes aᵀ·b up to twice as fast when `a` is the narrower of the two."""
+    return kernel
+
+
+_with_transposed_gradient.defjvps(lambda change, *_: jax.lax.optimization_barrier(change.T).T)
 
 
 def _rounded(left: _Matrix, right: _Matrix, transposed: str = "") -> _Matrix:

@@ -12,7 +12,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from diffuse.nn.mesh import kept_by_example
+from diffuse.nn.cpu_kernels import with_stored_gradient
+from diffuse.nn.mesh import is_one_cpu, kept_by_example
 from diffuse.nn.shapes import Modulation, Tokens
 from diffuse.nn.text import Context
 from diffuse.trees import Params
@@ -59,6 +60,7 @@ def run_blocks(
     outputs = []
     for params in weights:
         tokens, _ = advance(tokens, params)
+        tokens = with_stored_gradient(tokens) if is_one_cpu() else tokens
         outputs.append(tokens)
     return outputs
 

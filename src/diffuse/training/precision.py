@@ -1,9 +1,9 @@
 """Chooses whether a run's matrix products take bfloat16 inputs."""
 
 import flax.linen as nn
-import jax
 from etils import epath
 
+from diffuse.nn.mesh import is_one_cpu
 from diffuse.nn.products import has_bfloat16_units
 from diffuse.runs import checkpoints
 from diffuse.tasks import Generation
@@ -17,5 +17,4 @@ def uses_bfloat16_products(task: nn.Module, run: epath.Path) -> bool:
     if contents := checkpoints.newest_contents(run):
         return contents.get(KEY, False)
     is_open = isinstance(task, Generation) and vars(task.network).get("dtype") is None
-    is_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    return is_open and is_one_cpu and has_bfloat16_units()
+    return is_open and is_one_cpu() and has_bfloat16_units()
