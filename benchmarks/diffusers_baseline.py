@@ -70,7 +70,9 @@ class Training:
         for wanted in torch.from_numpy(labels).long().split(_BATCH):
             x = torch.randn(len(wanted), *self._images.shape[1:]).movedim(-1, 1)
             for t in self._scheduler.timesteps:
-                x = self._scheduler.step(self.unet(x, t, wanted).sample, t, x, eta).prev_sample
+                # The example's DDPM steps follow the clipped image too.
+                noise = self.unet(x, t, wanted).sample
+                x = self._scheduler.step(noise, t, x, eta, use_clipped_model_output=True)[0]
             drawn.append(x.movedim(1, -1))
         return (127.5 * torch.cat(drawn) + 128).clamp(0, 255).byte().numpy()
 
