@@ -60,7 +60,9 @@ def run(
         if start == share[0] * size:
             traced = program.trace(*settings, *parts[0])
             memory.check(traced, *drawing, at_once=lanes)
-        found = program(*settings, *parts[0]) if lanes == 1 else _side_by_side(traced, parts)
+            # Compiling here keeps the caller's JAX settings, which other threads do not see.
+            compiled = traced.lower().compile() if lanes > 1 else None
+        found = _side_by_side(compiled, parts) if compiled else program(*settings, *parts[0])
         yield found[:count], rows[:count]
 
 
@@ -71,12 +73,8 @@ def _lanes(size: int) -> int:
     return max(min(runtime.usable_cores(), size // _FEWEST_IN_A_LANE), 1)
 
 
-def _side_by_side(traced: jax.stages.Traced, parts: Sequence[tuple[PyTree, ...]]) -> jax.Array:
-    """JAX runs one thread's calls in turn, so each is started from a thread of its own.
-
-    Compiling here keeps the caller's JAX settings, which other threads do not see.
-    """
-    compiled = traced.lower().compile()
+def _side_by_side(compiled: jax.stages.Compiled, parts: Sequence[tuple[PyTree, ...]]) -> jax.Array:
+    """JAX runs one thread's calls in turn, so each is started from a thread of its own."""
     with contextlib.ExitStack() as stack:
         threads = [stack.enter_context(futures.ThreadPoolExecutor(1)) for _ in parts]
         calls = [

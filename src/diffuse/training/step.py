@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +30,14 @@ SKIPPED = "skipped_updates"
 """The collection that counts updates that were not finite: `total` and `in_a_row`."""
 MOST_SKIPPED_IN_A_ROW = 5
 _FROZEN_INPUT = "_frozen_weights"
+
+
+@flax.struct.dataclass
+class _Mean(kd.metrics.AverageState):
+    """Kauldron's own branches with `lax.cond`, which is compiled anew for each value logged."""
+
+    def compute(self) -> Any:
+        return np.asarray(self.total) / (np.asarray(self.count) or 1)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, frozen=True)
@@ -144,7 +153,7 @@ class TrainStep(kd.train.TrainStep):
         logs = {"grad_norm": grad_norm, SKIPPED: collections[SKIPPED]["total"].astype(jnp.float32)}
         if isinstance(context.preds, Mapping):
             logs |= {k: v for k, v in context.preds.items() if k != "loss" and v.ndim <= 1}
-        means = {name: kd.metrics.AverageState.from_values(v) for name, v in logs.items()}
+        means = {name: _Mean.from_values(v) for name, v in logs.items()}
         return (
             state.replace(step=step, params=params, opt_state=opt_state, collections=collections),
             context.replace(metric_states={**context.metric_states, **means}),

@@ -7,13 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import flax.struct
 import jax
 import numpy as np
 import optax
 from clu import metric_writers
 from etils import epath
-from kauldron import kd
 from kauldron.train import metric_writer
 from kauldron.train.auxiliaries import AuxiliariesState
 
@@ -50,7 +48,6 @@ class Writer(metric_writer.KDMetricWriter):
         """Logs an update, and returns its loss."""
         # Waiting first keeps the queued steps within the time that the speed is taken over.
         jax.block_until_ready(aux)
-        aux = aux.replace(metric_states=jax.tree.map(_on_host, aux.metric_states, is_leaf=_is_mean))
         # A rate is logged with the update that used it. The optimiser counts no skipped one.
         lag = 1 + int(aux.metric_states[SKIPPED].compute())
         lagged = {name: _lagged(schedule, lag) for name, schedule in schedules.items()}
@@ -109,24 +106,6 @@ class Writer(metric_writer.KDMetricWriter):
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return files.writing(f"the logs of {self.workdir}")
-
-
-@flax.struct.dataclass
-class _HostMean(kd.metrics.AverageState):
-    """Kauldron's own branches with `lax.cond`, which is compiled anew for each value logged."""
-
-    def compute(self) -> Any:
-        return self.total / (self.count or 1)
-
-
-def _is_mean(state: object) -> bool:
-    return type(state) is kd.metrics.AverageState
-
-
-def _on_host(state: Any) -> Any:
-    if not _is_mean(state):
-        return state
-    return _HostMean(np.asarray(state.total), np.asarray(state.count), parent=state.parent)
 
 
 def _lagged(schedule: optax.Schedule, lag: int) -> optax.Schedule:
