@@ -16,7 +16,7 @@ with konfig.imports(lazy=True):
 
 def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
-    cfg.num_train_steps = 8000
+    cfg.num_train_steps = 4500
     cfg.aux.update(base="runs/dit", allow_imports=False, data=None, image_size=None)
     cfg.aux.update(batch_size=16, learning_rate=3e-3, checkpoint_every=2000)
     cfg.aux.update(solver="ddim", sample_steps=1, guidance=1.0, teacher_guidance=None)
@@ -37,6 +37,7 @@ def get_config() -> konfig.ConfigDict:
         ),
         steps=aux.sample_steps,
         consistency=diffusion.Consistency(stride=0.12),
+        matching=diffusion.FeatureMatching(weight=20.0),
         network=its("network"),
         process=its("process"),
         sampler=diffusion.Sampler(

@@ -2,6 +2,7 @@
 
 import json
 
+import flax.linen
 import gaussian
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from exported_models import with_random_weights
 from kauldron import konfig
 
 import diffuse
-from diffuse import UserError, conditions, diffusion, files, nn
+from diffuse import UserError, conditions, diffusion, files, nn, tasks
 from diffuse.cli.main import main
 from diffuse.models import export, programs
 from diffuse.models.description import Description
@@ -113,7 +114,8 @@ def settings(home, data="data"):
 def test_the_command_gives_a_model_of_few_unguided_steps_that_needs_no_teacher(home):
     flags = [f"--cfg.{path}={value}" for path, value in settings(home).items()]
     assert main(["train", "--cfg=distill", *flags, "--cfg.evals={}"]) == 0
-    assert metrics.read(files.absolute(home / "run"))[0]["mse"] > 0
+    first = metrics.read(files.absolute(home / "run"))[0]
+    assert first["mse"] > 0 and 0 < first["loss"] - 20 * first["feature_distance"] < 1
     assert "base" not in json.loads((home / "run/model.json").read_text())
     base, student = diffuse.load(home / "base"), diffuse.load(home / "run")
     sampler = student.description.sampler
@@ -133,6 +135,50 @@ def test_the_teacher_is_the_base_as_it_samples_at_each_examples_own_time(home):
     found = task.apply({}, method=lambda task: task._teacher(labels)(x, t).data)
     sampled = programs.guided(base.description, base.params, labels, base.description.sampler)
     np.testing.assert_allclose(found, [sampled(x, t[i]).data[i] for i in (0, 1)], atol=1e-5)
+
+
+def test_a_step_adds_the_students_samples_and_the_clipped_data_to_the_running_moments(home):
+    task = konfig.resolve(diffuse.load_config("distill", settings(home))).model
+    task, base = task.clone(pixel_margin=0.2), diffuse.load(home / "base")
+    batch = {"image": jnp.full((2, 4, 4, 1), 255, jnp.uint8), "label": jnp.array([0, 1])}
+    batch["condition_vector"] = jnp.ones((2, *base.description.nulls["vector"].shape))
+
+    def step(params, key):
+        return task.apply({"params": params}, batch, rngs={"default": key}, mutable=True)
+
+    _, state = jax.jit(step)({"net": base.params}, jax.random.key(0))
+    drawn, real = state["feature_moments"]["layers"]["pooled_1"][:, -1] / (1 - 0.995)
+    labels = {"label": batch["label"], "vector": batch["condition_vector"]}
+    teacher, white = base.description.bind(base.params), jnp.ones((2, 4, 4, 1))
+    wanted = task.matching.features(teacher, task.process, white, labels)["pooled_1"].mean(axis=0)
+    np.testing.assert_allclose(real, [*wanted, 1], atol=1e-5)
+    assert np.abs(drawn - real).max() > 0.01
+
+
+class Opaque(flax.linen.Module):
+    num_classes: int = 2
+    null_class: bool = True
+
+    @flax.linen.compact
+    def __call__(self, x, time, labels, *, train=False):
+        return diffusion.Output(flax.linen.Dense(1)(x))
+
+
+def test_a_network_without_features_is_refused_until_matching_is_off():
+    description = Description(Opaque(), diffusion.Process(), (4, 4, 1), ("0", "1"))
+    shapes = jax.eval_shape(description.init_params, jax.random.key(0))
+    task = tasks.Distillation(
+        network=Opaque(),
+        image_shape=(4, 4, 1),
+        class_names=("0", "1"),
+        base=type("Base", (), {"shapes": lambda self: shapes})(),
+        teacher_sampler=diffusion.Sampler(),
+    )
+    key = jax.random.key(0)
+    batch = {"image": jnp.zeros((1, 4, 4, 1), jnp.uint8), "label": jnp.zeros(1, int)}
+    assert set(jax.eval_shape(task.init_with_output, key, batch)[0]) == {"loss", "mse"}
+    with pytest.raises(UserError, match=r"Opaque gives none.*model.matching.weight=0"):
+        jax.eval_shape(task.clone(matching=diffusion.FeatureMatching()).init, key, batch)
 
 
 def test_data_with_other_classes_is_refused(home):

@@ -5,6 +5,7 @@ from diffuse.diffusion.clocks import Clock, LinearClock, LogNoiseClock
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.denoisers import Denoiser, Guidance
+from diffuse.diffusion.feature_matching import FeatureMatching
 from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
 from diffuse.diffusion.improved_meanflow import ImprovedMeanFlow
@@ -71,6 +72,7 @@ __all__ = [
     "EDMPath",
     "Euler",
     "EulerMaruyama",
+    "FeatureMatching",
     "FlowMap",
     "Grid",
     "Guidance",

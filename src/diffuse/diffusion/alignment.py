@@ -52,7 +52,7 @@ class Aligned:
         if not 1 <= self.block <= len(hidden):
             raise UserError(
                 f"Alignment reads block {self.block}, and the network gives the tokens of "
-                f"{len(hidden)} blocks. Choose one of those, or use a transformer."
+                f"{len(hidden)} blocks or levels. Choose one of those, or use a transformer."
             )
         tokens = hidden[self.block - 1]
         # The encoder's grid need not be the network's.

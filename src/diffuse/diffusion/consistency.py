@@ -60,7 +60,7 @@ class Consistency:
         start, end = levels[step], levels[step + 1]
         rise = jnp.minimum(jax.random.uniform(level_key, step.shape) / (1 - _AT_START), 1)
         level = jnp.maximum(end + rise * (start - end), jnp.minimum(end + _LOWEST_LEVEL, start))
-        t = _time_at(process, level)
+        t = time_at_level(process, level)
         x = process.noised(data, jax.random.normal(noise_key, data.shape), t)
         target = jax.lax.stop_gradient(self.target(student, teacher, process, x, level, end))
         error = example_mean((student(x, t).data - target) ** 2) / level**2
@@ -77,12 +77,12 @@ class Consistency:
     ) -> Batched:
         """The data with which one DDIM step lands where the teacher's and then the student's do."""
         middle = jnp.maximum(level - self.stride, end)
-        first, later = teacher(x, _time_at(process, level)), _time_at(process, middle)
+        first, later = teacher(x, time_at_level(process, level)), time_at_level(process, middle)
         rest = student(process.noised(first.data, first.noise, later), later).data
         # DDIM is linear in α/σ, so each prediction counts by how far that rises in its step.
         share = jnp.where(middle > end, (level - middle) * end / ((level - end) * middle), 1)
         return rest + per_example(share, x) * (first.data - rest)
 
 
-def _time_at(process: Process, level: Elementwise) -> Elementwise:
+def time_at_level(process: Process, level: Elementwise) -> Elementwise:
     return jnp.clip(process.path.time_at(level / jnp.maximum(1 - level, 1e-7)), *process.time_range)

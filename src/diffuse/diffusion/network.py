@@ -24,13 +24,13 @@ class Output(NamedTuple):
     Attributes:
         prediction: Shaped like the input; the parameterization says what it means.
         variance: From -1 to 1 between a DDPM step's least and greatest variance, if learned.
-        hidden: Each transformer block's tokens.
+        hidden: Each transformer block's tokens, or the features of each level of a U-Net's encoder.
         auxiliary: The prediction of a second head, if there is one.
     """
 
     prediction: Batched
     variance: Batched | None = None
-    hidden: tuple[Float[Array, "batch rows columns _features"], ...] = ()
+    hidden: tuple[Float[Array, "batch _rows _columns _features"], ...] = ()
     auxiliary: Batched | None = None
 
 

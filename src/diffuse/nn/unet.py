@@ -73,7 +73,7 @@ class UNet(nn.Module):
         levels = list(enumerate(self.level_channels()))
 
         h = convolution(self.width, dtype, "stem")(x)
-        skips = [h]
+        skips, hidden = [h], []
         for level, channels in levels:
             if level > 0:
                 h = self._halved(block, level, h, given)
@@ -82,6 +82,7 @@ class UNet(nn.Module):
             for index in range(self.blocks_per_level):
                 h = block(channels, attention, name=f"encoder_{level}_{index}")(h, given)
                 skips.append(h)
+            hidden.append(h)
 
         for index in range(design.middle_blocks):
             attention = design.middle_attention and index == 0
@@ -98,7 +99,8 @@ class UNet(nn.Module):
         h = nn.silu(GroupNorm(design.groups, design.epsilon, name="final_norm")(h))
         features = outputs * (2 if self.learn_variance else 1)
         h = convolution(features, dtype, "final", CLOSING_GAIN)(h).astype(jnp.float32)
-        return Output(h[..., :outputs], h[..., outputs:] if self.learn_variance else None)
+        variance = h[..., outputs:] if self.learn_variance else None
+        return Output(h[..., :outputs], variance, tuple(hidden))
 
     @nn.nowrap
     def traits(self) -> Traits:

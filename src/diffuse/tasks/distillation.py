@@ -6,17 +6,22 @@ from typing import Self
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from diffuse.conditions import Condition
-from diffuse.diffusion import Consistency, Sampler
+from diffuse.diffusion import DDIM, Consistency, FeatureMatching, Pixels, Sampler, sample
 from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
+from diffuse.diffusion.feature_matching import Features
 from diffuse.diffusion.network import Labels
+from diffuse.diffusion.shapes import Batched
 from diffuse.errors import UserError
 from diffuse.models import programs
 from diffuse.models.stored import StoredModel
 from diffuse.models.weights import NETWORK
 from diffuse.tasks.generation import Generation
 from diffuse.tasks.protocol import Frozen, TrainingData
+
+_RUNNING = "feature_moments"
 
 
 class Distillation(Generation, kw_only=True):
@@ -28,12 +33,14 @@ class Distillation(Generation, kw_only=True):
         base: The teacher.
         teacher_sampler: Its guidance is what the student learns. The rest of it is unused.
         steps: How many steps of its sampler's grid the student is trained to take.
+        matching: A second loss, on the student's own samples.
     """
 
     base: StoredModel
     teacher_sampler: Sampler
     steps: int = 1
     consistency: Consistency = Consistency()
+    matching: FeatureMatching = FeatureMatching(weight=0.0)
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -46,7 +53,39 @@ class Distillation(Generation, kw_only=True):
         times, key = self.sampler.grid(process, self.steps), self.make_rng("default")
         loss, error = self.consistency(student, self._teacher(labels), process, times, data, key)
         # The weighted loss stays near 1, so only the raw error shows progress.
-        return {"loss": loss, "mse": error}
+        if not self.matching.weight:
+            return {"loss": loss, "mse": error}
+        distance = self._feature_distance(self._drawn(student, times, data), data, labels)
+        loss += self.matching.weight * distance
+        return {"loss": loss, "mse": error, "feature_distance": distance}
+
+    @nn.nowrap
+    def _drawn(self, student: Denoiser, times: np.ndarray, like: Batched) -> Batched:
+        noise = jax.random.normal(self.make_rng("default"), like.shape)
+        return sample(student, self.process, DDIM(), times, noise, lambda _: jnp.zeros_like(like))
+
+    @nn.nowrap
+    def _feature_distance(self, drawn: Batched, data: Batched, labels: Labels) -> jax.Array:
+        running: nn.Variable = self.variable(_RUNNING, "layers", dict)
+        sides = self._features(drawn, labels), self._features(data, labels)
+        distance, moments = self.matching(*sides, running.value)
+        if self.is_initializing():
+            running.value = jax.tree.map(jnp.zeros_like, moments)
+        elif self.is_mutable_collection(_RUNNING):
+            running.value = moments
+        return distance
+
+    @nn.nowrap
+    def _features(self, x: Batched, labels: Labels) -> Features:
+        teacher = self.description.bind(self.frozen_weights("base"))
+        # What lies beyond black and white is never seen.
+        seen = x.clip(-1, 1) if self.codec == Pixels() else x
+        if features := self.matching.features(teacher, self.process, seen, labels):
+            return features
+        raise UserError(
+            f"Feature matching reads Output.hidden, and {type(self.network).__name__} gives none. "
+            "Return some, or set model.matching.weight=0."
+        )
 
     @nn.nowrap
     def _with_base_classes(self, batch: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:

@@ -1,0 +1,95 @@
+"""Draws a student's samples towards real images, as its teacher's hidden layers see them.
+
+Regression blurs whatever the student cannot predict, and a loss between distributions does not.
+This one compares running means and covariances, so it needs no critic and no outside encoder.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from diffuse.diffusion.consistency import time_at_level
+from diffuse.diffusion.network import Labels, Network
+from diffuse.diffusion.process import Process
+from diffuse.diffusion.shapes import Batched, Scalar
+from diffuse.errors import UserError
+
+Features = dict[str, Float[Array, "_rows _features"]]
+Moments = Float[Array, "2 size size"]
+"""Means of f·fᵀ for drawn and real images, where f is a row of features with a 1 appended.
+
+So the last column holds the mean, and the corner the weight of all batches so far.
+"""
+
+_MOST_LAYERS = 3
+_LEVEL = 0.1
+# Of the mean variance. Without it, whitening would blow up directions in which nothing varies.
+_RIDGE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureMatching:
+    """The teacher gives its features as `Output.hidden`.
+
+    Attributes:
+        weight: The factor on the distance, beside a consistency loss of about 1.
+        decay: What the running moments keep at each batch.
+    """
+
+    weight: float = 20.0
+    decay: float = 0.995
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.weight < math.inf and 0 <= self.decay < 1):
+            raise UserError(
+                "Feature matching needs a weight of 0 or more, and a decay from 0 to below 1, "
+                f"not {self.weight} and {self.decay}."
+            )
+
+    def features(self, network: Network, process: Process, x: Batched, labels: Labels) -> Features:
+        """Returns a few layers' tokens, and their mean in each image. No noise is added to `x`."""
+        t = time_at_level(process, jnp.asarray(_LEVEL))
+        hidden = process.call(network, process.noised(x, jnp.zeros_like(x), t), t, labels).hidden
+        count, features = min(len(hidden), _MOST_LAYERS), {}
+        for layer in (len(hidden) * (index + 1) // count for index in range(count)):
+            tokens = hidden[layer - 1].astype(jnp.float32)
+            tokens *= jax.lax.rsqrt(jnp.square(tokens).mean(-1, keepdims=True) + 1e-12)
+            features[f"tokens_{layer}"] = tokens.reshape(-1, tokens.shape[-1])
+            features[f"pooled_{layer}"] = tokens.mean(axis=(1, 2))
+        return features
+
+    def __call__(
+        self, drawn: Features, real: Features, running: dict[str, Moments]
+    ) -> tuple[Scalar, dict[str, Moments]]:
+        """Returns the distance and the new running moments. Those start as an empty dict."""
+        distances, updated = [], {}
+        with jax.default_matmul_precision("highest"):
+            for name in drawn:
+                new = jnp.stack([_second_moments(drawn[name]), _second_moments(real[name])])
+                fixed, past = jax.lax.stop_gradient(new), running.get(name, jnp.zeros_like(new))
+                updated[name] = self.decay * past + (1 - self.decay) * fixed
+                # Earlier batches give the value, and this one takes the gradient. If it counted in
+                # both, the student would gain by having less variety than the data.
+                known = jnp.where(past[0, -1, -1] > 0, past, fixed)
+                distances.append(_distance(known / known[0, -1, -1] + (new - fixed)))
+        return jnp.mean(jnp.stack(distances)), updated
+
+
+def _second_moments(rows: Float[Array, "rows features"]) -> Float[Array, "features+1 features+1"]:
+    rows = jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1)
+    return rows.T @ rows / len(rows)
+
+
+def _distance(moments: Moments) -> Scalar:
+    """The Fréchet distance of whitened features, to second order, as a root mean square."""
+    means = moments[:, :-1, -1]
+    covariances = moments[:, :-1, :-1] - means[:, :, None] * means[:, None, :]
+    shared, identity = jax.lax.stop_gradient(covariances.mean(axis=0)), jnp.eye(means.shape[1])
+    root = jnp.linalg.cholesky(shared + (_RIDGE * jnp.diag(shared).mean() + 1e-5) * identity)
+    whiten = jax.scipy.linalg.solve_triangular(root, identity, lower=True)
+    shift = whiten @ (means[0] - means[1])
+    stretch = whiten @ (covariances[0] - covariances[1]) @ whiten.T
+    return jnp.sqrt((jnp.square(shift).sum() + jnp.square(stretch).sum() / 4) / len(shift) + 1e-3)
