@@ -11,6 +11,7 @@ import pytest
 import tiny
 from kauldron import konfig
 from PIL import Image
+from released_runs import unpack
 
 import diffuse
 from diffuse import files, pixels, training
@@ -30,10 +31,8 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """The first release's paused runs, and the commands that made them."""
-    shutil.unpack_archive(FIXTURE, tmp_path)
     monkeypatch.chdir(tmp_path)
-    commands = (tmp_path / "commands.json").read_text()
-    return json.loads(commands.replace('"--cfg=dit"', '"--cfg=dit_v1"'))
+    return unpack(FIXTURE, tmp_path)
 
 
 def attached(trainer, evaluator, name):
