@@ -1,5 +1,6 @@
 """The training of a model that samples in a few steps, from one that takes many."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Self
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse.conditions import Condition
-from diffuse.diffusion import DDIM, Consistency, FeatureMatching, Pixels, Sampler, sample
+from diffuse.diffusion import DDIM, Consistency, FeatureMatching, Pixels, Sampler, Step
 from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
 from diffuse.diffusion.feature_matching import Features
 from diffuse.diffusion.network import Labels
@@ -61,8 +62,14 @@ class Distillation(Generation, kw_only=True):
 
     @nn.nowrap
     def _drawn(self, student: Denoiser, times: np.ndarray, like: Batched) -> Batched:
+        grid = jnp.asarray(times, like.dtype)
         noise = jax.random.normal(self.make_rng("default"), like.shape)
-        return sample(student, self.process, DDIM(), times, noise, lambda _: jnp.zeros_like(like))
+        x = noise * self.process.path.start_deviation(grid[0])
+        # Not `sample`: in its scan, a CPU differentiates convolutions many times more slowly.
+        for t, end in itertools.pairwise(grid):
+            step = Step(t, end, jnp.zeros_like(x), self.steps)
+            x, _ = DDIM().step(student, self.process, x, None, step)
+        return x
 
     @nn.nowrap
     def _feature_distance(self, drawn: Batched, data: Batched, labels: Labels) -> jax.Array:
