@@ -54,11 +54,12 @@ class Distillation(Generation, kw_only=True):
         times, key = self.sampler.grid(process, self.steps), self.make_rng("default")
         loss, error = self.consistency(student, self._teacher(labels), process, times, data, key)
         # The weighted loss stays near 1, so only the raw error shows progress.
-        if not self.matching.weight:
-            return {"loss": loss, "mse": error}
-        distance = self._feature_distance(self._drawn(student, times, data), data, labels)
-        loss += self.matching.weight * distance
-        return {"loss": loss, "mse": error, "feature_distance": distance}
+        logs = {"mse": error}
+        if self.matching.weight:
+            distance = self._feature_distance(self._drawn(student, times, data), data, labels)
+            loss += self.matching.weight * distance
+            logs["feature_distance"] = distance
+        return {"loss": loss, **logs}
 
     @nn.nowrap
     def _drawn(self, student: Denoiser, times: np.ndarray, like: Batched) -> Batched:
