@@ -25,6 +25,15 @@ _ACCEPTED: dict[Any, tuple[type, ...]] = {
     tuple: (tuple, list),
     types.NoneType: (types.NoneType,),
 }
+# How Kauldron's trainer annotates its parts, which cannot be given as a number or text.
+_KAULDRON_PARTS = (
+    "nn.Module",
+    "optax.GradientTransformation",
+    "checkpoints.InitTransform",
+    "export.ModelExporter",
+    "rngs_lib.RngStreams",
+    "sharding_utils.ShardingStrategy",
+)
 
 
 def resolve(cfg: konfig.ConfigDict) -> object:
@@ -108,6 +117,8 @@ def _signature(constructor: Any) -> tuple[dict[str, inspect.Parameter], dict[str
 def _fits(value: Any, hint: Any) -> bool:
     if isinstance(value, konfig.ConfigDict | dict):
         return True  # What it resolves to is not known yet.
+    if hint in _KAULDRON_PARTS:
+        return not isinstance(value, str | int | float)
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return any(_fits(value, option) for option in typing.get_args(hint))
     kind = typing.get_origin(hint) or hint
