@@ -108,3 +108,26 @@ def test_a_folders_own_name_is_no_pattern(tmp_path, name):
 def test_a_pattern_in_a_bucket_is_refused_before_any_request():
     with pytest.raises(UserError, match="for a pattern"):
         files.check_bucket("memory://bucket/Projects [2026]/run")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("25 °C", "utf-8"),
+        ("25 °C", "utf-8-sig"),
+        ("猫 😀", "utf-16"),
+        ("", "utf-8"),
+        ("a.png,cat\n" * 50_000 + "b.png,Löwe\n", "utf-8"),
+        ("file_name,label\na.png,Löwe\nb.png,Bär\n", "cp1252"),
+        ("左上の赤い円\n右下の青い四角\n", "shift_jis"),
+        ("кошка на окне", "cp1251"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_text_is_read_in_the_encoding_that_it_was_saved_in(text, encoding):
+    assert files.decode_text(text.encode(encoding), "notes.txt") == text
+
+
+def test_bytes_that_are_no_text_are_refused_by_name():
+    with pytest.raises(UserError, match=r"photo\.txt is not text"):
+        files.decode_text(bytes(range(256)), "photo.txt")

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Self
 
+import chardet
 from etils import epath
 from etils.epath import gpath
 
@@ -69,6 +70,14 @@ def replacing(path: epath.PathLike) -> Iterator[epath.Path]:
     with partials.claimed(target.parent, f".{target.name}.") as partial:
         yield partial
         partial.replace(target)
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """Returns the text of a user's file, in whichever encoding it was saved."""
+    try:
+        return data.decode(chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8")
+    except UnicodeDecodeError:
+        raise UserError(f"{name} is not text in a known encoding. Save it as UTF-8.") from None
 
 
 def write_text(path: epath.PathLike, text: str) -> None:
