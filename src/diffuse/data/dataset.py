@@ -187,7 +187,11 @@ class Captions:
 
 
 class Dataset:
-    """Examples by index. `open_dataset` makes one."""
+    """Examples by index. `open_dataset` makes one.
+
+    Attributes:
+        names: Each example's path inside its folder or archive. `None` if it is no file of its own.
+    """
 
     def __init__(
         self,
@@ -195,9 +199,10 @@ class Dataset:
         info: DatasetInfo,
         rows: np.ndarray | None = None,
         captions: Captions | None = None,
+        names: Sequence[str] | None = None,
     ) -> None:
         self.info = info.with_field("text", captions.fingerprint) if captions else info
-        self.captions = captions
+        self.captions, self.names = captions, names
         self._source, self._source_info, self._rows = source, info, rows
 
     def __len__(self) -> int:
@@ -237,11 +242,12 @@ class Dataset:
         chosen, info = self._own_rows(indices), self._source_info
         info = dataclasses.replace(info, fingerprint=digest(info.fingerprint, chosen))
         captions = self.captions and self.captions.subset(chosen)
-        return Dataset(self._source, info, self._source_rows(indices), captions)
+        names = self.names and [self.names[row] for row in chosen.tolist()]
+        return Dataset(self._source, info, self._source_rows(indices), captions, names)
 
     def with_captions(self, captions: Captions | None) -> "Dataset":
         """Returns the same examples with these captions in place of their own, or with none."""
-        return Dataset(self._source, self._source_info, self._rows, captions)
+        return Dataset(self._source, self._source_info, self._rows, captions, self.names)
 
     def _source_rows(self, indices: Indices) -> np.ndarray:
         rows = self._own_rows(indices)
@@ -277,6 +283,22 @@ class Dataset:
 def evenly_spaced(count: int, total: int) -> np.ndarray:
     """Returns `count` of the first `total` row numbers, from 0 on."""
     return np.arange(count) * total // count
+
+
+def stratified(count: int, total: int) -> np.ndarray:
+    """Returns a row from each of `count` equal strata of `total` rows, in order.
+
+    The choice cannot fall in step with rows that cycle. Stored runs depend on it, so it comes from
+    SplitMix64 and not from a NumPy generator, whose stream may change.
+    """
+    if not 0 <= count <= total:
+        raise ValueError(f"Cannot choose {count} of {total} rows.")
+    edges = np.arange(count + 1) * total // max(count, 1)
+    bits = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> 31
+    return edges[:-1] + (bits % np.diff(edges).astype(np.uint64)).astype(np.int64)
 
 
 def mirror(images: np.ndarray, flipped: np.ndarray) -> np.ndarray:

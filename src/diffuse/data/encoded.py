@@ -77,7 +77,9 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
         source = dataclasses.replace(source, vectors=images.vectors[rows])
         info = info.with_field("vector", (digest(source.vectors), sorted(faults)))
     captions = images.captions and images.captions.subset(rows)
-    return Dataset(source, info.as_floats() if query.floats else info, captions=captions)
+    names = images.paths and [images.paths[row] for row in rows.tolist()]
+    info = info.as_floats() if query.floats else info
+    return Dataset(source, info, captions=captions, names=names)
 
 
 def _channels(pictures: survey.Pictures, wanted: int | None, query: Query) -> int:

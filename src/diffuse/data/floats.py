@@ -34,7 +34,8 @@ def centre_crop(values: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def from_bytes(dataset: Dataset) -> Dataset:
     """For data that only ever had 8 bits. Its units are 0 to 255."""
-    return Dataset(_Widened(dataset, dataset._source.decodes), dataset.info.as_floats())
+    source = _Widened(dataset, dataset._source.decodes)
+    return Dataset(source, dataset.info.as_floats(), names=dataset.names)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -144,6 +144,7 @@ def find_images(tree: Tree, query: Query, training_labels: Sequence[Label] = ())
         vectors=vectors,
         faults=faults,
         captions=found,
+        paths=[paths[i] for i in rows],
     )
 
 

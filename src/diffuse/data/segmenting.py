@@ -50,7 +50,8 @@ def with_masks(dataset: Dataset, recipe: str) -> Dataset:
         fields=tuple(dict.fromkeys((*info.fields, "mask"))),
         fingerprint=digest(info.fingerprint, recipe),
     )
-    return Dataset(_Segmented(dataset, segment, method != "grid" or dataset._source.decodes), info)
+    source = _Segmented(dataset, segment, method != "grid" or dataset._source.decodes)
+    return Dataset(source, info, names=dataset.names)
 
 
 def segments_as_it_reads(dataset: Dataset) -> bool:

@@ -34,6 +34,7 @@ class ImageFiles:
         vectors: A float32 row for each image, if those were asked for.
         faults: By index, why an image has no vector.
         captions: If those were asked for, and are there.
+        paths: Of each image inside its folder or archive.
     """
 
     read: Callable[[int], bytes]
@@ -48,6 +49,7 @@ class ImageFiles:
     vectors: np.ndarray | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     captions: Captions | None = None
+    paths: Sequence[str] | None = None
 
     def mask(self, row: int, query: Query) -> masks.Mask:
         assert self.read_mask
