@@ -6,11 +6,11 @@ from typing import Any
 
 from etils import epath
 
-from diffuse import files
+from diffuse import files, migrations
 from diffuse.progress import say
 from diffuse.runs import checksums, layout
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def unfinished_folder(run: epath.Path, step: int) -> epath.Path:
@@ -69,7 +69,7 @@ def contents(checkpoint: epath.Path) -> dict[str, Any]:
     """Returns the averages' names, and the config and data that the checkpoint was trained with."""
     record = files.read_json(checkpoint / checksums.CONTENTS)
     files.check_format_version(record, FORMAT_VERSION, checkpoint)
-    return record
+    return migrations.checkpoint(record)
 
 
 def newest_contents(run: epath.Path) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class Checkpointer(checkpointer.BaseCheckpointer):
             contents=ocp.args.JsonSave(json.loads(json.dumps({**contents, **(notes or {})}))),
         )
         if not _is_finite(state):
-            raise RunFailure(diverged(f"the weights are not finite at step {step}"))
+            raise RunFailure(diverged(f"the weights are not finite at step {step}", "loss"))
         snapshots = {
             layout.snapshot_path(self.run, step, average.length): _on_host(
                 state.collections[AVERAGES][name][weights.NETWORK]

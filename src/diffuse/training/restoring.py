@@ -1,11 +1,13 @@
 """Reads a checkpoint onto the devices that there are now, however many wrote it."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from kauldron import kd
 
+from diffuse import migrations
 from diffuse.errors import UserError
 from diffuse.runs import arrays, checkpoints
 from diffuse.trees import Params
@@ -31,7 +33,8 @@ def read(
         partial_restore=True,
     )
     with arrays.readable(checkpoint) as tree:
-        return like.replace(**ocp.PyTreeCheckpointer().restore(tree, args=arguments))
+        restored = ocp.PyTreeCheckpointer().restore(tree, args=arguments)
+    return like.replace(**jax.tree.map(_zeros_if_absent, restored))
 
 
 def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
@@ -41,13 +44,19 @@ def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
     wanted = _shapes(_parts(like))
     # A network must use all its weights. An average or an optimiser's state may be left behind.
     for name in [*wanted, *(name for name in stored if name.startswith("params."))]:
-        if stored.get(name) != wanted.get(name):
+        if stored.get(name) != wanted.get(name) and name not in migrations.STATE_ADDED_LATER:
             raise UserError(
                 f"{checkpoint} does not fit this config: {name} is {stored.get(name, 'absent')} "
                 f"there, and {wanted.get(name, 'absent')} here. A run keeps its network, optimiser "
                 "and averages. To change them, start another --workdir, perhaps from this run's "
                 "weights with configs/finetune.py."
             )
+
+
+def _zeros_if_absent(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+    return leaf
 
 
 def _parts(state: kd.train.TrainState) -> Params:

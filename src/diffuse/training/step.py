@@ -27,7 +27,9 @@ from diffuse.trees import Params
 AVERAGES = "averages"
 """The collection of the train state that holds each average by name."""
 SKIPPED = "skipped_updates"
-"""The collection that counts updates that were not finite: `total` and `in_a_row`."""
+"""The collection that counts skipped updates: `total`, `in_a_row`, and by `causes`."""
+CAUSES = ("loss", "gradient", "update")
+"""What may not be finite. A skipped update counts for the first."""
 MOST_SKIPPED_IN_A_ROW = 5
 _FROZEN_INPUT = "_frozen_weights"
 
@@ -51,20 +53,26 @@ class TrainStep(kd.train.TrainStep):
 
     def init(self, elem_spec: Any, **options: Any) -> kd.train.TrainState:
         with self._telling_the_optimiser():
-            return self._add_collections(super().init(elem_spec, **options))
+            state = super().init(elem_spec, **options)
+            step, collections = self._step_and_collections(state)
+        return state.replace(step=step, collections=collections)
 
     def _telling_the_optimiser(self) -> contextlib.AbstractContextManager[None]:
         return optimizers.told_of({NETWORK: traits_of(as_task(self.model).network).outer_layers})
 
-    @functools.partial(jax.jit, static_argnames="self", donate_argnames="state")
-    def _add_collections(self, state: kd.train.TrainState) -> kd.train.TrainState:
+    # It must not donate the state. The outputs differ from the inputs, so buffers would change
+    # hands, and on a GPU the optimiser's moments then come back holding weights.
+    @functools.partial(jax.jit, static_argnames="self")
+    def _step_and_collections(self, state: kd.train.TrainState) -> tuple[jax.Array, Params]:
+        zero = jnp.int32(0)
         added = {
             AVERAGES: {name: averages.start(state.params) for name in self.averages},
-            SKIPPED: {"total": jnp.int32(0), "in_a_row": jnp.int32(0)},
+            SKIPPED: {"total": zero, "in_a_row": zero, "causes": jnp.zeros(len(CAUSES), int)},
         }
         # A restored step is not weakly typed, and should need no compilation of its own.
         state = state.replace(step=jnp.int32(state.step), collections=state.collections | added)
-        return kd.sharding.with_sharding_constraint(state, self.sharding.state)
+        state = kd.sharding.with_sharding_constraint(state, self.sharding.state)
+        return state.step, state.collections
 
     @functools.cached_property
     def frozen_shapes(self) -> Params:
@@ -137,8 +145,8 @@ class TrainStep(kd.train.TrainStep):
 
         # The host looks only when it logs or saves. Until then, a run that has diverged stays so.
         grad_norm = optax.tree.norm(context.grads)
-        is_sound = jnp.isfinite(context.loss_total) & jnp.isfinite(grad_norm)
-        is_sound &= skipped["in_a_row"] < MOST_SKIPPED_IN_A_ROW
+        is_bad = ~jnp.isfinite(jnp.stack([context.loss_total, grad_norm, optax.tree.norm(updates)]))
+        is_sound = ~is_bad.any() & (skipped["in_a_row"] < MOST_SKIPPED_IN_A_ROW)
         params, opt_state, collections = jax.tree.map(
             functools.partial(jnp.where, is_sound),
             (params, opt_state, {**context.collections, AVERAGES: moved}),
@@ -147,6 +155,7 @@ class TrainStep(kd.train.TrainStep):
         collections[SKIPPED] = {
             "total": skipped["total"] + ~is_sound,
             "in_a_row": jnp.where(is_sound, 0, skipped["in_a_row"] + 1),
+            "causes": skipped["causes"] + (is_bad & (is_bad.cumsum() == 1)),
         }
 
         context = self.aux.update_context(context.replace(updates=updates))
