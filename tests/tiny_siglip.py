@@ -23,6 +23,8 @@ def write(folder, seed=0):
         "vision_config": tower | {"image_size": SIZE, "patch_size": PATCH},
     }
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "SiglipTokenizer"}')
+    (folder / "preprocessor_config.json").write_text('{"resample": 3}')
 
     square, vector = (WIDTH, WIDTH), (WIDTH,)
     feed_forward = {"mlp.fc1": (16, WIDTH), "mlp.fc2": (WIDTH, 16)}

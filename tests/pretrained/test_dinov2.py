@@ -123,8 +123,8 @@ def test_bad_input_names_the_fix(tmp_path):
     with pytest.raises(UserError, match=r"no config\.json"):
         PatchTokens(str(tmp_path))(images)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "dinov2", "patch_size": 14}))
-    with pytest.raises(UserError, match=r"no \.safetensors"):
+    with pytest.raises(UserError, match="has no weights"):
         PatchTokens(str(tmp_path))(images)
-    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    (tmp_path / "model.safetensors").write_bytes(b"\x10" + bytes(7) + b"{cut short")
     with pytest.raises(UserError, match="damaged"):
         PatchTokens(str(tmp_path))(images)

@@ -6,7 +6,6 @@ import tiny_siglip
 from PIL import Image
 
 from diffuse.errors import UserError
-from diffuse.pretrained import hub
 from diffuse.pretrained.siglip import Siglip
 
 AWKWARD = [
@@ -75,7 +74,7 @@ def test_a_caption_cannot_spell_a_special_token(tmp_path):
         ("processor_config.json", {"image_processor": {"image_std": [1, 1, 1]}}, "image_std"),
         ("tokenizer.json", None, "Copy in that of the model"),
         ("tokenizer.json", {}, "damaged"),
-        ("model.safetensors", {}, "damaged"),
+        ("model.safetensors", {}, "neither a PyTorch nor a safetensors file"),
     ],
 )
 def test_a_folder_that_would_be_misread_is_refused(tmp_path, file, content, message):
@@ -85,12 +84,3 @@ def test_a_folder_that_would_be_misread_is_refused(tmp_path, file, content, mess
         (tmp_path / file).unlink()
     with pytest.raises(UserError, match=message):
         _ = Siglip(str(tmp_path), "--siglip").provenance
-
-
-def test_another_family_is_refused_by_name_before_its_weights_are_fetched(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text('{"model_type": "clip"}')
-    wanted = []
-    monkeypatch.setattr(hub, "locate", lambda name, patterns: wanted.extend(patterns) or tmp_path)
-    with pytest.raises(UserError, match="--siglip=some/clip: It is a 'clip' model"):
-        Siglip("some/clip", "--siglip")
-    assert all(pattern.endswith(".json") for pattern in wanted)

@@ -1,17 +1,24 @@
 """Tells whether stored latents belong to a codec, even after its weights have moved."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from diffuse.data.dataset import DatasetInfo
 from diffuse.errors import UserError
+from diffuse.pretrained import hub, pinning
 
 if TYPE_CHECKING:
     from diffuse.diffusion.codecs import Codec
+
+_Codec = TypeVar("_Codec")
+_LATENTS = "latents_sha256"
+# Stored latents are unscaled, and recipes were made before codecs had pins.
+_NOT_IN_RECIPE = ("source", "scaling_factor", _LATENTS, *pinning.KEYS)
 
 
 def check_codec(
@@ -23,8 +30,8 @@ def check_codec(
         info: Of the data.
         codec_description: Of the config's codec, or `None` for a model that works on pixels.
             Its `source` is a location, and may differ from the one that the data records.
-        codec: If given and the sources differ, it encodes one image, to show that it has the
-            same weights. Without it, any two codecs of one type pass for each other.
+        codec: If given, it must have the encoder that made the latents. Without it, any two
+            codecs of one type pass for each other.
     """
     if info.codec is None or (codec_description is None and "image" in info.fields):
         return
@@ -41,8 +48,12 @@ def check_codec(
     ]
     if codec and codec_description and not differences:
         source, first_source = codec_description.get("source"), info.codec.get("source")
-        if source != first_source and not agree(probe(codec, info.image_shape), info.codec_probe):
-            differences = [f"{source} does not encode as {first_source} did"]
+        has_moved = source != first_source
+        # Stored latents need no download of the codec that they name.
+        with hub.allow_downloads(has_moved):
+            if (has_moved or isinstance(codec, pinning.Pinnable)) and not _made(codec, info):
+                first = first_source if has_moved else "it"
+                differences = [f"{source} does not encode as {first} did"]
     if differences:
         raise UserError(
             f"{info.name} was prepared with another codec: {'; '.join(differences)}. Use that "
@@ -50,9 +61,34 @@ def check_codec(
         )
 
 
+def record(codec_description: dict[str, Any], codec: Any) -> dict[str, Any]:
+    """Returns what prepared data stores of the codec that makes its latents."""
+    if not isinstance(codec, pinning.Pinnable):
+        return codec_description
+    fields: Any = codec.pinned()
+    pin = {key: value for key in pinning.KEYS if (value := getattr(fields, key, None))}
+    return codec_description | pin | {_LATENTS: fields.encoder_hash()}
+
+
+def as_prepared(info: DatasetInfo, codec: _Codec) -> _Codec:
+    """Gives a codec on the hub the pin that it had when it made the data's latents."""
+    stored, own = info.codec or {}, getattr(codec, "__dict__", {})
+    is_same = all(own.get(key) == stored.get(key) for key in ("source", "scaling_factor"))
+    if not (isinstance(codec, pinning.Pinnable) and is_same and stored.get("revision")):
+        return codec
+    pin = {key: stored[key] for key in pinning.KEYS if key in stored}
+    return codec if codec.sha256 else dataclasses.replace(codec, **pin)
+
+
+def _made(codec: Any, info: DatasetInfo) -> bool:
+    if stored := (info.codec or {}).get(_LATENTS):
+        return codec.encoder_hash() == stored
+    return agree(probe(codec, info.image_shape), info.codec_probe)
+
+
 def without_locations(description: Any) -> Any:
     if isinstance(description, dict):
-        return {k: without_locations(v) for k, v in description.items() if k != "source"}
+        return {k: without_locations(v) for k, v in description.items() if k not in _NOT_IN_RECIPE}
     return json.loads(json.dumps(description))
 
 

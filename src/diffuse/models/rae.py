@@ -1,27 +1,32 @@
 """The representation autoencoder (arXiv 2510.11690): frozen DINOv2, and a trained decoder."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
 import numpy as np
 from etils import epath
+from flax import traverse_util
 
 from diffuse import files
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.models import description, loading, weights
-from diffuse.pretrained import frozen
+from diffuse.pretrained import frozen, hub, pinning
 from diffuse.pretrained.dinov2 import PatchTokens
+from diffuse.runs import layout
 from diffuse.trees import Json, Params
 
 TASK = "reconstruction"
 STATISTICS = "statistics"
 """The Flax collection, and the part of an export, with the tokens' `mean` and `variance`."""
 _EPSILON = 1e-5
+# The decoder's options that change its pictures, and that no weight's shape shows.
+_HASHED_OPTIONS = ("heads", "exact_gelu", "norm_epsilon")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +36,15 @@ class DecoderDescription:
     Attributes:
         encoder: The DINOv2 whose tokens it reads, as `NAME_OR_FOLDER[@PIXELS]`.
         token_shape: Rows, columns and width of those tokens. Decoding needs no more of DINOv2.
+        encoder_sha256, encoder_revision: The pin of that DINOv2.
     """
 
     network: nn.Module
     encoder: str
     token_shape: Shape
     image_shape: Shape
+    encoder_sha256: str = pinning.optional("")
+    encoder_revision: str = pinning.optional("")
 
     def init_params(self, key: jax.Array) -> Params:
         return self.network.init(key, np.zeros((1, *self.token_shape), np.float32))["params"]
@@ -44,10 +52,19 @@ class DecoderDescription:
     def to_json(self) -> Json:
         return description.as_record(self, TASK)
 
+    def reading(self, encoder: PatchTokens) -> Self:
+        """Returns a copy that holds the pin of this encoder."""
+        return dataclasses.replace(self, **_encoder_pin(encoder))
+
     @classmethod
     def read(cls, folder: epath.Path, step: int | None = None) -> Self:
-        record = description.read_record(folder, TASK, step)
+        unpinned = {"encoder_sha256": "", "encoder_revision": ""}
+        record = unpinned | description.read_record(folder, TASK, step)
         return cls(**description.built_fields(cls, record, folder))
+
+
+def _encoder_pin(encoder: PatchTokens) -> Json:
+    return {"encoder_sha256": encoder.sha256, "encoder_revision": encoder.revision}
 
 
 def read_weights(folder: epath.Path, step: int | None = None, ema: str | None = None) -> Params:
@@ -66,7 +83,7 @@ def read_weights(folder: epath.Path, step: int | None = None, ema: str | None = 
 
 
 @dataclasses.dataclass(frozen=True)
-class RepresentationAutoencoder:
+class RepresentationAutoencoder(pinning.Pinnable):
     """The codec whose latents are DINOv2's patch tokens, standardised.
 
     The weights load on first use. Call `encode` and `decode` outside `jax.jit`, which would make
@@ -76,10 +93,17 @@ class RepresentationAutoencoder:
         source: The run folder of a trained decoder, its export, or a hub repository of one.
         encoder: The DINOv2 that the decoder must have been trained on. Naming it lets a config
             be checked before the decoder exists.
+        saved_step: The checkpoint that was pinned, if the source is a run. It may have trained on.
+        encoder_sha256, encoder_revision: The pin of DINOv2, which decoding does not need.
     """
+
+    ROLE: ClassVar[str] = "decoder"
 
     source: str
     encoder: str | None = None
+    saved_step: int | None = pinning.optional(None)
+    encoder_sha256: str = pinning.optional("")
+    encoder_revision: str = pinning.optional("")
 
     def __post_init__(self) -> None:
         # The source is stored with models and shards, and must mean the same from any folder.
@@ -125,17 +149,52 @@ class RepresentationAutoencoder:
         weights.write_safetensors(folder / weights.FILENAME, self._stored)
         files.write_json(folder / description.FILENAME, self._description.to_json())
 
+    def pinned(self, *, download: bool = True) -> Self:
+        decoder = super().pinned(download=download)
+        if self.encoder_sha256 or not decoder.sha256:
+            return decoder
+        # A model that only decodes, or trains on stored latents, may have no DINOv2 at hand.
+        with contextlib.suppress(UserError), hub.allow_downloads(download):
+            return dataclasses.replace(decoder, **_encoder_pin(self._encoder.pinned()))
+        return decoder
+
+    def encoder_hash(self) -> str:
+        """Of all that makes stored latents. They outlive a change of the decoder."""
+        return self._encoder.pinned().sha256
+
+    def _pin(self) -> Json:
+        # The hub's cache names each folder by its commit.
+        revision = "" if self._is_local else self._folder.name
+        sha256 = self._hash(self._stored)
+        return {"sha256": sha256, "revision": revision, "saved_step": self._step}
+
+    def _hash(self, stored: Params) -> str:
+        network = self._description.network
+        return pinning.digest(
+            frozen.digest(traverse_util.flatten_dict(stored, sep=".")),
+            [getattr(network, name, None) for name in _HASHED_OPTIONS],
+            self._description.image_shape,
+        )
+
     @property
     def _is_local(self) -> bool:
         return (files.absolute(self.source) / description.FILENAME).exists()
 
     @functools.cached_property
     def _folder(self) -> epath.Path:
+        if self.revision and not self._is_local:
+            wanted = [description.FILENAME, weights.FILENAME]
+            return epath.Path(hub.locate(self.source, wanted, self.revision))
         return loading.locate(self.source)
 
     @functools.cached_property
+    def _step(self) -> int | None:
+        steps = layout.checkpoint_steps(self._folder)
+        return self.saved_step if self.saved_step in steps else max(steps, default=None)
+
+    @functools.cached_property
     def _description(self) -> DecoderDescription:
-        found = DecoderDescription.read(self._folder)
+        found = DecoderDescription.read(self._folder, self._step)
         if self.encoder and PatchTokens(self.encoder).name != PatchTokens(found.encoder).name:
             raise UserError(
                 f"The decoder {self.source} reads the tokens of {found.encoder}, not of "
@@ -145,11 +204,17 @@ class RepresentationAutoencoder:
 
     @functools.cached_property
     def _encoder(self) -> PatchTokens:
-        return PatchTokens(self.encoder or self._description.encoder, affine=False)
+        pin = self if self.encoder_sha256 else self._description
+        spec = self.encoder or self._description.encoder
+        return PatchTokens(spec, False, sha256=pin.encoder_sha256, revision=pin.encoder_revision)
 
     @functools.cached_property
     def _stored(self) -> Params:
-        return read_weights(self._folder)
+        stored = read_weights(self._folder, self._step)
+        if self.sha256:
+            advice = f"It was the checkpoint of step {self.saved_step}." if self.saved_step else ""
+            self._check_hash(self._hash(stored), self.sha256, self.source, advice)
+        return stored
 
     @functools.cached_property
     def _params(self) -> frozen.Weights:
@@ -159,10 +224,6 @@ class RepresentationAutoencoder:
     def _mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
         statistics = self._stored[STATISTICS]
         return statistics["mean"], np.sqrt(statistics["variance"] + _EPSILON)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Data workers receive the description, not the loaded weights.
-        return type(self), (self.source, self.encoder)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -5,6 +5,7 @@ import functools
 import math
 import pathlib
 import re
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 
 from diffuse import files
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen, hub, layers, resizing
+from diffuse.pretrained import frozen, hub, layers, pinning, resizing, weight_files
 from diffuse.trees import Json, Params
 
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
@@ -30,9 +31,10 @@ class Spec:
     source: str
     pixels: int
     known_width: int | None
+    revision: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "Spec":
+    def parse(cls, text: str, revision: str = "") -> "Spec":
         source, pixels = text, 224
         if sized := re.fullmatch(r"(.+)@(\d+)", text):
             source, pixels = sized[1], int(sized[2])
@@ -43,8 +45,8 @@ class Spec:
                 f"must be a multiple of {PATCH}, such as {below} or {below + PATCH}."
             )
         if official := _OFFICIAL.fullmatch(source):
-            return cls(f"facebook/{official[1]}", pixels, _WIDTHS[official[2]])
-        return cls(source, pixels, None)
+            return cls(f"facebook/{official[1]}", pixels, _WIDTHS[official[2]], revision)
+        return cls(source, pixels, None, revision)
 
     @property
     def name(self) -> str:
@@ -54,14 +56,15 @@ class Spec:
         return f"{family}{model}_{self.pixels}"
 
     def locate(self) -> pathlib.Path:
-        return hub.locate(self.source, ["config.json", "*.safetensors"])
+        """Returns the folder of its config."""
+        return hub.locate(self.source, ["config.json"], self.revision)
 
     def width(self) -> int:
         return self.known_width or _read_config(self.locate())["hidden_size"]
 
 
 @dataclasses.dataclass(frozen=True)
-class PatchTokens:
+class PatchTokens(pinning.Pinnable):
     """Maps uint8 NHWC images to (N, rows, columns, width) tokens, prepared as REPA does.
 
     The weights load on the first call. Call it outside `jax.jit`, which would make them constants.
@@ -72,6 +75,8 @@ class PatchTokens:
         antialias: Whether the position table is always resized with antialiasing, as REPA's
             authors do. RAE's do not, so by default it is `affine`.
     """
+
+    ROLE: ClassVar[str] = "DINOv2"
 
     spec: str
     affine: bool = True
@@ -90,20 +95,31 @@ class PatchTokens:
     @property
     def shape(self) -> tuple[int, int, int]:
         """Rows, columns and width. The official models need no download for this."""
-        spec = Spec.parse(self.spec)
+        spec = Spec.parse(self.spec, self.revision)
         return spec.pixels // PATCH, spec.pixels // PATCH, spec.width()
 
     def __call__(self, images: jax.Array | np.ndarray) -> jax.Array:
         resizing.check_colour_or_grey(images)
         return self._network(images, affine=self.affine)[1]
 
+    def _pin(self) -> Json:
+        spec = Spec.parse(self.spec, self.revision)
+        folder = spec.locate()
+        config, paths = _read_config(folder), weight_files.of_transformers(spec.source, folder)
+        sha256 = pinning.digest(
+            _digest(paths, pinning.stamp(paths)),
+            config["num_hidden_layers"],
+            config["num_attention_heads"],
+            config["layer_norm_eps"],
+        )
+        return {"sha256": sha256, "revision": hub.revision_of(spec.source, folder)}
+
     @functools.cached_property
     def _network(self) -> "Dinov2":
-        return Dinov2(Spec.parse(self.spec), antialias=self.is_antialiased)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # Data workers receive the description, not the loaded weights.
-        return type(self), (self.spec, self.affine, self.antialias)
+        spec = Spec.parse(self.spec, self.revision)
+        if self.sha256:
+            self._check_hash(self._pin()["sha256"], self.sha256, spec.source)
+        return Dinov2(spec, antialias=self.is_antialiased)
 
 
 class Dinov2:
@@ -112,11 +128,11 @@ class Dinov2:
     def __init__(self, spec: Spec, *, antialias: bool = False) -> None:
         folder = spec.locate()
         config = _read_config(folder)
-        self._tensors = _read_tensors(folder)
+        self._tensors = _read_tensors(weight_files.of_transformers(spec.source, folder))
         self._settings = {
             "pixels": spec.pixels,
             "heads": config["num_attention_heads"],
-            "eps": config.get("layer_norm_eps", 1e-6),
+            "eps": config["layer_norm_eps"],
         }
         try:
             depth = config["num_hidden_layers"]
@@ -211,9 +227,16 @@ def _read_config(folder: pathlib.Path) -> Json:
         )
     if (config.get("patch_size"), config.get("hidden_act", "gelu")) != (PATCH, "gelu"):
         raise UserError(f"{folder} is not supported: it must use GELU and {PATCH}-pixel patches.")
-    return config
+    return {"layer_norm_eps": 1e-6} | config
 
 
-def _read_tensors(folder: pathlib.Path) -> dict[str, np.ndarray]:
+def _read_tensors(paths: weight_files.Paths) -> dict[str, np.ndarray]:
+    tensors = weight_files.read_float32(paths)
     # A classifier's checkpoint keeps the same network under a prefix.
-    return {re.sub(r"^dinov2\w*\.", "", name): x for name, x in hub.read_tensors(folder).items()}
+    return {re.sub(r"^dinov2\w*\.", "", name): tensor for name, tensor in tensors.items()}
+
+
+@functools.lru_cache(maxsize=8)
+def _digest(paths: weight_files.Paths, stamp: object) -> str:
+    """A process hashes the same files only once."""
+    return frozen.digest(_read_tensors(paths))

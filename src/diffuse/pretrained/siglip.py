@@ -15,13 +15,12 @@ import tokenizers
 from diffuse import files
 from diffuse.errors import UserError
 from diffuse.nn.mesh import over_local_devices
-from diffuse.pretrained import frozen, hub, layers, resizing
+from diffuse.pretrained import frozen, hub, layers, resizing, weight_files
 from diffuse.pretrained.extractors import Provenance
 from diffuse.trees import Json, Params
 
 DEFAULT = "google/siglip-base-patch16-224"
-_DESCRIPTIONS = ["config.json", "tokenizer_config.json"]
-_FILES = [*_DESCRIPTIONS, "tokenizer.json", "*processor_config.json", "*.safetensors"]
+_FILES = ["tokenizer_config.json", "tokenizer.json", "*processor_config.json"]
 # A config.json leaves out what equals these.
 _TOWER_DEFAULTS = {
     "num_hidden_layers": 12,
@@ -58,10 +57,12 @@ class Siglip:
         self._source = source
         try:
             # Another family is refused before its weights are downloaded.
-            self._text, self._vision = _read_config(hub.locate(source, _DESCRIPTIONS))
-            self._folder = hub.locate(source, _FILES)
+            self._folder = hub.locate(source, ["config.json"])
+            hub.locate(source, _FILES, hub.revision_of(source, self._folder))
+            self._text, self._vision = _read_config(self._folder)
             _check_processing(self._folder)
             self._tokenizer = _read_tokenizer(self._folder, self.length)
+            self._paths = weight_files.of_transformers(source, self._folder)
         except UserError as error:
             raise UserError(f"{setting}={source}: {error}") from error
 
@@ -100,7 +101,7 @@ class Siglip:
 
     @functools.cached_property
     def _loaded(self) -> tuple[str, frozen.Weights]:
-        tensors = hub.read_tensors(self._folder)
+        tensors = weight_files.read_float32(self._paths)
         try:
             tree = {
                 "text": _arrange_text(tensors, self._text["num_hidden_layers"]),

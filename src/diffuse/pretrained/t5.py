@@ -1,13 +1,14 @@
 """The encoder of T5 (arXiv 1910.10683) and FLAN-T5, read from a `transformers` folder."""
 
 import collections
+import dataclasses
 import functools
 import hashlib
 import json
 import math
 import pathlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +18,25 @@ from etils import epath
 
 from diffuse import files
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen, hub, torch_file
+from diffuse.pretrained import frozen, hub, pinning, weight_files
 from diffuse.trees import Json, Params
 
 if TYPE_CHECKING:
     import tokenizers
 
-_FILES = ("config.json", "tokenizer.json", "*.safetensors")
+_FILES = ("config.json", "tokenizer.json")
 # With these, a config is checked and traced without a download.
 _WIDTHS = {"small": 512, "base": 768, "large": 1024, "xl": 2048, "xxl": 4096}
+_DEFAULTS = {
+    "feed_forward_proj": "relu",
+    "layer_norm_epsilon": 1e-6,
+    "relative_attention_max_distance": 128,
+}
 _ACTIVATIONS = {"relu": jax.nn.relu, "gated-gelu": jax.nn.gelu}
 # A text's own length alone decides the shapes that it meets, so its neighbours change no bit.
 _ROWS, _LENGTH_UNIT = 8, 16
+# What a tokenizer makes of this shows its rules, however a release of the library saves them.
+_PROBE = "A  Photo of the RED café, in 1,024 ＰＩＸＥＬＳ: unmistakably left-handed!"
 
 
 class Tokenized(NamedTuple):
@@ -46,23 +54,53 @@ def width_of(source: str) -> int:
     return _read_config(hub.locate(source, ["config.json"]))["d_model"]
 
 
-def open_encoder(source: str) -> "Encoder":
+@dataclasses.dataclass(frozen=True)
+class T5(pinning.Pinnable):
+    """A T5 by its hub name or folder.
+
+    Attributes:
+        config_sha256: Of its settings. `sha256` is of the weights and the vocabulary alone, since
+            stored models and tokens know an encoder by that.
+    """
+
+    ROLE: ClassVar[str] = "text encoder"
+
+    source: str
+    config_sha256: str = pinning.optional("")
+
+    def opened(self) -> "Encoder":
+        """Returns the encoder, if it is the one that was pinned."""
+        encoder = open_encoder(self.source, self.revision)
+        if self.sha256:
+            self._check_hash(encoder.sha256, self.sha256, self.source)
+        changed = "Its config.json or its tokenizer.json has changed."
+        self._check_hash(encoder.config_sha256, self.config_sha256, self.source, changed)
+        return encoder
+
+    def _pin(self) -> Json:
+        encoder = self.opened()
+        hashes = {"sha256": encoder.sha256, "config_sha256": encoder.config_sha256}
+        return hashes | {"revision": hub.revision_of(self.source, encoder.folder)}
+
+
+def open_encoder(source: str, revision: str = "") -> "Encoder":
     """Takes a hub name or a folder. A process loads the same files only once."""
-    folder = hub.locate(source, _FILES)
-    versions = [(path.name, path.stat().st_mtime_ns) for path in folder.glob("*.*")]
-    return _opened(folder, tuple(sorted(versions)))
+    folder = hub.locate(source, _FILES, revision)
+    _read_config(folder)  # Another family is refused before its weights are downloaded.
+    paths = weight_files.of_transformers(source, folder)
+    return _opened(folder, paths, pinning.stamp([*paths, *sorted(folder.glob("*.json"))]))
 
 
 @functools.lru_cache(maxsize=2)
-def _opened(folder: pathlib.Path, versions: object) -> "Encoder":
-    return Encoder(folder)
+def _opened(folder: pathlib.Path, paths: weight_files.Paths, stamp: object) -> "Encoder":
+    return Encoder(folder, paths)
 
 
 class Encoder:
     """Maps texts to a vector for each token. The weights load when they are first needed."""
 
-    def __init__(self, folder: pathlib.Path) -> None:
-        self.folder, self.config = folder, _read_config(folder)
+    def __init__(self, folder: pathlib.Path, paths: weight_files.Paths) -> None:
+        self.folder, self.config, self._paths = folder, _read_config(folder), paths
         self._tokenizer = _read_tokenizer(folder)
 
     @functools.cached_property
@@ -70,6 +108,12 @@ class Encoder:
         """Of the encoder's tensors and the vocabulary, however they are saved."""
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         return hashlib.sha256((frozen.digest(self._tensors) + vocabulary).encode()).hexdigest()
+
+    @functools.cached_property
+    def config_sha256(self) -> str:
+        """Of all else that changes its output."""
+        settings = {name: self.config[name] for name in ("num_layers", *_DEFAULTS)}
+        return pinning.digest(settings, self._tokenizer.encode(_PROBE).ids)
 
     def tokenize(self, texts: Sequence[str], max_tokens: int) -> list[Tokenized]:
         unknown_id, found = self._tokenizer.token_to_id("<unk>"), []
@@ -110,11 +154,11 @@ class Encoder:
     def _forward(self, ids: np.ndarray) -> np.ndarray:
         config, tensors = self.config, self._tensors
         table = tensors["block.0.layer.0.SelfAttention.relative_attention_bias.weight"]
-        farthest = config.get("relative_attention_max_distance", 128)
+        farthest = config["relative_attention_max_distance"]
         bias = table[_buckets(ids.shape[1], len(table), farthest)].transpose(2, 0, 1)
         bias = np.where(ids[:, None, None] < 0, np.float32(-1e30), bias.astype(np.float32))
         x, bias = jax.device_put((tensors["embed_tokens.weight"][ids].astype(np.float32), bias))
-        epsilon = config.get("layer_norm_epsilon", 1e-6)
+        epsilon = config["layer_norm_epsilon"]
         # A GPU's default precision would miss the reference by more than 1e-3.
         with jax.default_matmul_precision("highest"):
             for block in self._blocks.beside(ids)["blocks"]:
@@ -123,24 +167,31 @@ class Encoder:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, np.ndarray]:
-        folder, tensors = self.folder, {}
-        for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_*.bin")):
-            for name, tensor in torch_file.read(path).items():
-                name = "encoder.embed_tokens.weight" if name == "shared.weight" else name
-                if name.startswith("encoder."):
-                    tensors[name.removeprefix("encoder.")] = tensor
-        layers = range(self.config["num_layers"])
-        needed = [f"block.{index}.layer.1.DenseReluDense.wo.weight" for index in layers]
-        for name in sorted(
-            {*needed, "embed_tokens.weight", "final_layer_norm.weight"} - {*tensors}
-        ):
-            raise UserError(f"{folder} lacks the tensor encoder.{name}. Download it again, whole.")
+        tensors = {}
+        for name, tensor in weight_files.read(self._paths).items():
+            name = "encoder.embed_tokens.weight" if name == "shared.weight" else name
+            if name.startswith("encoder."):
+                tensors[name.removeprefix("encoder.")] = tensor
+        if missing := sorted(_tensor_names(self.config) - tensors.keys()):
+            raise UserError(
+                f"{self.folder} lacks the tensor encoder.{missing[0]}. Download it again, whole."
+            )
         return tensors
 
     @functools.cached_property
     def _blocks(self) -> frozen.Weights:
         layers = range(self.config["num_layers"])
         return frozen.Weights({"blocks": [_arranged(self._tensors, index) for index in layers]})
+
+
+def _tensor_names(config: Json) -> set[str]:
+    inner = ("wi_0", "wi_1") if config["feed_forward_proj"].startswith("gated") else ("wi",)
+    block = ["0.layer_norm", *(f"0.SelfAttention.{name}" for name in "qkvo")]
+    block += ["1.layer_norm", *(f"1.DenseReluDense.{name}" for name in (*inner, "wo"))]
+    names = [f"block.{i}.layer.{name}" for i in range(config["num_layers"]) for name in block]
+    names += ["embed_tokens", "final_layer_norm"]
+    names += ["block.0.layer.0.SelfAttention.relative_attention_bias"]
+    return {f"{name}.weight" for name in names}
 
 
 def _arranged(tensors: Mapping[str, np.ndarray], index: int) -> Params:
@@ -188,7 +239,7 @@ def _buckets(length: int, count: int, farthest: int) -> np.ndarray:
 def _read_config(folder: pathlib.Path) -> Json:
     if not (folder / "config.json").exists():
         raise UserError(f"{folder} has no config.json. Give a T5 as `transformers` saves it.")
-    config = {"feed_forward_proj": "relu"} | files.read_json(folder / "config.json")
+    config = _DEFAULTS | files.read_json(folder / "config.json")
     if config.get("model_type") not in ("t5", "mt5"):
         raise UserError(
             f"{folder} holds a model of type {config.get('model_type')!r}. The text encoder must "

@@ -76,7 +76,8 @@ def _cached(encoder: Encoder, texts: Sequence[str], max_tokens: int) -> dict[str
     folder = files.cache_dir("text")
     with files.writing(f"to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-    path, found = os.fspath(folder / f"{encoder.sha256[:32]}-{max_tokens}.sqlite"), {}
+    name = f"{encoder.sha256[:32]}-{encoder.config_sha256[:8]}-{max_tokens}.sqlite"
+    path, found = os.fspath(folder / name), {}
     try:
         found = _read(path, texts)
     except sqlite3.DatabaseError as error:

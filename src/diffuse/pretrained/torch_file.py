@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import jax
 import numpy as np
 import numpy.typing as npt
-import safetensors
+import safetensors.numpy
 from etils import epath
 
 from diffuse import files
@@ -79,7 +79,9 @@ def _reader_for(start: bytes, path: object) -> Callable[[IO[bytes], memoryview],
 
 
 def _read_safetensors(stream: IO[bytes], whole: memoryview) -> dict[str, np.ndarray]:
-    # safetensors.numpy has no bfloat16, so the library gives the bytes and we name their type.
+    if not isinstance(stream, io.BytesIO):
+        return safetensors.numpy.load_file(stream.name)
+    # From bytes it reads no bfloat16, so the library gives the data and we name their type.
     return {
         name: np.frombuffer(entry["data"], _SAFETENSORS_DTYPES[entry["dtype"]]).reshape(
             entry["shape"]

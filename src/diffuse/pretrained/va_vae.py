@@ -14,8 +14,9 @@ from etils import epath
 from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import diffusers_files, hub, torch_file
-from diffuse.pretrained.vae import StableDiffusionVAE
+from diffuse.pretrained.vae import Reader, StableDiffusionVAE
 from diffuse.pretrained.vae_network import ATTENDING_BLOCKS, PLAIN_BLOCKS, Config
+from diffuse.pretrained.weight_files import Paths
 
 RELEASED = "hustvl/vavae-imagenet256-f16d32-dinov2"
 STATISTICS = "latents_stats.pt"
@@ -64,12 +65,15 @@ class VAVAE(StableDiffusionVAE):
         config = dataclasses.replace(self._config, latents_mean=mean, latents_std=std)
         stored = {"_class_name": self.CLASS_NAME, "out_channels": config.in_channels}
         files.write_json(folder / "config.json", stored | dataclasses.asdict(config))
-        diffusers_files.write(folder, self._stored_tensors()[1])
+        diffusers_files.write(folder, self._stored_tensors())
 
-    def _stored_tensors(self) -> tuple[epath.PathLike, dict[str, np.ndarray]]:
-        if self._is_copy:
-            return super()._stored_tensors()
-        return self._checkpoint, _renamed(self._checkpoint)
+    @property
+    def _files(self) -> tuple[Paths, Reader]:
+        return super()._files if self._is_copy else ((self._checkpoint,), _renamed)
+
+    @property
+    def _revision(self) -> str:
+        return "" if files.absolute(self.source).exists() else self._checkpoint.parent.name
 
     def _shift_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         mean, std = np.array(self._statistics, np.float32)
@@ -83,7 +87,7 @@ class VAVAE(StableDiffusionVAE):
     def _checkpoint(self) -> pathlib.Path:
         if (path := pathlib.Path(self.source).expanduser()).is_file():
             return path
-        folder = hub.locate(self.source, ["*vae*.pt", STATISTICS])
+        folder = hub.locate(self.source, ["*vae*.pt", STATISTICS], self.revision)
         found = [
             p for p in folder.iterdir() if p.suffix in (".pt", ".ckpt") and p.name != STATISTICS
         ]
@@ -100,9 +104,9 @@ class VAVAE(StableDiffusionVAE):
             return StableDiffusionVAE(self.source)._config
         if self.source == RELEASED and not pathlib.Path(self.source).exists():
             return _RELEASED_CONFIG
-        path, tensors = self._stored_tensors()
+        path = self._checkpoint
         try:
-            return _config_of(tensors)
+            return _config_of(_renamed((path,)))
         except KeyError as error:
             raise UserError(f"{path} lacks the layer of {error}. Download it again.") from error
 
@@ -126,9 +130,6 @@ class VAVAE(StableDiffusionVAE):
             )
         return mean, std
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.source, self.mean, self.std)
-
 
 def is_named_by(spec: str) -> bool:
     """Whether a user's `--codec` means this class: diffusers' autoencoders are never one file."""
@@ -148,8 +149,9 @@ def read_statistics(path: epath.PathLike) -> tuple[_Numbers, _Numbers]:
     return tuple(mean.tolist()), tuple(std.tolist())
 
 
-def _renamed(path: pathlib.Path) -> dict[str, np.ndarray]:
+def _renamed(paths: Paths) -> dict[str, np.ndarray]:
     """Gives the tensors diffusers' names, and leaves out the discriminator and the teacher."""
+    (path,) = paths
     stored = torch_file.read(path)
     stored = stored.get("state_dict") or stored.get("model") or stored
     stored = {name.removeprefix("module."): tensor for name, tensor in stored.items()}

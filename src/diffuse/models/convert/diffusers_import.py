@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import os
-import pathlib
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from diffuse.models.convert import (
 from diffuse.models.convert.diffusers_config import Config
 from diffuse.models.description import Description
 from diffuse.models.model import Model
-from diffuse.pretrained import diffusers_files, hub
+from diffuse.pretrained import diffusers_files, hub, pinning
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.pretrained.vae_network import ATTENDING_BLOCKS, PLAIN_BLOCKS
 from diffuse.pretrained.vq import VQAutoencoder
@@ -58,14 +57,15 @@ class _Part(NamedTuple):
 
 def import_pipeline(source: str) -> Model:
     """Its sampler's defaults are the pipeline's. Every config is checked before any download."""
-    folder = hub.locate(source, [INDEX, "*.json"])
+    folder = hub.locate(source, [INDEX])
+    revision = hub.revision_of(source, folder)
     index = Config.read(folder / INDEX, os.path.join(source, INDEX))
     if index.kind not in tuple(PIPELINES):
         raise UserError(
             f"{source} holds a {index.kind}, which is not supported. Give a "
             f"{' or '.join(PIPELINES)}."
         )
-    pipeline, parts = PIPELINES[index.kind], (source, folder, index)
+    pipeline, parts = PIPELINES[index.kind], (source, revision, index)
     converter = NETWORKS[pipeline.network]
     denoiser = _part(*parts, pipeline.network, converter.CLASS_NAMES)
     network, shape = converter.read(denoiser.config)
@@ -79,14 +79,15 @@ def import_pipeline(source: str) -> Model:
 
     codec: Codec = Pixels()
     if pipeline.autoencoder:
-        codec, shape = _codec(source, _part(*parts, pipeline.autoencoder, AUTOENCODERS), shape)
+        autoencoder = _part(*parts, pipeline.autoencoder, AUTOENCODERS)
+        codec, shape = _codec(source, revision, autoencoder, shape)
     names = _class_names(index, network.num_classes)
     index.finish()
 
-    tensors = diffusers_files.read(source, denoiser.subfolder)
+    tensors = diffusers_files.read(diffusers_files.locate(source, denoiser.subfolder, revision))
     if converter is diffusers_dit:
         network = network.clone(embedders_per_block=diffusers_dit.embedders_differ(tensors))
-    description = Description(network, process, shape, names, codec, sampler)
+    description = Description(network, process, shape, names, pinning.pinned(codec), sampler)
     shapes = jax.eval_shape(description.init_params, jax.random.key(0))
     table, where = converter.table(network), denoiser.config.where
     return Model(description, diffusers_tensors.to_ours(tensors, table, shapes, where))
@@ -94,7 +95,7 @@ def import_pipeline(source: str) -> Model:
 
 def _part(
     source: str,
-    folder: pathlib.Path,
+    revision: str,
     index: Config,
     name: str,
     kinds: Collection[str],
@@ -102,12 +103,13 @@ def _part(
 ) -> _Part:
     """Early pipelines have their files side by side, but never an autoencoder's."""
     _, kind = index.choice(name, *(["diffusers", kind] for kind in kinds))
-    subfolder = f"{name}/" if (folder / name).is_dir() or name.endswith("vae") else ""
-    where = os.path.join(source, subfolder + filename)
-    return _Part(kind, Config.read(folder / subfolder / filename, where), subfolder)
+    places = [f"{name}/{filename}", *[filename] * (not name.endswith("vae"))]
+    place = hub.find(source, places, revision) or places[0]
+    config = Config.read(hub.locate(source, [place], revision) / place, os.path.join(source, place))
+    return _Part(kind, config, place.removesuffix(filename))
 
 
-def _codec(source: str, part: _Part, latent_shape: Shape) -> tuple[Codec, Shape]:
+def _codec(source: str, revision: str, part: _Part, latent_shape: Shape) -> tuple[Codec, Shape]:
     """Returns the autoencoder, and the shape of its images."""
     config = part.config
     if not config.has("scaling_factor"):
@@ -136,8 +138,8 @@ def _codec(source: str, part: _Part, latent_shape: Shape) -> tuple[Codec, Shape]
     config.finish()
 
     # The source is stored with the model, and must mean the same from any folder.
-    is_local = files.absolute(source).exists()
-    codec = AUTOENCODERS[part.kind](os.fspath(files.absolute(source)) if is_local else source)
+    source = source if revision else os.fspath(files.absolute(source))
+    codec = AUTOENCODERS[part.kind](source, revision=revision)
     shape = latent_shape[0] * codec.reduction, latent_shape[1] * codec.reduction, channels
     if codec.latent_shape(shape) != latent_shape:
         raise UserError(

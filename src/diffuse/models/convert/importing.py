@@ -14,7 +14,8 @@ from diffuse.models.convert.checkpoint_files import Checkpoint
 from diffuse.models.convert.papers import PAPERS, Paper, Settings
 from diffuse.models.description import Description
 from diffuse.models.model import Model
-from diffuse.pretrained import va_vae
+from diffuse.models.rae import RepresentationAutoencoder
+from diffuse.pretrained import pinning, va_vae
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.progress import say
 
@@ -61,6 +62,9 @@ def import_checkpoint(
         sampler = dataclasses.replace(sampler, guidance=unguided)
     names = tuple(str(number) for number in range(network.num_classes))
     any_size = not (grid or settings.image_size)
+    # Neither the released VA-VAE nor RAE's DINOv2 is needed to sample latents.
+    can_wait = isinstance(codec, va_vae.VAVAE | RepresentationAutoencoder)
+    codec = pinning.pinned(codec, download=not can_wait)
     description = Description(
         network, process, image_shape, names, codec, sampler, any_size=any_size
     )
@@ -127,7 +131,8 @@ def _with_statistics(codec: Codec, file: str) -> Codec:
         raise UserError(
             "--statistics is for a VA-VAE as --codec, and for --format=rae_decoder. Leave it out."
         )
-    return va_vae.VAVAE(codec.source, *va_vae.read_statistics(file))
+    mean, std = va_vae.read_statistics(file)
+    return va_vae.VAVAE(codec.source, mean=mean, std=std)
 
 
 def _square_image(codec: Codec, channels: int, patch: int, given: int | None) -> Shape:

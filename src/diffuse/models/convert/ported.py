@@ -7,6 +7,7 @@ import numpy as np
 
 from diffuse.errors import UserError
 from diffuse.models import serialising
+from diffuse.pretrained import pinning
 
 
 class _Fields(NamedTuple):
@@ -70,15 +71,15 @@ _PORTED = {
     "scheduler_ddpm": _Fields("clip variance"),
     "pixels": _Fields(),
     "standardised": _Fields("mean std"),
-    "stable_diffusion_vae": _Fields(spare="source"),
-    "vq_autoencoder": _Fields(spare="source"),
+    "stable_diffusion_vae": _Fields(spare="source scaling_factor"),
+    "vq_autoencoder": _Fields(spare="source scaling_factor"),
     "va_vae": _Fields(spare="source mean std"),
     "paired_image": _Fields(_IMAGE, "dropout"),
     "known_pixels": _Fields(_IMAGE, "dropout"),
     "low_resolution": _Fields(f"{_IMAGE} factor noise", "dropout"),
     "class_map": _Fields("shape ids", "dropout"),
     "vector": _Fields("mean std", "dropout optional"),
-    "text": _Fields("max_tokens width", "dropout encoder sha256"),
+    "text": _Fields("max_tokens width", "dropout encoder"),
 }
 _PLAIN_EXPORT = "Leave out --format=diffusers, and load the export with diffuse."
 _OTHER_SOLVER = 'Put another in its model.json, such as "solver": {"type": "heun"}.'
@@ -94,7 +95,7 @@ def record(value: Any, role: str) -> Any:
         fix = _OTHER_SOLVER if role == "solver" else _PLAIN_EXPORT
         raise UserError(f"The diffusers pipeline lacks the {role} {kind!r}. {fix}")
     read, spare = (names.split() for names in _PORTED[kind])
-    if lacking := [name for name in stored if name not in read + spare]:
+    if lacking := [name for name in stored if name not in (*read, *spare, *pinning.KEYS)]:
         raise UserError(
             f"The diffusers pipeline lacks the option {lacking[0]!r} of the {role} {kind!r}. "
             + _PLAIN_EXPORT

@@ -67,8 +67,8 @@ def import_decoder(
     if encoder is None:
         encoder = f"dinov2-with-registers-base@{rows * dinov2.PATCH}"
         say(f"Assuming that it reads the tokens of {encoder}. If that is wrong, give --encoder.")
-    dinov2.Spec.parse(encoder)
-    return DecoderDescription(network, encoder, token_shape, image_shape), tree
+    described = DecoderDescription(network, encoder, token_shape, image_shape)
+    return described.reading(dinov2.PatchTokens(encoder).pinned(download=False)), tree
 
 
 def _joined_attention(stored: checkpoint_files.Tensors) -> dict[str, np.ndarray]:

@@ -1,0 +1,77 @@
+"""Knows a frozen network by its hash, and one from the hub by its revision too."""
+
+import dataclasses
+import hashlib
+import json
+import pathlib
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from diffuse.errors import UserError
+from diffuse.pretrained import hub
+from diffuse.trees import Json
+
+KEYS = ("sha256", "revision", "encoder_sha256", "encoder_revision", "config_sha256", "saved_step")
+"""The keys that pinning may add to a stored record."""
+_Part = TypeVar("_Part")
+
+
+def optional(default: Any) -> Any:
+    """A field that is stored only if it is set, and that records of earlier releases lack."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"stored_if_set": True})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pinnable:
+    """The description of a frozen network. Once pinned, it refuses to load any other.
+
+    Attributes:
+        sha256: Of the weights and the settings that change results, wherever and however they
+            are saved.
+        revision: The commit that is fetched, for a model on the hub.
+    """
+
+    ROLE: ClassVar[str]
+
+    sha256: str = optional("")
+    revision: str = optional("")
+
+    def pinned(self, *, download: bool = True) -> Self:
+        """Returns a copy that is known by its hash. It reads nothing if this one already is.
+
+        Without `download`, a hub model that is not cached stays as it is.
+        """
+        with hub.allow_downloads(download):
+            return self if self.sha256 else dataclasses.replace(self, **self._pin())
+        return self
+
+    def _pin(self) -> Json:
+        """Returns the values of the pin's fields, for the files as they are now."""
+        raise NotImplementedError
+
+    def _check_hash(self, found: str, expected: str, source: str, advice: str = "") -> None:
+        if expected and found != expected:
+            raise UserError(
+                f"{source} is not the {self.ROLE} that the model was made with: its hash is "
+                f"{found[:12]}, not {expected[:12]}. Put the original back, or write its place in "
+                f"the model's model.json. {advice}".strip()
+            )
+
+    def __getstate__(self) -> Json:
+        # Data workers receive the description, not the loaded weights.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def pinned(part: _Part, *, download: bool = True) -> _Part:
+    """Takes any codec or teacher. One with no frozen network of ours stays as it is."""
+    return part.pinned(download=download) if isinstance(part, Pinnable) else part
+
+
+def digest(*values: object) -> str:
+    """Hashes JSON values. Stored models rely on what each network passes never changing."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def stamp(paths: Sequence[pathlib.Path]) -> tuple[object, ...]:
+    """Returns a key that changes whenever one of the files is written or replaced."""
+    return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(pathlib.Path.stat, paths))
