@@ -2,8 +2,8 @@
 
     python kd_main.py --cfg=configs/distill.py --cfg.aux.base=runs/dit --cfg.aux.sample_steps=1
 
-`aux.data` is data like the base's: by default a run's own. The student learns the base's guidance,
-or `aux.teacher_guidance`, and needs none itself.
+`aux.data` is data like the base's: by default a run's own, read as the run read it. The student
+learns the base's guidance, or `aux.teacher_guidance`, and needs none itself.
 """
 
 from kauldron import konfig
@@ -12,6 +12,11 @@ from diffuse import load_config
 
 with konfig.imports(lazy=True):
     from diffuse import diffusion, optim, tasks, training
+
+AS_THE_TEACHERS = (
+    *("source", "fingerprint", "flip", "transform", "on_error", "hold_out", "limit", "picking"),
+    *("masks", "source_column", "vector_columns", "caption_column", "caption_template"),
+)
 
 
 def get_config() -> konfig.ConfigDict:
@@ -26,7 +31,8 @@ def get_config() -> konfig.ConfigDict:
     def its(part: str, **changes: object) -> konfig.ConfigDict:
         return training.description_of(part=part, **base, **changes)
 
-    cfg.train_ds.source = training.data_of(source=aux.base, instead=aux.data)
+    for part in AS_THE_TEACHERS:
+        cfg.train_ds[part] = training.data_of(part=part, instead=aux.data, **base)
     cfg.train_ds.image_size = its("image_size", instead=aux.image_size)
     cfg.train_ds.update(channels=its("channels"), codec=its("codec"))
     cfg.init_transform = training.FromModel(**base)

@@ -9,7 +9,9 @@ with konfig.imports(lazy=True):
     from diffuse import diffusion, nn, optim, tasks
 
 
-def _quarter(image_size: int | tuple[int, int]) -> int:
+def _quarter(image_size: int | tuple[int, int] | None) -> int:
+    if image_size is None:
+        return 4
     return max(int(np.gcd.reduce(np.atleast_1d(image_size))) // 4, 1)
 
 

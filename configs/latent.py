@@ -17,7 +17,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.aux.update(learning_rate=6e-3, solver="euler", sample_steps=16, guidance=3.0)
     cfg.aux.update(image_size=128, codec="stabilityai/sd-vae-ft-ema")
     aux = cfg.ref.aux
-    cfg.train_ds.update(codec=aux.codec, channels=3, flip=True, cache=True)
+    cfg.train_ds.update(codec=aux.codec, channels=3, flip=None, cache=True)
 
     cfg.model = tasks.Generation(
         network=nn.DiT(patch=2, width=96, depth=4, heads=3),

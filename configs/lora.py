@@ -40,7 +40,7 @@ def get_config(added: str = "") -> konfig.ConfigDict:
             source=aux.base, part=part, allow_imports=aux.allow_imports, **changes
         )
 
-    cfg.train_ds.image_size = its("image_size", instead=aux.image_size)
+    cfg.train_ds.image_size = its("size_for_data", instead=aux.image_size)
     cfg.train_ds.update(channels=its("channels"), codec=its("codec"))
     guidance = its("sampler.guidance", scale=aux.guidance)
     cfg.model = tasks.Adaptation(

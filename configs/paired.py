@@ -7,6 +7,7 @@ python kd_main.py --cfg=configs/paired.py:masks                  # On generated 
 from kauldron import konfig
 
 from diffuse import load_config
+from diffuse.config.sizes import unless_floats
 
 with konfig.imports(lazy=True):
     from diffuse import conditions, diffusion, nn, optim, tasks, training
@@ -19,7 +20,7 @@ def get_config(kind: str = "images") -> konfig.ConfigDict:
 
     cfg = load_config("base")
     cfg.num_train_steps = 2000
-    cfg.aux.update(data="scenes", image_size=32)
+    cfg.aux.data, cfg.aux.image_size = "scenes", unless_floats(32, cfg)
     cfg.aux.update(batch_size=16, learning_rate=6e-3, checkpoint_every=1000, condition_dropout=0.1)
     cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=16, guidance=1.0)
     aux = cfg.ref.aux

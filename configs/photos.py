@@ -6,6 +6,7 @@ python kd_main.py --cfg=configs/photos.py --cfg.aux.data=~/photos
 from kauldron import konfig
 
 from diffuse import load_config
+from diffuse.config.sizes import unless_floats
 
 with konfig.imports(lazy=True):
     from diffuse import diffusion, nn, optim, tasks
@@ -14,9 +15,10 @@ with konfig.imports(lazy=True):
 def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
     cfg.num_train_steps = 7000
-    cfg.aux.update(image_size=32, batch_size=32, learning_rate=6e-3, checkpoint_every=1750)
+    cfg.aux.image_size = unless_floats(32, cfg)
+    cfg.aux.update(batch_size=32, learning_rate=6e-3, checkpoint_every=1750)
     cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=2.6, internal_guidance=1.3)
-    cfg.train_ds.flip = True
+    cfg.train_ds.flip = None  # On, unless captions or floats rule it out.
     aux = cfg.ref.aux
 
     cfg.model = tasks.Generation(

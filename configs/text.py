@@ -7,6 +7,7 @@ diffuse sample runs/text --prompt="a red circle in the top left" --out=grid.png
 from kauldron import konfig
 
 from diffuse import load_config
+from diffuse.config.sizes import unless_floats
 
 with konfig.imports(lazy=True):
     from diffuse import conditions, diffusion, nn, optim, tasks, training
@@ -15,7 +16,7 @@ with konfig.imports(lazy=True):
 def get_config() -> konfig.ConfigDict:
     cfg = load_config("base")
     cfg.num_train_steps = 6000
-    cfg.aux.update(data="captioned_shapes", image_size=32)
+    cfg.aux.data, cfg.aux.image_size = "captioned_shapes", unless_floats(32, cfg)
     cfg.aux.update(text_encoder="google/flan-t5-small", max_tokens=32, condition_dropout=0.1)
     cfg.aux.update(batch_size=16, learning_rate=6e-3, checkpoint_every=2000)
     cfg.aux.update(solver="ddpm", sample_steps=16, guidance=2.0)

@@ -16,6 +16,7 @@ from diffuse import runtime
 
 def apply():
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         # The older emitters, which later releases lack, compile in under half the time.
         runtime.add_xla_flag("xla_cpu_use_fusion_emitters", "false")

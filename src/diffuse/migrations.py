@@ -11,20 +11,29 @@ _GRID_OF_STUDENTS = {"type": "karras_grid", "sigma_min": 0.6, "sigma_max": 20.0}
 
 def checkpoint(contents: Record) -> Record:
     """Takes the contents of a checkpoint."""
-    if contents["format_version"] < 3 and "data" in contents:
-        config = contents["config"] or {}
-        flip = config.get("train_ds", {}).get("flip", False)
-        contents["data"] |= {"picking": "even", "flip": flip if config else None}
+    if contents["format_version"] < 3 and contents.get("data"):
+        contents["data"] = data(contents["data"], contents["config"])
     return contents
 
 
-def config(stored: Record, data: Record) -> Record:
+def data(record: Record, config: Record | None) -> Record:
+    """Takes a run's record of its data, and its config."""
+    if "settings" in record:
+        return record
+    given = (config or {}).get("train_ds", {})
+    settings = {name: value for name, value in given.items() if not isinstance(value, dict)}
+    source = settings.get("source", record["name"])
+    settings |= {"flip": given.get("flip", False)} if config else {}
+    return record | {"source": source, "settings": settings, "kept": {"picking": "even"}}
+
+
+def config(stored: Record, trained_on: Record | None) -> Record:
     """Takes the `config.json` of a run, and the record of the data that it trained on."""
     source = stored.get("train_ds", {}).get("source")
     is_teachers = isinstance(source, dict) and source["__qualname__"].endswith(":data_of")
-    if is_teachers and source.get("instead") is None and data and "path" not in data:
+    if is_teachers and trained_on and "fingerprint" not in stored["train_ds"]:
         # It took only the name of the teacher's data, or else Fashion-MNIST.
-        source["instead"] = stored["aux"]["data"] = data["name"]
+        source["instead"] = stored["aux"]["data"] = source.get("instead") or trained_on["name"]
     return stored
 
 

@@ -53,12 +53,14 @@ def test_a_mistyped_top_level_field_gets_the_nearest_name(tmp_path):
 
 
 def test_an_aux_field_that_nothing_reads_is_named(tmp_path, capsys):
-    links.warn_of_unread(written(tmp_path, "cfg.aux.lr = 1e-4"))
-    assert (
-        capsys.readouterr().err == "warning: Nothing reads aux.lr. Did you mean 'learning_rate'?\n"
-    )
+    with pytest.raises(diffuse.UserError, match=r"aux\.lr\. Did you mean 'learning_rate'"):
+        links.check_all_are_read(written(tmp_path, "cfg.aux.lr = 1e-4"), ())
+    fixed_solver = written(tmp_path, "cfg.model.sampler = {'solver': 'euler'}")
+    with pytest.raises(diffuse.UserError, match=r"aux\.solver, so setting it would change nothing"):
+        links.check_all_are_read(fixed_solver, ["aux.solver"])
+    capsys.readouterr()
     for name in shipped_names("configs"):
-        links.warn_of_unread(diffuse.load_config(name))
+        links.check_all_are_read(diffuse.load_config(name), ())
     assert not capsys.readouterr().err
 
 
@@ -102,5 +104,9 @@ def test_a_stored_config_refuses_an_override_that_it_could_not_follow(tmp_path, 
     store(tmp_path, name, with_links)
     with pytest.raises(diffuse.UserError, match=r"--cfg.train_ds.batch_size"):
         stored_config(tmp_path, {"aux.batch_size": 4})
-    schedule = stored_config(tmp_path, {"num_train_steps": 7}).schedules["learning_rate"]
+    if with_links:  # Its warm-up is a part of its length.
+        with pytest.raises(diffuse.UserError, match="computed from the run's length"):
+            stored_config(tmp_path, {"num_train_steps": 7})
+    longer = stored_config(tmp_path, {"num_train_steps": 7}, accept_changes=with_links)
+    schedule = longer.schedules["learning_rate"]
     assert (schedule.get("steps") or schedule.decay_steps) == 7

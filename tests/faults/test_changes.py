@@ -1,7 +1,6 @@
 """What may and may not differ between a checkpoint and the command that resumes it."""
 
 import json
-import re
 
 import pytest
 import reference_run
@@ -44,6 +43,11 @@ def test_logging_evaluators_and_the_use_of_devices_change_freely():
 def test_more_steps_come_with_a_notice_of_the_changed_schedule():
     assert "changes its schedule" in check({"num_train_steps": 9})
     assert check({"num_train_steps": 9, "schedules.learning_rate.steps": 6}) is None
+
+
+def test_a_run_that_is_longer_than_what_is_asked_for_is_not_passed_off_as_it():
+    with pytest.raises(UserError, match="num_train_steps: 4 now, and it is at step 6"):
+        check({"num_train_steps": 4})
 
 
 def test_an_accepted_change_is_compared_with_the_checkpoint_it_goes_on_from(tmp_path, capfd):
@@ -95,8 +99,8 @@ def test_an_unknown_key_in_a_description_is_named(tmp_path, capfd):
     run = reference_run.copy(tmp_path / "run")
     described = json.loads((run / "model.json").read_text())
     (run / "model.json").write_text(json.dumps(described | {"samplre": {}}))
-    diffuse.load(run)
-    assert re.search("Nothing reads 'samplre' .* Did you mean 'sampler'", capfd.readouterr().err)
+    with pytest.raises(UserError, match=r"Nothing reads 'samplre' .* Did you mean 'sampler'"):
+        diffuse.load(run)
 
 
 def test_saving_memory_is_no_other_model(tmp_path):

@@ -47,6 +47,7 @@ class Own(nn.Module):
 """
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2, 4, 4, 1)).astype("f")
+TRUST = "--allow_imports"
 SAMPLER = diffusion.Sampler("ddim", 3)
 
 
@@ -154,7 +155,7 @@ def test_it_resumes_on_a_base_that_has_moved_and_refuses_another(home, tmp_path,
     place.rename(moved)
     with pytest.raises(UserError, match=r"cannot be opened(?s:.*)--stop_at=2 --cfg.aux.base=PLACE"):
         load(run)
-    assert main(["train", f"--resume={run}"]) == 2
+    assert main(["train", f"--resume={run}", TRUST]) == 2
     assert "If the base model has moved" in capsys.readouterr().err
 
     base = load(moved)
@@ -162,17 +163,17 @@ def test_it_resumes_on_a_base_that_has_moved_and_refuses_another(home, tmp_path,
     with pytest.raises(UserError, match="has changed, or is another model"):
         load(run)
     for more in ([], ["--eval_names=samples"]):
-        assert main(["train", f"--resume={run}", *more]) == 2
+        assert main(["train", f"--resume={run}", TRUST, *more]) == 2
         assert "was trained with another base" in capsys.readouterr().err
 
-    assert main(["train", f"--resume={run}", "--stop_at=2", f"--cfg.aux.base={moved}"]) == 0
+    assert main(["train", f"--resume={run}", TRUST, "--stop_at=2", f"--cfg.aux.base={moved}"]) == 0
     np.testing.assert_equal(flat(load(run).params), flat(load(home / "run", step=2).params))
-    assert main(["train", f"--resume={run}"]) == 0
+    assert main(["train", f"--resume={run}", TRUST]) == 0
     np.testing.assert_equal(flat(load(run).params), flat(load(home / "run").params))
     assert not (run / "earlier").exists()
 
 
-def test_a_base_that_trained_on_is_named_and_its_export_stands_in(home, tmp_path):
+def test_a_base_that_trained_on_keeps_the_checkpoint_that_adapters_need(home, tmp_path, capsys):
     """The base is itself a run of adapters, whose vector keeps its statistics on other data."""
     first, second = home / "first", home / "second"
     assert main(flags(home, "first", "--stop_at=2")) == 0
@@ -183,9 +184,13 @@ def test_a_base_that_trained_on_is_named_and_its_export_stands_in(home, tmp_path
     before = load(second)
     assert before.description.conditions == load(first).description.conditions
 
-    assert main(["train", f"--resume={first}"]) == 0
-    with pytest.raises(UserError, match=r"was at step 2, and is now at step 4.*--step=2"):
-        load(second)
+    assert main(["train", f"--resume={first}", TRUST, "--cfg.checkpointer.max_to_keep=1"]) == 0
+    np.testing.assert_equal(flat(load(second).params), flat(before.params))
+    assert main(flags(home, "second", *more)) == 2
+    assert "was at step 2, and is now at step 4" in capsys.readouterr().err
+    assert main(["train", f"--resume={second}", TRUST, "--stop_at=2"]) == 0
+    before = load(second)
+
     assert main(["export", str(first), str(tmp_path / "then"), "--step=2", "--allow_imports"]) == 0
     record = json.loads((second / "model.json").read_text())
     record["adapters"]["base"]["source"] = str(tmp_path / "then")
@@ -197,7 +202,7 @@ def test_a_base_that_trained_on_is_named_and_its_export_stands_in(home, tmp_path
     ("flag", "message"),
     [
         ("--cfg.aux.rank=0", "aux.rank to at least 1"),
-        ("--cfg.aux.allow_imports=False", "pass --cfg.aux.allow_imports"),
+        ("--cfg.aux.allow_imports=False", "pass --allow_imports"),
         ("--cfg.model.network.widht=3", "The base's Own has no widht"),
         ("--workdir={}/base", "is this run's base"),
     ],
@@ -271,9 +276,13 @@ def test_a_text_encoder_may_move_and_may_not_change(tmp_path):
     checksums.write(checkpoint)
     files.write_json(run / "model.json", described("here", "1"))
 
-    resuming.check_evaluation(run, config("there"))
-    resuming.check_frozen(run, {"text encoder": {"source": "there", "sha256": "1" * 64}})
+    def check(place, digit):
+        frozen = {"text encoder": {"source": place, "sha256": digit * 64}}
+        cfg, model = konfig.ConfigDict(config(place)), described(place, digit)
+        resuming.check_evaluation(run, resuming.Experiment(cfg, None, model, frozen, [], {}))
+
+    check("there", "1")
     assert descriptions.agree(run, described("there", "1"), {})
     assert not descriptions.agree(run, described("here", "2"), {})
     with pytest.raises(UserError, match=r"another text encoder\. here has changed"):
-        resuming.check_frozen(run, {"text encoder": {"source": "here", "sha256": "2" * 64}})
+        check("here", "2")

@@ -74,7 +74,8 @@ def test_an_edit_is_a_change_that_names_its_file(root, capfd):
     edit(root / "project/parts/gains.py", "1.0", "0.25")
     for flags in ([], ["--eval_names=fid"]):
         assert train(root / "project", root / "run", *flags) == 2
-        assert "parts/gains.py: its code differs" in capfd.readouterr().err
+        message = capfd.readouterr().err
+        assert "parts/gains.py: its code differs" in message and "run --allow_imports" in message
 
 
 def test_weights_keep_the_code_that_they_were_trained_with(root):
@@ -87,15 +88,18 @@ def test_weights_keep_the_code_that_they_were_trained_with(root):
     assert sys.modules["parts.gains"].GAIN == 0.25
 
 
-def test_a_run_resumes_from_its_own_config_and_modules(root):
+def test_a_run_resumes_from_its_own_config_and_modules(root, capfd):
     shutil.rmtree(root / "project")
     forget_the_project()
     command = record.read(root / "run")["command"]
-    assert main(["train", f"--resume={root / 'run'}"]) == 0
+    resume = ["train", f"--resume={root / 'run'}", "--allow_imports"]
+    for flags in ([], ["--eval_names=fid"], ["--dry_run"]):
+        assert main([*resume[:2], *flags]) == 2 and "mixer" not in sys.modules
+        assert "would run mixer:Mixer" in capfd.readouterr().err
+    assert main(resume) == 0
     assert losses(root / "run") == losses(root / "whole")
     assert record.commands_to_repeat(record.read(root / "run")) == [command]
 
-    resume = ["train", f"--resume={root / 'run'}"]
     assert main([*resume, "--eval_names=fid", "--cfg.aux.eval_samples=12"]) == 0
     row = json.loads((root / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert (row["step"], row["fake_count"]) == (4, 12)
@@ -105,6 +109,7 @@ def test_a_run_resumes_from_its_own_config_and_modules(root):
 def test_an_export_carries_the_modules_and_runs_them_only_when_allowed(root, capfd):
     expected = drawn(root / "run")
     assert main(["export", str(root / "run"), str(root / "out"), "--allow_imports"]) == 0
+    assert "modules/: mixer.py, parts/gains.py" in capfd.readouterr().err
     for folder in ("project", "run"):
         shutil.rmtree(root / folder)
     forget_the_project()

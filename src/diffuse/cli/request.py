@@ -14,7 +14,7 @@ from kauldron import konfig
 from diffuse import files
 from diffuse.config import links
 from diffuse.config.loading import load_config
-from diffuse.config.overrides import Typed
+from diffuse.config.overrides import Typed, apply_overrides
 from diffuse.config.stored import stored_config
 from diffuse.errors import UserError, suggest
 from diffuse.runs import numbering, record
@@ -72,11 +72,16 @@ class Request:
     def config(self, point: Mapping[str, Any] | None = None) -> konfig.ConfigDict:
         """Returns the config with every override applied, and a sweep point's last."""
         if self.flags.resume is None:
-            cfg = load_config(self.flags.cfg, self.overrides | dict(point or {}))
-            if point is None:
-                links.warn_of_unread(cfg)
+            cfg, overrides = load_config(self.flags.cfg), self.overrides | dict(point or {})
+            links.check_all_are_read(cfg, overrides)
+            apply_overrides(cfg, overrides)
         else:
-            cfg = stored_config(self.flags.resume, self.overrides)
+            options = {
+                name: getattr(self.flags, name) for name in ("allow_imports", "accept_changes")
+            }
+            cfg = stored_config(self.flags.resume, self.overrides, **options)
+        if self.flags.allow_imports and "allow_imports" in (cfg.get("aux") or ()):
+            apply_overrides(cfg, {"aux.allow_imports": True})
         if not cfg.workdir:
             raise UserError("The run folder has an empty name. Give --workdir one.")
         if not self.flags.sweep:  # A sweep names and places its own folder.

@@ -13,6 +13,7 @@ from kauldron import konfig
 from diffuse import files, runtime
 from diffuse.cli import beside, cluster, logs, platform
 from diffuse.cli.request import Request
+from diffuse.config.stored import check_trusted
 from diffuse.errors import UserError
 from diffuse.progress import say
 from diffuse.reports import ending
@@ -43,6 +44,8 @@ def run(request: Request) -> int:
         log.mark_as_survived()
         if not hosts.is_first():
             log.discard_all()
+        if flags.resume is not None and not flags.allow_imports:
+            check_trusted(flags.resume)
         # Another run may take the next number between two processes' looks at a bucket.
         cfg.workdir = hosts.on_first(lambda: cfg.workdir)
         trainer = build(cfg)

@@ -1,6 +1,7 @@
 """Which fields follow each `aux` field and the run's length. `config.json` holds only values."""
 
 import copy
+import difflib
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from kauldron import konfig
 
 from diffuse.config.overrides import Place, nodes
-from diffuse.errors import UserError, suggest
+from diffuse.errors import UserError
 from diffuse.progress import say
 
 Links = Mapping[str, Sequence[Sequence[str | int]]]
@@ -34,21 +35,36 @@ def find(cfg: konfig.ConfigDict) -> Links:
     return found
 
 
-def warn_of_unread(cfg: konfig.ConfigDict) -> None:
-    links = find(cfg)
-    unread = [name for name, places in links.items() if name != _LENGTH and not places]
-    read = [name for name in cfg.get("aux") or () if f"aux.{name}" not in unread]
+def check_all_are_read(cfg: konfig.ConfigDict, overridden: Iterable[str]) -> None:
+    """Refuses an `aux` field that nothing reads, if it is overridden or looks like a slip.
+
+    It takes the config as its file gives it, before any override.
+    """
+    links, given = find(cfg), {path.removeprefix("cfg.") for path in overridden}
+    unread = [name[4:] for name, places in links.items() if name != _LENGTH and not places]
+    read = [name for name in cfg.get("aux") or () if name not in unread]
     for name in unread:
-        _warn_once(f"warning: Nothing reads {name}. {_nearest(name.removeprefix('aux.'), read)}")
+        if meant := _meant(name, read):
+            raise UserError(f"Nothing reads aux.{name}. Did you mean {meant!r}?")
+        if f"aux.{name}" in given:
+            raise UserError(
+                f"Nothing reads aux.{name}, so setting it would change nothing. Drop it."
+            )
+        _warn_once(f"warning: Nothing reads aux.{name}.")
 
 
 def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> None:
     """Makes the fields of a stored config follow each other again."""
+    leaves = _leaves(cfg)
+    scheduled = [p for p in leaves if p[0] == "schedules" and "steps" in str(p[-1])]
+    length = cfg.get(_LENGTH)
+    enters_formula = _LENGTH not in links and (links or any(leaves[p] != length for p in scheduled))
     for path in overridden:
-        if path == _LENGTH and _LENGTH not in links:
-            say(
-                "warning: Fields that were computed from the run's length, such as a warm-up, keep "
-                "their stored values. To compute them anew, use --cfg and --workdir."
+        if path == _LENGTH and enters_formula and not cfg.get("accept_changes"):
+            raise UserError(
+                "Some fields were computed from the run's length, such as a warm-up, and the "
+                "run holds only their values. To compute them anew, use --cfg and --workdir in "
+                "place of --resume. To keep them, add --accept_changes."
             )
         if path.startswith("aux.") and path[4:] in cfg.get("aux", ()) and not links.get(path):
             same = [p for p, v in _leaves(cfg).items() if p[0] != "aux" and v == cfg.aux[path[4:]]]
@@ -57,11 +73,11 @@ def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> 
                 + (f", as in --cfg.{'.'.join(map(str, same[0]))}" if same else "")
                 + ", or use --cfg and --workdir in place of --resume."
             )
-    leaves = _leaves(cfg)
-    scheduled = [p for p in leaves if p[0] == "schedules" and "steps" in str(p[-1])]
     for source, places in {_LENGTH: scheduled, **links}.items():
         for place in map(tuple, places):
-            is_linked = place in leaves and leaves[place] == leaves.get(tuple(source.split(".")))
+            is_linked = place in leaves and leaves[place] == leaves.get(
+                tuple(source.split(".")), ...
+            )
             if is_linked and isinstance(owner := _at(cfg, place[:-1]), konfig.ConfigDict):
                 owner[place[-1]] = functools.reduce(getattr, source.split("."), cfg.ref)
 
@@ -89,9 +105,10 @@ def _at(cfg: konfig.ConfigDict, place: Sequence[str | int]) -> konfig.ConfigDict
     return functools.reduce(operator.getitem, place, cfg)
 
 
-def _nearest(name: str, known: list[str]) -> str:
-    by_initials = {"".join(word[:1] for word in other.split("_")): other for other in known}
-    return suggest(by_initials.get(name, name), known)
+def _meant(name: str, known: list[str]) -> str | None:
+    short = {"".join(word[:1] for word in other.split("_")): other for other in known}
+    short |= {other.partition("_")[0]: other for other in known}
+    return short.get(name) or next(iter(difflib.get_close_matches(name, known, 1, 0.8)), None)
 
 
 _warn_once = functools.cache(say)

@@ -79,7 +79,10 @@ def _defaults(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
 
 def _known(path: str) -> Any:
     """A stored config may be anyone's, so it imports nothing new but diffuse's own modules."""
-    if path.replace(":", ".").partition(".")[0] in sys.modules:
+    module = path.partition(":")[0] if ":" in path else path.rpartition(".")[0]
+    if "__" not in path.removeprefix("__main__:") and (
+        module in sys.modules or module.startswith("diffuse.")
+    ):
         try:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError):

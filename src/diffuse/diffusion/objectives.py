@@ -14,6 +14,8 @@ from diffuse.diffusion.shapes import Batched, PerExample, Times
 from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
+_HEAVIEST = 50.0
+
 
 class Batch(NamedTuple):
     """Clean examples in the model's space.
@@ -129,6 +131,20 @@ class VelocityWeight:
         # The velocity is linear in the prediction, so this is its change for a change of 1.
         unit = process.separate(jnp.zeros_like(error), t, Output(jnp.ones_like(error)))
         return error * process.velocity(unit, t) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class BalancedWeight:
+    """The geometric mean of the error on the target and the error on v.
+
+    An error in predicted noise costs next to nothing near pure noise, where colours and layout are
+    settled, and those are what new data changes most. This weight is 1/α there.
+    """
+
+    def __call__(self, process: Process, t: Times, error: PerExample) -> PerExample:
+        alpha, sigma = process.path.scales(t)
+        p, q = process.parameterization.coefficients(process.path, t)
+        return error * jnp.minimum(jnp.hypot(alpha, sigma) / abs(alpha * q - sigma * p), _HEAVIEST)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shlex
 from typing import Any
 
 import jax
@@ -54,12 +53,12 @@ def sha256(model: Model) -> str:
 
 
 def what_changed(then: Json, now: Json) -> str:
-    """Compares two records of a frozen network, and says how to get the first one back."""
-    hashes = f"its hash is {now['sha256'][:12]}, not {then['sha256'][:12]}"
+    """Compares two records of a frozen network."""
+    key = next(k for k in then if k.endswith("sha256") and then[k] != now.get(k, then[k]))
+    hashes = f"its hash is {now[key][:12]}, not {then[key][:12]}"
     if (step := then.get("saved_step")) and now.get("saved_step") not in (None, step):
         return (
             f"{now['source']} has changed: it was at step {step}, and is now at step "
-            f"{now['saved_step']}. If it still has that checkpoint, make a copy with "
-            f"`diffuse export {shlex.quote(now['source'])} PLACE --step={step}`."
+            f"{now['saved_step']}."
         )
     return f"{now['source']} has changed, or is another model: {hashes}."

@@ -1,5 +1,6 @@
 """`model.json`: all that sampling needs besides the weights."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -10,29 +11,36 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from diffuse import files
+from diffuse import files, migrations
 from diffuse.conditions.protocol import Condition, null_of
 from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
+from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, guidance_in
+from diffuse.diffusion.objectives import Objective
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
 from diffuse.models import serialising
+from diffuse.models.locating import BUNDLED_CODEC, locate
 from diffuse.nn.protocol import traits_of
 from diffuse.pictures import Scale
-from diffuse.progress import say
+from diffuse.pretrained import pinning
 from diffuse.runs import descriptions, modules
 from diffuse.runs.descriptions import FILENAME
 from diffuse.trees import Json, Params
 
-FORMAT_VERSION = 2
-"""Version 2 adds `conditions` and `adapters`. A model with neither is written as version 1."""
+FORMAT_VERSION = 3
 ADAPTERS = "adapters"
 """The key under which a run of adapters records its base."""
-BUNDLED_CODEC = "codec"
-"""The subfolder in which an export carries its autoencoder."""
 _TASK = "generation"
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnObjective:
+    """Names an objective from outside diffuse, whose code the trained model does not need."""
+
+    name: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Description:
         conditions: What the model is told besides its class.
         any_size: Whether `image_shape` is only a default, which start noise may overrule. So it is
             for an imported checkpoint that does not record its size.
+        objective: What trained it, if that is known.
     """
 
     network: nn.Module
@@ -60,6 +69,9 @@ class Description:
         default=(), metadata={"stored_if_set": True}
     )
     any_size: bool = dataclasses.field(default=False, metadata={"stored_if_set": True})
+    objective: Objective | Consistency | OwnObjective | None = dataclasses.field(
+        default=None, compare=False
+    )
 
     @property
     def shape(self) -> Shape:
@@ -69,6 +81,11 @@ class Description:
     @property
     def image_size(self) -> tuple[int, int]:
         return self.image_shape[:2]
+
+    @property
+    def size_for_data(self) -> tuple[int, int] | None:
+        """What other data is resized to. Floats keep their own size."""
+        return None if self.is_float else self.image_size
 
     @property
     def channels(self) -> int:
@@ -95,6 +112,14 @@ class Description:
         """The conditions that it was also trained without, by name."""
         has_null_class = bool(self.class_names) and self.network.null_class
         return (CLASS,) * has_null_class + tuple(c.name for c in self.conditions if c.dropout)
+
+    def refuse_if_distilled(self, use: str) -> None:
+        """A student predicts where a long step lands, and not the data's mean given the noise."""
+        if isinstance(self.objective, Consistency):
+            raise UserError(
+                f"This model was distilled to jump to a sample, and is no denoiser, so {use} has "
+                "no meaning for it. Use its teacher."
+            )
 
     def sized_for(self, noise_shape: tuple[int, ...]) -> Self:
         """Returns the model at the size of such NHWC noise, if its size is open."""
@@ -163,9 +188,11 @@ class Description:
             )
 
     def to_json(self) -> Json:
-        """It opens any text encoder, for its hash."""
+        """It opens any text encoder and autoencoder, for their hashes."""
         pinned = tuple(condition.pinned() for condition in self.conditions)
-        return as_record(dataclasses.replace(self, conditions=pinned), _TASK)
+        codec, objective = pinning.pinned(self.codec, download=False), _storable(self.objective)
+        stored = dataclasses.replace(self, codec=codec, conditions=pinned, objective=objective)
+        return as_record(stored, _TASK)
 
     @classmethod
     def read(
@@ -176,7 +203,8 @@ class Description:
         record = optional | read_record(folder, _TASK, step)
         home = folder
         if adapters := record.pop(ADAPTERS, None):  # What travels with a model is in its base.
-            home = files.absolute(adapters["base"]["source"])
+            with contextlib.suppress(UserError):  # Loading says what to do about a lost base.
+                home = locate(adapters["base"]["source"], adapters["base"].get("revision"))
         if (
             isinstance(codec := record.get("codec"), dict)
             and codec.get("source") == f"./{BUNDLED_CODEC}"
@@ -185,16 +213,23 @@ class Description:
         for condition in record["conditions"] if (home / BUNDLED_ENCODER).exists() else ():
             if condition.get("type") == "text":
                 condition["encoder"] = os.fspath(home / BUNDLED_ENCODER)
-        code = modules.read(descriptions.folder(folder, step)) if allow_imports else {}
-        with modules.imported(code):
+        copies = modules.read(descriptions.folder(folder, step)) if allow_imports else {}
+        with modules.imported(modules.needed(modules.named_in(record), copies)):
             return cls(**built_fields(cls, record, folder, allow_imports))
+
+
+def _storable(objective: Any) -> Any:
+    with contextlib.suppress(UserError):
+        if not modules.named_in(serialising.describe(objective)):
+            return objective
+    return OwnObjective(type(objective).__qualname__)
 
 
 def as_record(described: Any, task: str) -> Json:
     """Returns the `model.json` that holds a dataclass's fields."""
     fields = serialising.describe(described)
     del fields["type"]
-    return {"format_version": 2 if "conditions" in fields else 1, "task": task, **fields}
+    return {"format_version": FORMAT_VERSION, "task": task, **fields}
 
 
 def built_fields(
@@ -205,7 +240,7 @@ def built_fields(
     if missing := [name for name in names if name not in record]:
         raise UserError(f"{folder / FILENAME} lacks {missing[0]!r}. Repair or restore it.")
     for key in sorted(record.keys() - {"format_version", "task", *names}):
-        say(f"warning: Nothing reads {key!r} in {folder / FILENAME}. {suggest(key, names)}")
+        raise UserError(f"Nothing reads {key!r} in {folder / FILENAME}. {suggest(key, names)}")
     return {name: serialising.build(record[name], allow_imports=allow_imports) for name in names}
 
 
@@ -221,4 +256,4 @@ def read_record(folder: epath.Path, task: str | None = None, step: int | None = 
     files.check_format_version(record, FORMAT_VERSION, path)
     if task not in (None, record.get("task")):
         raise UserError(f"{folder} holds a model for {record.get('task')}, not for {task}.")
-    return record
+    return migrations.model(record)

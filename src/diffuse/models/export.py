@@ -9,7 +9,8 @@ from diffuse.conditions.text import BUNDLED_ENCODER, Text
 from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
 from diffuse.models import cards, folders, weights
 from diffuse.models.convert import diffusers_export, to_pipeline
-from diffuse.models.description import BUNDLED_CODEC, FILENAME, read_record
+from diffuse.models.description import FILENAME, read_record
+from diffuse.models.locating import BUNDLED_CODEC
 from diffuse.models.model import Model
 from diffuse.progress import say
 from diffuse.runs import descriptions, modules
@@ -73,6 +74,11 @@ def store(folder: epath.Path, record: Json, tree: Params, card: str, code: modul
     files.write_json(folder / FILENAME, record)
     files.write_text(folder / "README.md", card)
     modules.write(folder, code)
+    if code:
+        say(
+            f"It carries a copy of your code, in {modules.FOLDER}/: {', '.join(sorted(code))}. "
+            "Look through those files before you share it."
+        )
     if any(name.startswith("__main__:") for name in modules.named_in(record)):
         say(
             "warning: The model uses classes from a notebook or a script, which cannot travel with "

@@ -50,7 +50,10 @@ def _with_dropout_of(own: Any, asked: Any) -> Condition:
     for field in dataclasses.fields(asked):
         then, now = getattr(own, field.name), getattr(asked, field.name)
         if field.compare and field.name != "dropout" and now not in (then, field.default):
-            _say_once(f"note: The condition {own.name!r} keeps its base's {field.name}, {then}.")
+            raise UserError(
+                f"The base's weights fit the condition {own.name!r} with {field.name}={then}, not "
+                f"{now}. Set it to {then}."
+            )
     return own if own.dropout == asked.dropout else dataclasses.replace(own, dropout=asked.dropout)
 
 
@@ -86,11 +89,10 @@ def _with_classes(
         return {p: value for p, value in stored.items() if p in wanted or not _is_beside(p, path)}
     if path in wanted:
         return _zeros(wanted, path) | stored
-    if new.class_names not in (old.class_names, ()):
-        effect = "matched by position and not by name" if old.class_names else "random at first"
-        _say_once(
-            f"warning: The network of {name} does not say where its classes are, so they are "
-            f"{effect}. Give it `traits()` with a `class_table`."
+    if old.class_names and new.class_names not in (old.class_names, ()):
+        raise UserError(
+            f"The network of {name} does not say where its classes are, so they cannot be matched "
+            "with the data's other ones. Give it `traits()` with a `class_table`."
         )
     return stored
 

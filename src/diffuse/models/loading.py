@@ -1,7 +1,5 @@
 """`diffuse.load`."""
 
-import os
-import re
 import shlex
 
 import jax
@@ -9,12 +7,12 @@ from etils import epath
 from flax import traverse_util
 
 from diffuse import files, runtime
-from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.errors import UserError
 from diffuse.models import adapters, weights
-from diffuse.models.description import ADAPTERS, BUNDLED_CODEC, FILENAME, Description, read_record
+from diffuse.models.description import ADAPTERS, FILENAME, Description, read_record
+from diffuse.models.locating import locate
 from diffuse.models.model import Model
-from diffuse.runs import descriptions, layout, modules
+from diffuse.runs import descriptions, layout
 from diffuse.trees import Json, Params
 
 
@@ -53,48 +51,29 @@ def load(
 def _base_of(run: epath.Path, step: int | None, then: Json, allow_imports: bool) -> Model:
     """Opens the model that a run's adapters were trained on, and no other."""
     try:
-        if (folder := locate(then["source"])) == run:
+        if (folder := locate(then["source"], then.get("revision"))) == run:
             raise UserError("It names the run itself.")
-        base = load(folder, step=then["step"], ema=then["ema"], allow_imports=allow_imports)
+        # A run that has trained on keeps the checkpoint, and an export holds no other.
+        steps = layout.checkpoint_steps(folder)
+        saved_step = then["saved_step"] if then["saved_step"] in steps else max(steps, default=None)
+        ema = then["ema"] if steps else None
+        base = load(folder, step=saved_step, ema=ema, allow_imports=allow_imports)
     except UserError as error:
         cause = f"it cannot be opened. {error}"
     else:
-        saved_step = then["step"] or layout.saved_step(folder) or None
         now = then | {"saved_step": saved_step, "sha256": adapters.sha256(base)}
         if now["sha256"] == then["sha256"]:
             return base
         cause = adapters.what_changed(then, now)
     shown = files.shortened(run)
     flags = [f"--resume={shown}", f"--stop_at={layout.saved_step(run)}", "--cfg.aux.base=PLACE"]
+    flags += ["--allow_imports"] * allow_imports
     raise UserError(
         f"{shown} holds only adapters, and needs its base model, but {cause}\n"
         f"To say where the original is now, run `diffuse train {shlex.join(flags)}`, or write its "
         f"place as adapters.base.source in {files.shortened(descriptions.folder(run, step))}/"
         f"{FILENAME}."
     )
-
-
-def locate(source: epath.PathLike) -> epath.Path:
-    """Returns the folder of a model, after downloading it if it is a Hugging Face repository."""
-    folder, name = files.absolute(source), os.fspath(source)
-    if folder.exists():
-        return folder
-    # `runs/typo` looks like a repository too, but is far more likely a mistake.
-    is_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.startswith("runs/")
-    if not is_repository or folder.parent.exists():
-        raise UserError(f"There is no model folder {source}. Check the path, or train it first.")
-    from diffuse.pretrained import hub
-
-    wanted = [FILENAME, weights.FILENAME]
-    folder = epath.Path(hub.locate(name, wanted))
-    text = (folder / FILENAME).read_text() if (folder / FILENAME).exists() else ""
-    bundled = [part for part in (BUNDLED_CODEC, BUNDLED_ENCODER) if f'"./{part}"' in text]
-    more = [f"{part}/*.{ending}" for part in bundled for ending in ("json", "safetensors")]
-    if text and modules.named_in(files.read_json(folder / FILENAME)):
-        more.append(f"{modules.FOLDER}/*")
-    if more:
-        folder = epath.Path(hub.locate(name, wanted + more))
-    return folder
 
 
 def check_weights(params: Params, expected: Params, folder: epath.Path) -> None:

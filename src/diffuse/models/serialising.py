@@ -41,6 +41,20 @@ _BLOCKS = {
     "dpmpp_2m": "diffuse.diffusion.solvers:DPMSolverPP2M",
     "flow_map": "diffuse.diffusion.solvers:FlowMap",
     "churn": "diffuse.diffusion.solvers:Churn",
+    "denoising": "diffuse.diffusion.objectives:Denoising",
+    "hybrid": "diffuse.diffusion.hybrid:Hybrid",
+    "meanflow": "diffuse.diffusion.meanflow:MeanFlow",
+    "improved_meanflow": "diffuse.diffusion.improved_meanflow:ImprovedMeanFlow",
+    "aligned": "diffuse.diffusion.alignment:Aligned",
+    "consistency": "diffuse.diffusion.consistency:Consistency",
+    "own_objective": "diffuse.models.description:OwnObjective",
+    "uniform_times": "diffuse.diffusion.times:UniformTimes",
+    "logit_normal_times": "diffuse.diffusion.times:LogitNormalTimes",
+    "log_normal_noise": "diffuse.diffusion.times:LogNormalNoise",
+    "discrete_times": "diffuse.diffusion.times:DiscreteTimes",
+    "learned_weight": "diffuse.diffusion.objectives:LearnedWeight",
+    "velocity_weight": "diffuse.diffusion.objectives:VelocityWeight",
+    "balanced_weight": "diffuse.diffusion.objectives:BalancedWeight",
     "pixels": "diffuse.diffusion.codecs:Pixels",
     "undecoded": "diffuse.diffusion.codecs:Undecoded",
     "standardised": "diffuse.diffusion.codecs:Standardised",
@@ -63,6 +77,11 @@ _BLOCKS = {
 }
 _NAMES = {location: name for name, location in _BLOCKS.items()}
 _FLAX_FIELDS = ("parent", "name")
+
+
+def locations() -> list[str]:
+    """Returns the import path of each of diffuse's building blocks."""
+    return list(_NAMES)
 
 
 def describe(value: Any) -> Any:

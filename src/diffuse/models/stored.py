@@ -18,17 +18,18 @@ from diffuse.trees import Json, Params
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    """Its fields are the arguments of `diffuse.load`. It is read once, when first needed."""
+    """It has the arguments of `diffuse.load`, and a hub model's commit. It is read when needed."""
 
     source: str
     step: int | None = None
     ema: str | float | None = None
     allow_imports: bool = False
+    revision: str | None = None
 
     @functools.cached_property
     def folder(self) -> epath.Path:
         try:
-            return loading.locate(self.source)
+            return loading.locate(self.source, self.revision)
         except UserError as error:
             raise UserError(
                 f"{error} If the base model has moved, give its new place: --cfg.aux.base=PLACE."
@@ -38,10 +39,10 @@ class StoredModel:
     def description(self) -> Description:
         folder = self.folder
         try:
-            return Description.read(folder, self.step, allow_imports=self.allow_imports)
+            return Description.read(folder, self._saved_step, allow_imports=self.allow_imports)
         except UserError as error:
-            flag = "pass --allow_imports (allow_imports=True in Python)"
-            raise UserError(str(error).replace(flag, "pass --cfg.aux.allow_imports")) from None
+            in_python = str(error).replace("(allow_imports=True", "(aux.allow_imports=True")
+            raise UserError(in_python) from None
 
     @functools.cached_property
     def model(self) -> Model:
@@ -58,12 +59,14 @@ class StoredModel:
         is_local = files.absolute(self.source) == self.folder
         source = os.fspath(self.folder) if is_local else self.source
         found = {"saved_step": self._saved_step, "sha256": self._sha256}
+        found |= {} if is_local else {"revision": self.folder.name}
         return {"source": source, "step": self.step, "ema": self.ema, **found}
 
     @functools.cached_property
     def _saved_step(self) -> int | None:
         """A run may save again at any moment, so its newest step is looked up once."""
-        return (layout.saved_step(self.folder) or None) if self.step is None else self.step
+        newest = layout.saved_step(self.folder) or None
+        return newest and (self.step or newest)
 
     @functools.cached_property
     def _sha256(self) -> str:

@@ -3,6 +3,9 @@
 After a change is accepted at step N, `earlier/N/` holds those of the weights up to that step.
 """
 
+import math
+from collections.abc import Iterator
+
 from etils import epath
 
 from diffuse import files
@@ -11,8 +14,8 @@ from diffuse.trees import Json
 
 FILENAME = "model.json"
 _EARLIER = "earlier"
-_GIVE_WEIGHTS_NO_MEANING = {"sampler", "remat", "scan"}
-_PLACE = {"source", "step", "saved_step", "ema", "encoder"}
+_GIVE_WEIGHTS_NO_MEANING = {"format_version", "objective", "sampler", "remat", "scan"}
+_PLACE = {"source", "step", "saved_step", "ema", "encoder", "revision", "encoder_revision"}
 
 
 def folder(run: epath.Path, step: int | None = None) -> epath.Path:
@@ -45,7 +48,12 @@ def agree(described: epath.Path, record: Json, sources: modules.Sources) -> bool
         return True
     then = files.read_json(described / FILENAME)
     code = modules.needed(modules.named_in(then), modules.read(described))
-    return _includes(record, then) and not modules.edited(code, sources)
+    return not differences(described, record) and not modules.edited(code, sources)
+
+
+def differences(described: epath.Path, record: Json) -> list[str]:
+    """Names the fields in which this model is not the one that a folder describes."""
+    return list(_differences(record, files.read_json(described / FILENAME), ""))
 
 
 def _ends(run: epath.Path) -> list[int]:
@@ -53,13 +61,16 @@ def _ends(run: epath.Path) -> list[int]:
     return sorted(int(name) for name in names if (run / _EARLIER / name / FILENAME).exists())
 
 
-def _includes(now: object, then: object) -> bool:
+def _differences(now: object, then: object, path: str) -> Iterator[str]:
     """A later release may describe the same model with more fields."""
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        now, then = dict(enumerate(now)), dict(enumerate(then))
     if isinstance(then, dict) and isinstance(now, dict):
-        keys = then.keys() - _GIVE_WEIGHTS_NO_MEANING
-        if then.get("sha256"):  # What is known by its hash may move.
-            keys -= _PLACE
-        return all(key in now and _includes(now[key], then[key]) for key in keys)
-    if isinstance(then, list) and isinstance(now, list):
-        return len(then) == len(now) and all(map(_includes, now, then))
-    return then == now
+        ignored = _GIVE_WEIGHTS_NO_MEANING | (_PLACE if now.get("sha256") else set())
+        for key in (key for key in then if key not in ignored):
+            yield from _differences(now.get(key, ...), then[key], f"{path}.{key}".lstrip("."))
+    elif isinstance(then, float) and isinstance(now, float):
+        # The data's statistics are summed anew at each start.
+        yield from [] if math.isclose(now, then, rel_tol=1e-6, abs_tol=1e-12) else [path]
+    elif then != now:
+        yield path

@@ -71,6 +71,14 @@ def needed(import_paths: Iterable[str], stored: Sources | None = None) -> Source
     return found
 
 
+def is_users(module_name: str | None) -> bool:
+    """Says whether a module is the user's own, and not an installed library's."""
+    stem = (module_name or "").replace(".", "/")
+    return stem == "__main__" or any(
+        stem and _own_text(stem + end) for end in (".py", "/__init__.py")
+    )
+
+
 def edited(then: Sources, now: Sources) -> list[str]:
     """Lists the files whose code differs. Comments, layout and a config's own functions may."""
     shared = sorted(then.keys() & now.keys())
@@ -234,7 +242,11 @@ def _code(file: str, text: bytes) -> str | bytes:
     if b"konfig" in text:  # What these return is compared field by field.
         of_config = re.compile(r"get_config|sweep(_\w+)?")
         tree.body = [n for n in tree.body if not of_config.fullmatch(getattr(n, "name", ""))]
+    return ast.dump(without_docstrings(tree))
+
+
+def without_docstrings(tree: ast.Module) -> ast.Module:
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value = ast.Constant("")  # A docstring.
-    return ast.dump(tree)
+            node.value = ast.Constant("")
+    return tree

@@ -1,4 +1,4 @@
-"""Finds the checkpoints that must outlive the newest few: the best, and those being scored."""
+"""Finds the checkpoints that must outlive the newest few: the best, and those in use."""
 
 import collections
 import contextlib
@@ -11,6 +11,7 @@ from diffuse.runs import layout, metrics
 from diffuse.runs.measurements import is_floor
 
 _CLAIM = ".scoring_"
+_KEPT = ".kept_"
 
 
 def best_step(run: epath.Path, steps: Collection[int], name: str, mode: str) -> int | None:
@@ -44,10 +45,15 @@ def claimed(run: epath.Path, step: int, owner: str) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
+def keep(run: epath.Path, step: int) -> None:
+    """Asks the trainer never to remove a checkpoint, since other runs may be built on it."""
+    files.write_text(run / layout.CHECKPOINTS / f"{_KEPT}{step}", str(step))
+
+
 def claimed_steps(run: epath.Path) -> set[int]:
     steps = set()
     for name in files.names_in(run / layout.CHECKPOINTS):
-        if name.startswith(_CLAIM):
+        if name.startswith((_CLAIM, _KEPT)):
             with contextlib.suppress(FileNotFoundError, ValueError):
                 steps.add(int((run / layout.CHECKPOINTS / name).read_bytes()))
     return steps

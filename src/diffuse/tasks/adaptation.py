@@ -11,7 +11,8 @@ from diffuse.conditions import Condition
 from diffuse.diffusion.network import Labels, Network, Output
 from diffuse.errors import UserError
 from diffuse.models import adapters, inheriting
-from diffuse.models.description import ADAPTERS, BUNDLED_CODEC, FORMAT_VERSION
+from diffuse.models.description import ADAPTERS
+from diffuse.models.locating import BUNDLED_CODEC
 from diffuse.models.model import Model
 from diffuse.models.stored import StoredModel
 from diffuse.models.weights import NETWORK
@@ -63,13 +64,14 @@ class Adaptation(Generation, kw_only=True):
 
     @nn.nowrap
     def check(self) -> None:
+        self.base.description.refuse_if_distilled("training adapters on it")
         if self.rank < 1:
             raise UserError(f"The rank is {self.rank}. Set aux.rank to at least 1.")
         super().check()
 
     @nn.nowrap
     def to_json(self) -> Json:
-        record: Json = super().to_json() | {"format_version": FORMAT_VERSION}
+        record: Json = super().to_json()
         if record["codec"].get("source") == os.fspath(self.base.folder / BUNDLED_CODEC):
             record["codec"]["source"] = f"./{BUNDLED_CODEC}"  # It moves with the base.
         return record | {ADAPTERS: {"rank": self.rank, "base": self.base.record()}}

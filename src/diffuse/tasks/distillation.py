@@ -1,5 +1,6 @@
 """The training of a model that samples in a few steps, from one that takes many."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Self
@@ -17,6 +18,7 @@ from diffuse.diffusion.network import Labels
 from diffuse.diffusion.shapes import Batched
 from diffuse.errors import UserError
 from diffuse.models import programs
+from diffuse.models.description import Description
 from diffuse.models.stored import StoredModel
 from diffuse.models.weights import NETWORK
 from diffuse.tasks.generation import Generation
@@ -104,6 +106,10 @@ class Distillation(Generation, kw_only=True):
         weights = self.frozen_weights("base")
         return programs.guided(self.description, weights, labels, self.teacher_sampler)
 
+    @property
+    def description(self) -> Description:
+        return dataclasses.replace(super().description, objective=self.consistency)
+
     @nn.nowrap
     def frozen_sources(self) -> Mapping[str, Frozen]:
         return {"base": self.base}
@@ -131,5 +137,6 @@ class Distillation(Generation, kw_only=True):
 
     @nn.nowrap
     def check(self) -> None:
+        self.base.description.refuse_if_distilled("distilling it again")
         programs.check_sampler(self.base.description, self.teacher_sampler)
         super().check()

@@ -1,34 +1,22 @@
-"""An objective that fits a stored model, which does not record the one that trained it."""
-
-import dataclasses
+"""The objective with which a stored model trains on."""
 
 import jax
 import jax.numpy as jnp
 
 from diffuse import diffusion
-from diffuse.diffusion.shapes import PerExample, Times
-from diffuse.models.description import Description
+from diffuse.diffusion.objectives import BalancedWeight
+from diffuse.models.description import Description, OwnObjective
 from diffuse.models.inheriting import shapes_of
 from diffuse.nn.protocol import traits_of
 
-_HEAVIEST = 50.0
-
-
-@dataclasses.dataclass(frozen=True)
-class BalancedWeight:
-    """The geometric mean of the error on the target and the error on v.
-
-    An error in predicted noise costs next to nothing near pure noise, where colours and layout are
-    settled, and those are what new data changes most. This weight is 1/α there.
-    """
-
-    def __call__(self, process: diffusion.Process, t: Times, error: PerExample) -> PerExample:
-        alpha, sigma = process.path.scales(t)
-        p, q = process.parameterization.coefficients(process.path, t)
-        return error * jnp.minimum(jnp.hypot(alpha, sigma) / abs(alpha * q - sigma * p), _HEAVIEST)
-
 
 def objective_for(model: Description) -> diffusion.Objective:
+    """Returns the one that trained it, or else one that fits its network and process."""
+    own = model.objective
+    while isinstance(own, diffusion.Aligned):  # Its projector is not stored with the model.
+        own = own.objective
+    if own is not None and not isinstance(own, OwnObjective | diffusion.Consistency):
+        return own
     process, grid = model.process, model.sampler.grid
     if (traits := traits_of(model.network)).few_step:
         kind = diffusion.ImprovedMeanFlow if traits.takes_guidance else diffusion.MeanFlow

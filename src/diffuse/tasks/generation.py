@@ -100,7 +100,9 @@ class Generation(nn.Module, Task):
     def description(self) -> Description:
         network = self.network.clone(parent=None, name=None)
         parts = self.process, self.image_shape, self.class_names, self.codec, self.sampler
-        return Description(network, *parts, self.pixel_margin, self.conditions)
+        return Description(
+            network, *parts, self.pixel_margin, self.conditions, objective=self.objective
+        )
 
     @nn.nowrap
     def declared_conditions(self) -> tuple[Condition, ...]:
@@ -152,7 +154,7 @@ class Generation(nn.Module, Task):
         """Refuses a sampler that cannot work with this model, before it is trained."""
         if not 0 <= self.pixel_margin <= 1:
             raise UserError(f"model.pixel_margin must be from 0 to 1, not {self.pixel_margin}.")
-        serialising.describe(self.description)
+        serialising.describe(dataclasses.replace(self.description, objective=None))
         check_by_shape(self.description)
 
     @nn.nowrap

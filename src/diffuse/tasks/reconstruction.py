@@ -80,7 +80,8 @@ class Reconstruction(nn.Module, Task):
 
     @nn.nowrap
     def to_json(self) -> Json:
-        return self.description.to_json()
+        encoder = PatchTokens(self.encoder, affine=False).pinned(download=False)
+        return self.description.reading(encoder).to_json()
 
     exported_weights = staticmethod(read_weights)
 

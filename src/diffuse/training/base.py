@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
+from etils import epath
 from kauldron import kd
 from kauldron.utils import config_util
 
 from diffuse import files
 from diffuse.config import changes
 from diffuse.errors import UserError
+from diffuse.models import weights
 from diffuse.optim.averages import Average
-from diffuse.runs import layout
+from diffuse.runs import checkpoints, layout, record
 from diffuse.tasks.protocol import Task, as_task
 from diffuse.training import precision, resuming, teachers
 from diffuse.training.checkpointer import Checkpointer
@@ -64,6 +67,9 @@ class TrainerBase(kd.train.Trainer):
             object.__setattr__(self, "model", self.init_transform.with_conditions(self.model))
         if conditions := self.task.declared_conditions():
             object.__setattr__(self, "train_ds", self.train_ds.with_conditions(conditions))
+        if (then := checkpoints.newest_contents(self._weights_folder)).get("data"):
+            data = resuming.as_begun(self.train_ds, then["data"]).with_pins(then.get("frozen", {}))
+            object.__setattr__(self, "train_ds", data)
         if features := self.train_ds.features:
             teacher = teachers.as_before(features, self.workdir, self.train_ds.info.features)
             object.__setattr__(
@@ -93,9 +99,11 @@ class TrainerBase(kd.train.Trainer):
             raise UserError("log_metrics_seconds must be above 0, or None.")
         if not isinstance(self.checkpointer, Checkpointer):
             raise UserError("cfg.checkpointer must be a training.Checkpointer.")
-        for name, frozen in self.task.frozen_sources().items():
-            if files.absolute(frozen.source) == self.workdir:
-                raise UserError(f"{frozen.source} is this run's {name}. Choose another --workdir.")
+        for place in self.frozen_places:
+            if os.path.realpath(files.absolute(place)) == os.path.realpath(self.workdir):
+                raise UserError(f"{place} is this run's base. Choose another --workdir.")
+        if (self.workdir / weights.FILENAME).exists():
+            raise UserError(f"{self.workdir} holds an exported model. Choose another --workdir.")
         for part in (self.train_ds, self.task, self.init_transform, *self.evals.values()):
             if isinstance(part, Checked):
                 part.check()
@@ -133,21 +141,15 @@ class TrainerBase(kd.train.Trainer):
 
     @property
     def data_record(self) -> Json:
-        info, teacher = self.train_ds.info, self.train_ds.encoding.teacher
-        record = {"name": info.name, "fingerprint": info.fingerprint, "skipped": info.skipped}
-        return record | ({teachers.KEY: teacher.name} if teacher else {})
+        return self.train_ds.record()
 
     @property
     def frozen_record(self) -> Json:
-        """The `source` and `sha256` of the task's frozen weights, and of its conditions'."""
+        """The `source` and `sha256` of the task's frozen weights, and of the data's encoders."""
         found = {name: part.record() for name, part in self.task.frozen_sources().items()}
-        for condition in self.train_ds.model_conditions:
-            if sha256 := (fields := vars(condition.pinned())).get("sha256"):
-                found[f"{condition.name} encoder"] = {
-                    "source": fields.get("encoder"),
-                    "sha256": sha256,
-                }
-        return found
+        if isinstance(self.init_transform, FromModel) and "base" not in found:
+            found |= self._first_weights_record(self.init_transform)
+        return found | self.train_ds.frozen_record
 
     @property
     def last_step(self) -> int:
@@ -159,24 +161,49 @@ class TrainerBase(kd.train.Trainer):
         """The step of the newest checkpoint, or 0."""
         return layout.saved_step(self.checkpointer.run)
 
-    def check_resume(self) -> str | None:
-        """Raises `UserError` if the checkpoint is another experiment's. It may return a notice."""
-        if self.saved_step and self.raw_cfg is not None and not self.accept_changes:
-            resuming.check_frozen(self.workdir, self.frozen_record)
-            return resuming.check_resume(
-                self.workdir, self.raw_cfg, self.data_record, self.frozen_places
-            )
+    def check_resume(self, *, has_ended: bool = False) -> str | None:
+        """Raises `UserError` if the checkpoint is another experiment's. It may return a notice.
+
+        With `has_ended`, the run counts though its checkpoints have been deleted.
+        """
+        if (self.saved_step or has_ended) and self.raw_cfg is not None and not self.accept_changes:
+            return resuming.check_resume(self.workdir, self._experiment())
         return None
 
     def check_evaluation(self) -> None:
         """Raises `UserError` if the checkpoints are another model's."""
-        resuming.check_frozen(self.checkpointer.run, self.frozen_record)
-        if (config := self.config) is not None:
-            resuming.check_evaluation(self.checkpointer.run, config, self.frozen_places)
+        if record.read(self.checkpointer.run) is not None:
+            resuming.check_evaluation(self.checkpointer.run, self._experiment())
+
+    def _experiment(self) -> resuming.Experiment:
+        frozen, model = self.frozen_record, self.task.to_json()
+        values, places = self.live_values, self.frozen_places
+        return resuming.Experiment(self.raw_cfg, self.train_ds, model, frozen, places, values)
+
+    @functools.cached_property
+    def live_values(self) -> Json:
+        """It is taken once, since the user's code may change what it reads."""
+        return resuming.values_in(self.config, self.train_ds)
+
+    def _first_weights_record(self, start: FromModel) -> Json:
+        """Once they have been copied, a base that is gone does no harm."""
+        try:
+            return {"base": start.base.record()}
+        except UserError:
+            if not (then := checkpoints.newest_contents(self._weights_folder)):
+                raise
+            return {name: v for name, v in then.get("frozen", {}).items() if name == "base"}
+
+    @property
+    def _weights_folder(self) -> epath.Path:
+        """Another run's, when its weights are evaluated here. It works before Kauldron's links."""
+        given = vars(self.checkpointer).get("workdir")
+        return files.absolute(given if isinstance(given, str | os.PathLike) else self.workdir)
 
     @property
     def frozen_places(self) -> list[str]:
-        return [part.source for part in self.task.frozen_sources().values()]
+        start = [self.init_transform] if isinstance(self.init_transform, FromModel) else []
+        return [part.source for part in (*self.task.frozen_sources().values(), *start)]
 
     def evaluators_due(self, step: int) -> list[kd.evals.EvaluatorBase]:
         """Those that run every so many steps also run after the last."""

@@ -15,6 +15,7 @@ from diffuse.data.codec_identity import probe
 from diffuse.diffusion.codecs import Codec, Pixels, Shape
 from diffuse.errors import UserError
 from diffuse.nn.mesh import over_local_devices
+from diffuse.pretrained import pinning
 from diffuse.pretrained.dinov2 import PatchTokens
 
 Examples = dict[str, jax.Array | np.ndarray]
@@ -62,7 +63,9 @@ class Encoding:
     def identity(self, image_shape: Shape) -> list[object]:
         """Returns values that change when the networks do, even under the same names."""
         codec = probe(self.codec, image_shape)
-        return [np.round(codec, 2).tolist(), self.teacher and self.teacher.name]
+        parts = (pinning.pinned(part) for part in (self.codec, self.teacher))
+        hashes = [getattr(part, "sha256", None) for part in parts]
+        return [np.round(codec, 2).tolist(), self.teacher and self.teacher.name, *hashes]
 
     def inputs(self, stored: Arrays, seed: int, step: int) -> Arrays:
         """Returns what a user would give the model to draw these examples."""

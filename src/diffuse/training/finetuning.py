@@ -5,17 +5,23 @@ import functools
 from typing import Any
 
 import jax
+from etils import epath
 from flax import traverse_util
-from kauldron import kd
+from kauldron import kd, konfig
 from kauldron.utils import config_util
 
-from diffuse.diffusion import Objective
+from diffuse import files
+from diffuse.diffusion import Consistency, Objective
 from diffuse.errors import UserError, suggest
 from diffuse.models import inheriting, weights
 from diffuse.models.stored import StoredModel
 from diffuse.progress import say
-from diffuse.runs import record
+from diffuse.runs import checkpoints, layout, modules
 from diffuse.tasks import Generation, fitting
+from diffuse.training.pipeline import Images
+from diffuse.trees import Json
+
+_OF_THE_DATA = ("source", "fingerprint")
 
 
 def description_of(
@@ -29,6 +35,8 @@ def description_of(
     """
     if instead is not None:
         return instead
+    if "._" in f".{part}":
+        raise UserError(f"{part} is no part of a model. Give one such as sampler.grid.")
     description = StoredModel(source, allow_imports=allow_imports).description
     return _changed(functools.reduce(getattr, part.split("."), description), changes)
 
@@ -39,12 +47,41 @@ def objective_of(source: str, allow_imports: bool = False, **changes: Any) -> Ob
     return _changed(fitting.objective_for(description), changes)
 
 
-def data_of(source: str, instead: str | None = None) -> str:
-    """Returns where a run's data is, unless given `instead`. Other models get the embedded data."""
-    if instead is not None:
-        return instead
-    stored = record.read(StoredModel(source).folder) or {}
-    return stored.get("data", {}).get("name", "fashion_mnist")
+def data_of(
+    source: str, instead: str | None = None, part: str = "source", allow_imports: bool = False
+) -> Any:
+    """Returns a field of `Images` as a run was trained with it, or the data's `fingerprint`.
+
+    Args:
+        instead: Other data, which has no fingerprint to meet. Only a run knows its own.
+    """
+    run = StoredModel(source).folder
+    contents = checkpoints.newest_contents(run)
+    if not (data := contents.get("data")) and instead is None:
+        raise UserError(
+            f"{source} is not a run, so it does not say what it was trained on. Give that data, "
+            "with --cfg.aux.data=PATH."
+        )
+    if instead is not None and part in ("source", "fingerprint"):
+        return instead if part == "source" else None
+    if not data:
+        return vars(Images).get(part)
+    if part == "transform":
+        return _transform_of(run, (contents["config"] or {}).get("train_ds", {}), allow_imports)
+    found = data["settings"] | data.get("kept", {}) | {key: data[key] for key in _OF_THE_DATA}
+    return found.get(part, vars(Images).get(part))
+
+
+def _transform_of(run: epath.Path, train_ds: Json, allow_imports: bool) -> Any:
+    if (transform := train_ds.get("transform")) is None:
+        return None
+    if not allow_imports:
+        raise UserError(
+            f"{files.shortened(run)} was trained through a transform of its own. If you trust its "
+            "code, pass --allow_imports. Or set train_ds.transform yourself, perhaps to None."
+        )
+    with modules.imported(modules.needed(modules.named_in(transform), modules.read(run))):
+        return konfig.resolve(konfig.ConfigDict({"it": transform}))["it"]
 
 
 def _changed(part: Any, changes: dict[str, Any]) -> Any:
@@ -72,16 +109,23 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
     ema: str | float | None = None
     allow_imports: bool = False
     keep_conditions: bool = False
+    revision: str | None = None
     model: Generation = config_util.ROOT_CFG_REF.model
+    workdir: epath.Path = config_util.ROOT_CFG_REF.workdir
 
     def with_conditions(self, task: Generation) -> Generation:
         if not self.keep_conditions:
             return task
         declared = task.declared_conditions()
-        return task.clone(conditions=inheriting.conditions_with(self._base.description, declared))
+        return task.clone(conditions=inheriting.conditions_with(self.base.description, declared))
+
+    def check(self) -> None:
+        is_denoising = not isinstance(self.model.description.objective, Consistency)
+        if is_denoising and not layout.saved_step(self.workdir):
+            self.base.description.refuse_if_distilled("fine-tuning it")
 
     def transform(self, state: kd.train.TrainState) -> kd.train.TrainState:
-        base = self._base.model
+        base = self.base.model
         kept = inheriting.inherited(
             base.description, base.params, self.model.description, self.source
         )
@@ -93,6 +137,6 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
         network = traverse_util.unflatten_dict(copied)
         return state.replace(params={**state.params, weights.NETWORK: network})
 
-    @property
-    def _base(self) -> StoredModel:
-        return StoredModel(self.source, self.step, self.ema, self.allow_imports)
+    @functools.cached_property
+    def base(self) -> StoredModel:
+        return StoredModel(self.source, self.step, self.ema, self.allow_imports, self.revision)

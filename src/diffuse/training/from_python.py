@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 
+import jax
 from etils import epath
 from kauldron import konfig
 
@@ -13,11 +14,12 @@ from diffuse.config.loading import load_config
 from diffuse.config.overrides import apply_overrides
 from diffuse.data import in_memory
 from diffuse.errors import UserError
-from diffuse.models.loading import load
 from diffuse.models.model import Model
 from diffuse.progress import say
 from diffuse.tasks import Generation
+from diffuse.training import hosts
 from diffuse.training.building import build, summary
+from diffuse.training.step import AVERAGES
 
 
 def train(
@@ -43,10 +45,10 @@ def train(
         The model with its averaged weights, or `None` for a task that generates nothing.
     """
     cfg = config if isinstance(config, konfig.ConfigDict) else load_config(config)
+    links.check_all_are_read(cfg, overrides or {})
     apply_overrides(cfg, {**(overrides or {}), **({} if workdir is None else {"workdir": workdir})})
     if not cfg.get("workdir"):
         raise UserError("The config names no run folder. Pass `workdir`.")
-    links.warn_of_unread(cfg)
     with contextlib.ExitStack() as unless_started:
         if data is not None:
             if not isinstance(data, str | os.PathLike):
@@ -64,7 +66,10 @@ def train(
             if step < trainer.last_step:
                 say(summary(trainer))
 
-        trainer.train(show_progress=True, on_start=begin)
-    return (
-        load(trainer.workdir, allow_imports=True) if isinstance(trainer.model, Generation) else None
-    )
+        state, _ = trainer.train(show_progress=True, on_start=begin)
+    if not isinstance(trainer.model, Generation):
+        return None
+    # Not through `load`, which would need leave to import what the run and its base name.
+    first = next(iter(trainer.averages), None)
+    params = state.collections[AVERAGES][first] if first else state.params
+    return trainer.model.trained(jax.device_get(hosts.whole(params)))

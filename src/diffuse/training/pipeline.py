@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import json
+import os
+import zlib
 from collections.abc import Callable, Generator
 from typing import Any, Self, TypeVar
 
@@ -14,18 +17,34 @@ from kauldron import kd
 from diffuse import data, files
 from diffuse.conditions import Condition
 from diffuse.data.batching import Transform, transformed
-from diffuse.data.codec_identity import check_codec
-from diffuse.data.dataset import WHERE_CAPTIONS_GO, digest, evenly_spaced
+from diffuse.data.codec_identity import as_prepared, check_codec
+from diffuse.data.dataset import (
+    MIRRORED_FIELDS,
+    WHERE_CAPTIONS_GO,
+    digest,
+    evenly_spaced,
+    stratified,
+)
 from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
-from diffuse.errors import UserError
+from diffuse.errors import UserError, suggest
 from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
+from diffuse.pretrained import pinning
 from diffuse.pretrained.dinov2 import PatchTokens
+from diffuse.training import teachers
 from diffuse.training.encoding import Encoding, Examples, ResizedPixels
+from diffuse.trees import Json
 
 _Found = TypeVar("_Found")
+_PICKERS = {"stratified": stratified, "even": evenly_spaced}
+AUTOENCODER, FEATURE_ENCODER = "autoencoder", "feature encoder"
+SETTINGS = (
+    *("flip", "on_error", "hold_out", "limit", "picking", "masks", "source_column"),
+    *("vector_columns", "caption_column", "caption_template"),
+)
+"""The fields that choose and read the examples, besides those that a model's shape fixes."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=True)
@@ -36,11 +55,15 @@ class Images(kd.data.Pipeline):
         source: A path, or the name of a data set.
         image_size: A side, or (height, width). `None` keeps the data's own.
         channels: By default the data's own.
-        flip: Mirrors each example with probability one half.
+        flip: Mirrors each example with probability one half. `None` does, unless the data is
+            floats, or the model reads what a mirror would contradict, such as captions.
         on_error: `stop` at an unreadable image, or `skip` it.
         hold_out: Keeps this many examples from training, for data with no `val` split. `None`
             uses that split if there is one, and else keeps a tenth, up to 1,000.
-        limit: Trains on only this many examples, evenly spaced.
+        limit: Trains on only this many examples.
+        picking: How `hold_out` and `limit` pick: `stratified` takes a pseudo-random row from each
+            of equal runs of rows, and `even` the first. `None` is `stratified` in a new run.
+        fingerprint: Refuses data whose fingerprint is another.
         masks: Adds `mask` to the batch: `auto`, `data`, `grid:N` or `felzenszwalb`.
         codec: An autoencoder's folder or hub name, or a codec object. `None` is `pixels`.
         features: A DINOv2, such as `dinov2-base`, whose tokens join the batch for REPA.
@@ -59,10 +82,12 @@ class Images(kd.data.Pipeline):
     batch_size: int
     image_size: int | tuple[int, int] | None = None
     channels: int | None = None
-    flip: bool = False
+    flip: bool | None = False
     on_error: str = "stop"
     hold_out: int | None = 0
     limit: int | None = None
+    picking: str | None = None
+    fingerprint: str | None = None
     masks: str | None = None
     codec: Codec | str | None = "pixels"
     features: PatchTokens | str | None = None
@@ -80,6 +105,8 @@ class Images(kd.data.Pipeline):
     )
     _conditions: tuple[Condition, ...] = dataclasses.field(default=(), repr=False)
     _fitted: dict[object, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    _kept: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    _pins: Json = dataclasses.field(default_factory=dict, compare=False, repr=False)
     _stand_ins: bool = dataclasses.field(default=False, repr=False)
 
     @functools.cached_property
@@ -90,7 +117,7 @@ class Images(kd.data.Pipeline):
             raise UserError(f"train_ds.limit is {self.limit}. It must be at least 1, or None.")
         if self.limit is None or self.limit >= len(rest):
             return rest
-        return rest.subset(evenly_spaced(self.limit, len(rest)))
+        return rest.subset(self._pick(self.limit, len(rest)))
 
     @property
     def held_out(self) -> data.Dataset:
@@ -105,6 +132,45 @@ class Images(kd.data.Pipeline):
     @property
     def info(self) -> data.DatasetInfo:
         return self.dataset.info
+
+    @property
+    def flips(self) -> bool:
+        if self.flip is not None:
+            return self.flip
+        read = {field for condition in self.model_conditions for field in condition.fields}
+        return not self._reads_floats and read <= MIRRORED_FIELDS and self.info.can_flip
+
+    @functools.cached_property
+    def probe(self) -> list[float]:
+        """Sums of what `transform` makes of some examples. It is empty if they do not repeat."""
+        if self.transform is None:
+            return []
+        rows = stratified(min(len(self.dataset), 32), len(self.dataset))
+        fields = self.encoding.stored_fields(self.info)
+        first, second = (
+            _sums(transformed(self.dataset.read(rows, fields=fields), self.transform, 0, 0))
+            for _ in range(2)
+        )
+        return first if first == second else []
+
+    @property
+    def is_smoke_test(self) -> bool:
+        return self._stand_ins
+
+    def record(self) -> Json:
+        """Returns what a run stores of its data."""
+        settings = {name: getattr(self, name) for name in SETTINGS} | {"flip": self.flips}
+        path, teacher = files.absolute(self.source), self.encoding.teacher
+        is_path = path.exists() or (os.sep in self.source and path.parent.exists())
+        return {
+            "name": self.info.name,
+            "source": os.fspath(path) if is_path else self.source,
+            "fingerprint": self.info.fingerprint,
+            "skipped": self.info.skipped,
+            "settings": json.loads(json.dumps(settings)),
+            "kept": {name: getattr(self, name) for name in self._kept},
+            **({teachers.KEY: teacher.name} if teacher else {}),
+        }
 
     @property
     def model_codec(self) -> Codec:
@@ -123,6 +189,33 @@ class Images(kd.data.Pipeline):
     def with_conditions(self, conditions: tuple[Condition, ...]) -> Self:
         return dataclasses.replace(self, _conditions=conditions)
 
+    def keeping(self, settings: Json) -> Self:
+        """Fills the fields that are None as a run began, and records that for its next start."""
+        unset = {name: value for name, value in settings.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset, _kept=(*self._kept, *unset))
+
+    def with_pins(self, frozen: Json) -> Self:
+        """Takes a run's `frozen_record`, so that the same commits and checkpoints are read."""
+        return dataclasses.replace(self, _pins=frozen)
+
+    @functools.cached_property
+    def frozen_record(self) -> Json:
+        """The source and the hashes of each network that encodes the data."""
+        # Data that is encoded already needs no download.
+        parts: dict[str, object] = {
+            AUTOENCODER: pinning.pinned(self.encoding.codec, download=not self.info.codec),
+            FEATURE_ENCODER: pinning.pinned(self.encoding.teacher, download=not self.info.features),
+        }
+        parts |= {f"{c.name} encoder": c.pinned() for c in self.model_conditions}
+        return {
+            name: {
+                "source": _source_of(part),
+                **{k: v for k, v in vars(part).items() if k in pinning.KEYS and v},
+            }
+            for name, part in parts.items()
+            if getattr(part, "sha256", "")
+        }
+
     @functools.cached_property
     def encoding(self) -> Encoding:
         codec = open_codec(self.codec) if isinstance(self.codec, str) else self.codec or Pixels()
@@ -138,6 +231,8 @@ class Images(kd.data.Pipeline):
         teacher: Any = (
             PatchTokens(self.features) if isinstance(self.features, str) else self.features
         )
+        codec = self._as_pinned(AUTOENCODER, as_prepared(self.info, codec))
+        teacher = self._as_pinned(FEATURE_ENCODER, teacher)
         if self._stand_ins and not self._reads_floats:
             shape = self.info.image_shape
             codec = codec if codec == Pixels() else ResizedPixels(codec.latent_shape(shape), shape)
@@ -158,13 +253,18 @@ class Images(kd.data.Pipeline):
                 f"The batch size is {self.batch_size}, and must be a positive multiple of the "
                 f"number of devices, {devices}. Change aux.batch_size."
             )
+        if self.fingerprint not in (None, self.info.fingerprint):
+            raise UserError(
+                f"{self.source}, as it is read here, is not the data that the base was trained on. "
+                "To train on it all the same, or to say where the original is, set aux.data."
+            )
         if not self._stand_ins:
             codec = self.model_codec
             check_codec(
                 self.info, None if codec == Pixels() else serialising.describe(codec), codec
             )
         fields = self.encoding.stored_fields(self.info)
-        self.dataset.read([], fields=fields, flipped=self.flip)
+        self.dataset.read([], fields=fields, flipped=self.flips)
         if self.transform is not None:
             is_encoded = self.features or not isinstance(self.model_codec, Pixels | Standardised)
             if (self.cache and is_encoded) or not {"mean", "features"}.isdisjoint(fields):
@@ -194,7 +294,7 @@ class Images(kd.data.Pipeline):
             batch_size=self.batch_size,
             seed=self.seed,
             start_step=start,
-            flip=self.flip,
+            flip=self.flips,
             fields=self.encoding.stored_fields(dataset.info),
             transform=self.transform,
             process_index=jax.process_index(),
@@ -257,9 +357,21 @@ class Images(kd.data.Pipeline):
                 f"hold_out is {count}, and {self.source} has {len(whole)} examples. "
                 "Hold out fewer than that."
             )
-        # Evenly spaced, so that each class of sorted data gives its share, whatever the seed.
-        kept_out = evenly_spaced(count, len(whole))
+        kept_out = self._pick(count, len(whole))
         return whole.subset(np.delete(np.arange(len(whole)), kept_out)), whole.subset(kept_out)
+
+    def _as_pinned(self, name: str, part: _Found) -> _Found:
+        then = self._pins.get(name, {})
+        if not isinstance(part, pinning.Pinnable) or then.get("source") != _source_of(part):
+            return part
+        versions = then.keys() & {"revision", "encoder_revision", "saved_step"}
+        return dataclasses.replace(part, **{key: then[key] for key in versions})
+
+    def _pick(self, count: int, total: int) -> np.ndarray:
+        """Each class of sorted data gives its part, whatever the seed."""
+        if (picking := self.picking or "stratified") not in _PICKERS:
+            raise UserError(f"train_ds.picking is {picking!r}. {suggest(picking, _PICKERS)}")
+        return _PICKERS[picking](count, total)
 
     def _cached(self) -> data.Dataset:
         codec, teacher = self.encoding.codec, self.encoding.teacher
@@ -275,7 +387,24 @@ class Images(kd.data.Pipeline):
         probe = self.encoding.identity(self.info.image_shape)
         pictures = self.dataset.with_captions(None)  # A changed caption needs no new latents.
         folder = files.cache_dir("prepared") / digest(
-            pictures.info.fingerprint, self.flip, probe + ["pixels"] * ("keep_pixels" in options)
+            pictures.info.fingerprint, self.flips, probe + ["pixels"] * ("keep_pixels" in options)
         )
-        prepared = data.prepare(pictures, folder, flips=self.flip, **options)
+        prepared = data.prepare(pictures, folder, flips=self.flips, **options)
         return prepared.with_captions(self.dataset.captions)
+
+
+def _source_of(part: object) -> str | None:
+    return next(
+        filter(None, (getattr(part, key, None) for key in ("source", "spec", "encoder"))), None
+    )
+
+
+def _sums(batch: dict[str, np.ndarray]) -> list[float]:
+    """Each example's, weighted by place, so that a turn or a shift shows too."""
+    sums = []
+    for _, values in sorted(batch.items()):
+        if values.dtype == object:
+            values = np.array([zlib.crc32(repr(texts).encode()) for texts in values])
+        rows = values.reshape(len(values), -1).astype(np.float64)
+        sums += (rows @ (np.arange(1, rows.shape[1] + 1) * 37 % 251)).tolist()
+    return sums

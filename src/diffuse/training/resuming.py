@@ -2,18 +2,24 @@
 
 import copy
 import re
+import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from etils import epath
 from kauldron import konfig
 
-from diffuse import files
-from diffuse.config import changes
+from diffuse import files, migrations
+from diffuse.config import changes, trust
 from diffuse.errors import UserError
 from diffuse.models import adapters
-from diffuse.runs import checkpoints, descriptions, modules, record
+from diffuse.runs import checkpoints, descriptions, layout, live_values, modules, record
+from diffuse.training.pipeline import AUTOENCODER, FEATURE_ENCODER, SETTINGS, Images
 from diffuse.trees import Json
 
+VALUES = "values"
+"""Where a checkpoint's contents have `values_in`."""
+_FIELDS = {AUTOENCODER: "train_ds.codec", FEATURE_ENCODER: "train_ds.features"}
 # These leave the experiment the same. `aux` counts where it is used, and the data by its content.
 _FREE = (
     "accept_changes",
@@ -42,42 +48,64 @@ _FREE = (
     "workdir",
     "writer",
 )
-_ENCODER = re.compile(r"model\.conditions\.\d+\.encoder")
-_MEANING_OF_WEIGHTS = ("model", "averages", "train_ds.image_size", "train_ds.channels")
+# However the config spells them, these are the same if the examples are.
+_OF_THE_EXAMPLES = [
+    f"train_ds.{name}" for name in (*SETTINGS, "image_size", "channels", "fingerprint")
+]
+_NO_CHANGE = re.compile(r"model\.conditions\.\d+\.encoder|.*\.allow_imports")
+_MEANING_OF_WEIGHTS = ("model", "averages")
 
 
-def check_frozen(run: epath.Path, frozen: Json) -> None:
-    """Frozen weights are known by their hashes, wherever they are."""
-    for name, then in checkpoints.newest_contents(run).get("frozen", {}).items():
-        if name in frozen and frozen[name]["sha256"] != then["sha256"]:
-            field = "model.conditions[N].encoder" if name.endswith("encoder") else "aux.base"
-            raise UserError(
-                f"{files.shortened(run)} was trained with another {name}. "
-                f"{adapters.what_changed(then, frozen[name])}\n"
-                f"Say where the original is now, with --cfg.{field}=PLACE. To train on with this "
-                "one, add --accept_changes. Or choose another --workdir."
-            )
+class Experiment(NamedTuple):
+    """What a trainer is about to train.
 
-
-def check_resume(
-    run: epath.Path, cfg: konfig.ConfigDict, data: Json, places: Sequence[str] = ()
-) -> str | None:
-    """Returns a notice if the run's new length changes a schedule.
-
-    `places` are those of the frozen weights, which may have moved.
+    Attributes:
+        model: Its `model.json`.
+        frozen: The record of each set of frozen weights.
+        places: Where the config says that those are. They may have moved.
+        values: What `values_in` returns.
     """
-    stored, config = _stored(run), changes.as_json(cfg)
-    before = stored["config"] or config
-    at_old_length = _at_length(cfg, before.get("num_train_steps"))
-    lines = _described(_differences(before, at_old_length, places), before, at_old_length)
-    lines += _edited(run, {k: v for k, v in config.items() if k not in _FREE})
-    trained_on = stored["data"] or data
-    if trained_on["fingerprint"] != data["fingerprint"]:
+
+    cfg: konfig.ConfigDict | None
+    data: Images
+    model: Json | None
+    frozen: Json
+    places: Sequence[str]
+    values: Json
+
+
+def as_begun(data: Images, trained_on: Json) -> Images:
+    """Returns the data as a run first read it, whatever the defaults have become."""
+    return data.keeping(trained_on.get("kept", {}))
+
+
+def check_resume(run: epath.Path, now: Experiment) -> str | None:
+    """Returns a notice if the run's new length changes a schedule."""
+    _check_frozen(run, now)
+    then, config = stored(run), changes.as_json(now.cfg)
+    before = then["config"] or config
+    at_old_length = _at_length(now.cfg, before.get("num_train_steps"))
+    found = _differences(before, at_old_length, now.places)
+    if AUTOENCODER in then.get("frozen", {}).keys() & now.frozen:  # It may have moved.
+        found = [change for change in found if not changes.within(change.path, ["train_ds.codec"])]
+    trained_on = then["data"] or now.data.record()
+    data = as_begun(now.data, trained_on).record()
+    flips, flipped = data["settings"]["flip"], trained_on["settings"].get("flip")
+    if is_same_data := trained_on["fingerprint"] == data["fingerprint"]:
+        found = [change for change in found if not changes.within(change.path, _OF_THE_EXAMPLES)]
+        found += [changes.Change("train_ds.flip", flipped, flips)] * (flipped == (not flips))
+    lines = _described(found, before, at_old_length) + _edited(run, _bound_parts(config))
+    values = live_values.changed(then.get(VALUES, {}), now.values)
+    if is_same_data:
+        lines = lines or [f"{name}: it has changed" for name in values]
+    else:
         lines.append(f"the data: {trained_on['name']} then; {data['name']} now, with other content")
-    if lines:
+    if (step := layout.saved_step(run)) > config["num_train_steps"]:
+        lines.append(f"num_train_steps: {config['num_train_steps']} now, and it is at step {step}")
+    if lines := lines or _other_model(run, now):
         raise UserError(
             f"{run} was trained with other settings.\n  " + "\n  ".join(lines) + "\n"
-            f"To go on as it was, pass --resume={files.shortened(run)} alone, which also holds if "
+            f"To go on as it was, pass {_resume_flags(run, now)} alone, which also holds if "
             "a release has changed the config's defaults. To go on with these changes, add "
             "--accept_changes. Or choose another --workdir."
         )
@@ -89,15 +117,68 @@ def check_resume(
     )
 
 
-def check_evaluation(run: epath.Path, config: Json, places: Sequence[str] = ()) -> None:
-    before = _stored(run)["config"] or config
-    found = _differences(before, config, places)
+def check_evaluation(run: epath.Path, now: Experiment) -> None:
+    _check_frozen(run, now)
+    if now.cfg is None:
+        return
+    config = changes.as_json(now.cfg)
+    before = stored(run)["config"] or config
+    found = _differences(before, config, now.places)
     found = [change for change in found if changes.within(change.path, _MEANING_OF_WEIGHTS)]
-    if lines := _described(found, before, config) + _edited(run, config.get("model")):
+    lines = _described(found, before, config) + _edited(run, config.get("model"))
+    if lines := lines or _other_model(run, now):
         raise UserError(
             f"{run} holds another model than this config builds.\n  " + "\n  ".join(lines) + "\n"
-            f"Pass the overrides that it was trained with, or --resume={files.shortened(run)}."
+            f"Pass the overrides that it was trained with, or {_resume_flags(run, now)}."
         )
+
+
+def values_in(config: Json | None, data: Images) -> Json:
+    """Returns what identifies the state that the user's code reads, which no file holds."""
+    found: Json = live_values.digests(modules.named_in(_bound_parts(config or {})))
+    return found | ({"what train_ds.transform does": data.probe} if data.probe else {})
+
+
+def _check_frozen(run: epath.Path, now: Experiment) -> None:
+    """Frozen weights are known by their hashes, wherever they are."""
+    for name, then in checkpoints.newest_contents(run).get("frozen", {}).items():
+        hashes = [key for key in then.keys() & now.frozen.get(name, {}) if key.endswith("sha256")]
+        if all(now.frozen[name][key] == then[key] for key in hashes):
+            continue
+        field = _FIELDS.get(
+            name, "model.conditions[N].encoder" if "encoder" in name else "aux.base"
+        )
+        way_back = f"Say where the original is now, with --cfg.{field}=PLACE."
+        step, base = then.get("saved_step"), now.frozen[name]
+        if step != base.get("saved_step") and step in layout.checkpoint_steps(
+            files.absolute(base["source"])
+        ):
+            way_back = f"To go on with step {step}, pass {_resume_flags(run, now)} alone."
+        raise UserError(
+            f"{files.shortened(run)} was trained with another {name}. "
+            f"{adapters.what_changed(then, base)}\n{way_back} To train on with this one, add "
+            "--accept_changes. Or choose another --workdir."
+        )
+
+
+def _other_model(run: epath.Path, now: Experiment) -> list[str]:
+    """The same config builds another model if a base or the data behind it is another."""
+    described = descriptions.folder(run)
+    if now.model is None or not (described / descriptions.FILENAME).exists():
+        return []
+    found = descriptions.differences(described, now.model)
+    return [f"{descriptions.FILENAME} has another {path}" for path in found[:5]]
+
+
+def _resume_flags(run: epath.Path, now: Experiment) -> str:
+    has_own_code = now.cfg is not None and trust.foreign_code(changes.as_json(now.cfg))
+    return shlex.join(
+        [f"--resume={files.shortened(run)}", *["--allow_imports"] * bool(has_own_code)]
+    )
+
+
+def _bound_parts(config: Json) -> Json:
+    return {name: part for name, part in config.items() if name not in _FREE}
 
 
 def _edited(run: epath.Path, part: object) -> list[str]:
@@ -108,12 +189,13 @@ def _edited(run: epath.Path, part: object) -> list[str]:
     return [f"{file}: its code differs from the copy in {copies}" for file in edited]
 
 
-def _stored(run: epath.Path) -> Json:
+def stored(run: epath.Path) -> Json:
     """`config.json` may be that of a later start, which never reached a save."""
     contents = checkpoints.newest_contents(run)
     if "data" in contents:
         return contents
-    return {"config": record.read_config(run), "data": (record.read(run) or {}).get("data")}
+    config, data = record.read_config(run), (record.read(run) or {}).get("data")
+    return {"config": config, "data": data and migrations.data(data, config)}
 
 
 def _at_length(cfg: konfig.ConfigDict, steps: int | None) -> Json:
@@ -128,7 +210,7 @@ def _differences(before: Json, config: Json, places: Sequence[str] = ()) -> list
         change
         for change in changes.differences(before, config)
         if not changes.within(change.path, _FREE)
-        and not (change.new in places or _ENCODER.fullmatch(change.path))
+        and not (change.new in places or _NO_CHANGE.fullmatch(change.path))
     ]
 
 

@@ -8,8 +8,17 @@ import jax
 from diffuse import files
 from diffuse.config import links
 from diffuse.progress import say
-from diffuse.runs import checkpoints, descriptions, layout, metrics, modules, ownership, record
-from diffuse.training import hosts, restoring
+from diffuse.runs import (
+    checkpoints,
+    descriptions,
+    layout,
+    metrics,
+    modules,
+    ownership,
+    record,
+    retention,
+)
+from diffuse.training import hosts, restoring, resuming
 from diffuse.training.base import TrainerBase
 
 
@@ -41,7 +50,8 @@ def _prepare(trainer: TrainerBase, start: int, command: Sequence[str]) -> None:
     run, config = trainer.workdir, trainer.config
     with files.writing(f"to {run}"):
         if start <= trainer.num_train_steps:
-            model = trainer.task.to_json()
+            # In this order, since the first downloads what the second records by hash.
+            frozen, model = trainer.frozen_record, trainer.task.to_json()
             sources = modules.needed(modules.named_in([config, model]))
             descriptions.update(run, start, model, sources)
             if config is not None:
@@ -50,9 +60,19 @@ def _prepare(trainer: TrainerBase, start: int, command: Sequence[str]) -> None:
             if start < trainer.last_step or not (ran := record.read(run)):
                 devices = [device.device_kind for device in jax.devices()]
                 ran = record.of_training(run, command, start, devices, trainer.data_record)
-            files.write_json(
-                run / record.FILENAME, ran | {"links": found, "frozen": trainer.frozen_record}
-            )
+            files.write_json(run / record.FILENAME, ran | {"links": found, "frozen": frozen})
         if start < trainer.last_step:
             metrics.forget_after(run, start)
             checkpoints.remove_snapshots_after(run, start)
+            _keep_bases(trainer, start)
+
+
+def _keep_bases(trainer: TrainerBase, start: int) -> None:
+    """Keeps the checkpoints that this run is built on, and its own finished one for others."""
+    run = trainer.workdir
+    if start and start == (resuming.stored(run)["config"] or {}).get("num_train_steps"):
+        retention.keep(run, start)
+    for base in trainer.frozen_record.values():
+        if base.get("saved_step") and not trainer.train_ds.is_smoke_test:
+            with contextlib.suppress(OSError):  # It may be someone else's.
+                retention.keep(files.absolute(base["source"]), base["saved_step"])

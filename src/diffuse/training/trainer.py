@@ -10,7 +10,7 @@ from kauldron.train.auxiliaries import AuxiliariesState
 
 from diffuse.progress import Progress, say
 from diffuse.runs import checkpoints, descriptions, layout
-from diffuse.training import cost, hosts, precision, restoring, starting, watching
+from diffuse.training import cost, hosts, precision, restoring, resuming, starting, watching
 from diffuse.training.base import TrainerBase
 from diffuse.training.divergence import SkippedUpdates
 from diffuse.training.encoding import Examples
@@ -75,6 +75,7 @@ class Trainer(TrainerBase):
                 "config": self.config,
                 "data": self.data_record,
                 "frozen": self.frozen_record,
+                resuming.VALUES: self.live_values,
             }
             notes[precision.KEY] = self.bfloat16_products
 

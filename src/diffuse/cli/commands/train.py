@@ -18,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cfg", "--config", metavar="FILE[:ARG]", help="A config file, or a shipped one's name.")
     add("--workdir", help="The run folder. By default, runs/<config>.")
-    add(
-        "--resume", metavar="DIR", help="Goes on with a run, from the config and code stored in it."
-    )
+    add("--resume", metavar="DIR", help="Goes on with a run, from the config stored in it.")
     add("--eval_names", metavar="A,B", help="Evaluates the run's checkpoints, and does not train.")
     add(
         "--mode",
@@ -40,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--process_id", type=int, metavar="I", help="This one's number, from 0.")
     for name, summary in (
         ("accept_changes", "Resumes even if the config or the data have changed."),
+        ("allow_imports", "Runs the code that a resumed run or a base model holds or names."),
         ("all_checkpoints", "Evaluates every kept checkpoint, and not only the newest."),
         ("deterministic", "Asks XLA for repeatable GPU kernels."),
         ("dry_run", "Checks and prints the config or the sweep, and writes nothing."),

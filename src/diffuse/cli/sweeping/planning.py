@@ -85,7 +85,7 @@ def _stored(folder: epath.Path) -> Group:
 
 
 def _plan(request: Request, point: Point, folder: epath.Path, before: Trial | None) -> Plan:
-    from diffuse.training import Evaluator, resuming
+    from diffuse.training import Evaluator
     from diffuse.training.building import build
 
     flags, cfg = request.flags, _config(request, point, folder)
@@ -94,12 +94,11 @@ def _plan(request: Request, point: Point, folder: epath.Path, before: Trial | No
     config, saved = changes.as_json(cfg), trainer.saved_step
     is_cleared = _is_cleared(before) and not flags.from_run
     if request.evaluates:
-        resuming.check_evaluation(weights, config, trainer.frozen_places)
+        trainer.check_evaluation()
     elif is_cleared and before:
         # Only a command that asks for another experiment may replace this one's results.
         is_cleared = before.step >= trainer.num_train_steps and not flags.accept_changes
-        if not flags.accept_changes:
-            resuming.check_resume(workdir, cfg, trainer.data_record, trainer.frozen_places)
+        trainer.check_resume(has_ended=True)
     else:
         trainer.check_resume()
     saved = before.step if is_cleared and before else saved

@@ -10,10 +10,11 @@ import numpy.typing as npt
 from kauldron import kd
 from kauldron.evals import run_strategies
 
+from diffuse.data.dataset import digest
 from diffuse.errors import UserError, suggest
 from diffuse.models import weights
 from diffuse.progress import say
-from diffuse.runs import checksums, layout, metrics, modules
+from diffuse.runs import checksums, layout, live_values, metrics, modules
 from diffuse.training import hosts
 from diffuse.training.step import AVERAGES
 from diffuse.trees import Json, Params
@@ -81,7 +82,7 @@ class Evaluator(kd.evals.EvaluatorBase):
 
         When one changes, the row is measured again. One that is gone is left out.
         """
-        found = {"code": self._code}
+        found = {"code": self._code, "values": self._values}
         if (source := self.base_cfg.checkpointer.run) != self.base_cfg.workdir:
             found["from_run"] = checksums.identity(layout.checkpoint_folder(source, step)).hex()
         return {name: value[:32] for name, value in found.items() if value}
@@ -89,12 +90,22 @@ class Evaluator(kd.evals.EvaluatorBase):
     @functools.cached_property
     def _code(self) -> str:
         """A hash of the user's own modules behind this class, if there are any."""
-        sources = modules.needed(f"{c.__module__}:{c.__qualname__}" for c in type(self).__mro__)
+        sources = modules.needed(self._classes)
         return modules.fingerprint(sources) if sources else ""
+
+    @functools.cached_property
+    def _values(self) -> str:
+        """A hash of what those modules read as they run."""
+        found = live_values.digests(self._classes)
+        return digest(found) if found else ""
+
+    @property
+    def _classes(self) -> list[str]:
+        return [f"{kind.__module__}:{kind.__qualname__}" for kind in type(self).__mro__]
 
     def check(self) -> None:
         """Refuses bad settings before any work."""
-        _ = self._code  # An edit during training does not change what runs.
+        _ = self._code, self._values  # An edit during training does not change what runs.
         names = [*self.base_cfg.averages, weights.RAW]
         if isinstance(self.ema, str) and self.ema not in names:
             raise UserError(f"The trainer has no average {self.ema!r}. {suggest(self.ema, names)}")

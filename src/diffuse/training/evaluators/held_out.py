@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from diffuse.data.dataset import evenly_spaced
+from diffuse.data.dataset import stratified
 from diffuse.errors import UserError
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.trees import Json
@@ -31,9 +31,9 @@ class HeldOutEvaluator(Evaluator):
         return self.replace(num_examples=2, ema=None)
 
     def _batches(self, fields: Sequence[str]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """Yields evenly spaced examples in batches, each with the number read before it."""
+        """Yields a stratified sample in batches, each with the number read before it."""
         held_out = self.base_cfg.train_ds.held_out
         count = min(self.num_examples, len(held_out))
-        rows = evenly_spaced(count, len(held_out))
+        rows = stratified(count, len(held_out))
         for start in range(0, count, _BATCH_SIZE):
             yield start, held_out.read(rows[start : start + _BATCH_SIZE], fields=fields)

@@ -1,0 +1,10 @@
+"""Lets a config give a default size that float data is not resized to."""
+
+from typing import Any
+
+from kauldron import konfig
+
+
+def unless_floats(size: int, cfg: konfig.ConfigDict) -> Any:
+    """Returns a reference for `aux.image_size`. Resampling would change a field's statistics."""
+    return konfig.ref_fn(lambda data: None if data.get("floats") else size, cfg.ref.train_ds)
