@@ -117,7 +117,7 @@ def diffusers_dit(torch, tensors, heads, side, patch, channels, classes, outputs
 @pytest.mark.parametrize(
     ("width", "heads", "depth", "side", "patch", "channels", "classes", "outputs", "flags"),
     [
-        (384, 6, 1, 16, 8, 4, 1000, 2, []),
+        (384, 6, 12, 16, 8, 4, 1000, 2, []),
         (24, 3, 3, 12, 4, 3, 2, 1, ["--num_heads=3"]),
     ],
 )
@@ -155,6 +155,43 @@ def test_saved_arguments_choose_the_path_target_and_classes(torch, tmp_path):
     assert model.class_names == ("0", "1", "2", "3")
     with pytest.raises(diffuse.UserError, match="without label dropping"):
         model.sample(guidance=2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--format=dit", "Give --format=sit"),
+        ("--path=linear", "its path is 'GVP'"),
+        ("--prediction=velocity", "Leave out --prediction"),
+    ],
+)
+def test_a_flag_that_the_saved_arguments_contradict_is_refused(
+    torch, tmp_path, capsys, flag, message
+):
+    tensors = {name: torch.tensor(x) for name, x in official_tensors().items()}
+    args = argparse.Namespace(model="SiT-B/2", path_type="GVP", prediction="noise")
+    torch.save({"ema": tensors, "args": args}, tmp_path / "a.pt")
+    arguments = "import", tmp_path / "a.pt", tmp_path / "model", "--num_heads=2"
+    assert command(*arguments, flag) == 2 and message in capsys.readouterr().err
+    assert command(*arguments, "--path=cosine") == 0
+
+
+def test_an_official_width_at_another_depth_does_not_tell_the_heads(tmp_path, capsys):
+    safetensors.numpy.save_file(official_tensors(384, 1), tmp_path / "a.safetensors")
+    assert command("import", tmp_path / "a.safetensors", tmp_path / "model", "--format=dit") == 2
+    assert "Give it with --num_heads" in capsys.readouterr().err
+
+
+def test_what_is_read_is_never_overwritten(tmp_path, capsys):
+    source = tmp_path / "in/model.safetensors"
+    source.parent.mkdir()
+    safetensors.numpy.save_file(official_tensors(), source)
+    before = source.read_bytes()
+    (tmp_path / "link").symlink_to(source.parent)
+    for out in (source, source.parent, tmp_path / "link", tmp_path):
+        assert command("import", source, out, *FLAGS.split()) == 2
+        assert "already exists" in capsys.readouterr().err
+    assert source.read_bytes() == before
 
 
 FLAGS = "--format=dit --num_heads=2"

@@ -2,8 +2,12 @@
 
 import dataclasses
 import json
+import pathlib
+import re
 import shutil
 
+import hub_stand_in
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -241,7 +245,16 @@ def test_a_flat_folder_with_old_attention_names_is_read(saved, models, tmp_path)
         ("ddpm", "unet/config.json", {"in_channels": 6}, "out_channels to 3"),
         ("ddpm", "unet/config.json", {"sample_size": None}, "sample_size"),
         ("ddpm", "unet/config.json", {"layers_per_block": "2"}, "layers_per_block"),
-        ("ddpm", "unet/config.json", {"invented": 1}, "sets invented"),
+        ("ddpm", "unet/config.json", {"invented": 1, "_diffusers_version": "1.2"}, "sets invented"),
+        ("ddpm", "unet/config.json", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("ddpm", "scheduler/scheduler_config.json", {"predict_epsilon": False}, "predict_epsilon"),
+        ("ddpm", "scheduler/scheduler_config.json", {"rescale_betas_zero_snr": True}, "no signal"),
+        (
+            "ddpm",
+            "scheduler/scheduler_config.json",
+            {"trained_betas": [0.01] * 999 + [1]},
+            "no sig",
+        ),
         ("ddpm", "unet/config.json", {"layers_per_block": 2}, "lack down_blocks.0.resnets.1"),
         ("ddpm", "unet/config.json", {"add_attention": False}, "also have mid_block.attentions"),
         ("ddpm", "unet/config.json", {"attention_head_dim": 5}, "size 5 do not divide"),
@@ -261,6 +274,124 @@ def test_what_is_not_supported_is_refused_by_name(
     change(shutil.copytree(saved[name][1], tmp_path / "in") / file, **values)
     assert main(["import", f"{tmp_path}/in", f"{tmp_path}/out"]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def assert_samples_as(torch, pipeline, model, **labels):
+    """Compares three steps from the same noise, for a pipeline that adds none."""
+    pipeline.set_progress_bar_config(disable=True)
+    call = {"generator": seeded(torch), "num_inference_steps": 3, "output_type": "np"}
+    expected = 255 * pipeline(**labels, **call).images
+    given = {"labels": labels["class_labels"]} if labels else {}
+    found = model.sample(noise=start_noise(torch, model, 1), steps=3, **given)
+    assert expected.std() > 10
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.55)
+
+
+def test_keys_that_diffusers_ignores_change_nothing(diffusers, saved, models, tmp_path):
+    pipeline, folder = saved["ddpm"]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    average = diffusers.EMAModel(
+        pipeline.unet.parameters(), model_cls=type(pipeline.unet), model_config=pipeline.unet.config
+    )
+    average.save_pretrained(tmp_path / "unet")
+    change(tmp_path / "unet/config.json", _diffusers_version="1.2")
+    change(
+        tmp_path / "model_index.json", safety_checker=[None, None], requires_safety_checker=False
+    )
+    earlier = {"solver_order": 2, "use_karras_sigmas": True, "lambda_min_clipped": -np.inf}
+    unread = {"thresholding": True, "_use_default_values": ["thresholding"]}
+    change(tmp_path / "scheduler/scheduler_config.json", **earlier, **unread)
+    assert import_pipeline(str(tmp_path)).description == models["ddpm"].description
+    change(tmp_path / "unet/config.json", _diffusers_version="0.21.0.dev0", epoch=3)
+    assert import_pipeline(str(tmp_path)).description == models["ddpm"].description
+
+
+@pytest.mark.parametrize(
+    "scheduler", ["DPMSolverMultistepScheduler", "EulerDiscreteScheduler", "PNDMScheduler"]
+)
+def test_the_docs_recipe_for_another_scheduler_works(
+    torch, diffusers, saved, tmp_path, monkeypatch, scheduler
+):
+    monkeypatch.chdir(tmp_path)
+    original = saved["dit"][0]
+    other = getattr(diffusers, scheduler)(prediction_type="v_prediction")
+    diffusers.DiTPipeline(original.transformer, original.vae, other).save_pretrained("my_pipeline")
+    page = (pathlib.Path(__file__).parents[2] / "docs/diffusers.md").read_text()
+    (recipe,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(recipe, {})
+    model = import_pipeline("with_ddim")
+    assert model.description.sampler.solver.clip is None
+    pipeline = diffusers.DiffusionPipeline.from_pretrained("with_ddim")
+    assert_samples_as(torch, pipeline, model, class_labels=[2])
+    if scheduler.startswith("DPM"):
+        noise = start_noise(torch, model, 1)
+        found, exact = (
+            model.sample(noise=noise, solver=s, steps=200) for s in ("dpmpp_2m", "heun")
+        )
+        np.testing.assert_allclose(found, exact.astype(int), atol=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"prediction_type": "v_prediction", "timestep_spacing": "trailing"}, {"clip_sample": True}],
+    ids=str,
+)
+def test_a_chain_that_ends_with_no_signal_is_read_where_it_works(
+    torch, diffusers, saved, tmp_path, options
+):
+    scheduler = diffusers.DDIMScheduler(rescale_betas_zero_snr=True, **options)
+    pipeline = diffusers.DDIMPipeline(saved["ddpm"][0].unet, scheduler)
+    pipeline.save_pretrained(tmp_path)
+    assert_samples_as(torch, pipeline, import_pipeline(str(tmp_path)))
+
+
+def test_the_reported_pipelines(shared, tmp_path, capsys):
+    for case, status in {"diffusers-ema-keys": 0, "zero-snr-epsilon": 2}.items():
+        source = shared / "inputs" / case / "input/pipeline"
+        assert main(["import", str(source), str(tmp_path / case)]) == status
+    assert "rescale_betas_zero_snr" in capsys.readouterr().err
+
+
+def without_scale(folder, copy, part):
+    config = shutil.copytree(folder, copy) / part / "config.json"
+    kept = {k: v for k, v in json.loads(config.read_text()).items() if k != "scaling_factor"}
+    config.write_text(json.dumps(kept))
+    return str(copy)
+
+
+def test_an_unstated_scale_is_a_dits_usual_one_and_else_must_be_given(
+    torch, diffusers, saved, tmp_path, capsys
+):
+    dit = import_pipeline(without_scale(saved["dit"][1], tmp_path / "dit", "vae"))
+    np.testing.assert_allclose(dit.description.codec.normalise(np.ones(4)), 0.18215)
+    command = [
+        "import",
+        without_scale(saved["ldm"][1], tmp_path / "ldm", "vqvae"),
+        f"{tmp_path}/out",
+    ]
+    assert main(command) == 2 and "--scaling_factor=1" in capsys.readouterr().err
+    assert main([*command, "--scaling_factor=0.7"]) == 0
+    model = diffuse.load(tmp_path / "out")
+    assert_samples_as(torch, saved["ldm"][0], model)
+    assert written(diffusers, model, tmp_path / "back")[0].vqvae.config.scaling_factor == 0.7
+
+
+def test_a_pipeline_on_the_hub_is_completed_and_its_autoencoder_pinned(
+    saved, models, tmp_path, monkeypatch, capsys
+):
+    with hub_stand_in.as_the_hub(tmp_path, monkeypatch) as hub:
+        shutil.copytree(saved["ldm"][1], hub.root / "owner/ldm")
+        for name in ("model_index.json", "unet/config.json"):
+            huggingface_hub.hf_hub_download("owner/ldm", name)
+        found = import_pipeline("owner/ldm")
+        hub.requests.clear()
+        assert import_pipeline("owner/ldm").description == found.description and not hub.requests
+        monkeypatch.chdir(tmp_path)
+        assert main(["import", "owner/ldm", "owner/ldm"]) == 2
+        assert "would hide" in capsys.readouterr().err
+    jax.tree.map(np.testing.assert_array_equal, found.params, models["ldm"].params)
+    pin = found.description.codec.sha256, found.description.codec.revision
+    assert pin == (models["ldm"].description.codec.sha256, hub.commit("owner/ldm"))
 
 
 def test_a_part_of_a_pipeline_or_a_checkpoints_flag_is_refused(saved, tmp_path, capsys):

@@ -102,7 +102,7 @@ def test_lightningdit_at_32_channels_gets_its_autoencoder(tensors, tmp_path):
     }
     stored |= {f"blocks.{i}.attn.{x}_norm.weight": np.ones(32) for i in (0, 1) for x in "qk"}
     found = description_of(tmp_path, stored)
-    assert (found.codec, found.image_shape) == (VAVAE(), (256, 256, 3))
+    assert (found.codec.source, found.image_shape) == (VAVAE().source, (256, 256, 3))
     assert (found.network.heads, found.network.qk_norm, found.sampler.steps) == (2, True, 249)
 
 
@@ -120,15 +120,17 @@ def test_rae_of_one_width_has_no_projection(tensors, tmp_path):
     for name in [name for name in stored if name.startswith(("s_", "t_embedder.mlp", "y_"))]:
         shape = [64 if side == 32 else side for side in stored.pop(name).shape]
         stored |= {} if "projector" in name else {name: np.ones(shape)}
-    description_of(tmp_path, stored | tables(4, 64, 16, "enc_feat_rope"))
-    model = import_checkpoint(tmp_path / "a.safetensors")
+    with pytest.raises(diffuse.UserError, match="Give that as --head_depth"):
+        description_of(tmp_path, stored | tables(4, 64, 16, "enc_feat_rope"))
+    model = import_checkpoint(tmp_path / "a.safetensors", head_depth=2)
     assert (model.description.network.depth, model.description.network.head_depth) == (2, 2)
     np.testing.assert_array_equal(model.params["head_condition"]["kernel"], np.eye(64))
 
 
-def test_rae_without_its_decoder_draws_no_pictures(references, tmp_path, capsys):
-    assert main(["import", str(references / "rae/weights.safetensors"), f"{tmp_path}/model"]) == 0
-    assert main(["sample", f"{tmp_path}/model", f"--out={tmp_path}/grid.png"]) == 2
+@pytest.mark.parametrize(("paper", "out"), [("rae", "grid.png"), ("lightningdit", "images.npz")])
+def test_latents_without_their_decoder_are_no_pictures(references, tmp_path, capsys, paper, out):
+    assert main(["import", f"{references}/{paper}/weights.safetensors", f"{tmp_path}/model"]) == 0
+    assert main(["sample", f"{tmp_path}/model", "--steps=1", f"--out={tmp_path}/{out}"]) == 2
     assert "imported without its decoder" in capsys.readouterr().err
 
 
@@ -155,6 +157,8 @@ def test_the_velocity_has_jits_floor_and_noise_scale():
         ("rae/weights.safetensors", "--num_heads=4", "TRUNK,HEAD"),
         ("rae/weights.safetensors", "--num_heads=4,2", "show 2 heads at width 32"),
         ("rae/weights.safetensors", "--noise_scale=2", "are for JiT"),
+        ("rae/weights.safetensors", "--head_depth=1", "show 2 blocks in the head"),
+        ("rae/weights.safetensors", "--scaling_factor=1", "is for a diffusers pipeline"),
         ("rae/weights.safetensors", "--time_shift=0", "above 0"),
         ("jit/weights.safetensors", "--in_context_start=3", "blocks are 0 to 2"),
         ("jit/weights.safetensors", "--statistics=a.pt", "is for a VA-VAE"),

@@ -21,6 +21,7 @@ from diffuse.models.rae import RepresentationAutoencoder
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.pretrained.t5 import T5
 from diffuse.pretrained.vae import StableDiffusionVAE
+from diffuse.runs import layout
 
 NAME = "owner/model"
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
@@ -196,6 +197,24 @@ def test_both_halves_of_an_rae_are_pinned(decoder, stand_in, tmp_path):
     stand_in.use_cache("elsewhere")
     shutil.rmtree(tmp_path / "dino")
     np.testing.assert_array_equal(reloaded(shared).decode(tokens), expected)
+
+
+def test_a_decoders_run_may_train_on(tmp_path):
+    np.save(tmp_path / "images.npy", IMAGES.repeat(2, axis=0))
+    fields = {"aux.data": tmp_path / "images.npy", "aux.image_size": 16, "aux.batch_size": 2}
+    fields |= {"aux.encoder": f"{tiny_dinov2.write(tmp_path / 'dino')}@28", "num_train_steps": 9}
+    fields |= {"model.network.width": 16, "model.network.depth": 1, "train_ds.hold_out": 1}
+    run, tokens = tmp_path / "run", np.ones((1, 2, 2, tiny_dinov2.WIDTH), np.float32)
+    flags = [f"--cfg.{name}={value}" for name, value in fields.items()]
+    assert main(["train", "--cfg=rae_decoder", f"--workdir={run}", "--stop_at=2", *flags]) == 0
+    codec = open_codec(str(run)).pinned()
+    expected = codec.decode(tokens)
+    assert main(["train", f"--resume={run}", "--stop_at=4"]) == 0
+    assert not np.allclose(open_codec(str(run)).decode(tokens), expected)
+    np.testing.assert_array_equal(reloaded(codec).decode(tokens), expected)
+    shutil.rmtree(layout.checkpoint_folder(files.absolute(run), 2))
+    with pytest.raises(UserError, match="It was the checkpoint of step 2"):
+        reloaded(codec).decode(tokens)
 
 
 def prepared(tmp_path, source, name, *, is_pinned):

@@ -34,7 +34,8 @@ class DecoderDescription:
     """The `model.json` of a decoder.
 
     Attributes:
-        encoder: The DINOv2 whose tokens it reads, as `NAME_OR_FOLDER[@PIXELS]`.
+        encoder: The DINOv2 whose tokens it reads, as `NAME_OR_FOLDER[@PIXELS]`. It is empty
+            for an import that was not told.
         token_shape: Rows, columns and width of those tokens. Decoding needs no more of DINOv2.
         encoder_sha256, encoder_revision: The pin of that DINOv2.
     """
@@ -195,7 +196,8 @@ class RepresentationAutoencoder(pinning.Pinnable):
     @functools.cached_property
     def _description(self) -> DecoderDescription:
         found = DecoderDescription.read(self._folder, self._step)
-        if self.encoder and PatchTokens(self.encoder).name != PatchTokens(found.encoder).name:
+        names = {PatchTokens(spec).name for spec in (self.encoder, found.encoder) if spec}
+        if len(names) > 1:
             raise UserError(
                 f"The decoder {self.source} reads the tokens of {found.encoder}, not of "
                 f"{self.encoder}. Name that encoder, or train another decoder."
@@ -205,7 +207,12 @@ class RepresentationAutoencoder(pinning.Pinnable):
     @functools.cached_property
     def _encoder(self) -> PatchTokens:
         pin = self if self.encoder_sha256 else self._description
-        spec = self.encoder or self._description.encoder
+        if not (spec := self.encoder or self._description.encoder):
+            raise UserError(
+                f"The decoder {self.source} does not say whose tokens it reads, so it can only "
+                "decode. Import it again with its own --encoder: that of the authors' DINOv2 "
+                "decoder is dinov2-with-registers-base."
+            )
         return PatchTokens(spec, False, sha256=pin.encoder_sha256, revision=pin.encoder_revision)
 
     @functools.cached_property

@@ -1,7 +1,9 @@
 """`diffuse import`."""
 
 import argparse
+import contextlib
 import dataclasses
+import math
 
 from diffuse import files
 from diffuse.cli.commands import import_diffusers
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="`pixels`, an autoencoder's folder or hub name, or VA-VAE's file (default: the "
         "paper's autoencoder, if the channels are its own)",
     )
+    add("--scaling_factor", type=_positive, help="of a pipeline's latents (default: its own)")
     add("--statistics", metavar="FILE", help="of the latents of VA-VAE, or of RAE's decoder")
 
     add = parser.add_argument_group("by default, as saved in FILE or as in the paper").add_argument
@@ -52,11 +55,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--noise_scale", type=float, help="JiT's; else the images' side over 256, and at least 1")
     add("--in_context_start", type=int, metavar="BLOCK", help="JiT's; else a third of the depth")
     add("--image_size", type=int, help="MeanFlow's, in pixels; else 256")
-    add("--encoder", help="the DINOv2 of RAE's decoder, as NAME_OR_FOLDER@PIXELS")
+    add("--head_depth", type=int, help="RAE's, if its trunk and its head are of one width")
+    add(
+        "--encoder",
+        help="the DINOv2 of RAE's decoder, as NAME_OR_FOLDER@PIXELS; else it only decodes",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     folders.check_unused(args.out)
+    if files.absolute(args.out) in map(files.absolute, filter(None, (args.file, args.codec))):
+        raise UserError(
+            f"A folder {args.out} would hide the model of that name. Choose another OUT."
+        )
     if import_diffusers.is_meant(args):
         import_diffusers.run(args)
     elif args.format == _DECODER:
@@ -68,8 +79,11 @@ def run(args: argparse.Namespace) -> None:
 def _import_model(args: argparse.Namespace) -> None:
     if args.encoder:
         raise UserError(f"--encoder is for --format={_DECODER}. Leave it out.")
+    if args.scaling_factor:
+        raise UserError("--scaling_factor is for a diffusers pipeline. Leave it out.")
 
     # JAX loads here, so that --help is quick.
+    from diffuse.diffusion.codecs import Undecoded
     from diffuse.models import export
     from diffuse.models.autoencoders import open_codec
     from diffuse.models.convert.importing import import_checkpoint
@@ -91,6 +105,11 @@ def _import_model(args: argparse.Namespace) -> None:
         f"Wrote {args.out}: {network.depth} blocks of width {network.width}, {network.heads} "
         f"heads, patch {network.patch}, {network.num_classes} classes, {shape} inputs."
     )
+    if model.description.codec == Undecoded():
+        say(
+            "It has no decoder, so it samples only its latents, to a .npy file. For pictures, "
+            "import it with its autoencoder, or RAE's imported decoder, as --codec."
+        )
 
 
 def _import_decoder(args: argparse.Namespace) -> None:
@@ -120,6 +139,13 @@ def _import_decoder(args: argparse.Namespace) -> None:
         export.store(partial, record, tree, card.text(files.absolute(args.out).name), {})
     tokens, images = ("×".join(map(str, record[key])) for key in ("token_shape", "image_shape"))
     say(f"Wrote {args.out}: it draws {tokens} tokens as {images} images. Give it as --codec.")
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
 
 
 def _whole_numbers(text: str) -> tuple[int, ...]:

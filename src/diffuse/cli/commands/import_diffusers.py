@@ -20,8 +20,8 @@ def is_meant(args: argparse.Namespace) -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = {name for name, value in vars(args).items() if value is not None} - {"file", "out"}
-    if flags:
+    flags = {name for name, value in vars(args).items() if value is not None}
+    if flags := flags - {"file", "out", "scaling_factor"}:
         raise UserError(
             f"A diffusers pipeline states its own settings, so leave out --{min(flags)}."
         )
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from diffuse.models import export
     from diffuse.models.convert.diffusers_import import import_pipeline
 
-    model = import_pipeline(args.file)
+    model = import_pipeline(args.file, args.scaling_factor)
     export.write(model, args.out, {}, imported=True)
     description, steps = model.description, model.description.sampler.steps
     say(

@@ -1,8 +1,9 @@
-"""Reads a diffusers config so that no key is ever ignored."""
+"""Reads a diffusers config so that no key that diffusers would read is ignored."""
 
 import json
 import math
 import pathlib
+import re
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -10,17 +11,32 @@ from diffuse import files
 from diffuse.errors import UserError
 from diffuse.trees import Json
 
+# The readers know every argument that their classes have in this release.
+_NEWEST_KNOWN = (0, 44)
+# `EMAModel.save_pretrained` adds these to its network's config.
+_EMA_KEYS = (
+    "decay",
+    "inv_gamma",
+    "min_decay",
+    "optimization_step",
+    "power",
+    "update_after_step",
+    "use_ema_warmup",
+)
+
 
 class Config:
-    """Each method takes a key out, or gives diffusers' default. `finish` refuses what is left.
+    """Each method takes a key out, or gives diffusers' default. `finish` judges what is left.
 
     Where the default is `None`, so may the value be.
     """
 
     def __init__(self, stored: Json, where: str) -> None:
         self.where, self.kind = where, stored.get("_class_name")
+        self._version = str(stored.get("_diffusers_version"))
+        unread = stored.get("_use_default_values") or ()
         # Keys with an underscore record where and by which release it was saved.
-        self._left = {key: value for key, value in stored.items() if not key.startswith("_")}
+        self._left = {k: v for k, v in stored.items() if not k.startswith("_") and k not in unread}
 
     @classmethod
     def read(cls, path: pathlib.Path, where: str) -> Self:
@@ -76,11 +92,20 @@ class Config:
             self._left.pop(key, None)
 
     def finish(self) -> None:
-        if self._left:
+        """diffusers ignores a key that its class lacks, but a later release's class may have it."""
+        self.choice("quantization_config", None)
+        self.without_effect(*_EMA_KEYS)
+        release = tuple(int(part) for part in re.findall(r"\d+", self._version)[:2])
+        if self._left and release > _NEWEST_KNOWN:
             raise UserError(
-                f"{self.where} sets {', '.join(sorted(self._left))}, which diffuse does not "
-                "support. If that changes nothing, remove it from a copy of the folder."
+                f"{self.where} sets {', '.join(sorted(self._left))}, which diffuse does not know, "
+                f"and diffusers {self._version} may read. If that changes nothing, remove it from "
+                "a copy of the folder."
             )
+
+    def parts_left(self) -> list[str]:
+        """Of a pipeline's index: the components that have not been taken."""
+        return [key for key, value in self._left.items() if isinstance(value, list) and any(value)]
 
     def refusal(self, key: str, value: Any, supported: str) -> UserError:
         shown = json.dumps(value)

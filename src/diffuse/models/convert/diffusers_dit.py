@@ -23,16 +23,6 @@ _FIXED = {
     "norm_elementwise_affine": False,
     "dropout": 0.0,
 }
-_OF_OTHER_TRANSFORMERS = {
-    "cross_attention_dim": None,
-    "num_vector_embeds": None,
-    "caption_channels": None,
-    "interpolation_scale": None,
-    "use_additional_conditions": None,
-    "only_cross_attention": False,
-    "double_self_attention": False,
-    "attention_type": "default",
-}
 _BLOCK_LAYERS = {
     "attention.qkv": ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
     "attention.out": ("attn1.to_out.0",),
@@ -44,9 +34,9 @@ _BLOCK_LAYERS = {
 
 def read(config: Config) -> tuple[DiT, Shape]:
     """Returns the network, and the shape of its input."""
-    for key, value in (_FIXED | _OF_OTHER_TRANSFORMERS).items():
+    for key, value in _FIXED.items():
         config.choice(key, value)
-    config.without_effect("norm_num_groups", "upcast_attention", "use_linear_projection")
+    config.without_effect("norm_num_groups", "upcast_attention")
     heads, channels = config.count("num_attention_heads", 16), config.count("in_channels", 4)
     network = DiT(
         width=heads * config.count("attention_head_dim", 72),

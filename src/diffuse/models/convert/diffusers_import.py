@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -25,7 +25,6 @@ from diffuse.pretrained import diffusers_files, hub, pinning
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.pretrained.vae_network import ATTENDING_BLOCKS, PLAIN_BLOCKS
 from diffuse.pretrained.vq import VQAutoencoder
-from diffuse.progress import say
 
 INDEX = "model_index.json"
 
@@ -55,8 +54,11 @@ class _Part(NamedTuple):
     subfolder: str
 
 
-def import_pipeline(source: str) -> Model:
-    """Its sampler's defaults are the pipeline's. Every config is checked before any download."""
+def import_pipeline(source: str, scaling_factor: float | None = None) -> Model:
+    """Its sampler's defaults are the pipeline's. Every config is checked before any download.
+
+    `scaling_factor` stands in for that of its autoencoder's config.
+    """
     folder = hub.locate(source, [INDEX])
     revision = hub.revision_of(source, folder)
     index = Config.read(folder / INDEX, os.path.join(source, INDEX))
@@ -75,14 +77,24 @@ def import_pipeline(source: str) -> Model:
     process, sampler = diffusers_scheduler.read(
         scheduler.config, solver, pipeline.steps, network.learn_variance
     )
+    diffusers_scheduler.check_start(process, sampler, scheduler.config.where)
     sampler = dataclasses.replace(sampler, guidance=Guidance(pipeline.guidance))
 
-    codec: Codec = Pixels()
+    codec: Any = Pixels()
     if pipeline.autoencoder:
         autoencoder = _part(*parts, pipeline.autoencoder, AUTOENCODERS)
+        if index.kind == "LDMPipeline" and not scaling_factor:
+            _check_states_its_scale(autoencoder.config)
         codec, shape = _codec(source, revision, autoencoder, shape)
+        codec = dataclasses.replace(codec, scaling_factor=scaling_factor)
+    elif scaling_factor:
+        raise UserError(f"{source} has no autoencoder, so leave out --scaling_factor.")
     names = _class_names(index, network.num_classes)
-    index.finish()
+    if unknown := index.parts_left():
+        raise UserError(
+            f"{index.where} sets {', '.join(unknown)}, which a {index.kind} does not have. Give "
+            "the pipeline that the model was made for."
+        )
 
     tensors = diffusers_files.read(diffusers_files.locate(source, denoiser.subfolder, revision))
     if converter is diffusers_dit:
@@ -109,14 +121,19 @@ def _part(
     return _Part(kind, config, place.removesuffix(filename))
 
 
+def _check_states_its_scale(config: Config) -> None:
+    """A DiT's has always been 0.18215. `LDMPipeline` first left its latents unscaled."""
+    if not config.has("scaling_factor"):
+        raise UserError(
+            f"{config.where} has no scaling_factor. Give --scaling_factor=1 if the model was "
+            "trained on unscaled latents, as CompVis's were, or --scaling_factor=0.18215 for what "
+            "diffusers now assumes."
+        )
+
+
 def _codec(source: str, revision: str, part: _Part, latent_shape: Shape) -> tuple[Codec, Shape]:
     """Returns the autoencoder, and the shape of its images."""
     config = part.config
-    if not config.has("scaling_factor"):
-        say(
-            f"warning: {config.where} has no scaling_factor, so it is 0.18215, as in diffusers. If "
-            "the model was trained on unscaled latents, set it to 1 in a copy of the folder."
-        )
     config.positive("scaling_factor", 0.18215)
     # The pipelines would leave these out of their decoding.
     config.choice("shift_factor", None, 0)

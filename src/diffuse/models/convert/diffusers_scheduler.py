@@ -13,6 +13,7 @@ from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
 from diffuse.diffusion.times import discrete_path
+from diffuse.errors import UserError
 from diffuse.models.convert.diffusers_config import Config, are, is_number
 from diffuse.trees import Json
 
@@ -45,18 +46,29 @@ def read(config: Config, solver: str, steps: int, has_variance: bool) -> tuple[P
     limit = config.positive("clip_sample_range", 1.0)
     clip = limit if config.flag("clip_sample", True) else None
     ddim = SchedulerDDIM(clip, config.flag("set_alpha_to_one", True), grid != SpacedGrid())
-    kinds = [kind for kind, fixed in _VARIANCES.items() if has_variance or fixed is not None]
-    ddpm = SchedulerDDPM(clip, _VARIANCES[config.choice("variance_type", *kinds)])
+    ddpm = SchedulerDDPM(clip, _VARIANCES[_read_variance(config, solver, has_variance)])
     config.choice("thresholding", False)
-    config.without_effect("dynamic_thresholding_ratio", "sample_max_value")
-    # Early releases saved these, and so does a scheduler that was made from PNDM's config.
+    # diffusers no longer reads these, but early releases did, and the model was made with one.
     config.choice("predict_epsilon", True)
     config.choice("timestep_values", None)
-    config.without_effect("tensor_format", "skip_prk_steps")
-    config.finish()
+    # What is left is that of the schedulers that this one was made from, which it keeps unread.
     steps = max(min(steps, path.steps - grid.offset), 1)
     sampler = Sampler(solver, steps, grid, variants=(("ddim", ddim), ("ddpm", ddpm)))
     return Process(path, prediction, _step_index(path)), sampler
+
+
+def check_start(process: Process, sampler: Sampler, where: str) -> None:
+    """Pure noise predicts itself, and says nothing of the image (arXiv 2305.08891, 3.2)."""
+    has_no_signal = discrete_path(process, "A scheduler").table[-1:] == (_GREATEST_BETA,)
+    predicts_noise = process.parameterization == _PREDICTIONS["epsilon"]
+    if has_no_signal and predicts_noise and sampler.grid(process, sampler.steps)[0] == 1:
+        raise UserError(
+            f"{where} starts from a step with no signal (rescale_betas_zero_snr, or a last β of "
+            '1), where prediction_type "epsilon" divides by zero. In a copy of the folder, set '
+            'what the model was trained with: prediction_type "v_prediction", or '
+            "rescale_betas_zero_snr false. If it was both as they are, set timestep_spacing "
+            '"leading" in a DDIMPipeline.'
+        )
 
 
 def misfit(process: Process, sampler: Sampler, passes_variance: bool) -> str | None:
@@ -115,6 +127,15 @@ def _key_of(value: object, table: Mapping[str, object]) -> str:
 
 def _step_index(path: DiscretePath) -> LinearClock:
     return LinearClock(float(path.steps), -1.0)
+
+
+def _read_variance(config: Config, solver: str, has_variance: bool) -> str:
+    kinds = [kind for kind, fixed in _VARIANCES.items() if has_variance or fixed is not None]
+    if solver == "ddpm":
+        return config.choice("variance_type", *kinds, None) or kinds[0]
+    # DDIM does not read it, so it may be any other scheduler's.
+    given = config.take("variance_type", None, lambda _: True, "anything")
+    return given if given in kinds else kinds[0]
 
 
 def _read_path(config: Config) -> DiscretePath:

@@ -94,7 +94,10 @@ def _choose_format(given: str | None, checkpoint: Checkpoint) -> str:
             f"of {', '.join(PAPERS)}."
         )
     if {given, named} == {"dit", "sit"}:
-        say(f"warning: the checkpoint says it is {model!r}, but --format is {given}.")
+        raise UserError(
+            f"The checkpoint says that it is {model!r}, and --format is {given}. Give "
+            f"--format={named}. If its saved arguments are wrong, save its weights without them."
+        )
     return given or named
 
 
@@ -105,7 +108,7 @@ def _check_settings(paper: Paper, settings: Settings) -> None:
             raise UserError(
                 f"Flags such as --{name} are for {owners}. Leave it out for {paper.title}."
             )
-    for name in ("time_shift", "noise_scale", "image_size"):
+    for name in ("time_shift", "noise_scale", "image_size", "head_depth"):
         if (value := getattr(settings, name)) is not None and not 0 < value < float("inf"):
             raise UserError(f"--{name} must be a number above 0, not {value}.")
 
@@ -115,15 +118,8 @@ def _default_codec(format: str, channels: int, vae: object) -> Codec:
         return StableDiffusionVAE(f"stabilityai/sd-vae-ft-{'mse' if vae == 'mse' else 'ema'}")
     if (format, channels) == ("lightningdit", 32):
         return va_vae.VAVAE()
-    if format == "rae":
-        say(
-            "warning: With no decoder, this model samples only its latents, to a .npy file. For "
-            "pictures, import the decoder with --format=rae_decoder, and give that as --codec."
-        )
-        return Undecoded()
-    if channels not in (1, 3):
-        say(f"warning: reading {channels} channels as pixels. If they are latents, give --codec.")
-    return Pixels()
+    is_pixels = format == "jit" or (format != "rae" and channels in (1, 3))
+    return Pixels() if is_pixels else Undecoded()
 
 
 def _with_statistics(codec: Codec, file: str) -> Codec:
@@ -138,7 +134,7 @@ def _with_statistics(codec: Codec, file: str) -> Codec:
 def _square_image(codec: Codec, channels: int, patch: int, given: int | None) -> Shape:
     """For a checkpoint that does not record its size."""
     side = given or _USUAL_SIZE
-    shape = (side, side, channels if codec == Pixels() else 3)
+    shape = (side, side, channels if codec in (Pixels(), Undecoded()) else 3)
     rows, _, depth = codec.latent_shape(shape)
     if depth != channels or rows % patch:
         raise UserError(

@@ -15,7 +15,6 @@ from diffuse.models.convert.checkpoint_files import Tensors
 from diffuse.nn.dit import DiT
 from diffuse.nn.dit_options import SIZES
 from diffuse.nn.embeddings import position_table, rope_angles
-from diffuse.progress import say
 from diffuse.trees import Params
 
 _POSITIONS = "pos_embed"
@@ -71,7 +70,7 @@ def convert(
         variant: A network with the paper's options. Without `learn_variance`, any variance
             channels are dropped: SiT's checkpoints have them, but never trained them.
         num_heads: The trunk's, and any head's. By default, what a tensor shows, or else that of
-            the official size of the same width.
+            the official size of the same width and depth.
         num_classes: By default, all rows of the label table but the last, the null class.
     """
 
@@ -182,19 +181,17 @@ def count_blocks(tensors: Tensors) -> int:
 
 
 def official_heads(width: int, depth: int | None, given: int | None) -> int:
-    """Checks the number given, or takes that of DiT's size of this width."""
+    """Checks the number given, or takes that of DiT's size of this width and depth."""
     if given is not None:
         if given < 1 or width % given:
             raise UserError(f"--num_heads must divide the width, {width}, and {given} does not.")
         return given
-    for size, (official_width, official_depth, heads) in SIZES.items():
-        if width == official_width:
-            if depth != official_depth:
-                say(f"Assuming DiT-{size}'s {heads} heads. If that is wrong, give --num_heads.")
+    for official_width, official_depth, heads in SIZES.values():
+        if (width, depth) == (official_width, official_depth):
             return heads
     raise UserError(
-        f"The width {width} is no official size's, and the tensors do not show the number of "
-        "attention heads. Give it with --num_heads."
+        f"No official size has a width of {width} and a depth of {depth}, and the tensors do not "
+        "show the number of attention heads. Give it with --num_heads."
     )
 
 

@@ -41,6 +41,7 @@ class Settings:
     noise_scale: float | None = None
     in_context_start: int | None = None
     image_size: int | None = None
+    head_depth: int | None = None
 
 
 class Reading(NamedTuple):
@@ -71,8 +72,8 @@ def _sit(checkpoint: Checkpoint, settings: Settings) -> Reading:
     tensors, saved = checkpoint
     targets = {"velocity": Velocity(towards_data=True), "noise": Noise()}
     process = Process(
-        _choice("path", settings.path or saved.get("path_type"), _PATHS),
-        _choice("prediction", settings.prediction or saved.get("prediction"), targets),
+        _choice("path", settings.path, saved.get("path_type"), _PATHS),
+        _choice("prediction", settings.prediction, saved.get("prediction"), targets),
         _DATA_AT_ONE,
     )
     return Reading(tensors, DiT(), process, Sampler("heun", 125))
@@ -89,8 +90,8 @@ def _repa(checkpoint: Checkpoint, settings: Settings) -> Reading:
         if not name.startswith("projectors.")
     }
     process = Process(
-        _choice("path", settings.path or saved.get("path_type"), _PATHS),
-        _choice("prediction", saved.get("prediction"), {"v": Velocity()}),
+        _choice("path", settings.path, saved.get("path_type"), _PATHS),
+        _choice("prediction", None, saved.get("prediction"), {"v": Velocity()}),
     )
     guidance = Guidance(1.8, interval=(0.0, 0.7))
     sampler = Sampler("euler_maruyama", 250, UniformGrid(last_step=0.04), guidance)
@@ -111,9 +112,18 @@ def _rae(checkpoint: Checkpoint, settings: Settings) -> Reading:
     if "s_projector.weight" in tensors:
         gates = (f"blocks.{index}.attn.proj.bias" for index in range(count_blocks(tensors)))
         head_depth = sum(shape_of(tensors, name, 1) != (width,) for name in gates)
+        if settings.head_depth not in (None, head_depth):
+            raise UserError(
+                f"The tensors show {head_depth} blocks in the head. Leave out --head_depth."
+            )
     else:
-        say("The trunk and the head are of one width. Assuming the paper's two blocks in the head.")
-        head_depth = 2
+        head_depth = settings.head_depth or 0
+        if not 0 < head_depth < count_blocks(tensors):
+            raise UserError(
+                f"The trunk and the head are of one width, so the tensors do not show how many of "
+                f"the {count_blocks(tensors)} blocks are the head's. Give that as --head_depth: "
+                "the paper has 2."
+            )
         tensors |= {"s_projector.weight": np.eye(width), "s_projector.bias": np.zeros(width)}
     variant = _lightning_blocks(tensors).clone(
         head_depth=head_depth,
@@ -144,6 +154,7 @@ def _jit(checkpoint: Checkpoint, settings: Settings) -> Reading:
     variant = _lightning_blocks(tensors).clone(rope=True, bottleneck=bottleneck)
     if "in_context_posemb" in tensors:
         start = settings.in_context_start
+        start = saved.get("in_context_start") if start is None else start
         variant = variant.clone(
             prefix_tokens=shape_of(tensors, "in_context_posemb", 3)[1],
             # It is 4 of JiT-B's 12 blocks, 8 of L's 24 and 10 of H's 32.
@@ -172,11 +183,15 @@ def _lightning_blocks(tensors: Tensors) -> DiT:
     )
 
 
-def _choice(what: str, name: object, choices: Mapping[str, _Choice]) -> _Choice:
-    """Looks a name up. The first choice is the paper's default."""
-    key = str(name or next(iter(choices))).lower()
-    if key not in choices:
-        raise UserError(f"The {what} {name!r} is not supported. {suggest(key, choices)}")
+def _choice(flag: str, given: str | None, saved: object, choices: Mapping[str, _Choice]) -> _Choice:
+    """Looks up a flag's value, or else the saved one. The first choice is the paper's default."""
+    name = given or saved or next(iter(choices))
+    if (key := str(name).lower()) not in choices:
+        raise UserError(f"The {flag} {name!r} is not supported. {suggest(key, choices)}")
+    if saved and choices.get(str(saved).lower()) != choices[key]:
+        raise UserError(
+            f"The checkpoint says that its {flag} is {saved!r}, not {given}. Leave out --{flag}."
+        )
     return choices[key]
 
 
@@ -184,7 +199,7 @@ def _choice(what: str, name: object, choices: Mapping[str, _Choice]) -> _Choice:
 PAPERS = {
     "dit": Paper("DiT", _dit),
     "sit": Paper("SiT", _sit, ("path", "prediction")),
-    "rae": Paper("RAE", _rae, ("time_shift",), "t_embedder.W"),
+    "rae": Paper("RAE", _rae, ("time_shift", "head_depth"), "t_embedder.W"),
     "jit": Paper("JiT", _jit, ("noise_scale", "in_context_start"), "x_embedder.proj1.weight"),
     "meanflow": Paper("MeanFlow", _meanflow, ("image_size",), "h_embedder."),
     "lightningdit": Paper("LightningDiT", _lightningdit, ("time_shift",), "feat_rope."),

@@ -1,18 +1,19 @@
 """Makes a decoder's export from the decoder and the statistics that RAE's authors release."""
 
+import dataclasses
 import math
 import re
 
 import numpy as np
 from etils import epath
 
+from diffuse import files
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.models.convert import checkpoint_files, official_dit
 from diffuse.models.rae import STATISTICS, DecoderDescription
 from diffuse.nn.vit_decoder import ViTDecoder
 from diffuse.pretrained import dinov2, torch_file
-from diffuse.progress import say
 from diffuse.trees import Params
 
 _POSITIONS, _CLASS_TOKEN = "decoder_pos_embed", "trainable_cls_token"
@@ -64,11 +65,22 @@ def import_decoder(
     params["pixels"] = {"kernel": 2 * std * kernel, "bias": 2 * (std * bias + mean) - 1}
 
     tree = {"params": params, STATISTICS: _statistics(statistics, token_shape)}
-    if encoder is None:
-        encoder = f"dinov2-with-registers-base@{rows * dinov2.PATCH}"
-        say(f"Assuming that it reads the tokens of {encoder}. If that is wrong, give --encoder.")
-    described = DecoderDescription(network, encoder, token_shape, image_shape)
-    return described.reading(dinov2.PatchTokens(encoder).pinned(download=False)), tree
+    # The authors' decoders for DINOv2, SigLIP 2 and MAE have the same tensors.
+    described = DecoderDescription(network, "", token_shape, image_shape)
+    return (_with_encoder(described, encoder) if encoder else described), tree
+
+
+def _with_encoder(decoder: DecoderDescription, spec: str) -> DecoderDescription:
+    parsed = dinov2.Spec.parse(spec)
+    if (folder := files.absolute(parsed.source)).is_dir():
+        spec = f"{folder}@{parsed.pixels}"  # It must mean the same from any folder.
+    encoder = dinov2.PatchTokens(spec)
+    if encoder.shape != decoder.token_shape:
+        raise UserError(
+            f"The decoder reads {decoder.token_shape} tokens, and {spec} gives {encoder.shape}. "
+            f"Give its own --encoder, as NAME_OR_FOLDER@{decoder.token_shape[0] * dinov2.PATCH}."
+        )
+    return dataclasses.replace(decoder, encoder=spec).reading(encoder.pinned(download=False))
 
 
 def _joined_attention(stored: checkpoint_files.Tensors) -> dict[str, np.ndarray]:
