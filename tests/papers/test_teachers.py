@@ -9,6 +9,7 @@ from diffuse import data
 from diffuse.runs import checksums, layout
 
 PLAIN, AUTHORS = "dinov2_small_56", "dinov2_small_56_antialiased"
+NAMED = {"name": "synthetic:8x8x3:2"}
 OVERRIDES = {"aux.data": "synthetic:8x8x3:2", "model.objective.block": 1}
 
 
@@ -24,7 +25,9 @@ def test_a_run_keeps_its_teacher(tmp_path, monkeypatch):
     contents = layout.checkpoint_folder(tmp_path, 2) / checksums.CONTENTS
     contents.parent.mkdir(parents=True)
     for record, name in [({}, PLAIN), ({"teacher": PLAIN}, PLAIN), ({"teacher": AUTHORS}, AUTHORS)]:
-        contents.write_text(json.dumps({"format_version": 1, "data": record}))
+        contents.write_text(
+            json.dumps({"format_version": 1, "config": None, "data": NAMED | record})
+        )
         assert teacher_of(tiny.trainer(tmp_path, OVERRIDES, "repa")) == name
 
 
