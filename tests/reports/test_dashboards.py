@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import struct
 
 import pytest
@@ -36,7 +37,7 @@ def last(run, name):
 def test_a_run_ends_with_its_report(run):
     page = (run / "report.html").read_text()
     assert f"{last(run, 'fd_pixels_2'):.5g}" in page
-    assert 'data-steps="4 6"' in page
+    assert re.findall(r'data-step="(\d+)"', page) == ["4", "6"]
 
 
 def test_tensorboard_joins_the_newest_hyperparameters_to_losses_and_scores(run):

@@ -77,9 +77,14 @@ def test_many_large_or_damaged_pictures_make_a_small_gallery(tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(1200, 2000, 3), dtype=np.uint8)
     Image.fromarray(noise).save(run / "samples" / "000000250.png", compress_level=0)
     (run / "samples" / "000000010.png").write_bytes(b"not a picture")
-    (gallery,) = galleries.collect([Trial(run, {})], ["run"])
-    assert gallery.steps == [130, 250]
-    assert len(gallery.reels[0].frames[250]) < 2**19
+    (gallery,) = galleries.collect([Trial(run, {})], leaders=1)
+    assert list(gallery.reels[0].frames) == [130, 250]
+    assert len(gallery.reels[0].frames[250].address) < 2**19
+    # Past the leaders, a run has its last picture, while there is room for every run's.
+    small = Trial(make_run(tmp_path / "small"), {})
+    (gallery,) = galleries.collect([small, small, Trial(run, {}), small], leaders=1)
+    kept = {reel.place: list(reel.frames) for reel in gallery.reels}
+    assert kept == {0: [10, 20, 30], 1: [30], 3: [30]}
 
 
 @pytest.mark.parametrize(("name", "message"), [("missing", "no folder"), ("", "no run or sweep")])

@@ -58,6 +58,21 @@ def test_seeds_are_summarised_without_the_unfinished_ones(tmp_path):
     assert trace["error_y"]["array"] == (pytest.approx(7**0.5), None)
 
 
+def test_a_mean_counts_its_seeds_with_or_without_a_score(tmp_path):
+    states = {1: ("done", {"score": 5.0}), 2: ("done", {}), 3: ("failed", {}), 4: ("pending", None)}
+    points = [({"a": a, "seed": seed}, *state) for a, state in states.items() for seed in (0, 1)]
+    sweep = make_sweep(tmp_path, points)
+    assert texts(tables.of_seeds(sweep)) == [
+        ["a", "seeds", "fid", "loss"],
+        ["1", "2", "5 ± 0", "1 ± 0"],
+        ["2", "2", "", "1 ± 0"],
+    ]
+    spreadsheets.write(sweep)
+    assert [row["seeds"] for row in results(tmp_path, "summary.csv")] == ["2", "2", "0", "0"]
+    del sweep.trials[:4]
+    assert tables.of_seeds(sweep) is None
+
+
 def test_values_stay_text_in_a_spreadsheet(tmp_path):
     formulas = ["=1+1", "+1", "-1", "@A1", "\t=1", '=HYPERLINK("x")']
     plain = ['a,"b"\nc', "猫", -1.5]
@@ -72,7 +87,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path):
     (trial,) = make_sweep(tmp_path, [({}, "done", {})]).trials
     rows = ({"step": s, "collection": "train", "loss": 1.0} for s in range(31, 20_001))
     add_rows(trial.folder, (row | {"loss": 50.0} if row["step"] == 7777 else row for row in rows))
-    (trace,) = charts.over_steps([trial], [""])["loss"].figure["data"]
+    (trace,) = charts.over_steps([trial], [""], leaders=1)["loss"].figure["data"]
     assert len(trace["x"]) < 500
     assert (trace["x"][0], trace["x"][-1]) == (10, 20_000)
     assert trace["y"][trace["x"].index(7777)] == 50

@@ -4,6 +4,7 @@ import collections
 import html
 import json
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from diffuse.runs import metrics, ranking
 from diffuse.runs.measurements import COUNTS
 from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group, Trial
-from diffuse.runs.values import all_keys, flattened, is_number, shortened, shown
+from diffuse.runs.values import all_keys, flattened, is_number, shortened_apart, shown
 from diffuse.trees import Json
 
 COLOURS = (
@@ -20,7 +21,7 @@ COLOURS = (
     *("#12a5b5", "#d6569f", "#8c6239", "#a3a318", "#6b7280"),
 )
 _DASHES = ("solid", "dot", "dash", "dashdot")
-_MOST_VALUES, _MOST_FIELDS = 400, 12
+_MOST_VALUES, _MOST_VALUES_OF_THE_REST, _MOST_FIELDS = 400, 50, 12
 _NOT_CURVES = ("step", *COUNTS)
 
 
@@ -29,13 +30,22 @@ class Chart(NamedTuple):
     figure: Json
 
 
-def over_steps(trials: Sequence[Trial], labels: Sequence[str]) -> dict[str, Chart]:
-    """Returns a chart for each scalar, with a curve for each trial and way of measuring it."""
+def colour(index: int) -> str:
+    """Past the list's end, the golden angle keeps neighbours' hues apart."""
+    return COLOURS[index] if index < len(COLOURS) else f"hsl({index * 137.5 % 360:.0f}, 55%, 35%)"
+
+
+def over_steps(trials: Sequence[Trial], labels: Sequence[str], leaders: int) -> dict[str, Chart]:
+    """Returns a chart for each scalar, with a curve for each trial and way of measuring it.
+
+    The trials after the first `leaders` have coarser curves.
+    """
     traces: dict[str, list[Json]] = collections.defaultdict(list)
     for index, (trial, label) in enumerate(zip(trials, labels, strict=True)):
+        most = _MOST_VALUES if index < leaders else _MOST_VALUES_OF_THE_REST
         for scalar, curves in _curves(trial).items():
             for number, (suffix, values) in enumerate(curves.items()):
-                x, y = zip(*_thinned(sorted(values.items())), strict=True)
+                x, y = zip(*_thinned(sorted(values.items()), most), strict=True)
                 is_alone = len(trials) == 1
                 traces[scalar].append(
                     {
@@ -46,7 +56,7 @@ def over_steps(trials: Sequence[Trial], labels: Sequence[str]) -> dict[str, Char
                         "mode": "lines+markers" if len(x) < 20 else "lines",
                         "showlegend": is_alone and len(curves) > 1,
                         "line": {
-                            "color": COLOURS[(number if is_alone else index) % len(COLOURS)],
+                            "color": colour(number if is_alone else index),
                             "dash": _DASHES[0 if is_alone else number % len(_DASHES)],
                             "width": 1.6,
                         },
@@ -87,10 +97,10 @@ def _over_field(scalar: str, path: str, paths: list[str], leagues: list[list[Ent
         if len(set(values)) <= 8:
             axis |= {"tickvals": sorted(set(values)), "tickformat": "~g"}
     else:
-        # Long values may look alike once shortened, and must still keep apart.
         names = list(dict.fromkeys(map(shown, values)))
+        ticks = (textwrap.wrap(name, 24) for name in shortened_apart(names, 24))
         axis |= {"tickvals": list(map(_text, names))}
-        axis |= {"ticktext": [_text(shortened(name, 24)) for name in names]}
+        axis |= {"ticktext": ["<br>".join(map(_text, tick)) for tick in ticks]}
 
     others = [other for other in paths if other != path]
     lines = collections.defaultdict(list)
@@ -145,11 +155,11 @@ def _distinctions(sources: list[str]) -> list[str]:
     return [tables.label(each, paths) for each in settings]
 
 
-def _thinned(values: list[tuple[int, float]]) -> list[tuple[int, float]]:
+def _thinned(values: list[tuple[int, float]], most: int) -> list[tuple[int, float]]:
     """Keeps both ends, and the lowest and highest of each stretch, so that spikes still show."""
-    if len(values) <= _MOST_VALUES:
+    if len(values) <= most:
         return values
-    size = math.ceil(2 * len(values) / _MOST_VALUES)
+    size = math.ceil(2 * len(values) / most)
     stretches = (values[start : start + size] for start in range(0, len(values), size))
     kept = {pick(part, key=lambda pair: pair[1]) for part in stretches for pick in (min, max)}
     return sorted(kept | {values[0], values[-1]})

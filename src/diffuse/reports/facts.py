@@ -1,15 +1,26 @@
-"""What the page says about one run besides its numbers."""
+"""What the page says about one run."""
 
 import collections
 import contextlib
+from collections.abc import Sequence
 
 from diffuse import files
 from diffuse.errors import UserError
 from diffuse.runs import failures, record, trials
 from diffuse.runs.trials import Trial
-from diffuse.runs.values import shown
+from diffuse.runs.values import figure, shown
 
 _LOG_LINES, _MOST_CLASSES = 15, 50
+
+
+def scalars(trial: Trial, first: Sequence[str]) -> dict[str, str]:
+    """Returns the last value of every scalar."""
+    found = {name: trial.measurement(name) for name in (*first, "step", *trial.measured)}
+    return {
+        name: figure(last.value) + f" at step {last.step}" * (last.step < trial.step)
+        for name, last in found.items()
+        if last
+    }
 
 
 def about(trial: Trial) -> dict[str, str]:

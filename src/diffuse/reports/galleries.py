@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from etils import epath
 from PIL import Image
 
@@ -18,11 +19,20 @@ _MOST_BYTES_READ = 24 * 2**20
 _LARGEST_KEPT, _LONGEST_SIDE = 150 * 2**10, 900
 
 
-class Reel(NamedTuple):
-    """One trial's pictures, as data addresses by step, and the prompts of the last."""
+class Frame(NamedTuple):
+    """A picture as a data address. One with text is never shrunk, here or by the page."""
 
-    label: str
-    frames: dict[int, str]
+    address: str
+    width: int
+    height: int
+    has_text: bool
+
+
+class Reel(NamedTuple):
+    """The pictures of the trial at `place`, by step, and the prompts of the last."""
+
+    place: int
+    frames: dict[int, Frame]
     prompts: list[str]
 
 
@@ -30,29 +40,30 @@ class Gallery(NamedTuple):
     name: str
     reels: list[Reel]
 
-    @property
-    def steps(self) -> list[int]:
-        return sorted({step for reel in self.reels for step in reel.frames})
 
+def collect(trials: Sequence[Trial], leaders: int) -> list[Gallery]:
+    """Returns a gallery for each evaluator that draws, with `samples` first.
 
-def collect(trials: Sequence[Trial], labels: Sequence[str]) -> list[Gallery]:
-    """Returns a gallery for each evaluator that draws, with `samples` first."""
+    The trials after the first `leaders` have only their last picture, if there is room for it.
+    """
     found = [
-        (name, label, pictures)
-        for trial, label in zip(trials, labels, strict=True)
+        (name, place, pictures)
+        for place, trial in enumerate(trials)
         for name in files.names_in(trial.folder)
         if (pictures := _pictures(trial.folder / name))
     ]
     galleries: dict[str, Gallery] = {}
-    for name, label, pictures in sorted(found, key=lambda item: item[0] != "samples"):
+    for name, place, pictures in sorted(found, key=lambda item: item[0] != "samples"):
         steps = sorted(pictures)
-        size = pictures[steps[-1]].stat().length
-        count = min(_MOST_FRAMES, _MOST_BYTES_READ // len(found) // max(size, 1))
+        room = _MOST_BYTES_READ // len(found) // max(pictures[steps[-1]].stat().length, 1)
+        if place >= leaders and not room:
+            continue
+        count = min(_MOST_FRAMES, room) if place < leaders else 1
         frames = {step: _embedded(pictures[step]) for step in _spread(steps, count)}
         if whole := {step: frame for step, frame in frames.items() if frame}:
             listed = pictures[max(whole)].with_suffix(".txt")
             prompts = listed.read_bytes().decode(errors="replace") if listed.exists() else ""
-            reel = Reel(label, whole, prompts.splitlines())
+            reel = Reel(place, whole, prompts.splitlines())
             galleries.setdefault(name, Gallery(name, [])).reels.append(reel)
     return list(galleries.values())
 
@@ -69,15 +80,24 @@ def _spread(steps: list[int], count: int) -> list[int]:
     return sorted({steps[round(i * (len(steps) - 1) / (count - 1))] for i in range(count)})
 
 
-def _embedded(path: epath.Path) -> str | None:
+def _embedded(path: epath.Path) -> Frame | None:
     try:
         content, kind = path.read_bytes(), "png"
-        image = Image.open(io.BytesIO(content))
-        image.load()
+        image = Image.open(io.BytesIO(content)).convert("RGB")
     except (OSError, Image.DecompressionBombError):
         return None
+    has_text = _has_text(image)
     if len(content) > _LARGEST_KEPT:
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), reducing_gap=1.0)
-        image.convert("RGB").save(smaller := io.BytesIO(), "JPEG", quality=88)
+        if not has_text:
+            image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), reducing_gap=1.0)
+        image.save(smaller := io.BytesIO(), "JPEG", quality=88)
         content, kind = smaller.getvalue(), "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    address = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return Frame(address, *image.size, has_text)
+
+
+def _has_text(image: Image.Image) -> bool:
+    """Captions, headings and plots have blank margins. A bare grid's gaps are one row high."""
+    grey = np.asarray(image.convert("L"))
+    is_blank = grey.min(axis=1) == grey.max(axis=1)
+    return bool((is_blank[1:] & is_blank[:-1]).any())

@@ -4,7 +4,6 @@ import datetime
 import importlib.resources
 import os
 import shlex
-import urllib.parse
 
 import jinja2
 from etils import epath
@@ -13,10 +12,12 @@ from diffuse import files
 from diffuse.reports import charts, facts, galleries, papers, tables
 from diffuse.runs import finding, ranking, trials
 from diffuse.runs.trials import Group, Trial
-from diffuse.runs.values import shortened
+from diffuse.runs.values import shortened_apart
 
 FILENAME = "report.html"
-_MOST_DRAWN = len(charts.COLOURS)
+# The leaders are drawn in full, and at once. The rest are drawn with less detail, when asked for.
+_LEADERS, _MOST_DRAWN = len(charts.COLOURS), 100
+_LONGEST_NAME = 120
 
 
 def write(folder: epath.Path) -> epath.Path:
@@ -32,7 +33,7 @@ def write(folder: epath.Path) -> epath.Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"command": shlex.join, "shortened": shortened}
+    templates.filters["command"] = shlex.join
     plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
     page = templates.get_template("report.html").render(
         title=folder.name,
@@ -47,14 +48,15 @@ def write(folder: epath.Path) -> epath.Path:
 
 def _section(group: Group, root: epath.Path) -> dict[str, object]:
     ordered, paths = ranking.ranked(group), tables.differing(group.trials)
-    is_sweep = bool(group.commands)
-    labels = [
+    is_sweep, headline = bool(group.commands), ranking.headline(group)
+    names = [
         (is_sweep and tables.label(trial.fields, paths)) or _name(trial.folder, root)
         for trial in ordered
     ]
-    drawn, drawn_labels = ordered[:_MOST_DRAWN], labels[:_MOST_DRAWN]
-    curves = charts.over_steps(drawn, drawn_labels)
-    main = [curves.pop(name) for name in ranking.headline(group) if name in curves]
+    labels = shortened_apart(names, _LONGEST_NAME)
+    drawn = ordered[:_MOST_DRAWN]
+    curves = charts.over_steps(drawn, labels[:_MOST_DRAWN], _LEADERS)
+    main = [curves.pop(name) for name in headline if name in curves]
     seeds = tables.of_seeds(group)
     return {
         "title": _name(group.folder, root) if is_sweep else "Runs",
@@ -62,27 +64,49 @@ def _section(group: Group, root: epath.Path) -> dict[str, object]:
         "commands": group.commands,
         "census": trials.census(group),
         "criterion": ranking.criterion(group),
-        "table": tables.of_trials(group, ordered).results_first(),
-        "seeds": seeds and seeds.results_first(),
+        "table": _laid_out(tables.of_trials(group, ordered), names),
+        "seeds": seeds and _laid_out(seeds, _names_of_means(group, seeds.entries, root)),
         "over_fields": charts.over_fields(group),
         "curves": main,
         "other_curves": list(curves.values()),
-        "galleries": galleries.collect(drawn, drawn_labels),
+        "galleries": galleries.collect(drawn, _LEADERS),
+        "leaders": _LEADERS,
         "drawn": len(drawn),
         "runs": [
-            _run(*each, index, root) for index, each in enumerate(zip(ordered, labels, strict=True))
+            _run(trial, labels[place], place, headline) for place, trial in enumerate(ordered)
         ],
     }
 
 
-def _run(trial: Trial, label: str, rank: int, root: epath.Path) -> dict[str, object]:
-    has_page = trial.folder != root and (trial.folder / FILENAME).exists()
-    address = urllib.parse.quote(os.fsencode(f"{_name(trial.folder, root)}/{FILENAME}"))
+def _laid_out(table: tables.Table, names: list[str]) -> dict[str, object]:
+    """A narrow window shows only the first columns: the name, and the score that ranks.
+
+    Each cell comes with the text that there is room for.
+    """
+    columns = list(zip(table.headers, zip(*table.rows, strict=True), strict=True))
+    fields, results = columns[: table.field_count], columns[table.field_count :]
+    results.sort(key=lambda column: column[0] != table.entries[0].by)
+    shown = [zip(map(tables.Cell, names), shortened_apart(names, _LONGEST_NAME), strict=True)]
+    for _, cells in results + fields:
+        shown.append(zip(cells, shortened_apart([cell.text for cell in cells]), strict=True))
+    headers = [header for header, _ in results + fields]
+    return {"headers": headers, "rows": list(zip(*shown, strict=True))}
+
+
+def _names_of_means(group: Group, entries: list[ranking.Entry], root: epath.Path) -> list[str]:
+    if not group.commands:
+        return [", ".join(_name(trial.folder, root) for trial in e.counted) for e in entries]
+    paths = tables.differing(group.trials)
+    return [tables.label(entry.fields, paths) or "defaults" for entry in entries]
+
+
+def _run(trial: Trial, label: str, place: int, headline: list[str]) -> dict[str, object]:
     return {
-        "page": address if has_page else None,
         "label": label,
-        "colour": charts.COLOURS[rank] if rank < _MOST_DRAWN else "transparent",
+        "folder": os.fspath(trial.folder),
+        "colour": charts.colour(place) if place < _MOST_DRAWN else "transparent",
         "status": trial.status,
+        "scalars": facts.scalars(trial, headline),
         "commands": facts.commands(trial),
         "facts": facts.about(trial),
         "log": facts.last_words(trial) if trial.status == "failed" else None,

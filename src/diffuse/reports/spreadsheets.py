@@ -39,7 +39,7 @@ def write(sweep: Group) -> None:
     rows = [
         [
             *(entry.fields.get(path, "") for path in paths),
-            len(entry.measurements(entry.by)),
+            entry.seed_count,
             *(value for name in scalars for value in _summary(entry, name)),
         ]
         for entry in entries

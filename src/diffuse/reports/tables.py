@@ -23,15 +23,12 @@ class Cell(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The first `field_count` columns are config fields, and the rest are results."""
+    """A row for each entry. The first `field_count` columns are fields, and the rest results."""
 
     headers: list[str]
     rows: list[list[Cell]]
     field_count: int
-
-    def results_first(self) -> "Table":
-        n = self.field_count
-        return Table(self.headers[n:] + self.headers[:n], [r[n:] + r[:n] for r in self.rows], 0)
+    entries: list[Entry]
 
 
 def differing(trials: Sequence[Trial]) -> list[str]:
@@ -63,21 +60,23 @@ def of_trials(group: Group, trials: Sequence[Trial]) -> Table:
         "step": [_score(entry, "step") for entry in entries],
     }
     table = _table(group, leagues, differing(group.trials), results)
-    rows = {entry.trials[0].folder: row for entry, row in zip(entries, table.rows, strict=True)}
-    return table._replace(rows=[rows[trial.folder] for trial in trials])
+    places = {entry.trials[0].folder: place for place, entry in enumerate(entries)}
+    order = [places[trial.folder] for trial in trials]
+    return table._replace(rows=[table.rows[i] for i in order], entries=[entries[i] for i in order])
 
 
 def of_seeds(group: Group) -> Table | None:
-    """Returns means and standard deviations, if any trials differ only in a seed."""
-    return of_repeats(group) if len(ranking.repeats(group)) < len(group.trials) else None
+    """Returns the means and standard deviations that exist, if any trials differ only in a seed."""
+    measured = [entry for entry in ranking.repeats(group) if entry.seed_count]
+    return of_repeats(group, measured) if any(entry.trials[1:] for entry in measured) else None
 
 
-def of_repeats(group: Group) -> Table:
-    leagues = ranking.leagues(group, ranking.repeats(group))
+def of_repeats(group: Group, only: Sequence[Entry] = ()) -> Table:
+    leagues = ranking.leagues(group, only or ranking.repeats(group))
     entries = [entry for league in leagues for entry in league]
     varied = differing(group.trials)
     paths = [path for path in all_keys(entry.fields for entry in entries) if path in varied]
-    results = {"seeds": [_value(len(entry.measurements(entry.by))) for entry in entries]}
+    results = {"seeds": [_value(entry.seed_count) for entry in entries]}
     seeds = [path for path in varied if path not in paths]
     unlike = [[t for t in entry.furthest if t not in entry.counted] for entry in entries]
     if any(unlike):
@@ -117,7 +116,7 @@ def _table(
         columns.append((RANK, list(_ranks(leagues))))
     columns += unlike_settings(entries).items()
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
-    return Table([header for header, _ in columns], rows, len(paths))
+    return Table([header for header, _ in columns], rows, len(paths), entries)
 
 
 def _ranks(leagues: list[list[Entry]]) -> Iterable[Cell]:

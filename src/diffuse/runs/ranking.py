@@ -89,6 +89,11 @@ class Entry:
     def has_failed(self) -> bool:
         return all(trial.status == "failed" for trial in self.trials)
 
+    @property
+    def seed_count(self) -> int:
+        """How many trials its means are taken over."""
+        return sum(bool(trial.scalars) for trial in self.counted)
+
     def measurements(self, name: str) -> list[Measurement]:
         """Returns the values of a scalar that may be averaged."""
         return [measurement for _, measurement in _alike(self.counted, name)]
@@ -125,9 +130,10 @@ def repeats(group: Group) -> list[Entry]:
     by = criterion(group).name
     for trial in group.trials:
         fields = {p: v for p, v in trial.fields.items() if not _TRAINING_SEED.fullmatch(p)}
-        # Two runs with the same seed as well are not independent, so they stay apart.
         key = json.dumps(fields, sort_keys=True)
-        if key in found and any(other.fields == trial.fields for other in found[key].trials):
+        # Two runs with the same seed as well are not independent, so they stay apart.
+        is_twin = key in found and any(other.fields == trial.fields for other in found[key].trials)
+        if is_twin or trial.status == "unreadable":
             key = str(trial.folder)
         member = dataclasses.replace(trial, measured={}) if trial.status == "failed" else trial
         found.setdefault(key, Entry(fields, [], by)).trials.append(member)

@@ -1,7 +1,7 @@
 """Config values, in konfig's JSON form, as text and as flat fields."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeGuard
 
 from diffuse.trees import Json
@@ -35,6 +35,13 @@ def printable(text: str) -> str:
 def shortened(text: str, length: int = 80) -> str:
     """Leaves out the middle, since paths and lists often differ only at their ends."""
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
+def shortened_apart(texts: Sequence[str], length: int = 80) -> list[str]:
+    """Shortens them only as far as those that differ still do."""
+    while len({shortened(text, length) for text in texts}) < len(set(texts)):
+        length *= 2
+    return [shortened(text, length) for text in texts]
 
 
 def figure(value: float | None) -> str:
