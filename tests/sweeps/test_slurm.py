@@ -8,7 +8,7 @@ from etils import epath
 from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
 
 from diffuse.errors import UserError
-from diffuse.sweeps import slurm_options
+from diffuse.sweeps import slurm_environment, slurm_options
 from diffuse.sweeps.jobs import Job
 from diffuse.sweeps.scheduling import Stopped
 from diffuse.sweeps.slurm import SlurmLauncher
@@ -61,6 +61,66 @@ def test_a_point_gets_its_own_job_s_cores_limit_and_warning(slurm, tmp_path, mon
     assert pickle.loads(order.read_bytes())._timeout_min == 24 * 60 + 30
 
 
+def test_the_options_win_over_variables_which_fill_in_the_rest(slurm, tmp_path, monkeypatch):
+    variables = {
+        **{"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "3", "SBATCH_MEM_PER_CPU": "9G"},
+        **{"SBATCH_ARRAY_INX": "5", "SBATCH_OUTPUT": "/dev/null", "SBATCH_NO_REQUEUE": "1"},
+        **{"SBATCH_WAIT": "1", "SBATCH_SIGNAL": "KILL@3000", "SBATCH_CPUS_PER_GPU": "4"},
+        **{"SLURM_NTASKS": "2", "SRUN_CPUS_PER_TASK": "2", "SQUEUE_NAMES": "other"},
+        "SBATCH_JOB_NAME": "mine",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    gate, shown = tmp_path / "gate", set()
+    options = "partition=usual time=10 mem=1M cpus-per-task=1"
+    sweep = on_slurm(tmp_path, [{"wait_for": str(gate)}, {}], options)
+
+    def look():
+        try:
+            wait_until(lambda: sweep.statuses[0] == "running" and sweep.launches(0))
+            job = sweep.launches(0)[0]["slurm"]["SLURM_JOB_ID"]
+            shown.update(slurm("scontrol", "show", "job", job).split())
+        finally:
+            gate.touch()
+
+    with meanwhile(look):
+        sweep.run()
+    assert (sweep.statuses, sweep.launch_counts) == (["done"] * 2, [1, 1])
+    assert shown >= {"Partition=usual", "TimeLimit=00:10:00", "MinMemoryNode=1M", "Requeue=1"}
+    assert shown >= {"JobName=mine", "ArrayTaskId=0", "NumCPUs=1"}
+    assert variables.items() <= os.environ.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value", "is_kept"),
+    [
+        ("gpus-per-node=8", "SBATCH_GRES", "gpu:1", False),
+        ("gpus-per-node=8", "SBATCH_GRES", "scratch:10", True),
+        ("gres=gpu:8", "SBATCH_GPUS", "1", False),
+        ("gres=scratch:10", "SBATCH_GPUS", "1", True),
+        ("gres=scratch:10", "SBATCH_GRES", "gpu:1", False),
+        ("hint=multithread", "SLURM_HINT", "nomultithread", False),
+        ("mem=1G", "SBATCH_MEM_BIND", "local", True),
+    ],
+)
+def test_an_option_hides_only_the_variables_that_it_settles(
+    text, name, value, is_kept, monkeypatch
+):
+    monkeypatch.setenv(name, value)
+    with slurm_environment.for_submitting(slurm_options.settled(text)):
+        assert (name in os.environ) == is_kept
+
+
+def test_a_time_limit_from_the_shell_sets_the_time_to_save(monkeypatch):
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "12:00:00")
+    parameters = slurm_options.parameters(None, "name", 1)
+    assert (parameters["time"], parameters["signal_delay_s"]) == (720, 600)
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "2h")
+    assert slurm_options.parameters("time=5", "name", 1)["time"] == 5
+    with pytest.raises(UserError, match="SBATCH_TIMELIMIT=2h"):
+        slurm_options.parameters(None, "name", 1)
+
+
 def test_a_local_point_is_no_task_of_the_job_that_its_sweep_runs_in(tmp_path, monkeypatch):
     for name, value in {"JOB_ID": "9", "STEP_NUM_TASKS": "4", "CONF": "/kept"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
@@ -105,7 +165,8 @@ def test_a_point_saves_and_goes_on_after_a_preemption_and_after_a_time_limit(slu
     assert sweep.plans[0].saved_step == STEPS
 
 
-def test_jobs_outlive_the_terminal_and_ctrl_c_cancels_them(slurm, tmp_path):
+def test_jobs_outlive_the_terminal_and_ctrl_c_cancels_them(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCANCEL_PARTITION", "urgent")
     points = [{"floor": floor, "wait_for": str(tmp_path / "never")} for floor in (1, 2)]
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     for number in (signal.SIGHUP, signal.SIGINT):

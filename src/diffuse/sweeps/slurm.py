@@ -20,8 +20,8 @@ from diffuse import files
 from diffuse.errors import UserError
 from diffuse.progress import say
 from diffuse.runs.trials import last_lines
-from diffuse.sweeps import slurm_options
-from diffuse.sweeps.jobs import Job, open_log, outside_any_job
+from diffuse.sweeps import slurm_environment, slurm_options
+from diffuse.sweeps.jobs import Job, open_log
 from diffuse.sweeps.slurm_task import Task
 
 FORMAT_VERSION = 1
@@ -46,6 +46,7 @@ class SlurmLauncher:
         self._parameters = slurm_options.parameters(
             options, sweep_folder.name, parallel or _LARGEST_ARRAY
         )
+        self._settled = slurm_options.settled(options)
         if missing := [name for name in ("sbatch", "srun", "squeue") if not shutil.which(name)]:
             raise UserError(
                 f"There is no {missing[0]} here. Run this on a cluster's login node, or drop "
@@ -107,7 +108,8 @@ class SlurmLauncher:
         self._is_stopping, self._started, self._next_look = True, time.monotonic(), 0
         if ids := [submitted.id for submitted in self._submitted.values()]:
             how = ["--signal=KILL"] if force else []
-            subprocess.run(["scancel", "--quiet", *how, *ids], process_group=0)
+            environment = slurm_environment.for_following()
+            subprocess.run(["scancel", "--quiet", *how, *ids], env=environment, process_group=0)
         if force:
             self._submitted.clear()
 
@@ -121,11 +123,13 @@ class SlurmLauncher:
         executor = submitit.SlurmExecutor(self._folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(**self._parameters)
         try:
-            with outside_any_job():
+            with slurm_environment.for_submitting(self._settled):
                 made = executor.map_array(Task(), [j.command for j in jobs], [j.log for j in jobs])
         except FailedJobError as error:
             causes = "\n  ".join(line for line in str(error).splitlines() if line.strip())
-            raise UserError(f"Slurm refused the sweep. Correct --slurm.\n  {causes}") from error
+            raise UserError(
+                f"Slurm refused the sweep. Correct --slurm or the SBATCH_* variables.\n  {causes}"
+            ) from error
         record = self._read_record()
         for job, submitted in zip(jobs, made, strict=True):
             self._submitted[job.name] = _Submitted(job, submitted.job_id, _digest(job))
@@ -149,6 +153,7 @@ class SlurmLauncher:
             [*query, f"--user={os.getuid()}"],
             capture_output=True,
             text=True,
+            env=slurm_environment.for_following(),
             process_group=0,
         )
         if answer.returncode:

@@ -1,6 +1,7 @@
 """`--slurm`: sbatch's own long options, as submitit takes them."""
 
 import math
+import os
 import re
 import shlex
 
@@ -35,6 +36,11 @@ def parameters(text: str | None, name: str, parallel: int) -> dict[str, object]:
     }
 
 
+def settled(text: str | None) -> dict[str, str | bool]:
+    """Returns the options that no variable may override. Resuming needs `signal` and `requeue`."""
+    return dict.fromkeys((*_SET_BY_THE_SWEEP, "signal", "requeue"), True) | parse(text or "")
+
+
 def parse(text: str) -> dict[str, str | bool]:
     try:
         words = shlex.split(text)
@@ -49,17 +55,19 @@ def parse(text: str) -> dict[str, str | bool]:
         if (key := given.replace("-", "_")) in _SET_BY_THE_SWEEP:
             raise UserError(f"The sweep sets sbatch's {given} itself. Remove it from --slurm.")
         options[key] = value if has_value else True
-    _seconds_to_save(options)
+    if options:
+        _seconds_to_save(options)
     return options
 
 
 def _minutes(options: dict[str, str | bool]) -> int:
     """Reads M, M:S, H:M:S, D-H, D-H:M or D-H:M:S, as sbatch does."""
-    text = str(options.get("time", _DEFAULT_TIME))
+    text = str(options.get("time", os.environ.get("SBATCH_TIMELIMIT", _DEFAULT_TIME)))
     if text.lower() in ("unlimited", "infinite", "-1"):
         return _MINUTES_IN_A_YEAR
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
-        raise UserError(f"--slurm has time={text}. Write minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+        given = "--slurm has time" if "time" in options else "The shell has SBATCH_TIMELIMIT"
+        raise UserError(f"{given}={text}. Write minutes, HH:MM:SS or DAYS-HH:MM:SS.")
     units = (86400, 3600, 60, 1) if "-" in text else (3600, 60, 1)[text.count(":") < 2 :]
     seconds = sum(int(n) * unit for n, unit in zip(re.split("[-:]", text), units, strict=False))
     return math.ceil(seconds / 60) or _MINUTES_IN_A_YEAR
