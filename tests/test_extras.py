@@ -1,11 +1,14 @@
-"""A CPU run asks the package index for nothing that only an extra needs."""
+"""A plain install has all that the package imports, and nothing that only an extra needs."""
 
+import ast
 import importlib.metadata
 import pathlib
 import tomllib
 
 import pytest
 from packaging.requirements import Requirement
+
+import diffuse
 
 PROJECT = tomllib.loads((pathlib.Path(__file__).parent.parent / "pyproject.toml").read_text())
 EXTRAS = PROJECT["project"]["optional-dependencies"]
@@ -32,3 +35,19 @@ def brought_by(requirement):
 def test_uv_run_resolves_no_package_of_an_extra(extra):
     added = {pair for line in EXTRAS[extra] for pair in brought_by(Requirement(line))}
     assert added and added <= EXCLUDED
+
+
+def test_every_import_works():
+    """Many are made only on first use, so a run that trains says nothing of them."""
+    # Other libraries import these two for us.
+    statements = {"import tensorflow", "import gcsfs"}
+    for path in pathlib.Path(diffuse.__file__).parent.rglob("*.py"):
+        if "torch_pipeline" not in path.parts:
+            nodes = ast.walk(ast.parse(path.read_bytes()))
+            statements |= {
+                ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)
+            }
+    assert "import tensorflow_datasets as tfds" in statements
+    for statement in sorted(statements):
+        if ("diffuse", statement.split()[1].partition(".")[0]) not in EXCLUDED:
+            exec(statement, {})
