@@ -52,6 +52,24 @@ def test_bad_paths_leave_nothing(arguments, photos, tmp_path):
     assert list(tmp_path.iterdir()) == [photos]
 
 
+@pytest.mark.parametrize(
+    ("source", "out"),
+    [
+        ("a.npz", "link.npz"),
+        ("link.npz", "photos/../a.npz"),
+        ("set", "set/train"),
+        ("photos", "photos/2/a.jpg"),
+    ],
+)
+def test_what_is_read_is_never_replaced(tmp_path, source, out):
+    assert prepare("photos", "a.npz") == prepare("photos", "set/train") == 0
+    (tmp_path / "link.npz").symlink_to("a.npz")
+    Image.fromarray(IMAGES[0]).save("photos/2/a.jpg")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert prepare(source, out, "--masks=grid:2") == 2
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
 def test_latents_belong_to_the_weights_and_not_to_their_folder(tmp_path):
     write_tiny_vae(tmp_path / "vae")
     assert prepare("photos", "out", "--image_size=8", "--codec=vae") == 0

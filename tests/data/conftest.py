@@ -1,6 +1,7 @@
 """Small images, and the ways that people store them."""
 
 import io
+import shutil
 import tarfile
 
 import numpy as np
@@ -53,6 +54,32 @@ def write_tar(tmp_path, encode):
         return path
 
     return write_tar
+
+
+@pytest.fixture(params=["folder", "zip", "tar"])
+def store(request, write_folder, write_tar):
+    """Writes files as a folder and as archives, which follow the same rules."""
+
+    def store(contents):
+        if request.param == "tar":
+            return write_tar("images.tgz", {f"./top/{k}": v for k, v in contents.items()})
+        folder = write_folder(contents)
+        if request.param == "folder":
+            return folder
+        return shutil.make_archive(str(folder), "zip", folder.parent, folder.name)
+
+    return store
+
+
+@pytest.fixture
+def lay_out(store, pictures):
+    """Stores a picture at each of the paths, in order, and any other files."""
+
+    def lay_out(paths, others=None):
+        texts = {k: v.encode() if isinstance(v, str) else v for k, v in (others or {}).items()}
+        return store(dict(zip(paths.split(), pictures, strict=False)) | texts)
+
+    return lay_out
 
 
 @pytest.fixture

@@ -8,11 +8,6 @@ from diffuse.data import open_dataset
 from diffuse.errors import UserError
 
 
-@pytest.fixture
-def lay_out(write_folder, pictures):
-    return lambda paths: write_folder(dict(zip(paths.split(), pictures, strict=False)))
-
-
 def test_a_clean_source_gives_the_summary_alone(write_folder, pictures, capsys):
     paths = ["train/cat/0.png", "train/dog/0.png", "val/dog/0.png"]
     contents = {path: pictures[0].clip(3, 200) for path in paths}
@@ -55,36 +50,22 @@ def test_classes_with_such_words_stay_classes(lay_out):
 @pytest.mark.parametrize(
     ("paths", "warning"),
     [
-        ("cat/0.png dog/0.png val/0.png", "marks 1 image as held out (val/0.png)"),
-        ("train_0.png test_0.png", "marks 1 image as held out (test_0.png)"),
-        ("a/0.png a/test/0.png b/0.png", "marks 1 image as held out (a/test/0.png)"),
         ("train/0.png unlabeled/0.png", "1 other split of {}: unlabeled."),
         ("train/0.png val/0.png cover.png", "1 file of {}: cover.png."),
         ("0.png train.csv", "1 file of {}: train.csv."),
         ("images/0.png masks/0.png masks/1.png", "1 file of {}: masks/1.png."),
-        ("0.png 0_mask.png", "named like masks (0_mask.png)"),
-        ("photos/0.png annotations/0.png", "named like masks (annotations/0.png)"),
-        ("0.jpg 0.png", "differ only in their endings (0.jpg, 0.png)"),
     ],
 )
-def test_what_is_unread_or_doubtful_is_warned_of(write_folder, pictures, capsys, paths, warning):
+def test_what_is_unread_is_warned_of(write_folder, pictures, capsys, paths, warning):
     folder = write_folder({p: b"" if ".csv" in p else pictures[0, ..., 0] for p in paths.split()})
     open_dataset(folder)
     assert warning.format(folder) in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("high", "is_dark"), [(255, True), (4095, True), (40_000, False)])
-def test_a_small_part_of_sixteen_bits_is_warned_of(write_folder, pictures, capsys, high, is_dark):
-    ramp = np.linspace(0, high, 48).astype(np.uint16).reshape(6, 8)
-    folder = write_folder({"0.png": ramp, "1.png": np.full_like(ramp, 65535)})
-    open_dataset(folder)
-    assert (f"0.png in {folder} reach only {high:,}" in capsys.readouterr().err) == is_dark
-
-
 def test_an_animation_is_warned_of(write_folder, pictures, encode, capsys):
     data = encode(pictures[0], "GIF", save_all=True, append_images=[Image.fromarray(pictures[1])])
     open_dataset(write_folder({"0.gif": data}))
-    assert "has several frames" in capsys.readouterr().err
+    assert "is an animation" in capsys.readouterr().err
 
 
 def test_arrays_say_their_range_and_what_was_not_read(tmp_path, capsys):
@@ -92,7 +73,7 @@ def test_arrays_say_their_range_and_what_was_not_read(tmp_path, capsys):
     np.savez(tmp_path / "a.npz", x_train=images, x_test=images, species=[0, 1])
     open_dataset(tmp_path / "a.npz")
     said = capsys.readouterr().err
-    for text in ("a.npz: species.", "reach only 4,095", "split train (not test)", "white 65,535"):
+    for text in ("a.npz: species.", "split train (not test)", "white 4,095"):
         assert text in said
 
 

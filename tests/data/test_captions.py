@@ -127,11 +127,9 @@ def test_tables_as_spreadsheets_save_them(beside, table):
     ("files", "warning"),
     [
         ({"a.txt": "x", "c.txt": " \n"}, "have no caption (b.png, c.png)"),
-        ({"a.txt": "x", "d.txt": "x"}, ": d.txt."),
-        ({"a.txt": "é".encode("cp1252")}, "'a.txt' is not UTF-8"),
+        ({f"{stem}.txt": "x" for stem in "abcd"}, ": d.txt."),
         ({"a.txt": ""}, "are all empty"),
-        ({"metadata.csv": "file,text\na.png,é".encode("cp1252")}, "metadata.csv is not UTF-8"),
-        ({"metadata.csv": "file,text\na.png,x\nd.png,y"}, "1 missing image, such as 'd.png'"),
+        ({"metadata.csv": "file,text\na.png,x\nb,x\nc,x\nd.png,y"}, "not there, such as 'd.png'"),
         ({"metadata.csv": "file,text\na.png,x,y"}, "its caption is read as 'x, y'"),
         ({"metadata.csv": "file,text\na.png,x", "a.txt": "y"}, ": a.txt."),
         ({"metadata.csv": "file,text,caption\na.png,x,y"}, "1 column of metadata.csv: text."),
@@ -145,7 +143,13 @@ def test_doubts_are_warned_of(beside, capsys, files, warning):
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
-        ({"a.txt": "é x".encode("utf-16-le")}, {}, "a.txt .* not plain text"),
+        ({"a.txt": "é x".encode("utf-16-le")}, {}, "a.txt .* Save it as UTF-8"),
+        (
+            {"a.txt": "x", "b (1).txt": "x"},
+            {},
+            r"b.png has no caption, .* b \(1\).txt has no image",
+        ),
+        ({"metadata.csv": "file,text\na.png,x\nd.png,y"}, {}, "caption for d.png has no image"),
         ({"metadata.csv": 'file,text\na.png,"x\nb.png,y\n'}, {}, "a.png runs on into .* b.png"),
         ({"metadata.csv": "file,text,split\na.png,x,y,train"}, {}, "line 2 has more cells"),
         ({"metadata.jsonl": '{"file": "a.png", "text": {"en": "x"}}'}, {}, "line 1: .* a dict"),
@@ -169,6 +173,37 @@ def test_bad_arrays(tmp_path, pictures, texts):
         captioned(tmp_path / "a.npz")
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("公園で寝ている猫の写真", "shift_jis"), ("Кошка спит на диване", "cp1251")],
+)
+def test_captions_in_a_national_encoding(beside, text, encoding):
+    table = f"file_name,text\na.png,{text}\n"
+    for name, content in {"a.txt": text, "metadata.csv": table}.items():
+        assert captions_of(captioned(beside({name: content.encode(encoding)}, name)))[0] == (text,)
+
+
+def test_a_caption_keeps_its_line_breaks_if_its_json_file_has_it_whole(write_tar, pictures):
+    sample = {"0.png": pictures[0], "0.txt": b"A harbour\r\nat dawn"}
+    path = write_tar("a.tar", sample | {"0.json": b'{"caption": "A harbour\\nat dawn"}'})
+    assert captions_of(captioned(path)) == [("A harbour\nat dawn",)]
+    assert captions_of(captioned(path, caption_column="txt")) == [("A harbour", "at dawn")]
+
+
+def test_captions_under_other_names(beside, parquet, tmp_path):
+    expected, columns = [("x",), ("y",), ("z",)], {"file_name": ["a.png", "b.png", "c.png"]}
+    assert captions_of(captioned(parquet(txt=list("xyz")))) == expected
+    pq.write_table(pa.table(columns | {"text": list("xyz")}), beside({}) / "metadata.parquet")
+    assert captions_of(captioned(tmp_path / "images")) == expected
+    folder = beside({"captions.csv": "image,caption\na.png,x\nb.png,y\nc.png,z"}, "other")
+    assert captions_of(captioned(folder)) == expected
+
+
+def test_a_setting_that_nothing_reads_is_refused(beside):
+    with pytest.raises(UserError, match="caption_template is set, and nothing reads"):
+        data.open_dataset(beside({}), caption_template="x")
+
+
 def test_a_named_column(beside, parquet):
     expected = [("x",), ("7",), ()]
     folder = beside({"metadata.csv": "file,Alt text\na.png,x\nb.png,7\nc.png,\n"})
@@ -182,7 +217,7 @@ def test_a_named_column(beside, parquet):
 
 
 def test_captions_change_neither_labels_nor_other_fingerprints(beside):
-    table = "file,kind,text\na.png,cat,x\nb.png,dog,y\nc.png,cat,{}\n"
+    table = "file,class,text\na.png,cat,x\nb.png,dog,y\nc.png,cat,{}\n"
     one, other = (beside({"metadata.csv": table.format(n)}, n) for n in "zw")
     plain = data.open_dataset(one).info
     assert (plain.class_names, plain.fields) == (("cat", "dog"), ("image", "label"))
@@ -204,7 +239,7 @@ def test_a_template_fills_the_gaps(write_folder, pictures, capsys):
 
 def test_captions_stay_with_their_images_when_others_are_skipped(write_folder, pictures):
     files = {f"{n}.png": pictures[n] for n in (0, 2, 3, 4)} | {"1.png": b"broken"}
-    files |= {f"{n}.txt": b"%d" % n for n in range(4)} | {"4.txt": b"\x81\x8d"}
+    files |= {f"{n}.txt": b"%d" % n for n in range(4)} | {"4.txt": b"\x81\0\x8d\0\0\1"}
     files["labels.csv"] = b"file,label\n1.png,a\n2.png,a\n3.png,b\n4.png,b\n"
     assert captions_of(captioned(write_folder(files), on_error="skip")) == [("2",), ("3",), ()]
 
@@ -220,13 +255,12 @@ def test_shards_that_share_keys_and_splits_that_differ(write_tar, write_folder, 
         assert captions_of(captioned(source, split="val")) == [("val-0",)]
 
 
-def test_many_files_are_read_once_until_one_changes(beside, monkeypatch, capsys):
+def test_many_files_are_read_once_until_one_changes(beside, monkeypatch):
     monkeypatch.setattr(caption_files, "_FILES_WORTH_REMEMBERING", 1)
     captioned(folder := beside({"b.txt": "é".encode("cp1252")}))
     with monkeypatch.context() as patch:
-        patch.delattr(caption_files.Sidecars, "_parse")
+        patch.delattr(caption_files._Sidecars, "_parse")
         assert captions_of(captioned(folder)) == [(), ("é",), ()]
-    assert capsys.readouterr().err.count("'b.txt' is not UTF-8") == 2
     (folder / "b.txt").write_text("new")
     assert captions_of(captioned(folder)) == [(), ("new",), ()]
 

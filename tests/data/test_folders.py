@@ -11,19 +11,6 @@ from diffuse.data import MissingSplitError, decoding, open_dataset, storage
 from diffuse.errors import UserError
 
 
-@pytest.fixture(params=["folder", "zip", "tar"])
-def store(request, write_folder, write_tar):
-    def store(contents):
-        if request.param == "tar":
-            return write_tar("images.tgz", {f"./top/{k}": v for k, v in contents.items()})
-        folder = write_folder(contents)
-        if request.param == "folder":
-            return folder
-        return shutil.make_archive(str(folder), "zip", folder.parent, folder.name)
-
-    return store
-
-
 def test_a_flat_folder_has_no_labels(store, pictures, assert_holds):
     source = store({"b.PNG": pictures[1], "a b.jpg": pictures[0], "花.dat": pictures[2]})
     assert_holds(open_dataset(source), pictures[:3])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from diffuse.data import label_files, open_dataset
+from diffuse.data import open_dataset, tree
 from diffuse.errors import UserError
 
 CLEAN = "file_name,label\na.png,cat\nb c.png,élan\nd.png,cat\n"
@@ -20,7 +20,6 @@ SPELLINGS = {
     "no_header": CLEAN.split("\n", 1)[1].encode(),
     "padding": CLEAN.replace(",", " , ").encode(),
     "other_columns": "n,label,file\n1,cat,./a.png\n2,élan,C:\\pets\\b c.png\n3,cat,d\n".encode(),
-    "other_header": CLEAN.replace("label", "species").encode(),
 }
 
 
@@ -104,24 +103,20 @@ def test_json_lines_give_what_the_same_rows_give_as_csv(labelled, pictures, asse
     assert "1 column of metadata.jsonl: boxes" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("data", "warning"),
-    [
-        (b"file,label\na.png,\nb c.png,\nd.png,\n", "label column of labels.csv is empty"),
-        (b"file,label,text\na.png,x,\nb c.png,x,y,z\nd.png,x\n", "line 3 has more cells"),
-        (b"file,label,split\na.png,x,train\nb c.png,x,test\nd.png,x,train", "1 image as held out"),
-    ],
-)
-def test_doubtful_tables_are_warned_of(labelled, capsys, data, warning):
-    open_dataset(labelled(data))
-    assert warning in capsys.readouterr().err
+def test_an_empty_label_column_is_warned_of(labelled, pictures, assert_holds, capsys):
+    assert_holds(open_dataset(labelled(b"file,label\na.png,\nb c.png,\nd.png,\n")), pictures[:3])
+    assert "label column of labels.csv is empty" in capsys.readouterr().err
+
+
+def test_a_comma_in_a_last_caption_moves_no_label(labelled, pictures, assert_holds):
+    folder = labelled(b"file,label,text\na.png,x,\nb c.png,y,one,two\nd.png,x\n")
+    assert_holds(open_dataset(folder), pictures[:3], [0, 1, 0], "xy")
 
 
 def test_rows_that_share_a_base_name_take_linear_work(monkeypatch):
-    folded, fold = [], label_files._fold
-    monkeypatch.setattr(label_files, "_fold", lambda text: folded.append(text) or fold(text))
+    folded, fold = [], tree.fold
+    monkeypatch.setattr(tree, "fold", lambda text: folded.append(text) or fold(text))
     images = [f"all/s{n}/image.png" for n in range(300)]
-    table = "".join(f"S{n}/image.png,{n % 2}\n" for n in range(300)).encode()
-    labels = label_files.read_all({"labels.csv": table.decode()}, images, ())
-    assert [labels[path] for path in images] == ["0", "1"] * 150
+    finder = tree.ImageFinder("", sorted(images))
+    assert [finder.one(f"S{n}/image.png", "") for n in range(300)] == images
     assert len(folded) < 20 * len(images)

@@ -76,7 +76,7 @@ def test_bad_masks_are_named_or_skipped(write_folder, encode, pictures, ids):
         data.open_dataset(folder)
     kept = data.open_dataset(folder, on_error="skip")
     np.testing.assert_array_equal(everything(kept)["mask"], ids[:1])
-    misnamed = write_folder(contents | {"masks/0_mask.png": ids[0]}, "misnamed")
+    misnamed = write_folder(contents | {"masks/first.png": ids[0]}, "misnamed")
     with pytest.raises(UserError, match="Name each mask as its image"):
         data.open_dataset(misnamed)
 

@@ -143,9 +143,12 @@ def test_nothing_is_overwritten(dataset, out, tmp_path):
         prepare(dataset.subset([1]), out, **with_codec())
     with pytest.raises(UserError, match="another codec"):
         prepare(dataset, out, **with_codec(Ramp(gain=2), source="there"))
-    for own in (tmp_path, tmp_path / "source.npz"):
+    (tmp_path / "own.npz").write_bytes((tmp_path / "source.npz").read_bytes())
+    for own in (tmp_path, tmp_path / "own.npz"):
         with pytest.raises(UserError, match="exists and is not prepared data"):
             prepare(dataset, own)
+    with pytest.raises(UserError, match="which is read"):
+        prepare(dataset.subset([1]), tmp_path / "source.npz")
 
 
 def test_a_mismatch_with_the_config_is_an_error(dataset, out):

@@ -118,13 +118,57 @@ def test_other_splits_stay_out_of_training(write_parquet, pictures, assert_holds
     assert_holds(open_dataset(folder, split=other), pictures[3:5])
 
 
-def test_what_is_doubtful_in_parquet_files_is_warned_of(tmp_path, pictures, encode, capsys):
-    columns = {"image": [encode(p) for p in pictures[:2]], "split": ["train", "test"]}
-    pq.write_table(pa.table(columns | {"label": [None] * 2}), tmp_path / "a-0-of-2.parquet")
-    open_dataset(tmp_path)
-    said = capsys.readouterr().err
-    for text in (": split.", "1 image as held out", "label column", "only 1 of the 2 shards"):
-        assert text in said
+def test_missing_shards_are_refused_unless_the_rest_are_asked_for(write_parquet, pictures):
+    path = write_parquet("train-00000-of-00002.parquet", pictures[:2])
+    with pytest.raises(UserError, match=r"only 1 of the 2 shards.*on_error=skip"):
+        open_dataset(path.parent)
+    assert len(open_dataset(path.parent, on_error="skip")) == len(open_dataset(path)) == 2
+
+
+@pytest.mark.parametrize("name", ["train-00000-of-00001.parquet", "train/0000.parquet"])
+def test_two_configs_are_not_merged(write_parquet, pictures, assert_holds, tmp_path, name):
+    write_parquet(f"full/{name}", pictures[:2])
+    write_parquet(f"mini/{name}", pictures[2:3])
+    with pytest.raises(UserError, match=r"several data sets or configs: data/full/.*data/mini/"):
+        open_dataset(tmp_path / "hub")
+    assert_holds(open_dataset(tmp_path / "hub/data/mini"), pictures[2:3])
+    assert_holds(open_dataset(f"{tmp_path}/hub/*.parquet"), pictures[:3])
+
+
+def test_a_repository_s_figures_are_not_its_data(
+    write_parquet, write_folder, pictures, assert_holds
+):
+    write_parquet("train.parquet", pictures[:9])
+    folder = write_folder({f"figures/{n}.png": pictures[n] for n in (9, 10, 11)}, "hub")
+    assert_holds(open_dataset(folder), pictures[:9])
+
+
+@pytest.mark.parametrize(
+    ("labels", "numbers"),
+    [
+        ([[1], [0], [1]], [1, 0, 1]),
+        ([[0, 1], [1, 0], [0, 1]], [1, 0, 1]),
+        ([[0, 1], [1], []], None),
+    ],
+)
+def test_lists_give_classes_if_each_holds_one(
+    write_parquet, pictures, assert_holds, labels, numbers
+):
+    path = write_parquet("a.parquet", pictures[:3], labels)
+    assert_holds(open_dataset(path), pictures[:3], numbers, "01" if numbers else "")
+
+
+def test_a_label_that_is_an_image_is_a_mask(write_parquet, pictures, encode, assert_holds):
+    ids = pictures[:2, ..., 0] % 3
+    path = write_parquet("a.parquet", pictures[:2], [{"bytes": encode(own)} for own in ids])
+    assert_holds(open_dataset(path), pictures[:2])
+    assert (open_dataset(path, masks="data").read([0, 1])["mask"] == ids).all()
+
+
+def test_held_out_tars_have_the_classes_of_training(write_tar, pictures, assert_holds):
+    write_tar("set/train.tar", {"cat/0.png": pictures[0], "dog/0.png": pictures[1]})
+    folder = write_tar("set/val.tar", {"dog/1.png": pictures[2]}).parent
+    assert_holds(open_dataset(folder, split="val"), pictures[2:3], [1], ["cat", "dog"])
 
 
 @pytest.mark.parametrize("kind", ["*.unpacked", "*.json", "*.seal"])
@@ -219,6 +263,7 @@ def test_tfds(tfds, tmp_path, pictures, file_format):
     for spec, split, rows in [
         (f"tfds:{name}", "train", range(9)),
         (tmp_path / name, "val", range(9, 12)),
+        (tmp_path / name, "all", range(12)),
     ]:
         dataset = open_dataset(spec, split=split)
         batch = dataset.read(range(len(dataset)))

@@ -5,7 +5,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from diffuse.data import decoding, masks, tiff
+from diffuse.data import decoding, masks, open_dataset, tiff
+from diffuse.errors import UserError
 
 
 def written(values, **options):
@@ -60,12 +61,14 @@ def test_every_orientation(pictures, orientation):
     np.testing.assert_array_equal(decoding.decode(data), ImageOps.exif_transpose(image))
 
 
-def test_what_is_left_out_is_told(pictures):
-    stack = written(pictures[:5, ..., 0], photometric="minisblack")
-    assert decoding.inspect(stack).doubts == (tiff.MORE_FRAMES,)
-    bands = written(np.dstack(pictures[:2]), photometric="minisblack", planarconfig="contig")
-    assert "6 channels" in decoding.inspect(bands).doubts[0]
-    assert not decoding.inspect(written(pictures[0])).doubts
+@pytest.mark.parametrize(("planar", "loss"), [(None, "several pages"), ("contig", "6 channels")])
+def test_pages_and_channels_are_left_out_only_if_asked(write_folder, pictures, planar, loss):
+    bands = np.dstack(pictures[:2])
+    stored = bands if planar else np.moveaxis(bands, 2, 0)
+    folder = write_folder({"a.tif": written(stored, photometric="minisblack", planarconfig=planar)})
+    with pytest.raises(UserError, match=f"has {loss}.*--floats.*--channels=1"):
+        open_dataset(folder)
+    np.testing.assert_array_equal(open_dataset(folder, channels=1)[0]["image"], bands[..., :1])
 
 
 def test_bad_files(pictures):

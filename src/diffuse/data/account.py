@@ -23,16 +23,24 @@ class Account:
         other_splits: The names of those that were not.
         values: The range of the stored values, and how it was scaled.
         unread: What the data holds for a condition that was not asked for.
+        found_label_column: Whether the reader had what `label_column` names.
     """
 
     split: str = ""
     other_splits: Sequence[str] = ()
     values: str = "in 8 bits"
     unread: list[str] = dataclasses.field(default_factory=list)
+    found_label_column: bool = False
 
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def option(name: str, value: object = None) -> str:
+    """Spells a setting of `open_dataset` for `diffuse prepare` and for a config."""
+    flag, field = (f"--{name}", "True") if value is None else (f"--{name}={value}", value)
+    return f"{flag} (in a config, train_ds.{name}={field})"
 
 
 def some(names: Sequence[str], most: int = 5) -> str:
@@ -45,17 +53,21 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def warn_of_unread(kind: str, names: Sequence[str], where: object) -> None:
+def warn_of_unread(kind: str, names: Sequence[str], where: object, hint: str = "") -> None:
     """For the columns, arrays and other parts that nothing takes."""
     if names:
-        warn(f"Did not read {counted(len(names), kind)} of {where}: {some(names, 10)}.")
+        warn(f"Did not read {counted(len(names), kind)} of {where}: {some(names, 10)}.{hint}")
+
+
+def is_paperwork(path: str) -> bool:
+    return bool(_PAPERWORK.fullmatch(posixpath.basename(path)))
 
 
 def warn_of_unread_files(paths: Iterable[str], where: str) -> None:
     """Names each of a few files. Of many with one ending, it names the first."""
     by_ending: dict[str, list[str]] = {}
     for path in sorted(paths):
-        if not _PAPERWORK.fullmatch(posixpath.basename(path)):
+        if not is_paperwork(path):
             by_ending.setdefault(posixpath.splitext(path)[1].lower(), []).append(path)
     kinds = [
         some(found) if len(found) <= 3 else f"{some(found[:1])} and {len(found) - 1:,} like it"
@@ -72,16 +84,3 @@ def value_range(low: float, high: float, black: float, white: float) -> str:
 
 def float_range(low: float, high: float) -> str:
     return f"{low:,g} to {high:,g}, as float32"
-
-
-def is_dark(high: float, black: float, white: float) -> bool:
-    """A quarter of the range is what 14 bits fill of 16."""
-    return high - black < (white - black) / 4
-
-
-def warn_of_darkness(what: str, high: float, white: float) -> None:
-    warn(
-        f"The values of {what} reach only {high:,g} where white is {white:,g}, so the pictures "
-        "come out nearly black. If they use only part of that range, rescale them to fill it, "
-        "or train on the values as they are with --cfg=fields."
-    )

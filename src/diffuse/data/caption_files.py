@@ -4,74 +4,102 @@ import dataclasses
 import json
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from diffuse.data import account, caption_store, captions, label_files, tables, threads
-from diffuse.data.dataset import Captions, Query, Texts, digest
-from diffuse.data.label_files import ImageFinder
-from diffuse.data.tree import Tree, suffix
+from diffuse.data import account, caption_store, captions, table_files, tables, threads
+from diffuse.data.dataset import Captions, Query, Texts, digest, stratified
+from diffuse.data.tables import Table
+from diffuse.data.tree import Tree, stem, suffix
 from diffuse.errors import UserError
 from diffuse.progress import Progress
 
 TEXT_SUFFIXES = ("txt", "caption")
 _FILES_WORTH_REMEMBERING = 1000
+# Raise this when the same files would give other captions.
+_READER_VERSION = 2
 
 
-def from_tables(
-    texts: Mapping[str, str], images: Sequence[str], chosen: Sequence[str], query: Query
+def find(
+    tree: Tree,
+    paths: Sequence[str],
+    found_tables: Sequence[Table],
+    images: Sequence[int],
+    chosen: Sequence[int],
+    others: Collection[int],
+    query: Query,
+) -> tuple[Captions | None, set[int]]:
+    """Returns the captions of the chosen images, and the files beside images that hold captions."""
+    if not (keys := captions.keys(query)):
+        return None, set()
+    sidecars, names = _find_sidecars(tree, paths, images, others, query), [paths[i] for i in chosen]
+    having = [table for table in found_tables if table.first_column(keys) is not None]
+    if query.caption_column and found_tables and not having and not sidecars.of_image:
+        raise found_tables[0].lacks(query.caption_column)
+    standard = [table for table in having if table_files.is_standard(table.path)]
+    read = standard if standard or sidecars.of_image else having
+    found = _from_tables(read, names, keys)
+    used = {*sidecars.of_image.values(), *sidecars.records.values()}
+    if found and found.counts.any():
+        used.difference_update(map(sidecars.of_image.get, chosen))
+        orphans = [name for table in read for name in table.absent()]
+    else:
+        found = sidecars.captions(chosen, query) or found
+        ending = {suffix(paths[i]) for i in sidecars.of_image.values()}
+        folders = set(map(posixpath.dirname, names))
+        orphans = sorted(paths[i] for i in set(others) - used if suffix(paths[i]) in ending)
+        orphans = [
+            p for p in orphans if posixpath.dirname(p) in folders and not account.is_paperwork(p)
+        ]
+    if found and orphans and not (found.counts.all() or query.skip_errors):
+        raise UserError(
+            f"In {query.name}, {names[found.counts.argmin()]} has no caption, and the caption for "
+            f"{orphans[0]} has no image. Make their names match, or go on without such captions "
+            f"with {account.option('on_error', 'skip')}."
+        )
+    return found and dataclasses.replace(found, name=names.__getitem__), used
+
+
+def _from_tables(
+    having: Sequence[Table], chosen: Sequence[str], keys: Sequence[str]
 ) -> Captions | None:
-    """Returns the captions of the chosen images, if a table has a column of them."""
-    keys, having, others = captions.keys(query), [], []
-    for path, text in texts.items():
-        if path.lower().endswith(".json") or not keys:
-            continue
-        prefix = posixpath.join(posixpath.dirname(path), "")
-        may_have = query.caption_column or any(tables.may_have(text, key) for key in keys)
-        if may_have and any(image.startswith(prefix) for image in chosen):
-            finder = ImageFinder(posixpath.dirname(path), sorted(images))
-            if table := tables.parse(text, path, finder.find, keys):
-                if (column := table.first_column(keys)) is None:
-                    others.append(table)
-                else:
-                    having.append((table, column, finder))
-    if not having:
-        if others and query.caption_column:
-            raise others[0].lacks(query.caption_column)
-        return None
-    rows = {image: row for row, image in enumerate(chosen)}
-    entries = (entry for found in having for entry in _entries(*found))
-    found = caption_store.gather(((rows[at], own) for at, own in entries if at in rows), len(rows))
-    origins = [f"{table.header[column]!r} in {table.path}" for table, column, _ in having]
-    return dataclasses.replace(found, origin=account.some(origins, 2))
+    rows, origins = {image: row for row, image in enumerate(chosen)}, {}
+
+    def entries() -> Iterator[tuple[int, Texts]]:
+        for table in having:
+            column = table.first_column(keys) or 0
+            table.read.add(column)
+            for image, texts in _entries(table, column):
+                if image in rows:
+                    origins[f"{table.keys[column]!r} in {table.path}"] = True
+                    yield rows[image], texts
+
+    found = caption_store.gather(entries(), len(rows)) if having else None
+    return (
+        dataclasses.replace(found, origin=account.some([*origins], 2))
+        if found and origins
+        else None
+    )
 
 
-def _entries(table: tables.Table, column: int, finder: ImageFinder) -> Iterator[tuple[str, Texts]]:
+def _entries(table: Table, column: int) -> Iterator[tuple[str, Texts]]:
     """Yields an image's path and its captions, for each row."""
-    absent, first_absent = 0, ""
-    values = _cells(table, column, finder) if table.delimiter else _json_values(table, column)
-    for line, name, value in values:
+    for line, name, value in (_cells if table.delimiter else _json_values)(table, column):
         place = f"{table.path}, line {line}"
-        if image := finder.one(name, place):
+        if image := table.finder.one(name, place):
             try:
                 yield image, captions.of_value(value)
             except ValueError as error:
                 raise UserError(f"{place}: {error}. Give a caption, or a list of them.") from error
-        elif posixpath.splitext(name)[1]:
-            absent, first_absent = absent + 1, first_absent or name
-    if absent:
-        account.warn(
-            f"{table.path} has captions for {account.counted(absent, 'missing image')}, such as "
-            f"{first_absent!r}."
-        )
 
 
-def _json_values(table: tables.Table, column: int) -> Iterator[tuple[int, str, object]]:
-    name_key, key = table.header[table.name_at], table.header[column]
+def _json_values(table: Table, column: int) -> Iterator[tuple[int, str, object]]:
+    name_key, key = table.keys[table.name_at], table.keys[column]
     for line, record in tables.json_records(table.text, table.path):
         yield line, tables.json_cell(record.get(name_key)), record.get(key)
 
 
-def _cells(table: tables.Table, column: int, finder: ImageFinder) -> Iterator[tuple[int, str, str]]:
+def _cells(table: Table, column: int) -> Iterator[tuple[int, str, object]]:
+    finder = table.finder
     width, has_warned = max(n for n, head in enumerate(table.header, 1) if head), False
     for line, cells in table.rows():
         name, caption = cells[table.name_at], cells[column]
@@ -96,94 +124,90 @@ def _cells(table: tables.Table, column: int, finder: ImageFinder) -> Iterator[tu
 
 
 @dataclasses.dataclass(frozen=True)
-class Sidecars:
+class _Sidecars:
     """Files that hold one image's captions each.
 
     Attributes:
         of_image: The file's index, by the image's.
-        keys: What to look for, if the files are JSON objects.
+        records: The same for JSON files that hold captions. They may be those files.
+        keys: What to look for in those.
     """
 
     tree: Tree
     of_image: dict[int, int]
-    keys: tuple[str, ...] = ()
+    records: dict[int, int]
+    keys: tuple[str, ...]
 
     def captions(self, images: Sequence[int], query: Query) -> Captions | None:
-        files = [self.of_image.get(image) for image in images]
-        if not (present := [file for file in files if file is not None]):
+        present = [self.of_image[i] for i in images if i in self.of_image]
+        if not present:
             return None
-        doubts: dict[str, list[str]] = {}
-        rows, messages = self._rows(files, query, doubts), _messages(doubts)
+        rows = self._rows(images, query)
         if len(present) < _FILES_WORTH_REMEMBERING:
             found = caption_store.collect(rows)
         else:
-            names = [file is not None and self.tree.paths[file] for file in files]
-            key = digest(self.tree.stamp(present), names, self.keys, query.skip_errors)
+            names = [i in self.of_image and self.tree.paths[self.of_image[i]] for i in images]
+            stamp = self.tree.stamp([*present, *self.records.values()])
+            key = digest(_READER_VERSION, stamp, names, self.keys, query.skip_errors)
             found = caption_store.remembered(key, rows)
-            kept = caption_store.remembered((key, "doubts"), ((text,) for text in messages))
-            messages = (text for (text,) in caption_store.each(kept))
-        for message in messages:
-            account.warn(message)
         return dataclasses.replace(found, origin=f".{suffix(self.tree.paths[present[0]])} files")
 
-    def _rows(
-        self, files: Sequence[int | None], query: Query, doubts: dict[str, list[str]]
-    ) -> Iterator[Texts]:
-        """Adds to `doubts` the paths that each concerns."""
-
-        def read(file: int | None) -> Texts:
-            if file is None:
-                return ()
+    def _rows(self, images: Sequence[int], query: Query) -> Iterator[Texts]:
+        def read(image: int) -> Texts:
             try:
-                data = self.tree.read(file, None)
-                found = self._parse(label_files.to_text(data))
+                return self._parse(image) if image in self.of_image else ()
             except Exception as error:  # Damaged archives raise errors of almost every type.
-                if not query.skip_errors:
-                    raise UserError(
-                        f"Cannot read the caption in {self.tree.paths[file]} of {query.name}: "
-                        f"{error}. Save it again in UTF-8, or remove it."
-                    ) from error
-                doubts.setdefault("cannot be read", []).append(self.tree.paths[file])
-                return ()
-            if not label_files.is_unicode(data):
-                doubts.setdefault(label_files.NOT_UNICODE, []).append(self.tree.paths[file])
-            return found
+                if query.skip_errors:  # The image is then named as having no caption.
+                    return ()
+                raise UserError(
+                    f"Cannot read the caption in {self.tree.paths[self.of_image[image]]} of "
+                    f"{query.name}: {str(error).rstrip('.')}."
+                ) from error
 
-        with Progress("Reading captions", len(files)) as progress:
-            spans = threads.chunks(0, len(files), 256)
-            groups = threads.ordered_map(lambda span: [read(files[n]) for n in span], spans)
+        with Progress("Reading captions", len(images)) as progress:
+            spans = threads.chunks(0, len(images), 256)
+            groups = threads.ordered_map(lambda span: [read(images[n]) for n in span], spans)
             for done, texts in enumerate((texts for group in groups for texts in group), 1):
                 yield texts
                 progress.update(done)
 
-    def _parse(self, text: str) -> Texts:
-        if not self.keys:
-            if "\0" in text.strip("\0"):
-                raise ValueError("it is not plain text")
-            return captions.of_value(re.split("[\r\n]+", text))
-        record = json.loads(text)
+    def _parse(self, image: int) -> Texts:
+        file, record = self.of_image[image], self.records.get(image)
+        if file == record:
+            return self._in_record(file)
+        if "\0" in (text := self._text(file)).strip("\0"):
+            raise ValueError("it is not plain text. Save it as UTF-8")
+        lines = captions.of_value(re.split("[\r\n]+", text))
+        if len(lines) > 1 and record is not None:
+            # img2dataset writes one caption to both files, with any line breaks that it has.
+            whole = self._in_record(record)
+            if [own.split() for own in whole] == [tables.clean(text).split()]:
+                return whole
+        return lines
+
+    def _in_record(self, file: int) -> Texts:
+        record = json.loads(self._text(file))
         key = captions.find_key(record, self.keys) if isinstance(record, dict) else None
         return captions.of_value(key and record[key])
 
-
-def _messages(doubts: Mapping[str, list[str]]) -> Iterator[str]:
-    for doubt, paths in sorted(doubts.items()):
-        yield f"{min(paths)!r}{f' (and {len(paths) - 1:,} more)' * (len(paths) > 1)} {doubt}."
+    def _text(self, file: int) -> str:
+        return table_files.decode(self.tree.read(file, None), "it")
 
 
-def find_sidecars(
+def _find_sidecars(
     tree: Tree, paths: Sequence[str], images: Sequence[int], others: Collection[int], query: Query
-) -> Sidecars:
+) -> _Sidecars:
     """Text files are the captions, unless a key is named or there are none. Then JSON files are."""
-    if not (keys := captions.keys(query)):
-        return Sidecars(tree, {})
-    if not query.caption_column and (texts := _match(tree, paths, images, others, TEXT_SUFFIXES)):
-        return Sidecars(tree, texts)
-    records = _match(tree, paths, images, others, ("json",))
-    for file in list(records.values())[:20]:
-        if any(f'"{key}"'.casefold().encode() in tree.read(file, None).lower() for key in keys):
-            return Sidecars(tree, records, keys)
-    return Sidecars(tree, {})
+    keys, records = captions.keys(query), _match(tree, paths, images, others, ("json",))
+    listed = list(records.values())
+    sample = (
+        tree.read(listed[n], None).lower() for n in stratified(min(len(listed), 20), len(listed))
+    )
+    if not any(f'"{key}"'.casefold().encode() in data for data in sample for key in keys):
+        records = {}
+    are_texts = query.caption_column in (None, "txt")
+    texts = _match(tree, paths, images, others, TEXT_SUFFIXES) if are_texts else {}
+    return _Sidecars(tree, texts or records, records, keys)
 
 
 def _match(
@@ -194,9 +218,6 @@ def _match(
     suffixes: Sequence[str],
 ) -> dict[int, int]:
     """Pairs images with files of the same name. Looser matches take only files that are left."""
-
-    def stem(path: str) -> str:
-        return posixpath.splitext(path)[0]
 
     def sample(path: str) -> str:
         folder, name = posixpath.split(path)

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from diffuse import files
 from diffuse.data import account, tables
 from diffuse.data.dataset import Captions, Dataset, Query, Texts, digest
 from diffuse.errors import UserError
 
-KEYS = ("caption", "text", "captions", "texts")
+KEYS = ("caption", "text", "captions", "texts", "txt")
 """The usual names of a column or array of captions. Where there are several, the first is read."""
 # Half of an emoji is what is left where scraped text was cut at a fixed length.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -49,7 +50,7 @@ def _text(value: object) -> str:
             return ""
         if not isinstance(value, bytes | int | float):
             raise ValueError(f"it holds a {type(value).__name__} in place of text")
-        value = value.decode() if isinstance(value, bytes) else str(value)
+        value = files.decode_text(value, "it") if isinstance(value, bytes) else str(value)
     text = tables.clean(value).replace("\r\n", "\n").replace("\r", "\n")
     return text if text.isascii() else unicodedata.normalize("NFC", _LONE_SURROGATE.sub("", text))
 

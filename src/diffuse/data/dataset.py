@@ -59,6 +59,7 @@ class DatasetInfo:
         masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
         floats: Whether `image` and `source` are float32 in the data's own units, and not uint8.
         mask_ids_vary: Whether a mask's ids mean nothing in another, as when colours are numbered.
+        path: The array file or folder of shards that is read, which `prepare` must not replace.
     """
 
     name: str
@@ -74,6 +75,7 @@ class DatasetInfo:
     masks: str | None = None
     floats: bool = False
     mask_ids_vary: bool = False
+    path: str = dataclasses.field(default="", repr=False, compare=False)
 
     def masked(self) -> "DatasetInfo":
         """Returns the description of the same data with masks of its own."""
@@ -94,7 +96,7 @@ class DatasetInfo:
 class Query:
     """What the caller of `open_dataset` asked for. `None` leaves the choice to the data.
 
-    The reader answers in `account`.
+    The reader answers in `account`. `wants_masks` says that something will read the data's own.
     """
 
     name: str
@@ -108,6 +110,20 @@ class Query:
     source_column: str | None = None
     vector_columns: tuple[str, ...] = ()
     caption_column: str | None = None
+    label_column: str | None = None
+    white: float | None = None
+    all_images: bool = False
+    turn_masks: bool | None = None
+    wants_masks: bool = False
+
+    @property
+    def label_name(self) -> str | None:
+        """The column that `label_column` names, if it is not one of its two keywords."""
+        return None if self.label_column in ("none", "folders") else self.label_column
+
+    @property
+    def reads_label_columns(self) -> bool:
+        return self.label_column == self.label_name
 
     def shape(self, native: tuple[int, int, int]) -> tuple[int, int, int]:
         height, width = self.size or native[:2]

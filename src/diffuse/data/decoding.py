@@ -4,6 +4,7 @@ import dataclasses
 import io
 import re
 import struct
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -24,6 +25,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 SIGNATURE_BYTES = 12
+_ANIMATED = "is an animation, whose first frame is read"
 # By EXIF orientation. `ImageOps.exif_transpose` also rewrites the EXIF block, which can fail.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,20 +50,72 @@ class Facts:
     channels: int
     low: float
     high: float
-    white: int
-    doubts: tuple[str, ...] = ()
+    white: float
+    warnings: tuple[str, ...] = ()
+    losses: tuple[str, ...] = ()
     was_misread: bool = False
 
 
-def decode(data: bytes) -> Image.Image:
-    """Returns the first frame, upright and opaque, in mode `L` or `RGB`."""
-    return plain(tiff.read(data, MAX_PIXELS).picture() if _is_tiff(data) else _open(data))
+def decode(data: bytes, whites: Mapping[float, float] | None = None) -> Image.Image:
+    """Returns the first frame, upright and opaque, in mode `L` or `RGB`.
+
+    `whites` maps the white of a file's type to the value that is to be white instead.
+    """
+    whites, page = whites or {}, _page(data)
+    if page is None and 65535 in whites and _is_deep_colour_png(data):
+        values = own_values(data)[0]
+        page = tiff.Page(values, 65535, {2: "LA", 3: "RGB", 4: "RGBA"}[values.shape[2]])
+    if page and page.values.itemsize > 1:
+        if white := whites.get(page.white):
+            page = dataclasses.replace(page, values=np.minimum(page.values, white), white=white)
+        return plain(page.picture())
+    image = page.picture() if page else _open(data)
+    if own := _deep_white(image):
+        return _from_deep_grey(_turned(image), own, whites.get(own))
+    if white := whites.get(255):
+        return plain(image).point(lambda value: min(round(value * 255 / white), 255))
+    return plain(image)
+
+
+def _page(data: bytes, *, stacks: bool = False) -> tiff.Page | None:
+    """Reads the formats that hold any array: TIFF, and a `.npy` of one example."""
+    if data.startswith(tiff.SIGNATURES):
+        return tiff.read(data, MAX_PIXELS, stacks=stacks)
+    if not data.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    values = _channels_last(np.load(io.BytesIO(data), allow_pickle=False))
+    is_bytes, channels = values.dtype == np.uint8, values.shape[2]
+    mode = "RGBA" if channels == 4 and is_bytes else "RGB" if channels >= 3 else "L"
+    white = 255 if is_bytes else 1 if values.dtype.kind in "bf" else 65535
+    return tiff.Page(values, white, mode, losses=tiff.channel_losses(mode, channels))
+
+
+def _channels_last(values: np.ndarray) -> np.ndarray:
+    if values.ndim in (2, 3) and values.size and values.dtype.kind in "buif":
+        first, middle, last = np.atleast_3d(values).shape
+        if values.ndim == 2 or last < min(first, middle) or first == middle != last:
+            return np.atleast_3d(values)
+        if first < min(middle, last) and (first <= 4 or 4 * first <= min(middle, last)):
+            return np.moveaxis(values, 0, 2)
+    raise ValueError(
+        f"it is {values.dtype} of shape {values.shape}, and each .npy in a folder must be one "
+        "example, (H, W) or (H, W, C). Join files of several examples into one array"
+    )
+
+
+def _is_deep_colour_png(data: bytes) -> bool:
+    """Pillow keeps only their high bytes. The header holds the depth, then the colour type."""
+    return data.startswith(b"\x89PNG") and data[24] == 16 and data[25] != 0
+
+
+def orientation(data: bytes) -> int:
+    page = _page(data)
+    return page.orientation if page else exif_orientation(_open(data))
 
 
 def unscaled(data: bytes) -> np.ndarray:
     """Returns the first frame upright: HW grey values or palette indices, or else RGBA bytes."""
-    if _is_tiff(data):
-        page = tiff.read(data, MAX_PIXELS)
+    if page := _page(data):
         if page.mode == "L" and page.values.itemsize > 1:
             return page.values[..., 0]
         image = page.picture().convert("1") if page.white == 1 else page.picture()
@@ -80,57 +134,58 @@ def palette(data: bytes) -> dict[int, bytes]:
 
 def own_values(data: bytes) -> tuple[np.ndarray, Facts]:
     """Returns a file's values as it stores them: upright, HWC, unscaled and with every channel."""
-    doubts: tuple[str, ...] = ()
-    if _is_tiff(data):
-        page = tiff.read(data, MAX_PIXELS, stacks=True)
+    losses: tuple[str, ...] = ()
+    if page := _page(data, stacks=True):
+        page.check_is_whole()
         is_coded = page.mode in ("P", "PA", "YCbCr")
         values, white = np.asarray(plain(page.picture())) if is_coded else page.values, page.white
-        doubts = tuple(doubt for doubt in page.doubts if doubt in tiff.FRAME_DOUBTS)
+        warnings = (tiff.STACKED,) * (tiff.STACKED in page.warnings)
+        losses = (tiff.MORE_PAGES,) * (tiff.MORE_PAGES in page.losses)
     else:
         image = _open(data)
         if image.format in ("PPM", "JPEG2000", "AVIF"):
             raise ValueError(f"{image.format} may lose bits when read, so save it as TIFF or PNG")
         white = 65535 if image.format == "PNG" and data[24] == 16 else 255
-        if white > 255 and not _deep_white(image):
-            import imagecodecs  # Pillow keeps only the high byte of 16-bit colour.
+        if _is_deep_colour_png(data):
+            import imagecodecs  # Most data has no need of it.
 
-            values = tiff.upright(imagecodecs.png_decode(data), _orientation(image))
+            values = tiff.upright(imagecodecs.png_decode(data), exif_orientation(image))
         else:
             values = np.asarray(plain(image) if image.mode in ("1", "P") else _turned(image))
-        doubts = (tiff.MORE_FRAMES,) if getattr(image, "is_animated", False) else ()
+        warnings = (_ANIMATED,) if getattr(image, "is_animated", False) else ()
     values = np.atleast_3d(values)
     facts = _facts_of_values(values, values.shape[2], white)
-    return values, dataclasses.replace(facts, doubts=doubts)
+    return values, dataclasses.replace(facts, warnings=warnings, losses=losses)
 
 
 def is_jpeg(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8\xff")
 
 
-def _is_tiff(data: bytes) -> bool:
-    return data.startswith(tiff.SIGNATURES)
-
-
 def inspect(data: bytes, *, quick: bool = False) -> Facts:
     """Proves that a file decodes. With `quick`, a JPEG's range of values may come out narrower."""
-    if _is_tiff(data):
-        page = tiff.read(data, MAX_PIXELS)
+    if page := _page(data):
+        page.check_is_whole()
         facts = _facts(plain(page.picture()))
         if page.values.itemsize > 1:
             colours = page.values[..., : facts.channels]
             facts = _facts_of_values(colours, facts.channels, page.white)
-        return dataclasses.replace(facts, doubts=page.doubts, was_misread=page.was_misread)
+        return dataclasses.replace(
+            facts, warnings=page.warnings, losses=page.losses, was_misread=page.was_misread
+        )
     image = _open(data)
     if is_jpeg(data):
-        size = image.size if _orientation(image) in (5, 6, 7, 8) else image.size[::-1]
+        size = image.size if exif_orientation(image) in (5, 6, 7, 8) else image.size[::-1]
         if quick:  # At an eighth of the size it reads the whole stream in a fraction of the time.
             image.draft(None, (1, 1))
         return dataclasses.replace(_facts(plain(image)), size=size)
     facts = _facts(plain(image))
     if white := _deep_white(image):
         facts = _facts_of_values(np.asarray(_turned(image)), 1, white)
+    elif _is_deep_colour_png(data):
+        facts = _facts_of_values(own_values(data)[0][..., : facts.channels], facts.channels, 65535)
     if getattr(image, "is_animated", False):  # Pillow's way to ask, since only some formats can be.
-        return dataclasses.replace(facts, doubts=(tiff.MORE_FRAMES,))
+        return dataclasses.replace(facts, warnings=(_ANIMATED,))
     return facts
 
 
@@ -138,7 +193,7 @@ def _facts(image: Image.Image) -> Facts:
     return _facts_of_values(np.asarray(image), len(image.getbands()), 255)
 
 
-def _facts_of_values(values: np.ndarray, channels: int, white: int) -> Facts:
+def _facts_of_values(values: np.ndarray, channels: int, white: float) -> Facts:
     height, width = values.shape[:2]
     return Facts((height, width), channels, float(values.min()), float(values.max()), white)
 
@@ -228,7 +283,7 @@ def _scale_colour_key(image: Image.Image, bit_depth: int) -> None:
 
 def _turned(image: Image.Image) -> Image.Image:
     image.load()
-    turn = _TURNS.get(_orientation(image))
+    turn = _TURNS.get(exif_orientation(image))
     return image if turn is None else image.transpose(turn)
 
 
@@ -245,7 +300,7 @@ def plain(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _orientation(image: Image.Image) -> int:
+def exif_orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Damaged camera notes are no reason to lose a picture.
@@ -256,10 +311,10 @@ def _deep_white(image: Image.Image) -> int | None:
     return 1 if image.mode == "F" else 65535 if image.mode.startswith("I") else None
 
 
-def _from_deep_grey(image: Image.Image, white: int) -> Image.Image:
+def _from_deep_grey(image: Image.Image, white: int, stated: float | None = None) -> Image.Image:
     """Scales 16-bit and float images, which Pillow's own conversion would clip."""
     values = np.asarray(image)
-    grey = tiff.to_bytes(values, white)
+    grey = tiff.to_bytes(np.minimum(values, stated) if stated else values, stated or white)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

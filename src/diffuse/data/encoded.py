@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+from PIL import Image
 
-from diffuse.data import account, decoding, floats, masks, storage, survey
+from diffuse.data import decoding, floats, masks, storage, survey, tiff
 from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, UnreadableError, digest
-from diffuse.data.survey import ImageFiles, complaint, listing, refusal
+from diffuse.data.survey import ImageFiles, complaint, refusal
 from diffuse.errors import UserError
+
+# Raise this when a survey holds more, or refuses more.
+_SURVEY_VERSION = 2
 
 
 def open_image_files(images: ImageFiles, query: Query) -> Dataset:
@@ -17,19 +21,15 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
     if (images.left_out or images.faults) and not query.skip_errors:
         raise refusal([*images.left_out, *images.faults.values()])
     reading = query.floats, images.read_source is not None, "mask" in query.extra_fields
-    found = storage.remembered(
-        ("survey", images.stamp, len(images.labels), reading), lambda: survey.take(images, query)
-    )
+    key = "survey", _SURVEY_VERSION, images.stamp, len(images.labels), reading, query.turn_masks
+    found = storage.remembered(key, lambda: survey.take(images, query))
     faults = {**dict(found["unreadable"]), **images.faults}
     problems = [*images.left_out, *faults.values()]
-    if problems and not query.skip_errors:
-        raise refusal(problems)
+    survey.skip_or_refuse(problems, query)
     rows = np.delete(np.arange(len(images.labels)), list(faults))
     if not len(rows):
-        raise UserError(f"{query.name} has no readable images.\n{listing(problems)}".strip())
-    if problems:
-        account.warn(f"Skipped {len(problems)} of the images.\n{listing(problems)}")
-    survey.report(found, query)
+        raise UserError(f"{query.name} has no readable images.")
+    whites = survey.review(found, query)
 
     fields, name = found["fields"], query.name
     height, width = query.size or _only_size(fields["image"]["sizes"], name)
@@ -49,21 +49,31 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
 
         return read_rows
 
+    def turned(field: str, row: int, values: np.ndarray) -> np.ndarray:
+        return tiff.upright(values, found["turns"].get(field, {}).get(str(row), 1))
+
     def pictures(
         field: str, read: Callable[[int], bytes], shape: tuple[int, int, int]
     ) -> Callable[[np.ndarray], np.ndarray]:
         def crop(row: int) -> np.ndarray:
             if query.floats:
-                return floats.centre_crop(floats.decode(read(row))[0], height, width)
-            return decoding.to_array(decoding.decode(read(row)), shape)
+                return floats.centre_crop(
+                    turned(field, row, floats.decode(read(row))[0]), *shape[:2]
+                )
+            image = decoding.decode(read(row), whites[field])
+            if field in found["turns"]:
+                image = Image.fromarray(turned(field, row, np.asarray(image)))
+            return decoding.to_array(image, shape)
 
         return reader(field, crop, shape, np.float32 if query.floats else np.uint8)
 
     def crop_mask(row: int) -> np.ndarray:
-        return masks.centre_crop(images.mask(row, query).ids, height, width)
+        return masks.centre_crop(turned("mask", row, images.mask(row, query).ids), height, width)
 
     labels = images.labels[rows]
     fingerprint = digest(found["content"], labels, images.class_names, shape)
+    if any(whites.values()):
+        fingerprint = digest(fingerprint, whites)
     info = DatasetInfo(name, shape, images.class_names, fingerprint, skipped=len(problems))
     source = PixelSource(pictures("image", images.read, shape), labels, decodes=True)
     if images.read_mask:

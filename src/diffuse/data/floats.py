@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from diffuse.data import decoding
+from diffuse.data import decoding, ranges
 from diffuse.data.dataset import Dataset, Examples
 
 
@@ -20,6 +20,7 @@ def decode(data: bytes) -> tuple[np.ndarray, decoding.Facts]:
     values, facts = decoding.own_values(data)
     if not are_finite([facts.low, facts.high]).all():
         raise ValueError("it holds NaN or infinite values")
+    ranges.check_no_fill_value(facts.low, facts.high)
     return values.astype(np.float32), facts
 
 

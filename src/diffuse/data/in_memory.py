@@ -13,8 +13,8 @@ from etils import epath
 from PIL import Image
 
 from diffuse import files
-from diffuse.data import caption_store, captions, decoding, floats
-from diffuse.data.dataset import Captions
+from diffuse.data import caption_store, captions, decoding, floats, ranges
+from diffuse.data.dataset import KEEP_FLOATS, Captions, FloatDataError
 from diffuse.data.sources import array_captions
 from diffuse.errors import UserError
 from diffuse.progress import Progress
@@ -83,7 +83,7 @@ def _arrays(
             for key, values in data.items()
         }
     if hasattr(data, "__array__"):
-        return {"images": np.asarray(data)}
+        return {"images": _array(data, "images")}
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
         raise UserError(f"The data is an empty or unknown {type(data).__name__}. Give {_KINDS}.")
     arrays: dict[str, Any] = {}
@@ -143,11 +143,30 @@ def _captions(rows: Iterable[object], key: object) -> Captions:
 
 def _array(values: Any, key: object) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        array = np.asanyarray(values)
     except ValueError as error:
         raise UserError(f"The rows of the data's {key!r} differ in shape. Give all one.") from error
+    if _is_masked(array) or _is_masked(values):
+        raise UserError(
+            f"The data's {key!r} is a masked array with missing values, which would be read as "
+            "data. Fill them in, as with its filled(VALUE), or leave out those examples."
+        )
+    array, attributes = np.asarray(array), getattr(values, "attrs", {})  # Of xarray, h5py or Zarr.
+    for name in ("_FillValue", "missing_value", "nodata"):
+        try:
+            if attributes.get(name) is not None:
+                ranges.check_no_data(array, attributes[name])
+        except ValueError as error:
+            raise UserError(f"Cannot read the data's {key!r}: {error}.") from error
     is_text = array.dtype == object and all(isinstance(value, str) for value in array.flat)
     return array.astype(str) if is_text else array
+
+
+def _is_masked(values: object) -> bool:
+    """NumPy drops the masks of the arrays in a list."""
+    if isinstance(values, list | tuple):
+        return any(map(_is_masked, values))
+    return isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)
 
 
 def _fields(
@@ -162,10 +181,25 @@ def _fields(
     if len({pictures[key].size for key in pictures.keys() & {"images", "sources"}}) > 1:
         sizes = " and ".join(f"{p.height}x{p.width}" for p in pictures.values())
         raise UserError(f"An image of the data and its source are {sizes}. Give both one size.")
+    turns = {key: decoding.exif_orientation(picture) for key, picture in pictures.items()}
+    if turns.get("images", 1) != 1 and (
+        "masks" in named or ("sources" in named and turns.get("sources", 1) == 1)
+    ):
+        raise UserError(
+            f"An image of the data has the EXIF orientation {turns['images']}, and its partner may "
+            "lie either way. Give both upright, as PIL.ImageOps.exif_transpose makes them."
+        )
     for key in pictures.keys() & {"images", "sources"}:
         height, width = np.broadcast_to(size or pictures[key].size[::-1], 2).tolist()
         if keeps_floats and pictures[key].mode.startswith(("I", "F")):
             named[key] = floats.centre_crop(np.atleast_3d(np.array(pictures[key])), height, width)
+        elif pictures[key].mode.startswith("I") and ranges.is_dark(
+            np.asarray(pictures[key]).max(), 65535
+        ):
+            raise FloatDataError(
+                "An image of the data uses little of its 16 bits, and would be nearly black. Give "
+                f"arrays in place of Pillow images, and set train_ds.white. {KEEP_FLOATS}."
+            )
         else:
             picture = decoding.plain(pictures[key])
             modes.setdefault(key, set()).add(picture.mode)

@@ -1,170 +1,222 @@
-"""Opens label tables and EDM's `dataset.json`, and matches their rows to images."""
+"""Reads labels from tables, from EDM's `dataset.json`, and from a file beside each image."""
 
-import array
-import bisect
-import codecs
 import collections
+import functools
 import json
 import posixpath
+import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from diffuse.data import tables
-from diffuse.data.account import warn
+from diffuse import files
+from diffuse.data import account, classes, splits, storage, table_files, tables
 from diffuse.data.classes import Label
+from diffuse.data.dataset import Query, stratified
+from diffuse.data.tables import Table
+from diffuse.data.tree import ImageFinder, Marks, Tree, fold, stem, suffix
 from diffuse.errors import UserError
 
-_NAMES = ("labels.csv", "labels.tsv", "metadata.csv", "metadata.jsonl", "dataset.json")
-_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-NOT_UNICODE = "is not UTF-8, so it is read as Windows-1252. For other languages, save it as UTF-8"
+_NO_VALUE = re.compile(r"|n/a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?", re.IGNORECASE)
+_NOT_CLASSES = ("id", "index", "url", "score")
+_SIDECAR_KEYS = ("label", "cls", "class", "class_id")
+_CHOOSE = (
+    f"Choose the labels with {account.option('label_column', 'NAME')}, by a column's name or "
+    "number, or set it to none"
+)
 
-
-def is_label_file(path: str) -> bool:
-    return posixpath.basename(path).lower() in _NAMES
-
-
-def read_texts(
-    label_files: dict[str, int], read: Callable[[int], bytes], *, has_captions: bool
-) -> dict[str, str]:
-    texts = {}
-    for path, index in label_files.items():
-        try:
-            texts[path] = to_text(data := read(index))
-        except Exception as error:
-            raise UserError(f"Cannot read {path}: {error}. Repair or remove it.") from error
-        if has_captions and not is_unicode(data):  # Labels are shown, so a wrong guess is seen.
-            warn(f"{path} {NOT_UNICODE}.")
-    return texts
-
-
-def read_all(
-    texts: dict[str, str],
-    images: Sequence[str],
-    reserved: Collection[str],
-    caption_keys: Sequence[str] = (),
-) -> dict[str, Label] | None:
-    """Returns labels by image path, or `None` if no file has a say about labels."""
-    labels: dict[str, Label] = {}
-    found_any, images = False, sorted(images)
-    for path, text in texts.items():
-        finder = ImageFinder(posixpath.dirname(path), images)
-        entries = (
-            _read_json(text, path)
-            if path.lower().endswith(".json")
-            else tables.read_labels(text, path, finder.find, reserved, caption_keys)
-        )
-        if entries is not None:
-            found_any = True
-            _assign(entries, path, finder, labels)
-    return _merge_spellings(labels) if found_any else None
-
-
-class ImageFinder:
-    """Matches a cell to one of the sorted images: by its path, the end of it, or its stem."""
-
-    def __init__(self, folder: str, images: Sequence[str]) -> None:
-        self._prefix = f"{folder}/" if folder else ""
-        start = bisect.bisect_left(images, self._prefix)
-        self._below = images[start : bisect.bisect_left(images, f"{self._prefix}\U0010ffff")]
-        # Each image goes by several names. Their hashes take a twentieth of a dict's memory.
-        hashes, owners = array.array("q"), array.array("i")
-        for number, path in enumerate(self._below):
-            own = _fold(path.removeprefix(self._prefix))
-            for form in {own, posixpath.splitext(own)[0]}:
-                for end in [f"/{form}", *_ends(form)]:  # Only a whole path has the slash.
-                    hashes.append(hash(end))
-                    owners.append(number)
-        order = np.argsort(hashes, kind="stable")
-        self._hashes, self._owners = np.asarray(hashes)[order], np.asarray(owners)[order]
-
-    def find(self, cell: str) -> list[str]:
-        """Returns no more matches than it takes to tell that there are several."""
-        name = posixpath.normpath(cell.replace("\\", "/"))
-        at = bisect.bisect_left(self._below, whole := self._prefix + name)
-        if whole in self._below[at : at + 1]:
-            return [whole]
-        ends = _ends(_fold(name).lstrip("/"))
-        keys = [hash(ends[0]), *(hash(f"/{end}") for end in ends)]
-        spans = zip(
-            self._hashes.searchsorted(keys), self._hashes.searchsorted(keys, "right"), strict=True
-        )
-        return sorted({self._below[n] for low, high in spans for n in self._owners[low:high][:2]})
-
-    def one(self, cell: str, place: str) -> str | None:
-        if len(matches := self.find(cell)) > 1:
-            raise UserError(
-                f"{place}: {cell!r} could be {matches[0]} or {matches[1]}. Give the whole path."
-            )
-        return next(iter(matches), None)
-
-
-def _ends(path: str) -> list[str]:
-    return [path.split("/", cuts)[-1] for cuts in range(path.count("/") + 1)]
-
-
-def _assign(
-    entries: list[tables.Entry], path: str, finder: ImageFinder, labels: dict[str, Label]
-) -> None:
-    absent = []
-    for place, name, label in entries:
-        if (image := finder.one(name, f"{path}, {place}")) is None:
-            absent.append(name)
-        elif _fold(str(labels.setdefault(image, label))) != _fold(str(label)):
-            raise UserError(
-                f"{path}, {place}: {name} is labelled {label!r}, and before that "
-                f"{labels[image]!r}. Keep one label for each image."
-            )
-    if absent and len(absent) == len(entries):
-        raise tables.names_nothing(path)
-    if absent:
-        warn(f"{path} lists {len(absent)} that are not there, such as {absent[0]!r}.")
-
-
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().strip()
-
-
-def is_unicode(data: bytes) -> bool:
-    try:
-        return data.startswith(_UTF16_MARKS) or data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
+Entry = tuple[str, str, Label]
+"""A row's place, its image and its label."""
 
 
 def to_text(data: bytes) -> str:
-    if data.startswith(_UTF16_MARKS):
-        text = data.decode("utf-16")
-    else:  # Excel writes Windows-1252, unless told otherwise.
-        text = data.decode("utf-8-sig" if is_unicode(data) else "cp1252")
-    return unicodedata.normalize("NFC", text).rstrip("\x1a")
+    return table_files.decode(data, "The file")
 
 
-def _read_json(text: str, path: str) -> list[tables.Entry] | None:
+def is_edm_file(path: str) -> bool:
+    return posixpath.basename(path).lower() == "dataset.json"
+
+
+def from_tables(found: Sequence[Table], query: Query) -> dict[str, Label] | None:
+    """Returns labels by image path, or `None` if no table has a column of them."""
+    columns = [(table, n) for table in found if (n := _label_column(table, query)) is not None]
+    if not columns:
+        return None
+    query.account.found_label_column = True
     try:
-        record = json.loads(text)
+        labels = _merged(entry for table, n in columns for entry in _entries(table, n, query))
+    except _TwoLabels as error:
+        if query.label_name or any(table_files.is_standard(table.path) for table in found):
+            raise
+        account.warn(f"{error.args[0].partition('. Keep')[0]}, so that table gives no classes.")
+        return None
+    if not labels:
+        account.warn(f"The label column of {columns[0][0].path} is empty, or holds lists.")
+    return labels
+
+
+def _label_column(table: Table, query: Query) -> int | None:
+    if not query.reads_label_columns:
+        return None
+    if name := query.label_name:
+        column = table.column(name)
+        is_number = name.isdecimal() and int(name) - 1 in table.filled_columns()
+        return int(name) - 1 if column is None and is_number else column
+    heads = [tables.word(cell) for cell in table.header]
+    for column in (heads.index(head) for head in classes.COLUMNS if head in heads):
+        if column not in {table.name_at, *table.read} and not table.names_files(column):
+            if fraction := next(filter(_FRACTION.fullmatch, table.cells(column)), None):
+                raise UserError(
+                    f"The column {table.header[column]!r} of {table.path} holds numbers such as "
+                    f"{fraction}, which are seldom classes. {_CHOOSE}."
+                )
+            return column
+    return _unnamed_column(table, heads)
+
+
+def _unnamed_column(table: Table, heads: list[str]) -> int | None:
+    """A `labels.csv`, or a table with no header, may have just one column that can be meant."""
+    is_labels = stem(posixpath.basename(table.path)).lower() == "labels"
+    if (heads and not is_labels) or table.read:  # Beside vectors, it is as likely another number.
+        return None
+    if not (table_files.is_standard(table.path) or is_labels or splits.named_in(table.path)):
+        return None
+    head_of = collections.defaultdict(str, enumerate(heads))
+    others = {n for n in table.filled_columns() if not table.names_files(n)}
+    others = {n for n in others if not splits.of_column(head_of[n], set(table.cells(n)))}
+    if heads and heads[-1] in tables.CAPTION_HEADS:  # What follows is the rest of an unquoted one.
+        others = {n for n in others if n < len(heads)}
+    texts = {n for n in others if head_of[n] in tables.CAPTION_HEADS}
+    if len(candidates := others - texts or texts) == 1:
+        column = candidates.pop()
+        cells = list(table.cells(column))
+        do_repeat = len(cells) < 4 or len(set(cells)) <= 0.75 * len(cells)
+        if (
+            do_repeat
+            and head_of[column] not in _NOT_CLASSES
+            and not any(map(_FRACTION.fullmatch, cells))
+        ):
+            return column
+    if others - texts and table_files.is_standard(table.path):
+        raise UserError(
+            f"It is unclear which column of {table.path} holds classes, if any. {_CHOOSE}."
+        )
+    return None
+
+
+def _entries(table: Table, column: int, query: Query) -> Iterable[Entry]:
+    table.read.add(column)
+    if message := table.overflow():
+        # A comma in a last caption moves no label.
+        last = len(table.header) - 1
+        captions = *tables.CAPTION_HEADS, tables.word(query.caption_column or "text")
+        if column == last or tables.word(table.header[last]) not in captions:
+            raise UserError(message)
+    for place, image, cells in table.image_rows():
+        if not _NO_VALUE.fullmatch(cells[column]):
+            yield place, image, _plain_number(cells[column])
+
+
+def _plain_number(label: str) -> str:
+    """Undoes a spreadsheet's number formats: `2.0`, `2,00` and `2E+00` are all `2`."""
+    number = unicodedata.normalize("NFKC", label)
+    if re.fullmatch(r"[0-9]+[.,]0{1,2}|[0-9](\.[0-9]+)?[eE]\+0?[0-9]", number):
+        value = float(number.replace(",", "."))
+        return str(int(value)) if value.is_integer() else label
+    return number if number.isdecimal() else label
+
+
+def from_edm(data: bytes, path: str, images: Sequence[str]) -> dict[str, Label] | None:
+    """Returns `None` for a `dataset.json` of another kind."""
+    try:
+        record = json.loads(table_files.decode(data, path))
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair or remove it.") from error
     if not isinstance(record, dict) or "labels" not in record:
-        warn(f'{path} has no "labels", so it is passed over.')
         return None
-    # EDM writes null for unlabelled data, whose numbered folders are not classes.
-    pairs = record["labels"] or []
+    pairs = record["labels"] or []  # EDM writes null for unlabelled data.
     try:
         pairs = pairs.items() if isinstance(pairs, dict) else pairs
-        return [(f"entry {n}", str(name), label) for n, (name, label) in enumerate(pairs, 1)]
+        listed = [
+            (f"{path}, entry {n}", str(name), label) for n, (name, label) in enumerate(pairs, 1)
+        ]
     except (TypeError, ValueError) as error:
         raise UserError(f'"labels" in {path} must be a list of [file name, label].') from error
+    finder = ImageFinder(posixpath.dirname(path), sorted(images))
+    labels = _merged(
+        (place, image, label) for place, name, label in listed if (image := finder.one(name, place))
+    )
+    if listed and not labels:
+        raise UserError(f"{path} names none of the images. Give their paths, relative to it.")
+    return labels
 
 
-def _merge_spellings(labels: dict[str, Label]) -> dict[str, Label]:
+class _TwoLabels(UserError):
+    """An image has several, as in a table of boxes."""
+
+
+def _merged(entries: Iterable[Entry]) -> dict[str, Label]:
     """Makes `Cat` and `cat.` one class. Single letters stay apart, for data sets of glyphs."""
+    labels: dict[str, Label] = {}
+    for place, image, label in entries:
+        if fold(str(labels.setdefault(image, label))) != fold(str(label)):
+            raise _TwoLabels(
+                f"{place}: {image} is labelled {label!r}, and before that {labels[image]!r}. Keep "
+                f"one label for each image. {classes.NO_LABELS}."
+            )
     counts = collections.Counter(v for v in labels.values() if isinstance(v, str) and len(v) > 1)
     commonest: dict[str, str] = {}
     renamed = {}
     for spelling in sorted(counts, key=lambda text: (-counts[text], len(text.encode()))):
-        if (first := commonest.setdefault(_fold(spelling).rstrip("."), spelling)) != spelling:
-            warn(f"The label {spelling!r} is read as {first!r}.")
+        if (first := commonest.setdefault(fold(spelling).rstrip("."), spelling)) != spelling:
+            account.warn(f"The label {spelling!r} is read as {first!r}.")
             renamed[spelling] = first
     return {path: renamed.get(str(label), label) for path, label in labels.items()}
+
+
+def marks_in(data: bytes, path: str, key: str | None) -> Marks:
+    """Reads a `.cls` or `.json` file. `key` names the label in place of the usual ones."""
+    if suffix(path) == "cls":
+        text = files.decode_text(data, path).strip() if key in (None, "cls") else ""
+        return int(text) if text.removeprefix("-").isdecimal() else text or None, ""
+    try:
+        record = {**json.loads(files.decode_text(data, path))}
+    except (TypeError, ValueError):
+        return None, ""
+    label = next(
+        (record[name] for name in ([key] if key else _SIDECAR_KEYS) if name in record), None
+    )
+    split = tables.json_cell(record.get("split"))
+    return label if isinstance(label, Label) else None, split
+
+
+def from_sidecars(
+    tree: Tree, paths: Sequence[str], images: Sequence[int], others: Iterable[int], query: Query
+) -> tuple[dict[int, Marks], set[int]]:
+    """Returns what `NAME.cls` and `NAME.json` say of each image, and the files that said it."""
+    if tree.marks is not None:
+        return tree.marks, {i for i in others if i in tree.marks and suffix(paths[i]) == "json"}
+
+    def read(file: int) -> Marks:
+        return marks_in(tree.read(file, 2**20), paths[file], query.label_name)
+
+    marks: dict[int, Marks] = {}
+    used, by_path = set(), {paths[i]: i for i in others}
+    for ending in "json", "cls":
+        pairs = {i: by_path[p] for i in images if (p := f"{stem(paths[i])}.{ending}") in by_path}
+        sidecars = list(pairs.values())
+        # A million files that hold only captions need not all be opened.
+        if any(
+            read(sidecars[n]) != (None, "") for n in stratified(min(len(pairs), 20), len(pairs))
+        ):
+            key = "marks", tree.stamp(sidecars), [paths[i] for i in sidecars], query.label_name
+            found = storage.remembered(key, functools.partial(list[Marks], map(read, sidecars)))
+            for image, own in zip(pairs, found, strict=True):
+                marks[image] = combined(marks.get(image), own)
+            used.update(sidecars)
+    return marks, used
+
+
+def combined(of_json: Marks | None, of_cls: Marks) -> Marks:
+    label, split = of_json or (None, "")
+    return label if of_cls[0] is None else of_cls[0], of_cls[1] or split

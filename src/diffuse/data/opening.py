@@ -1,7 +1,9 @@
 """Tells from a name or path what kind of data it is, and opens it."""
 
+import contextlib
 import fnmatch
 import itertools
+import math
 import os
 import posixpath
 import re
@@ -22,9 +24,10 @@ from diffuse.data import (
     shards,
     splits,
     storage,
+    table_files,
 )
 from diffuse.data import floats as float_data
-from diffuse.data.dataset import EXTRA_FIELDS, Dataset, Query
+from diffuse.data.dataset import EXTRA_FIELDS, OWN_MASKS, Dataset, Query
 from diffuse.data.encoded import open_image_files
 from diffuse.data.sources import (
     arrays,
@@ -44,6 +47,7 @@ from diffuse.progress import say
 
 _EMBEDDED = {"fashion_mnist": "fashion_mnist_10k.npz"}
 _SHARD_SUFFIXES = (*tars.SUFFIXES, ".parquet")
+_MOST_PREVIEWS = 20
 _KINDS = "a folder, a zip, tar or Parquet files, a .npz or .npy, tfds:NAME, or fashion_mnist"
 
 
@@ -61,6 +65,10 @@ def open_dataset(
     vector_columns: Sequence[str] = (),
     caption_column: str | None = None,
     caption_template: str | None = None,
+    label_column: str | None = None,
+    white: float | None = None,
+    all_images: bool = False,
+    turn_masks: bool | None = None,
 ) -> Dataset:
     """Opens a data set, checks that all of it can be read, and says what was understood.
 
@@ -70,7 +78,7 @@ def open_dataset(
         image_size: A side, or (height, width), for ADM's centre crop. By default the images' own
             size, if they all have the same.
         channels: By default 1 for grey files, 3 if any is in colour, and an array's own count.
-        split: `val` opens the held-out part, or raises `MissingSplitError`.
+        split: `val` opens the held-out part, or raises `MissingSplitError`. `all` opens every part.
         on_error: `stop` at an unreadable image, or `skip` it.
         masks: Where the `mask` field comes from: `data`, `grid:N`, `felzenszwalb[:SCALE:MIN_SIZE]`,
             or `auto`, which is the data's own if it has any and else `felzenszwalb`.
@@ -81,6 +89,11 @@ def open_dataset(
         vector_columns: A table's numeric columns, which make `vector` in this order.
         caption_column: The column of captions, if it is not `text` or `caption`.
         caption_template: The caption of each image that has none, with `{}` for its class name.
+        label_column: The column, JSON key or array that gives the classes, if it is not named as
+            a label. `folders` takes the first level of folders, and `none` gives no classes.
+        white: The stored value that becomes white, such as 4095 for 12 bits in 16-bit files.
+        all_images: Reads pictures as examples even if they are named like masks.
+        turn_masks: Whether masks and paired images with no EXIF orientation take their image's.
     """
     spec = os.fspath(spec)
     if not spec:
@@ -89,6 +102,10 @@ def open_dataset(
         raise UserError(f"on_error is {on_error!r}. It must be 'stop' or 'skip'.")
     if channels is not None and not _is_count(channels):
         raise UserError(f"channels is {channels!r}. It must be a positive whole number.")
+    if white is not None and not (isinstance(white, int | float) and 0 < white < math.inf):
+        raise UserError(f"white is {white!r}. It must be a positive number.")
+    if not isinstance(all_images, bool) or not isinstance(turn_masks, bool | None):
+        raise UserError("all_images and turn_masks must be True or False.")
     if not set(extra_fields) <= {*EXTRA_FIELDS, "mask", "text"}:
         raise UserError(f"extra_fields is {extra_fields!r}. List source, vector, text or mask.")
     if isinstance(vector_columns, str):
@@ -97,21 +114,30 @@ def open_dataset(
         spec,
         _size(image_size),
         channels,
-        split,
+        str(split),
         on_error == "skip",
         floats=floats,
         extra_fields=tuple(extra_fields),
-        source_column=source_column if "source" in extra_fields else None,
-        vector_columns=tuple(vector_columns) if "vector" in extra_fields else (),
-        caption_column=caption_column if "text" in extra_fields else None,
+        source_column=source_column,
+        vector_columns=tuple(vector_columns),
+        caption_column=caption_column,
+        label_column=None if label_column is None else str(label_column),
+        white=white,
+        all_images=all_images,
+        turn_masks=turn_masks,
+        wants_masks=masks in ("auto", OWN_MASKS) or "mask" in extra_fields,
     )
-    if source_column and not query.source_column:
-        account.warn("source_column is set, and nothing reads paired images. See --cfg=paired.")
-    if vector_columns and not query.vector_columns:
-        account.warn("vector_columns is set, and nothing reads vectors. Add conditions.Vector.")
-    if "text" not in extra_fields and (caption_column or caption_template):
-        setting = "caption_column" if caption_column else "caption_template"
-        account.warn(f"{setting} is set, and nothing reads captions. See --cfg=text.")
+    for setting, value, field, fix in (
+        ("source_column", source_column, "source", "train with --cfg=paired"),
+        ("vector_columns", vector_columns, "vector", "train with --cfg=fields"),
+        ("caption_column", caption_column, "text", "train with --cfg=text"),
+        ("caption_template", caption_template, "text", "train with --cfg=text"),
+    ):
+        if value and field not in extra_fields:
+            raise UserError(
+                f"{setting} is set, and nothing reads the field {field!r}. Leave it unset, {fix}, "
+                "or add that field to extra_fields."
+            )
     if caption_template is not None:
         captions.check_template(caption_template)
     if masks is not None:
@@ -137,6 +163,15 @@ def _check_columns_were_read(dataset: Dataset, query: Query) -> None:
                 f"{query.name} has no table to take {named!r} from. Columns belong to Parquet "
                 "files, or to a metadata.csv or metadata.jsonl beside the images."
             )
+    if query.label_column == "none":
+        is_missed = bool(dataset.info.class_names)
+    else:  # A held-out split may well have no labels.
+        is_missed = query.split in ("train", splits.ALL) and not query.account.found_label_column
+    if query.label_column and is_missed:
+        raise UserError(
+            f"label_column is {query.label_column!r}, which {query.name} does not offer. Check "
+            "the name, or leave it unset."
+        )
 
 
 def _summary(dataset: Dataset, found: account.Account) -> str:
@@ -236,22 +271,47 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset | ImageFiles:
         if len({posixpath.dirname(version) for version in built}) > 1:
             raise UserError(f"{query.name} holds several TFDS data sets. Point at one of them.")
         return tfds.tfds_images(folder / classes.natural_order(built)[-1], query)
-    shard_files = [path for path in paths if path.lower().endswith(_SHARD_SUFFIXES)]
+    shard_files = [
+        p for p in paths if p.lower().endswith(_SHARD_SUFFIXES) and not table_files.is_standard(p)
+    ]
     image_count = sum(suffix(path) in decoding.IMAGE_SUFFIXES for path in paths)
-    # Shards may come with a preview picture, and images with the archive that they came from.
-    if shard_files and image_count <= len(shard_files):
+    if layout.are_arrays(paths, image_count) and not shard_files:
+        return layout.find_images(folders.folder_tree(folder, paths), query)
+    if shard_files and _are_previews(image_count, [folder / name for name in shard_files], query):
         account.warn_of_unread_files(set(paths) - set(shard_files), query.name)
+        splits.check_shards(_shards_to_read(shard_files), query)
         return _open_shard_files(folder, shard_files, query)
     whole_sets = (".zip", ".npz", ".npy", *multi_object.SUFFIXES)
     nearby = prepared + [path for path in paths if path.lower().endswith(whole_sets)]
     if nearby and not image_count:
         raise UserError(f"{query.name} holds no images. Did you mean {folder / min(nearby)}?")
+    if image_count == 1 and not query.all_images and (whole := [p for p in nearby if p in paths]):
+        raise UserError(
+            f"{query.name} holds one image. Did you mean {folder / min(whole)}? To read the image, "
+            f"set {account.option('all_images')}."
+        )
     if not image_count and any(path.endswith(".array_record") for path in paths):
         raise UserError(
             f"{query.name} has shards but no {shards.MANIFEST}. Finish `diffuse prepare`, or "
             "copy the whole folder again."
         )
     return layout.find_images(folders.folder_tree(folder, paths), query)
+
+
+def _are_previews(image_count: int, shard_files: list[epath.Path], query: Query) -> bool:
+    """Shards may come with a few pictures, and images with the archive that they came from."""
+    if image_count <= len(shard_files):
+        return True
+    if image_count > _MOST_PREVIEWS or query.all_images:
+        return False
+    from diffuse.data.sources import parquet  # PyArrow is slow to import.
+
+    counts = (
+        (parquet if suffix(p.name) == "parquet" else tars).image_count(p) for p in shard_files
+    )
+    with contextlib.suppress(UserError):  # A damaged archive says nothing of the images beside it.
+        return any(total > 2 * image_count for total in itertools.accumulate(counts))
+    return False
 
 
 def _open_pattern(pattern: str, query: Query) -> ImageFiles:
@@ -278,11 +338,16 @@ def _expand_ranges(pattern: str) -> list[str]:
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 
+def _shards_to_read(names: list[str]) -> list[str]:
+    """Where there are both, the tables hold the tars' captions, as img2dataset writes them."""
+    return sorted([name for name in names if name.lower().endswith(tars.SUFFIXES)] or names)
+
+
 def _open_shard_files(folder: epath.Path, names: list[str], query: Query) -> ImageFiles:
-    # Where there are both, the tables hold the tars' captions, as img2dataset writes them.
-    if archives := sorted(name for name in names if name.lower().endswith(tars.SUFFIXES)):
-        account.warn_of_unread_files(set(names) - set(archives), query.name)
-        return tars.tar_images(folder, archives, query)
+    chosen = _shards_to_read(names)
+    account.warn_of_unread_files(set(names) - set(chosen), query.name)
+    if suffix(chosen[0]) != "parquet":
+        return tars.tar_images(folder, chosen, query)
     from diffuse.data.sources import parquet  # PyArrow is slow to import.
 
-    return parquet.parquet_images(folder, sorted(names), query)
+    return parquet.parquet_images(folder, chosen, query)

@@ -2,19 +2,20 @@
 
 import dataclasses
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from diffuse.data import account, tables
+from diffuse.data import account, captions, mask_names, splits, table_files
 from diffuse.data.dataset import SOURCE_COLUMN, Query
-from diffuse.data.label_files import ImageFinder
 from diffuse.data.numerals import NumberReader
+from diffuse.data.tables import Table
+from diffuse.data.tree import ImageFinder, Tree, stem
 from diffuse.errors import UserError
 
 
-class Beside(NamedTuple):
+class _Beside(NamedTuple):
     """The files of each folder of one name that lies beside an `images/`, and whose they are."""
 
     folder: str
@@ -30,17 +31,21 @@ class Beside(NamedTuple):
             )
 
 
-def beside_images(folder: str, paths: Sequence[str], files: Sequence[int]) -> Beside:
+def _beside_images(folder: str, paths: Sequence[str], files: Sequence[int]) -> _Beside:
     def below(name: str) -> dict[int, tuple[str, str]]:
         pieces = ((i, f"/{paths[i]}".partition(f"/{name}/")) for i in files)
-        return {i: (top, posixpath.splitext(rest)[0]) for i, (top, found, rest) in pieces if found}
+        return {i: (top, rest) for i, (top, found, rest) in pieces if found}
 
     own = below(folder)
     images = below("images") if own else {}
     parents = {parent for parent, _ in images.values()}
     own = {i: place for i, place in own.items() if place[0] in parents and i not in images}
-    by_place = {place: i for i, place in own.items()}
-    return Beside(folder, set(own), {i: by_place[at] for i, at in images.items() if at in by_place})
+    pairs: dict[int, int] = {}
+    for form in stem, mask_names.bare:
+        by_place = {(top, form(rest)): i for i, (top, rest) in own.items()}
+        places = ((i, (top, form(rest))) for i, (top, rest) in images.items())
+        pairs = pairs or {i: by_place[place] for i, place in places if place in by_place}
+    return _Beside(folder, set(own), pairs)
 
 
 @dataclasses.dataclass
@@ -63,54 +68,137 @@ class Columns:
         return np.array(filled, np.float32), faults
 
 
-def source_heads(query: Query) -> tuple[str, str]:
+class Partners(NamedTuple):
+    """The pictures that are examples, and by example its mask and its source or why it has none.
+
+    `unpaired` are the masks and sources that no example has.
+    """
+
+    images: list[int]
+    tables: list[Table]
+    masks: dict[int, int]
+    sources: dict[int, int | str]
+    columns: Columns
+    unpaired: set[int]
+
+
+def find(
+    tree: Tree, paths: Sequence[str], pictures: list[int], others: Sequence[int], query: Query
+) -> Partners:
+    masks = _beside_images("masks", paths, pictures)
+    masks.check_names(paths)
+    images = [i for i in pictures if i not in masks.files]
+    beside = _beside_images("sources", paths, images)
+    if not beside.files and not query.all_images:
+        beside = _beside_images(f"{SOURCE_COLUMN}s", paths, images)
+    images = [i for i in images if i not in beside.files]
+
+    stems = {stem(paths[i]) for i in pictures} if others else set()
+    candidates = {
+        paths[i]: i
+        for i in others
+        if table_files.is_standard(paths[i])
+        or (stem(paths[i]) not in stems and table_files.may_be_table(paths[i]))
+    }
+    reserved = (*_source_heads(query), *query.vector_columns, *captions.keys(query))
+    tables = table_files.read_all(tree, candidates, [paths[i] for i in images], reserved, query)
+    by_path = {paths[i]: i for i in pictures} if tables else {}
+    named = {} if query.all_images else mask_names.find(tree, paths, images, query)
+    named |= {} if query.all_images else _in_other_columns(tables, by_path, query)
+    if named:
+        # A file that has a row of its own is an example, whatever it is called.
+        rows = (t.finder.find(cell) for t in tables for cell in t.cells(t.name_at))
+        listed = {by_path[matches[0]] for matches in rows if len(matches) == 1}
+        named = {i: image for i, image in named.items() if i not in listed}
+        images = [i for i in images if i not in named]
+        tables = table_files.among(tables, [paths[i] for i in images])
+    columns = _read_columns(tables, by_path, query)
+    # In a sequence, each frame is an example and also the source of the next.
+    listed = set(columns.sources.values())  # type: ignore[arg-type]
+    images = [i for i in images if i not in listed or paths[i] in columns.sources]
+    if aside := [i for i in named if i not in listed and i not in masks.files | beside.files]:
+        account.warn(
+            f"Took {account.counted(len(aside), 'image')} of {query.name} for masks or partners "
+            f"of others, such as {paths[aside[0]]}. {mask_names.KEEP_ALL}."
+        )
+    mask_of = {image: i for i, image in reversed(named.items()) if image is not None}
+    if mask_of and not (query.wants_masks or masks.files):
+        query.account.unread.append("masks")
+    sources = _sources(paths, images, beside, columns, query)
+    unpaired = masks.files.difference(masks.of_image.values())
+    unpaired |= beside.files.difference(sources.values()) if sources else set()
+    mask_of = masks.of_image or (mask_of if query.wants_masks else {})
+    return Partners(images, tables, mask_of, sources, columns, unpaired)
+
+
+def _sources(
+    paths: Sequence[str], images: list[int], beside: _Beside, columns: Columns, query: Query
+) -> dict[int, int | str]:
+    """Returns each image's source or why it has none, if they are there and asked for."""
+    folder = f"{beside.folder}/" * bool(beside.files)
+    if "source" not in query.extra_fields:
+        query.account.unread += filter(None, [columns.source_head or folder])
+    elif columns.source_head:
+        return {i: columns.sources.get(paths[i], "no table lists it") for i in images}
+    elif beside.files:
+        beside.check_names(paths)
+        return {i: beside.of_image.get(i, f"`{folder}` has no file of that name") for i in images}
+    return {}
+
+
+def _source_heads(query: Query) -> tuple[str, str]:
     """Hugging Face's image folders add `_file_name` to the name of a column of images."""
     name = query.source_column or SOURCE_COLUMN
     return name, f"{name}_file_name"
 
 
-def read_columns(
-    texts: Mapping[str, str], images: Collection[str], files: Mapping[str, int], query: Query
-) -> Columns:
-    """Reads the tables. `files` are all the pictures, of which `images` may be examples."""
-    names = (*source_heads(query), *query.vector_columns)
-    is_named, parsed = query.source_column or query.vector_columns, []
-    for path, text in texts.items():
-        if not path.lower().endswith(".json") and (is_named or tables.may_have(text, names[0])):
-            finder = ImageFinder(posixpath.dirname(path), sorted(images))
-            if table := tables.parse(text, path, finder.find, names):
-                parsed.append((table, finder))
-    # A table of labels may lie beside the one with these columns.
-    having = [pair for pair in parsed if any(pair[0].column(name) is not None for name in names)]
-    found = Columns()
-    for table, finder in having or parsed:
-        _read_table(table, finder, files, query, found)
+def _in_other_columns(
+    tables: Sequence[Table], files: Mapping[str, int], query: Query
+) -> dict[int, int | None]:
+    """Returns the files that go with a row's image. Those in a column of masks have that image."""
+    found: dict[int, int | None] = {}
+    for table in tables:
+        columns = table.filled_columns() - {table.column(*_source_heads(query))}
+        for n in filter(table.names_files, sorted(columns)):
+            head = table.header[n] if n < len(table.header) else ""
+            are_masks = not (splits.MASK_WORDS - {"depth"}).isdisjoint(splits.words(head))
+            for _, cells in table.rows():
+                own, other = (table.finder.find(cells[at]) for at in (table.name_at, n))
+                if len(own) == len(other) == 1 and own != other:
+                    found[files[other[0]]] = files[own[0]] if are_masks else None
     return found
 
 
-def _read_table(
-    table: tables.Table, finder: ImageFinder, files: Mapping[str, int], query: Query, found: Columns
-) -> None:
+def _read_columns(tables: Sequence[Table], files: Mapping[str, int], query: Query) -> Columns:
+    """`files` are all the pictures, by path."""
+    names = (*_source_heads(query), *query.vector_columns)
+    if query.all_images and "source" not in query.extra_fields and not query.vector_columns:
+        tables = [table for table in tables if table_files.is_standard(table.path)]
+    # A table of labels may lie beside the one with these columns.
+    having = [table for table in tables if any(table.column(name) is not None for name in names)]
+    standard = [table for table in having if table_files.is_standard(table.path)]
+    found = Columns()
+    for table in (
+        standard or having or (tables if query.source_column or query.vector_columns else ())
+    ):
+        _read_table(table, files, query, found)
+    return found
+
+
+def _read_table(table: Table, files: Mapping[str, int], query: Query, found: Columns) -> None:
     def required(*names: str) -> int:
         if (column := table.column(*names)) is None:
             raise table.lacks(names[0])
         return column
 
-    source_at = (required if query.source_column else table.column)(*source_heads(query))
+    source_at = (required if query.source_column else table.column)(*_source_heads(query))
     vector_at = [required(name) for name in query.vector_columns]
-    if vector_at and (message := table.overflow(finder.find)):
+    if vector_at and (message := table.overflow()):
         raise UserError(message)  # An unquoted decimal comma splits a number in two.
-    rows, absent = [], []
-    for line, cells in table.rows():
-        place = f"{table.path}, line {line}"
-        if image := finder.one(cells[table.name_at], place):
-            rows.append((place, image, cells))
-        elif posixpath.splitext(cells[table.name_at])[1]:
-            absent.append(cells[table.name_at])
-    if absent:
-        account.warn(f"{table.path} lists {len(absent)} that are not there, such as {absent[0]!r}.")
+    table.read.update(n for n in (source_at, *vector_at) if n is not None)
+    rows = list(table.image_rows())
     numbers = NumberReader((cells[n] for *_, cells in rows for n in vector_at), table.delimiter)
-    folder = posixpath.dirname(table.path)
+    folder = table.finder.folder
     anywhere = ImageFinder(folder, [] if source_at is None else sorted(files))
 
     def source(place: str, image: str, cell: str) -> int | str:

@@ -85,6 +85,13 @@ def prepare(
     target, info = files.absolute(out), dataset.info
     if not files.is_remote(target):
         target = files.absolute(os.path.realpath(target))  # A link may lead to a larger disk.
+    # Going by way of shards makes the slow part, decoding, resumable for a `.npz` too.
+    staged = target.parent / f".{target.name}.shards"
+    for path in target, _work_folder(target), staged, _work_folder(staged):
+        if info.path and _is_same(path, files.absolute(info.path)):
+            raise UserError(
+                f"{out} would replace {info.name}, which is read. Choose another place."
+            )
     if not len(dataset):
         raise UserError(f"{info.name} has no examples to prepare.")
     if info.floats and (codec or features):
@@ -152,8 +159,6 @@ def prepare(
         return prepared_tokens.attached(prepared, [target])
     if text or not is_plain:
         raise UserError("A .npz holds only pixels. For latents, features or tokens, name a folder.")
-    # Going by way of shards makes the slow part, decoding, resumable here too.
-    staged = target.parent / f".{target.name}.shards"
     is_tidy = not (staged.exists() or _lock_path(target).exists())
     if writing.npz_fingerprint(target) == fingerprint and is_tidy:
         return open_arrays(target, query)
@@ -164,6 +169,12 @@ def prepare(
         for leftover in (staged, _work_folder(staged)):
             leftover.rmtree(missing_ok=True)
         return open_arrays(target, query)
+
+
+def _is_same(one: epath.Path, other: epath.Path) -> bool:
+    if files.is_remote(one) or files.is_remote(other):
+        return one == other
+    return one.exists() and os.path.samefile(one, other)
 
 
 def _record(path: epath.Path) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             masks=manifest.get("masks"),
             floats=manifest.get("floats", False),
             mask_ids_vary=manifest.get("mask_ids_vary", False),
+            path=os.fspath(folder),
         )
     except UserError:
         raise

@@ -1,26 +1,41 @@
 """Tells training data from held-out data by the names that people give them."""
 
 import collections
+import dataclasses
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from diffuse.data import account
 from diffuse.data.dataset import Query
 from diffuse.errors import UserError
 
+ALL = "all"
 _TRAINING, _TESTING = ("train", "training"), ("test", "testing")
-_HELD_OUT = ("val", "valid", "validation", "dev", *_TESTING, "eval", "evaluation", "holdout")
-_ALIASES = {"train": _TRAINING, "val": _HELD_OUT, "test": _TESTING}
-SPLIT_NAMES = frozenset(_TRAINING + _HELD_OUT)
-COLUMN_NAMES = ("split", "set", "subset", "partition", "usage", "phase")
-_EXTRA_WORDS = frozenset({"extra", "unlabeled", "unlabelled", "unsupervised"})
+HELD_OUT = ("val", "valid", "validation", "dev", *_TESTING, "eval", "evaluation", "holdout")
+_ALIASES = {"train": _TRAINING, "val": HELD_OUT, "test": _TESTING}
+SPLIT_NAMES = frozenset(_TRAINING + HELD_OUT)
+READ_ALL = f"To read all as one split, set {account.option('split', ALL)}"
+_EXTRA_WORDS = frozenset({"extra", "unlabeled", "unlabelled", "unsupervised", "pred", "samples"})
 MASK_WORDS = frozenset(
-    {"mask", "masks", "label", "labels", "annotation", "annotations", "gt", "depth"}
-    | {"seg", "segmentation", "segmentations", "trimap", "trimaps"}
+    {"mask", "masks", "masklabel", "label", "labels", "annotation", "annotations", "gt", "depth"}
+    | {"seg", "segs", "segmap", "segmentation", "segmentations", "trimap", "trimaps"}
+    | {"msk", "matte", "mattes", "groundtruth", "truth"}
 )
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+IMAGE_WORDS = frozenset(
+    {"image", "images", "img", "imgs", "photo", "photos", "pic", "pics", "picture", "pictures"}
+    | {"rgb", "jpeg", "jpg", "png", "frame", "frames", "original", "originals", "raw"}
+)
+# Beside these, `test` still means the split. In `test_tube` it does not.
+_PLAIN_WORDS = IMAGE_WORDS | {"set", "data", "dataset", "split", "list", "files", "sample"}
+_PLAIN_WORDS |= {"public", "private", "hidden", "final", "seen", "unseen", "meta", "metadata"}
+_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_A-Za-z]+")
 _SPELLINGS = re.compile(r"h[eo]ld[-_ ]?out|(train|test|val|valid|dev)(?:set|data|images)", re.I)
+_MAY_BE_HELD_OUT = re.compile(r"val|dev|test|h[eo]ld", re.I)
+
+Member = TypeVar("Member")
 
 
 class MissingSplitError(UserError):
@@ -38,6 +53,16 @@ def named_in(name: str) -> str | None:
     return next((word for word in reversed(words(name)) if word in SPLIT_NAMES), None)
 
 
+def plainly_named(name: str, beside: Collection[str] = ()) -> str | None:
+    """Returns the split of a name that says nothing else, but for numbers and those words."""
+    rest = [word for word in words(name) if word not in _PLAIN_WORDS and word not in beside]
+    return rest[0] if len(rest) == 1 and rest[0] in SPLIT_NAMES else None
+
+
+def _rest(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words(name) if word not in SPLIT_NAMES)
+
+
 def without_split(name: str) -> str:
     """Gives `trainA` and `testA` the same name."""
     return re.sub(named_in(name) or "$", "", name, flags=re.IGNORECASE).strip("-_ .") or name
@@ -49,9 +74,16 @@ def find(available: Collection[str], split: str, data_name: str) -> str:
     for alias in _ALIASES.get(split, (split.lower(),)):
         if alias in by_lower_case:
             return by_lower_case[alias]
+    if split == ALL and len(available) == 1:
+        return next(iter(available))
+    fix = f" Choose one as the split. {READ_ALL}." * (split == "train")
     raise MissingSplitError(
-        f"{data_name} has no {split!r} split, only {', '.join(sorted(available))}."
+        f"{data_name} has no {split!r} split, only {account.some(sorted(available), 10)}.{fix}"
     )
+
+
+def training(groups: Mapping[str, list[Member]]) -> list[Member]:
+    return next((groups[name] for name in _TRAINING if name in groups), [])
 
 
 def choose(available: Collection[str], query: Query, shown: Mapping[str, str] | None = None) -> str:
@@ -60,11 +92,20 @@ def choose(available: Collection[str], query: Query, shown: Mapping[str, str] | 
     names = {name: (shown or {}).get(name, name) for name in sorted(available)}
     if len(names) > 1:
         query.account.split = names.pop(chosen)
-        query.account.other_splits = list(names.values())
+        query.account.other_splits = [*names.values(), *query.account.other_splits]
         if query.split == "train":
-            others = [text for name, text in names.items() if name.lower() not in _HELD_OUT]
+            others = [text for name, text in names.items() if name.lower() not in HELD_OUT]
             account.warn_of_unread("other split", others, query.name)
     return chosen
+
+
+def members(
+    groups: Mapping[str, list[Member]], query: Query, shown: Mapping[str, str] | None = None
+) -> list[Member]:
+    """Returns those of the split that was asked for, or of all splits."""
+    if query.split == ALL:
+        return [member for group in groups.values() for member in group]
+    return groups[choose(groups, query, shown)]
 
 
 def require_train(query: Query) -> None:
@@ -77,14 +118,137 @@ def group_folders(names: Collection[str], *, may_be_classes: bool) -> dict[str, 
     aside = _EXTRA_WORDS | MASK_WORDS
 
     def rests(split: Sequence[str]) -> set[tuple[str, ...]]:
-        found = (words(name) for name in names if named_in(name) in split)
-        return {tuple(word for word in parts if word not in split) for parts in found}
+        return {_rest(name) for name in names if named_in(name) in split}
 
     # `train2017` has its `val2017`. Among other classes, `bullet_train` and `test_tube` are two.
-    has_pair = may_be_classes and rests(_TRAINING) & rests(_HELD_OUT)
+    has_pair = may_be_classes and rests(_TRAINING) & rests(HELD_OUT)
     are_all_splits = all((SPLIT_NAMES | aside).intersection(words(name)) for name in names)
     groups = _group(names, aside) if rests(_TRAINING) and (has_pair or are_all_splits) else {}
     return groups if len(groups) > 1 else {}
+
+
+def possible_classes(names: Collection[str]) -> list[str]:
+    """Of folders that were taken for splits, returns those that may be classes beside a `train`."""
+    rests = collections.Counter(_rest(name) for name in names if named_in(name))
+
+    def is_split(name: str) -> bool:
+        is_paired = named_in(name) and rests[_rest(name)] > 1
+        is_extra = not _EXTRA_WORDS.isdisjoint(words(name))
+        return bool(is_paired or is_extra or plainly_named(name, MASK_WORDS))
+
+    may_be_vehicle = any(
+        name.lower() == "train" or not is_split(name)
+        for name in names
+        if named_in(name) in _TRAINING
+    )
+    return sorted(name for name in names if may_be_vehicle and not is_split(name))
+
+
+def of_folders(paths: Sequence[str]) -> list[str]:
+    """Returns the split of each path with a folder such as `val/`, and is empty for the others."""
+    folders = {name for path in paths for name in path.split("/")[:-1]}
+    found = {name: split for name in folders if (split := plainly_named(name)) in HELD_OUT}
+    if "invalid" in map(str.lower, folders):
+        found = {name: split for name, split in found.items() if split != "valid"}
+    return [next(filter(None, map(found.get, path.split("/")[:-1])), "") for path in paths]
+
+
+def of_file_names(paths: Sequence[str], data_name: str) -> list[str]:
+    """Returns the split of each held-out name such as `test_001.png`, and is empty for others."""
+    if not any(_MAY_BE_HELD_OUT.search(posixpath.basename(path)) for path in paths):
+        return [""] * len(paths)
+
+    def pattern(path: str) -> str:
+        folder, name = posixpath.split(posixpath.splitext(path)[0])
+        name = re.sub(r"(?<![a-z])(?=[a-f]*[0-9])[0-9a-f]{4,}(?![a-z])", "0", name)  # A hash.
+        # The files of the class `test_tube` may be named after it, and one `test.png` is no split.
+        is_class = named_in(name) in words(posixpath.basename(folder))
+        return "" if is_class or name.lower() in SPLIT_NAMES else re.sub("[0-9]+", "0", name)
+
+    patterns = [pattern(path) for path in paths]
+    named = {name: named_in(name) for name in set(patterns)}
+    rests = {_rest(name) for name, split in named.items() if split in _TRAINING}
+    held_out = {name: split for name, split in named.items() if split in HELD_OUT}
+    found = {n: split for n, split in held_out.items() if plainly_named(n) or _rest(n) in rests}
+    if rests and all(named.values()):  # Every name has such a word.
+        if held_out and not found:
+            example = paths[patterns.index(min(held_out))]
+            raise UserError(
+                f"It is unclear whether names such as {example} in {data_name} mark held-out "
+                f"images. If so, move those into val/. {READ_ALL}."
+            )
+        found = held_out
+    return [found.get(name) or "" for name in patterns]
+
+
+def of_column(head: str, cells: Collection[object]) -> dict[object, str] | None:
+    """Returns the split that each distinct cell means, or `None` if the column gives no splits."""
+    texts = {cell: "" if cell is None else str(cell).strip() for cell in set(cells)}
+    given, head_words = set(texts.values()) - {""}, set(words(head))
+    if (split := named_in(head)) and given and all(text.lower() in _FLAGS for text in given):
+        yes, no = ("train", "test") if split in _TRAINING else (split, "train")
+        found = {c: text and (yes if _FLAGS[text.lower()] else no) for c, text in texts.items()}
+        # `train` may be one of many attributes, and `is_valid` may mean what it says.
+        is_clear = "is" in head_words and split != "valid"
+        is_clear |= 2 * sum(found[cell] == "train" for cell in cells) >= len(cells)
+        return found if is_clear and plainly_named(head, ("is",)) else None
+    plain = [plainly_named(text) for text in given]
+    if not (
+        head_words - _PLAIN_WORDS == {"partition"}
+        or ("split" in head_words and head_words <= _PLAIN_WORDS)
+        or (any(plain) and head_words & {"split", "set", "subset", "usage", "phase", "fold"})
+        or (plain and all(plain))
+    ):
+        return None
+
+    def meant(text: str) -> str:
+        name = _EXTRA_WORDS.isdisjoint(words(text)) and named_in(text)
+        return "train" if name in _TRAINING or text.lower() == "trainval" else name or text
+
+    return {cell: meant(text) for cell, text in texts.items()}
+
+
+def divided(
+    groups: Mapping[str, list[int]], marks: Mapping[int, str], query: Query
+) -> tuple[dict[str, list[int]], list[int]]:
+    """Divides the training split by its rows' marks. Also returns the rows that lack one.
+
+    Where only held-out rows are marked, the rest are for training.
+    """
+    rows = training(groups)
+    names = {marks.get(row, "") for row in rows}
+    has_splits = len(groups) > 1  # Then numbers in a `split` column are the folds of training.
+    if query.split == ALL or len(names) < 2 or (has_splits and names.isdisjoint(HELD_OUT)):
+        return dict(groups), []
+    unmarked = "train" if names <= {"", *HELD_OUT} else ""
+    found = {name: list(group) for name, group in groups.items() if group is not rows}
+    for row in rows:
+        found.setdefault(marks.get(row) or unmarked, []).append(row)
+    lost = found.pop("", [])
+    return found, lost if query.split == "train" else []
+
+
+def by_names(
+    marks: Mapping[int, str], name: Callable[[int], str], query: Query
+) -> dict[str, list[int]]:
+    """Divides rows by what `of_folders` or `of_file_names` found, which the user may not expect."""
+    groups, _ = divided({"train": list(marks)}, marks, query)
+    if "train" not in groups:  # Someone who points at held-out images alone means to use them.
+        return {"train": list(marks)}
+    if (
+        query.split == "train"
+        and (held_out := [row for row in marks if marks[row]])
+        and len(groups) > 1
+    ):
+        account.warn(
+            f"Held out {account.counted(len(held_out), 'image')} of {query.name} by name, such "
+            f"as {name(held_out[0])}. {READ_ALL}."
+        )
+    return groups
+
+
+def lacks_split(name: str) -> str:
+    return f"{name} has no split, though other images do. {READ_ALL}."
 
 
 def group_shards(paths: Sequence[str]) -> dict[str, list[str]]:
@@ -114,38 +278,47 @@ def _group(names: Iterable[str], aside: frozenset[str]) -> dict[str, list[str]]:
     return groups
 
 
-def training_shards(paths: Sequence[str], data_name: str) -> list[str]:
+def choose_shards(paths: Sequence[str], query: Query) -> tuple[list[str], list[str]]:
+    """Returns the shards to read, and the training shards if those are others."""
     groups = group_shards(paths)
-    return groups[find(groups, "train", data_name)]
-
-
-def choose_shards(paths: Sequence[str], query: Query) -> list[str]:
-    groups = group_shards(paths)
+    if query.split == ALL:
+        return list(paths), []
     query.account.split = named_in(paths[0]) or ""
-    chosen = groups[choose(groups, query)]
-    numbered = (re.fullmatch(r"(.*)-[0-9]+-of-([0-9]+)\b.*", path) for path in chosen)
-    series = collections.Counter((match[1], int(match[2])) for match in numbered if match)
-    for (name, total), count in series.items():
-        if count < total:
-            account.warn(f"{query.name} has only {count} of the {total} shards of {name}.")
-    if len(series) > 1:
-        account.warn(
-            f"{query.name} has several sets of shards, which are read as one: "
-            f"{account.some([name for name, _ in series])}. To read one, give a pattern."
-        )
-    return chosen
+    chosen = groups[choose(groups, dataclasses.replace(query, split=_shard_split(groups, query)))]
+    return chosen, [] if chosen is training(groups) else training(groups)
 
 
-def warn_of_held_out(marks: Iterable[str], where: object) -> None:
-    """The last guard: examples whose paths or cells say `test` are about to join the others."""
-    by_split: dict[str | None, list[str]] = {}
-    for mark in marks:
-        split = named_in(posixpath.splitext(mark)[0])
-        by_split.setdefault(split if split in _HELD_OUT else None, []).append(mark)
-    held_out = [mark for split, found in by_split.items() if split for mark in found]
-    if len(by_split) > 1:
-        account.warn(
-            f"{where} marks {account.counted(len(held_out), 'image')} as held out "
-            f"({account.some(held_out[:1])}), but all are read as one split. To keep them from "
-            "training, store the splits apart, as train/ and val/."
-        )
+def check_shards(paths: Sequence[str], query: Query) -> None:
+    """Refuses a folder whose split has lost shards, or is made of several data sets."""
+    groups = group_shards(paths)
+    for name in groups if query.split == ALL else [_shard_split(groups, query)]:
+        numbered = (re.fullmatch(r"(.*)-[0-9]+-of-([0-9]+)\b.*", path) for path in groups[name])
+        series = collections.Counter((match[1], int(match[2])) for match in numbered if match)
+        # The hub gives each config a folder. Those of one table are numbers, or as in `year=2020`.
+        tables = (path for path in groups[name] if path.lower().endswith(".parquet"))
+        folders = {re.sub(r"(^|/)([0-9]+|[^/]*=[^/]*)(?=/)", "", path) for path in tables}
+        folders = {f"{posixpath.dirname(path.lstrip('/')) or '.'}/" for path in folders}
+        sets = sorted(folders) if len(folders) > 1 else [prefix for prefix, _ in series]
+        if len(sets) > 1:
+            raise UserError(
+                f"{query.name} holds several data sets or configs: {account.some(sets)}. Point at "
+                f"one, or give a pattern of the files to read, as in "
+                f"'{posixpath.join(query.name, sets[0])}*'."
+            )
+        for (prefix, total), count in series.items():
+            lack = f"{query.name} has only {count} of the {total} shards of {prefix}."
+            if count < total and not query.skip_errors:
+                fix = account.option("on_error", "skip")
+                raise UserError(f"{lack} Download the rest, or read these alone with {fix}.")
+            if count < total:
+                account.warn(lack)
+
+
+def _shard_split(groups: Collection[str], query: Query) -> str:
+    """A split that no shard is named after may lie inside the training shards."""
+    try:
+        return find(groups, query.split, query.name)
+    except MissingSplitError:
+        if set(groups).isdisjoint(_TRAINING):
+            raise
+        return find(groups, "train", query.name)

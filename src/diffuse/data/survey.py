@@ -10,7 +10,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from diffuse.data import account, decoding, floats, masks, threads
+from diffuse.data import account, decoding, floats, masks, ranges, threads, tiff
 from diffuse.data.dataset import KEEP_FLOATS, Captions, FloatDataError, Query
 from diffuse.errors import UserError
 from diffuse.progress import Progress
@@ -81,16 +81,18 @@ class Pictures(TypedDict):
     sizes: dict[str, str]
     depths: dict[str, _Tally]
     dark: dict[str, _Tally]
-    doubts: dict[str, _Tally]
+    warnings: dict[str, _Tally]
+    losses: dict[str, _Tally]
 
 
 class Survey(TypedDict):
-    """Plain JSON, for the cache."""
+    """Plain JSON, for the cache. `turns` has the orientation that a row's partner takes over."""
 
     content: str
     unreadable: list[tuple[int, str]]
     fields: dict[str, Pictures]
     mask_ids_vary: bool
+    turns: dict[str, dict[str, int]]
 
 
 class _Finding(NamedTuple):
@@ -98,18 +100,29 @@ class _Finding(NamedTuple):
     facts: dict[str, decoding.Facts]
     is_renumbered: bool
     palette: dict[int, bytes]
+    turns: dict[str, int]
 
 
 def take(images: ImageFiles, query: Query) -> Survey:
     readers = {"image": images.read} | (
         {"source": images.read_source} if images.read_source else {}
     )
-    fields = {f: Pictures(channels={}, sizes={}, depths={}, dark={}, doubts={}) for f in readers}
-    found = Survey(content="", unreadable=[], fields=fields, mask_ids_vary=False)
+    fields = {
+        f: Pictures(channels={}, sizes={}, depths={}, dark={}, warnings={}, losses={})
+        for f in readers
+    }
+    found = Survey(content="", unreadable=[], fields=fields, mask_ids_vary=False, turns={})
     palette: dict[int, bytes] = {}
 
     def look_at(row: int) -> _Finding | str:
-        hashed, facts, is_renumbered, colours = hashlib.sha256(), {}, False, {}
+        hashed, is_renumbered, colours = hashlib.sha256(), False, {}
+        facts: dict[str, decoding.Facts] = {}
+        turns: dict[str, int] = {}
+
+        def line_up(field: str, data: bytes, size: tuple[int, ...]) -> int:
+            turns[field] = _turn(images.read(row), facts["image"].size, data, size, query)
+            return turns[field]
+
         try:
             for field, read in readers.items():
                 data, seen = read(row), fields[field]["depths"].get("255")
@@ -118,18 +131,18 @@ def take(images: ImageFiles, query: Query) -> Survey:
                 else:
                     is_range_full = seen is not None and (seen["low"], seen["high"]) == (0, 255)
                     facts[field] = decoding.inspect(data, quick=is_range_full)
-                _check_size(facts[field].size, facts["image"].size)
                 hashed.update(data)
+                if field == "source" and line_up(field, data, facts[field].size) != 1:
+                    hashed.update(b"turned")
                 if facts[field].was_misread:  # What was made from wrong pixels must not be reused.
                     hashed.update(b"read again")
             if images.read_mask:
                 field = "mask"
                 data = images.read_mask(row)
                 ids, is_renumbered = masks.read(data, as_classes="mask" in query.extra_fields)
-                _check_size(ids.shape, facts["image"].size)
-                hashed.update(ids.tobytes())
+                hashed.update(tiff.upright(ids, line_up(field, data, ids.shape)).tobytes())
                 colours = decoding.palette(data)
-            return _Finding(hashed.digest(), facts, is_renumbered, colours)
+            return _Finding(hashed.digest(), facts, is_renumbered, colours, turns)
         except Exception as error:  # Damaged files raise errors of almost every type.
             return complaint(images.name_of(field, row), error)
 
@@ -145,6 +158,9 @@ def take(images: ImageFiles, query: Query) -> Survey:
                 content.update(finding.content)
                 for field, facts in finding.facts.items():
                     _add(fields[field], facts, images.name_of(field, row))
+                for field, turn in finding.turns.items():
+                    if turn != 1:
+                        found["turns"].setdefault(field, {})[str(row)] = turn
                 # A PNG optimiser gives each file a palette of its own.
                 clashes = [palette.setdefault(n, rgb) != rgb for n, rgb in finding.palette.items()]
                 found["mask_ids_vary"] |= finding.is_renumbered or any(clashes)
@@ -158,9 +174,24 @@ def take(images: ImageFiles, query: Query) -> Survey:
     return found
 
 
-def _check_size(size: tuple[int, ...], image_size: tuple[int, int]) -> None:
-    if size != image_size:
+def _turn(
+    image: bytes, image_size: tuple[int, int], partner: bytes, size: tuple[int, ...], query: Query
+) -> int:
+    """Returns the EXIF orientation that lines a mask or paired image up with its image."""
+    turn = 1 if query.turn_masks is False else decoding.orientation(image)
+    if turn not in range(2, 9) or decoding.orientation(partner) != 1:
+        turn = 1
+    elif turn >= 5 and size[0] != size[1]:  # The size tells which way up it was made.
+        turn = 1 if size == image_size else turn
+    elif query.turn_masks is None:
+        raise ValueError(
+            f"the image has the EXIF orientation {turn}, and this has none. If it was made from "
+            f"the stored pixels, set {account.option('turn_masks', True)}. If from the upright "
+            "picture, set it to False"
+        )
+    if (size[::-1] if turn >= 5 else size) != image_size:
         raise ValueError("it is {}x{}, and the image is {}x{}".format(*size, *image_size))
+    return turn
 
 
 def _add(found: Pictures, facts: decoding.Facts, name: str) -> None:
@@ -173,33 +204,67 @@ def _add(found: Pictures, facts: decoding.Facts, name: str) -> None:
     if len(found["sizes"]) < 2:
         found["sizes"].setdefault("{}x{}".format(*facts.size), name)
     count_in(found["depths"], str(facts.white))
-    if account.is_dark(facts.high, 0, facts.white):
+    if ranges.is_dark(facts.high, facts.white):
         count_in(found["dark"], str(facts.white))
-    for doubt in facts.doubts:
-        count_in(found["doubts"], doubt)
+    for warning in facts.warnings:
+        count_in(found["warnings"], warning)
+    for loss in facts.losses:
+        count_in(found["losses"], loss)
 
 
-def report(found: Survey, query: Query) -> None:
-    def which(tally: _Tally) -> str:
-        return tally["first"] + (f" (and {tally['count'] - 1:,} more)" * (tally["count"] > 1))
-
+def review(found: Survey, query: Query) -> dict[str, dict[float, float]]:
+    """Refuses files that would lose their meaning. Returns each field's `whites`, for `decode`."""
+    for pictures in found["fields"].values():
+        for loss, tally in pictures["losses"].items() if query.channels is None else ():
+            raise UserError(
+                f"{_which(tally)} has {loss}, and only the first would be read. "
+                + ("Save a file for each" if query.floats else KEEP_FLOATS)
+                + f". To take the first 1 or 3 channels, set {account.option('channels', 1)}."
+            )
+        for warning, tally in pictures["warnings"].items():
+            account.warn(f"{_which(tally)} {warning}.")
+        depths = pictures["depths"]
+        if query.floats and not query.white and "255" in depths and len(depths) > 1:
+            raise UserError(
+                f"{' and '.join(map(_which, depths.values()))} differ in bit depth, and floats "
+                "are never rescaled. Save all in one type. If they are in the same units, state "
+                f"their common white, as in {account.option('white', 65535)}."
+            )
+    whites = {
+        field: {} if query.floats else _whites(found, field, query) for field in found["fields"]
+    }
     query.account.values = " and ".join(
         account.float_range(tally["low"], tally["high"])
         if query.floats
-        else account.value_range(tally["low"], tally["high"], 0, int(white))
-        for white, tally in found["fields"]["image"]["depths"].items()
+        else account.value_range(
+            tally["low"], tally["high"], 0, whites["image"].get(int(own), int(own))
+        )
+        for own, tally in found["fields"]["image"]["depths"].items()
     )
-    for pictures in found["fields"].values():
-        depths = pictures["depths"]
-        if query.floats and len(depths) > 1:
-            kinds = " and ".join(map(which, depths.values()))
-            account.warn(f"{kinds} differ in bit depth, and no values are rescaled to match.")
-        for white, tally in () if query.floats else pictures["dark"].items():
-            # Among 8-bit photos a dark one is a night scene. In 16 bits it is likely a 12-bit one.
-            if int(white) > 255 or tally["count"] == depths[white]["count"]:
-                account.warn_of_darkness(which(tally), tally["high"], int(white))
-        for doubt, tally in pictures["doubts"].items():
-            account.warn(f"{which(tally)} {doubt}.")
+    return whites
+
+
+def _whites(found: Survey, field: str, query: Query) -> dict[float, float]:
+    pictures, whites = found["fields"][field], dict[float, float]()
+    are_bytes = all(set(each["depths"]) == {"255"} for each in found["fields"].values())
+    for key, tally in pictures["depths"].items():
+        own, dark = int(key), pictures["dark"].get(key)
+        is_all = dark is not None and dark["count"] == tally["count"]
+        # Beside deeper or darker files, the stated white is not meant for ordinary photos.
+        if query.white and (own != 255 or is_all or (are_bytes and not _is_any_dark(found))):
+            whites[own] = query.white
+        # A dark 8-bit photo is a night scene. One hot pixel makes a 12-bit file look bright.
+        elif dark and (is_all or (own > 255 and 2 * dark["count"] >= tally["count"])):
+            whites[own] = ranges.white_of_dark(_which(dark), dark["high"], own, is_all=is_all)
+    return {own: float(white) for own, white in whites.items() if white != own}
+
+
+def _is_any_dark(found: Survey) -> bool:
+    return any(each["dark"] == each["depths"] for each in found["fields"].values())
+
+
+def _which(tally: _Tally) -> str:
+    return tally["first"] + (f" (and {tally['count'] - 1:,} more)" * (tally["count"] > 1))
 
 
 def complaint(name: str, error: Exception) -> str:
@@ -210,6 +275,13 @@ def complaint(name: str, error: Exception) -> str:
 def listing(problems: Sequence[str], most: int = 10) -> str:
     more = [f"… and {len(problems) - most} more."] if len(problems) > most else []
     return "\n".join([*problems[:most], *more])
+
+
+def skip_or_refuse(problems: Sequence[str], query: Query) -> None:
+    if problems and not query.skip_errors:
+        raise refusal(problems)
+    if problems:
+        account.warn(f"Skipped {len(problems)} of the images.\n{listing(problems)}")
 
 
 def refusal(problems: Sequence[str]) -> UserError:

@@ -5,28 +5,25 @@ import csv
 import dataclasses
 import itertools
 import json
-import posixpath
 import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from diffuse.data import account, splits
+from diffuse.data import account, classes, decoding, splits
 from diffuse.data.classes import Label
+from diffuse.data.tree import ImageFinder, suffix
 from diffuse.errors import UserError
-from diffuse.progress import say
 
-_LABEL_HEADS = ("label", "labels", "class", "classname", "labelname", "category", "target", "cls")
-_CAPTION_HEADS = ("text", "caption", "prompt", "description", "additionalfeature")
-_NO_VALUE = re.compile(r"|n/a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+CAPTION_HEADS = ("text", "caption", "prompt", "description", "additionalfeature")
+_FILE_HEADS = ("filename", "file", "filepath", "path", "image", "imagepath", "img", "target")
+_PICTURE_SUFFIXES = decoding.IMAGE_SUFFIXES | {"npy"}
+_CONTROLNET_HEADS = {"source": "conditioning_image", "target": "image", "prompt": "text"}
 _INVISIBLE = re.compile("[\0\u200b\ufeff]")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _ROWS_TO_JUDGE_BY = 1000
 
 Row = tuple[int, list[str]]
 """A line number, and the cells on that line."""
-Entry = tuple[str, str, Label]
-"""A row's place, its file name and its label."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,22 +32,51 @@ class Table:
 
     Attributes:
         delimiter: Empty for JSON lines.
+        keys: The header as it is written.
         rows: Yields those below the header, padded to one width.
         name_at: The column that names the images.
         first: The first row that names one that is there.
+        read: The columns that something has taken.
     """
 
     path: str
     text: str
     delimiter: str
     header: list[str]
+    keys: list[str]
     rows: Callable[[], Iterator[Row]]
     name_at: int
     first: int
+    finder: ImageFinder
+    read: set[int] = dataclasses.field(default_factory=set)
+
+    def cells(self, column: int) -> Iterator[str]:
+        return (cells[column] for _, cells in itertools.islice(self.rows(), self.first, None))
+
+    def filled_columns(self) -> set[int]:
+        """Returns those with a cell below the header, but for the images' own."""
+        rows = itertools.islice(self.rows(), self.first, None)
+        return {n for _, cells in rows for n, cell in enumerate(cells) if cell} - {self.name_at}
+
+    def names_files(self, column: int) -> bool:
+        cells = itertools.islice(filter(None, self.cells(column)), 20)
+        return any(suffix(cell) in _PICTURE_SUFFIXES for cell in cells)
+
+    def image_rows(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Yields the place, image and cells of each row whose image is there."""
+        for line, cells in self.rows():
+            place = f"{self.path}, line {line}"
+            if image := self.finder.one(cells[self.name_at], place):
+                yield place, image, cells
+
+    def absent(self) -> list[str]:
+        """Returns the file names that it lists in vain."""
+        names = (cells[self.name_at] for _, cells in self.rows())
+        return [n for n in names if suffix(n) in _PICTURE_SUFFIXES and not self.finder.find(n)]
 
     def column(self, *names: str) -> int | None:
         """Finds a column by any of its names: as written, or else by its letters and digits."""
-        for spell in (str, _word):
+        for spell in (str, word):
             wanted = set(map(spell, names)) - {""}
             found = [n for n, head in enumerate(self.header) if spell(head) in wanted]
             if len(found) > 1:
@@ -68,10 +94,10 @@ class Table:
         has = f"Its columns are {heads}" if heads else "Give it a header row"
         return UserError(f"{self.path} has no column {column!r}. {has}.")
 
-    def overflow(self, find: Callable[[str], list[str]]) -> str | None:
+    def overflow(self) -> str | None:
         """Tells of the first row of an image that has more cells than the header."""
         for line, cells in self.rows() if self.header else ():
-            if any(cells[len(self.header) :]) and find(cells[self.name_at]):
+            if any(cells[len(self.header) :]) and self.finder.find(cells[self.name_at]):
                 return (
                     f"{self.path}, line {line} has more cells than the header. Quote those with "
                     "commas."
@@ -79,100 +105,65 @@ class Table:
         return None
 
 
-def parse(
-    text: str, path: str, find: Callable[[str], list[str]], reserved: Collection[str]
-) -> Table | None:
+def parse(text: str, path: str, finder: ImageFinder, reserved: Collection[str]) -> Table | None:
     """Returns `None` if it names no image. Columns with `reserved` names hold something else.
 
-    The table is found by the cells that name images, so titles and footers do not matter.
+    The table is found by the cells that name images, so titles and footers do not matter. CleverCSV
+    and `csv.Sniffer` see only the text, and often misjudge the delimiter where there is no header.
     """
-    words = set(map(_word, reserved)) - {""}
+    words, find = set(map(word, reserved)) - {""}, finder.find
+    known = {*classes.COLUMNS, *CAPTION_HEADS, *words}
 
-    def file_column(rows: list[Row]) -> tuple[int, int]:
+    def file_column(rows: list[Row], narrowest: int) -> tuple[int, int]:
         # Counting each name once tells files called 0 to 9 from labels called the same.
-        cells = {cell for _, row in rows if len(row) > 1 for cell in enumerate(row)}
-        others = {n for n, cell in cells if _word(cell) in words and not find(cell)}
-        names = (n for n, cell in sorted(cells) if cell and n not in others and find(cell))
-        counts = collections.Counter(names)
-        return counts.most_common(1)[0] if counts else (0, 0)
+        cells = sorted(
+            {cell for _, row in rows if len(row) >= narrowest for cell in enumerate(row)}
+        )
+        found = [(n, cell) for n, cell in cells if cell and find(cell)]
+        heads = {(n, word(cell)) for n, cell in set(cells) - set(found)}
+        with_endings = {n for n, cell in found if suffix(cell) in _PICTURE_SUFFIXES}
+        others = {n for n, head in heads if head in words}
+        others |= {n for n, head in heads if head in classes.COLUMNS} - with_endings
+        masks = {n for n, head in heads if head in splits.MASK_WORDS}
+        named = {n for n, head in heads if head in _FILE_HEADS} & with_endings
+        counts = collections.Counter(n for n, _ in found if n not in others)
+
+        def rank(n: int) -> tuple[bool, bool, int, bool]:
+            return n not in masks & with_endings, n in named, counts[n], n in with_endings
+
+        column = max(counts, key=rank, default=0)
+        return column, counts[column]
 
     def fit(rows: list[Row]) -> tuple[int, int]:
         # Cut at its decimal commas, `7.png;0,7` also names an image, but no header fits that.
-        count, heads = file_column(rows)[1], {"filename", *_LABEL_HEADS, *words}
-        found = {_word(cell) for _, row in rows[:20] if len(row) > 1 for cell in row} & heads
-        return count and len(found), count
+        count = file_column(rows, 2)[1]
+        heads = {word(cell) for _, row in rows[:20] if len(row) > 1 for cell in row}
+        return count and len(heads & {"filename", *known}), count
 
-    heads = _json_heads(text, path) if _is_jsonl(path) else []
+    is_json = suffix(path) in ("jsonl", "json", "parquet")
+    heads = _json_heads(text, path) if is_json else {}
 
     def all_rows(delimiter: str) -> Iterator[Row]:
         return _split(text, delimiter, path) if delimiter else _json_rows(text, path, heads)
 
-    readings = (
-        (delimiter, list(itertools.islice(all_rows(delimiter), _ROWS_TO_JUDGE_BY)))
-        for delimiter in ([""] if _is_jsonl(path) else ",;\t|")
-    )
+    delimiters = [""] if is_json else ",;\t|" + " " * (suffix(path) == "txt")
+    readings = ((d, list(itertools.islice(all_rows(d), _ROWS_TO_JUDGE_BY))) for d in delimiters)
     delimiter, rows = max(readings, key=lambda reading: fit(reading[1]))
-    name_at, count = file_column(rows)
+    name_at, count = max(file_column(rows, 2), file_column(rows, 1), key=lambda found: found[1] > 0)
     if not count:
         return None
     width = len(heads) or max(len(cells) for _, cells in _raw_rows(text, delimiter, path))
     first = next(n for n, (_, row) in enumerate(rows) if row[name_at:] and find(row[name_at]))
-    header, start = _header(rows[:first], {*_LABEL_HEADS, *_CAPTION_HEADS, *words})
+    keys, start = _header(rows[:first], {*known, "split"})
+    is_controlnet = keys[name_at : name_at + 1] == ["target"] and "source" in keys
+    header = [_CONTROLNET_HEADS.get(key, key) for key in keys] if is_controlnet else keys
 
     def padded_rows() -> Iterator[Row]:
         for line, cells in itertools.islice(all_rows(delimiter), start, None):
-            yield line, cells + [""] * (width - len(cells))
+            if not keys or cells[: len(keys)] != keys:  # Joined tables repeat their header.
+                yield line, cells + [""] * (width - len(cells))
 
-    return Table(path, text, delimiter, header, padded_rows, name_at, first - start)
-
-
-def read_labels(
-    text: str,
-    path: str,
-    find: Callable[[str], list[str]],
-    reserved: Collection[str],
-    caption_keys: Sequence[str] = (),
-) -> list[Entry] | None:
-    """Returns the rows, or `None` for a table without labels."""
-    if (table := parse(text, path, find, (*reserved, *caption_keys))) is None:
-        if _is_optional(path):
-            account.warn(f"{path} gives no labels for these images, so it is passed over.")
-            return None
-        raise names_nothing(path)
-    header, name_at = table.header, table.name_at
-
-    def rows() -> Iterator[Row]:
-        return itertools.islice(table.rows(), table.first, None)
-
-    taken = {n for name in reserved if (n := table.column(name)) is not None}
-    caption_at = table.first_column(caption_keys)
-    label_at = _label_column(header, rows(), {name_at, *taken}, caption_at, path)
-    read = {name_at, label_at, caption_at, *taken}
-    unread = {n: head for n, head in enumerate(header) if head and n not in read}
-    account.warn_of_unread("column", list(unread.values()), path)
-    for n in (n for n, head in unread.items() if _word(head) in splits.COLUMN_NAMES):
-        splits.warn_of_held_out((cells[n] for _, cells in rows()), path)
-    if label_at is None:
-        return None
-    if message := table.overflow(find):
-        # A comma in a last caption moves no label.
-        if label_at == len(header) - 1 or not _ends_with_caption(header, caption_at):
-            raise UserError(message)
-        account.warn(message)
-    entries: list[Entry] = [
-        (f"line {line}", cells[name_at], _plain_number(cells[label_at]))
-        for line, cells in table.rows()
-        if cells[name_at] and not _NO_VALUE.fullmatch(cells[label_at])
-        if cells[: len(header) or None] != header
-    ]
-    if not entries:
-        account.warn(f"The label column of {path} is empty, so the images have no labels.")
-    return entries
-
-
-def may_have(text: str, column: str) -> bool:
-    """A quick test, which spares most tables a second reading."""
-    return _word(column) in _word(text[: 2**16])
+    return Table(path, text, delimiter, header, keys, padded_rows, name_at, first - start, finder)
 
 
 def json_records(text: str, path: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -187,19 +178,30 @@ def json_records(text: str, path: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def json_cell(value: object) -> str:
-    """Lists and objects become empty cells."""
+    """Lists and objects become empty cells, but for the hub's `{"bytes": null, "path": …}`."""
+    value = value.get("path") if isinstance(value, dict) else value
     return clean(str(value)) if isinstance(value, Label) else ""
 
 
-def _json_heads(text: str, path: str) -> list[str]:
-    return list(dict.fromkeys(key for _, record in json_records(text, path) for key in record))
+def _json_heads(text: str, path: str) -> dict[str, bool]:
+    """Returns the keys, and whether each ever holds a list of several values."""
+    heads: dict[str, bool] = {}
+    for _, record in json_records(text, path):
+        for key, value in record.items():
+            heads[key] = heads.get(key, False) or (isinstance(value, list) and len(value) > 1)
+    return heads
 
 
-def _json_rows(text: str, path: str, heads: list[str]) -> Iterator[Row]:
+def _json_rows(text: str, path: str, heads: dict[str, bool]) -> Iterator[Row]:
     """Gives the rows that the same table has as CSV."""
-    yield 0, heads
+
+    def cell(value: object, has_lists: bool) -> str:
+        is_wrapped = isinstance(value, list) and value and not has_lists
+        return json_cell(value[0] if is_wrapped else value)  # type: ignore[index]
+
+    yield 0, list(heads)
     for line, record in json_records(text, path):
-        yield line, [json_cell(record.get(head)) for head in heads]
+        yield line, [cell(record.get(head), has_lists) for head, has_lists in heads.items()]
 
 
 def _raw_rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
@@ -221,16 +223,7 @@ def clean(cell: str) -> str:
     return _INVISIBLE.sub("", cell).replace("\xa0", " ").strip()
 
 
-def _plain_number(label: str) -> str:
-    """Undoes a spreadsheet's number formats: `2.0`, `2,00` and `2E+00` are all `2`."""
-    number = unicodedata.normalize("NFKC", label)
-    if re.fullmatch(r"[0-9]+[.,]0{1,2}|[0-9](\.[0-9]+)?[eE]\+0?[0-9]", number):
-        value = float(number.replace(",", "."))
-        return str(int(value)) if value.is_integer() else label
-    return number if number.isdecimal() else label
-
-
-def _word(cell: str) -> str:
+def word(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
@@ -238,58 +231,6 @@ def _header(rows: list[Row], known: Collection[str]) -> tuple[list[str], int]:
     """Picks the header from the rows above the first image. Also returns where the data starts."""
     wide = [(n, cells) for n, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1]
     for n, cells in reversed(wide):
-        if any(_word(cell) in known for cell in cells):
+        if any(word(cell) in known for cell in cells):
             return cells, n + 1
     return (wide[-1][1] if wide else []), len(rows)
-
-
-def _label_column(
-    header: list[str], rows: Iterable[Row], taken: set[int], caption_at: int | None, path: str
-) -> int | None:
-    heads = [_word(cell) for cell in header]
-    for head in _LABEL_HEADS:
-        if head in heads and heads.index(head) not in taken:
-            return heads.index(head)
-    others = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
-    no_labels = ("split", *(_CAPTION_HEADS if _is_optional(path) else ()))
-    others -= {*taken, *(column for column, head in enumerate(heads) if head in no_labels)}
-    if _ends_with_caption(header, caption_at):  # What follows is the rest of an unquoted one.
-        others = {column for column in others if column < len(header)}
-    if len(taken) > 1:  # Beside pairs or vectors, one more column is as likely another number.
-        return None
-    if caption_at is not None and (
-        others != {caption_at} or heads[caption_at] not in _CAPTION_HEADS
-    ):
-        others.discard(caption_at)  # A labels.csv may call its labels `text`.
-        if not others:
-            return None
-    if len(others) == 1 and not _is_jsonl(path):
-        column = others.pop()
-        if column < len(header):
-            say(f"The labels are the column {header[column]!r} of {path}.")
-        return column
-    if _is_optional(path):
-        if not header:  # Otherwise its columns are named as unread.
-            account.warn(f"{path} has no column named 'label', so it is passed over.")
-        return None
-    raise UserError(f"It is unclear which column of {path} holds the labels. Name it 'label'.")
-
-
-def _ends_with_caption(header: list[str], caption_at: int | None) -> bool:
-    return bool(header) and (_word(header[-1]) in _CAPTION_HEADS or caption_at == len(header) - 1)
-
-
-def _is_optional(path: str) -> bool:
-    """A `metadata.csv` often holds captions or licences, and no labels."""
-    return posixpath.basename(path).lower().startswith("metadata.")
-
-
-def _is_jsonl(path: str) -> bool:
-    return path.lower().endswith(".jsonl")
-
-
-def names_nothing(path: str) -> UserError:
-    return UserError(
-        f"{path} names none of the images. Each row needs an image's path, relative to that "
-        "file, and its label."
-    )

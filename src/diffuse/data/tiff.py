@@ -2,24 +2,28 @@
 
 import dataclasses
 import io
+import logging
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
+from diffuse.data import ranges
 from diffuse.data.dataset import KEEP_FLOATS
 
 if TYPE_CHECKING:
     import tifffile
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-MORE_FRAMES = "has several frames, and only the first is read"
-_STACKED = "has several frames, which are read as channels"
-FRAME_DOUBTS = (MORE_FRAMES, _STACKED)
+MORE_PAGES = "several pages"
+STACKED = "has several pages, which are read as channels"
 # Pillow's mode for each photometric interpretation.
 _MODES = {"MINISBLACK": "L", "MINISWHITE": "L", "PALETTE": "P", "RGB": "RGB"}
 _MODES |= {"SEPARATED": "CMYK", "YCBCR": "YCbCr", "CIELAB": "LAB"}
 _ORIENTATION_TAG, _UNSPECIFIED, _PREMULTIPLIED = 274, 0, 1
+_NO_DATA_TAG = 42113
+# tifffile complains of float32's lowest value in that tag, which is parsed here instead.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,17 +36,27 @@ class Page:
         mode: Pillow's name for what the leading channels mean.
         is_inverted: Whether 0 is white.
         palette: The RGB bytes of a page in mode `P`.
-        doubts: What `picture` leaves out or guesses.
+        warnings: How it is read, where that may be a surprise.
+        losses: What it has, of which `picture` gives only the first.
         was_misread: Whether release 0.1 made other pixels of the same bytes.
+        orientation: The EXIF orientation that was undone.
+        no_data: The value that GDAL's tag declares as missing.
     """
 
     values: np.ndarray
-    white: int
+    white: float
     mode: str
-    is_inverted: bool
-    palette: bytes
-    doubts: tuple[str, ...]
-    was_misread: bool
+    is_inverted: bool = False
+    palette: bytes = b""
+    warnings: tuple[str, ...] = ()
+    losses: tuple[str, ...] = ()
+    was_misread: bool = False
+    orientation: int = 1
+    no_data: str | None = None
+
+    def check_is_whole(self) -> None:
+        if self.no_data:
+            ranges.check_no_data(self.values, self.no_data)
 
     def picture(self) -> Image.Image:
         """Scales to 8 bits, and keeps any palette or transparency."""
@@ -56,13 +70,13 @@ class Page:
         return image.convert("RGBA") if self.mode == "RGBa" else image
 
 
-def to_bytes(values: np.ndarray, white: int) -> np.ndarray:
+def to_bytes(values: np.ndarray, white: float) -> np.ndarray:
     if not np.isfinite(values).all():
         raise ValueError("it holds NaN or infinite values")
     if not 0 <= values.min() <= values.max() <= white:
         found = f"{values.min():g} to {values.max():g}"
         raise ValueError(f"its values, {found}, are outside 0 to {white}. {KEEP_FLOATS}")
-    if white == 255:
+    if white == 255 and values.dtype.kind != "f":
         return values.astype(np.uint8)
     return np.rint(values * np.float32(255 / white)).astype(np.uint8)
 
@@ -84,23 +98,29 @@ def read(data: bytes, most_pixels: int, *, stacks: bool = False) -> Page:
         values = np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1)
         if values.dtype.kind not in "buif":
             raise ValueError(f"its values are {values.dtype}")
-        mode, doubts = _mode(page)
+        mode, warnings = _mode(page)
+        losses = channel_losses(mode, values.shape[2])
         # Thumbnails and transparency masks are marked as such, and are no further frames.
         others = (other.aspage() for other in file.pages[1:3])
         if page.imagedepth > 1 or any(not other.subfiletype & 0b101 for other in others):
             is_stack = stacks and mode == "L" and values.shape[2] == 1 and file.series[0].ndim == 3
             values = _stack(file.series[0], most_pixels) if is_stack else values
-            doubts.append(_STACKED if is_stack else MORE_FRAMES)
+            warnings += (STACKED,) * is_stack
+            losses += (MORE_PAGES,) * (not is_stack)
         bits, is_inverted = int(np.max(page.bitspersample)), page.photometric == 0
         is_raw_planar = len(planes) > 1 and page.compression == 1
         colours = page.colormap if mode in ("P", "PA") else None
+        orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1))
         return Page(
-            values=upright(values, page.tags.valueof(_ORIENTATION_TAG, 1)),
+            values=upright(values, orientation),
             white=1 if values.dtype.kind == "f" else 2 ** min(bits, 16) - 1,
             mode=mode,
             is_inverted=is_inverted,
             palette=b"" if colours is None else (colours.T >> 8).astype(np.uint8).tobytes(),
-            doubts=tuple(doubts),
+            warnings=warnings,
+            losses=losses,
+            orientation=orientation,
+            no_data=page.tags.valueof(_NO_DATA_TAG),
             was_misread=bits == 12 or (bits > 8 and (is_raw_planar or is_inverted)),
         )
 
@@ -115,7 +135,7 @@ def _stack(series: "tifffile.TiffPageSeries", most_pixels: int) -> np.ndarray:
     return values if is_hwc and series.kind == "shaped" else np.moveaxis(values, 0, 2)
 
 
-def _mode(page: "tifffile.TiffPage") -> tuple[str, list[str]]:
+def _mode(page: "tifffile.TiffPage") -> tuple[str, tuple[str, ...]]:
     import tifffile
 
     kind, channels = tifffile.PHOTOMETRIC(page.photometric).name, page.samplesperpixel
@@ -124,13 +144,15 @@ def _mode(page: "tifffile.TiffPage") -> tuple[str, list[str]]:
     # The JPEG decoder has already turned YCbCr into RGB.
     mode = "RGB" if kind == "YCBCR" and page.compression in (6, 7) else _MODES[kind]
     if kind == "MINISBLACK" and channels == 3:
-        return "RGB", ["has three grey channels, which are read as red, green and blue"]
+        return "RGB", ("has three grey channels, which are read as red, green and blue",)
     extra = page.extrasamples[0] if page.extrasamples else None
     if mode in ("L", "P", "RGB") and channels > len(mode) and extra != _UNSPECIFIED:
         mode += "a" if mode == "RGB" and extra == _PREMULTIPLIED else "A"
-    if (used := Image.getmodebands(mode)) < channels:
-        return mode, [f"has {channels} channels, of which only the first {used} can be read"]
-    return mode, []
+    return mode, ()
+
+
+def channel_losses(mode: str, channels: int) -> tuple[str, ...]:
+    return (f"{channels} channels",) * (Image.getmodebands(mode) < channels)
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:

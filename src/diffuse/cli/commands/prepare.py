@@ -17,9 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", help="a new folder for shards, or a .npz")
     add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the images' own size)")
     add("--channels", type=_count, help="1 or 3 (default: from the data)")
-    add("--split", default="train", help="train, val or test (default: train)")
+    add("--split", default="train", help="train, val, test or all (default: train)")
     add("--on_error", choices=("stop", "skip"), default="stop", help="at an unreadable image")
-    add("--masks", help="store these masks: grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
+    add("--label_column", help="the column that gives classes, or folders, or none")
+    add("--white", type=float, help="the stored value that becomes white, such as 4095")
+    add("--all_images", action="store_true", help="read files named like masks as examples too")
+    add(
+        "--turn_masks", type=_boolean, help="True if masks and sources need their image's EXIF turn"
+    )
+    add("--masks", help="store these masks: data, grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
     add("--class_maps", action="store_true", help="store the data's masks for paired:masks")
     add("--floats", action="store_true", help="store float32 in the data's own units, for fields")
     add("--source_column", help="a table's column of paired images (default: conditioning_image)")
@@ -47,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
     if out.suffix.lower() in (".npy", ".zip", ".tar", ".parquet", ".png"):
         raise UserError(f"Cannot write a {out.suffix}. Name a folder for shards, or a .npz.")
     fields = {*stored_extra_fields(args.source), *["mask"] * args.class_maps}
+    fields |= {"source"} if args.source_column else set()
+    fields |= {"vector"} if args.vector_columns else set()
     if args.caption_column or args.caption_template or args.text_encoder:
         if args.no_captions:
             raise UserError(
@@ -69,6 +77,10 @@ def run(args: argparse.Namespace) -> None:
         vector_columns=args.vector_columns,
         caption_column=args.caption_column,
         caption_template=args.caption_template,
+        label_column=args.label_column,
+        white=args.white,
+        all_images=args.all_images,
+        turn_masks=args.turn_masks,
     )
     prepared = data.prepare(
         dataset,
@@ -131,6 +143,12 @@ def _count(text: str) -> int:
     if not re.fullmatch("[1-9][0-9]*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither True nor False")
+    return text.lower() == "true"
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from diffuse.data import decoding
+from diffuse.data import account, decoding, ranges
 from diffuse.data.dataset import KEEP_FLOATS, FloatDataError, Query
 from diffuse.errors import UserError
 
@@ -35,6 +35,8 @@ def find_layout(shape: tuple[int, ...], stated: str | None, query: Query) -> str
         raise UserError(
             f"The layout of {name} is ambiguous: its shape is {shape}. State it, as in "
             "np.savez(path, images=images, layout='NHWC'). NHW and NCHW also work."
+            + " If it is one example, give the folder that holds them all."
+            * (len(shape) == 3)
         )
     return candidates.pop()
 
@@ -43,7 +45,8 @@ def likely_layouts(shape: tuple[int, ...]) -> set[str]:
     """Channels are usually few, and images often square."""
     if len(shape) == 3:
         # With such a last axis, it could as well be one HWC image.
-        return set() if shape[2] in (1, 3) else {"NHW"}
+        is_thin = 4 * shape[2] <= min(shape[:2]) and (shape[2] <= 4 or shape[0] == shape[1])
+        return set() if shape[2] in (1, 3) or is_thin else {"NHW"}
     _, first, middle, last = shape
     evidence = {
         "NHWC": last <= 4 < first or first == middle != last,
@@ -58,29 +61,41 @@ def to_nhwc(images: np.ndarray, layout: str) -> np.ndarray:
     return images.transpose(0, 2, 3, 1) if layout == "NCHW" else images
 
 
-def find_range(dtype: np.dtype, low: float, high: float, name: str) -> tuple[float, float]:
+def find_range(dtype: np.dtype, low: float, high: float, query: Query) -> tuple[float, float]:
     """Returns the values that stand for black and white."""
+    black, white = usual_range(dtype, low, high) or (0, None)
+    if query.white and (low >= -1e-3 or query.white == white):
+        return black, query.white
+    if white is None:
+        raise FloatDataError(
+            f"The range of {query.name} is ambiguous: its {dtype.name} values run from {low:g} to "
+            f"{high:g}, which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8"
+            + f", or state their white, as in {account.option('white', f'{high:g}')}"
+            * bool(low >= 0)
+            + f". {KEEP_FLOATS}."
+        )
+    if black == 0 and ranges.is_dark(high, white):
+        return 0, ranges.white_of_dark(query.name, max(high, 0), white)
+    return black, white
+
+
+def usual_range(dtype: np.dtype, low: float, high: float) -> tuple[float, float] | None:
     slack = 1e-3
     if dtype == np.uint8:
         return 0, 255
     if dtype.kind == "u" and dtype.itemsize == 2:
-        if high > 255:
-            return 0, 65535
-    elif low >= -slack and high <= 1 + slack:
+        return 0, 65535
+    if low >= -slack and high <= 1 + slack:
         return 0, 1
-    elif dtype.kind == "f" and -1 - slack <= low <= -0.25 and high <= 1 + slack:
+    if dtype.kind == "f" and -1 - slack <= low <= -0.25 and high <= 1 + slack:
         return -1, 1
-    elif low >= -slack and 64 <= high <= 255 + slack:
+    if low >= -slack and 64 <= high <= 255 + slack:
         return 0, 255
-    raise FloatDataError(
-        f"The range of {name} is ambiguous: its {dtype.name} values run from {low:g} to {high:g}, "
-        "which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8. "
-        f"{KEEP_FLOATS}."
-    )
+    return None
 
 
 def to_uint8(images: np.ndarray, black: float, white: float) -> np.ndarray:
-    if images.dtype == np.uint8:
+    if images.dtype == np.uint8 and white == 255:
         return images
     scaled = (images.astype(np.float32) - black) * (255 / (white - black))
     return np.rint(scaled).clip(0, 255).astype(np.uint8)

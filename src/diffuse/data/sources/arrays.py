@@ -1,34 +1,47 @@
 """Data sets in `.npz` and `.npy` files."""
 
+import contextlib
 import dataclasses
 import hashlib
 import math
+import os
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 from etils import epath
 
-from diffuse.data import account, captions, classes, floats, masks, splits, storage
-from diffuse.data.dataset import EXTRA_FIELDS, Dataset, DatasetInfo, PixelSource, Query, digest
+from diffuse import files
+from diffuse.data import account, captions, classes, floats, masks, ranges, splits, storage, survey
+from diffuse.data.dataset import (
+    EXTRA_FIELDS,
+    Captions,
+    Dataset,
+    DatasetInfo,
+    PixelSource,
+    Query,
+    digest,
+)
 from diffuse.data.sources import array_captions, array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
 from diffuse.errors import UserError
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")
+_NO_DATA_KEYS = ("nodata", "no_data", "fill_value", "_fillvalue", "missing_value")
+_INDEX_KEYS = ("", "idx", "ids", "index", "indices", "mask", "rows")
+_SPLIT_KEYS = ("split", "splits", "set", "subset", "partition")
 _READ_IN_PLACE = ("images", "masks", "sources")
 
 
 def open_arrays(path: epath.Path, query: Query) -> Dataset:
     try:
         if path.suffix.lower() == ".npy":
-            splits.require_train(query)
-            return _dataset({"images": _Array(StoredArray(path), path, "")}, {}, query)
+            return _dataset({"images": _Array(StoredArray(path), path, "")}, {}, None, query)
         with folders.open_zip(path) as archive:
-            keys = _choose_keys(archive, query)
+            keys, is_split = _choose_keys(archive, query)
             texts = keys.pop("texts", None)
             large = {
                 role: _Array(StoredArray(path, archive, key), path, key)
@@ -36,12 +49,9 @@ def open_arrays(path: epath.Path, query: Query) -> Dataset:
                 if role in _READ_IN_PLACE
             }
             small = {role: _load(archive, key) for role, key in keys.items() if role not in large}
-            dataset = _dataset(large, small, query)
-            if texts is None:
-                return dataset
-            return dataset.with_captions(
-                array_captions.read(path, archive, texts, len(dataset), query.name)
-            )
+            count = next(iter(large["images"].stored.shape), 0)
+            found = array_captions.read(path, archive, texts, count, query.name) if texts else None
+            return _dataset(large, small, found, query, is_split=is_split)
     except UserError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -54,11 +64,14 @@ def _load(archive: zipfile.ZipFile, key: str) -> np.ndarray:
     storage.check_entry_size(archive.getinfo(f"{key}.npy").file_size)
     with archive.open(f"{key}.npy") as file:
         values = np.lib.format.read_array(file, allow_pickle=False)
-    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values
+    if values.dtype.kind != "S":
+        return values
+    texts = {data: files.decode_text(data, f"`{key}`") for data in set(values.ravel().tolist())}
+    return np.array([texts[data] for data in values.ravel().tolist()], str).reshape(values.shape)
 
 
-def _choose_keys(archive: zipfile.ZipFile, query: Query) -> dict[str, str]:
-    """Returns, by role, the keys of the images and of what goes with them."""
+def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[dict[str, str], bool]:
+    """Returns the keys of the images and their partners by role, and if each split has its own."""
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     groups: dict[str, dict[str, str]] = {}
     for key in keys:  # Such as `images`, Keras's `x_test` or MedMNIST's `val_images`.
@@ -70,28 +83,50 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> dict[str, str]:
         group = groups[splits.find(groups, split, query.name)] if groups else {}
         return next((group[name] for name in names if name in group), None)
 
-    images = find(query.split, _IMAGE_KEYS) or (keys[0] if len(keys) == 1 else None)
-    if images is None:
+    if len(keys) == 1:
+        return {"images": keys[0]}, False
+    if find("train", _IMAGE_KEYS) is None:
         raise UserError(
             f"{query.name} has no array named 'images', only {keys}. Save it with "
             "np.savez(path, images=…, labels=…)."
         )
+    lists = {n: own for n, own in groups.items() if own.keys().isdisjoint(_IMAGE_KEYS)}
+    groups = {name: own for name, own in groups.items() if name not in lists}
+    indices = [key for own in lists.values() for name, key in own.items() if name in _INDEX_KEYS]
+    if indices and len(groups) == 1 and query.split != splits.ALL:
+        raise UserError(
+            f"{query.name} has `{indices[0]}`, which may list held-out images. Save a `split` "
+            f"array with train, val or test for each image. {splits.READ_ALL}."
+        )
+    split = query.split if len(groups) > 1 else "train"  # Or `split` divides the rows later.
+    label_keys: tuple[str, ...] = _LABEL_KEYS if query.reads_label_columns else ()
+    label_keys = (query.label_name.lower(),) if query.label_name else label_keys
     roles = {
-        "images": images,
-        "labels": find(query.split, _LABEL_KEYS),
-        "training_labels": find("train", _LABEL_KEYS) if query.split != "train" else None,
+        "images": find(split, _IMAGE_KEYS),
+        "labels": find(split, label_keys),
+        "training_labels": find("train", label_keys) if split != "train" else None,
         "class_names": find("train", ("class_names", "classes")),
         "layout": find("train", ("layout",)),
+        "no_data": find("train", _NO_DATA_KEYS),
         "mask_ids_vary": find("train", ("mask_ids_vary",)),
-        "masks": find(query.split, ("masks",)),
-        "texts": find(query.split, tuple(map(str.lower, captions.keys(query)))),
+        "masks": find(split, ("masks",)),
+        "texts": find(split, tuple(map(str.lower, captions.keys(query)))),
     }
+    if query.label_name and query.label_name.lower() not in _LABEL_KEYS:
+        del roles["class_names"]
+    query.account.found_label_column = bool(query.label_name and roles["labels"])
+    if len(groups) == 1:
+        flags = tuple(key.lower() for key in keys if key.lower().startswith("is_"))
+        by_name = {key.lower(): key for key in keys}
+        for name in filter(by_name.get, (*_SPLIT_KEYS, *filter(splits.named_in, flags))):
+            roles[f"split:{name}"] = by_name[name]
     for field in EXTRA_FIELDS:
         if field in query.extra_fields:
-            roles[f"{field}s"] = find(query.split, (f"{field}s",))
-    own = groups[splits.choose(groups, query)].values()
+            roles[f"{field}s"] = find(split, (f"{field}s",))
+    chosen = splits.choose(groups, dataclasses.replace(query, split=split))
+    own = [key for group in (groups[chosen], *lists.values()) for key in group.values()]
     account.warn_of_unread("array", [key for key in own if key not in roles.values()], query.name)
-    return {role: key for role, key in roles.items() if key}
+    return {role: key for role, key in roles.items() if key}, len(groups) > 1
 
 
 class _Survey(TypedDict):
@@ -121,19 +156,37 @@ class _Pixels(NamedTuple):
     values: str
 
 
-def _dataset(large: dict[str, _Array], small: dict[str, np.ndarray], query: Query) -> Dataset:
+def _dataset(
+    large: dict[str, _Array],
+    small: dict[str, np.ndarray],
+    texts: Captions | None,
+    query: Query,
+    *,
+    is_split: bool = False,
+) -> Dataset:
     name, stored = query.name, large["images"].stored
     if stored.dtype.kind not in "buif":
         raise UserError(f"{name} holds values of type {stored.dtype}. Save real numbers.")
     stated = str(small["layout"]).upper() if "layout" in small else None
     layout = array_pixels.find_layout(stored.shape, stated, query)
     count = stored.shape[0]
-    labels, class_names = _classes(small, count, name)
-    images = _pixels(large["images"], layout, query)
+    for rows in stored.blocks() if "no_data" in small else ():
+        with _refusing(name):
+            ranges.check_no_data(stored.take(rows), small["no_data"])
+    rows, labels, class_names, skipped = _rows_and_classes(small, count, query, is_split=is_split)
+    types = {large[role].stored.dtype for role in large.keys() & {"images", "sources"}}
+
+    def scaling(array: _Array) -> Query:
+        """Beside deeper values, the stated white is not meant for bytes."""
+        is_spared = array.stored.dtype == np.uint8 and len(types) > 1 and array.survey()["high"] > 1
+        return dataclasses.replace(query, white=None) if is_spared else query
+
+    images = _pixels(large["images"], layout, scaling(large["images"]))
     query.account.values = images.values
     source = PixelSource(images.read, labels, images.decodes)
     fingerprint = digest(images.content, stored.shape, layout, labels, class_names, images.shape)
-    info = DatasetInfo(name, images.shape, class_names, fingerprint)
+    path = os.fspath(large["images"].path)
+    info = DatasetInfo(name, images.shape, class_names, fingerprint, skipped=skipped, path=path)
     if "masks" in large:
         ids, content = large["masks"].stored, _check_masks(large["masks"], count, images, name)
 
@@ -148,7 +201,9 @@ def _dataset(large: dict[str, _Array], small: dict[str, np.ndarray], query: Quer
         )
     if "sources" in large:
         own_layout = _source_layout(large["sources"].stored, layout, count, images, name)
-        own_query = dataclasses.replace(query, name=f"`sources` in {name}", channels=None)
+        own_query = dataclasses.replace(
+            scaling(large["sources"]), name=f"`sources` in {name}", channels=None
+        )
         paired = _pixels(large["sources"], own_layout, own_query)
         decodes = images.decodes or paired.decodes
         source = dataclasses.replace(source, sources=paired.read, decodes=decodes)
@@ -157,7 +212,16 @@ def _dataset(large: dict[str, _Array], small: dict[str, np.ndarray], query: Quer
         vectors = _vectors(small["vectors"], count, name)
         source = dataclasses.replace(source, vectors=vectors)
         info = info.with_field("vector", vectors)
-    return Dataset(source, info.as_floats() if query.floats else info)
+    dataset = Dataset(source, info.as_floats() if query.floats else info, captions=texts)
+    return dataset if len(rows) == count else dataset.subset(rows)
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"Cannot read {name}: {error}.") from error
 
 
 def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
@@ -165,18 +229,20 @@ def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
     height, width, channels = array_pixels.to_nhwc(stored.take(np.arange(1)), layout).shape[1:]
     shape = query.shape((height, width, channels))
     array_pixels.check_channels(channels, shape[2], name, floats=query.floats)
-    survey = array.survey()
-    low, high = survey["low"], survey["high"]
+    facts = array.survey()
+    low, high, content = facts["low"], facts["high"], facts["content"]
     if not floats.are_finite([low, high]).all():
         for rows in stored.blocks():
             _check_finite(stored.take(rows), name, first=rows[0])
+    with _refusing(name):
+        ranges.check_no_fill_value(low, high)
     if query.floats:
         values = account.float_range(low, high)
     else:
-        black, white = array_pixels.find_range(stored.dtype, low, high, name)
+        black, white = array_pixels.find_range(stored.dtype, low, high, query)
         values = account.value_range(low, high, black, white)
-        if account.is_dark(high, black, white):
-            account.warn_of_darkness(name, high, white)
+        if (black, white) != array_pixels.usual_range(stored.dtype, low, high):
+            content = digest(content, float(white))
 
     def read(indices: np.ndarray) -> np.ndarray:
         images = array_pixels.to_nhwc(stored.take(indices), layout)
@@ -186,7 +252,7 @@ def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
         return np.array(cropped, np.float32).reshape(-1, *shape)
 
     decodes = shape != (height, width, channels)
-    found = _Pixels(read, shape, (height, width), decodes, survey["content"], values)
+    found = _Pixels(read, shape, (height, width), decodes, content, values)
     size = stored.shape[0] * math.prod(shape) * (4 if query.floats else 1)
     if decodes and size <= array_files.IN_MEMORY_BYTES:
         # Resizing a small data set once is cheaper than doing so in every epoch.
@@ -252,17 +318,45 @@ def _survey(stored: StoredArray) -> _Survey:
     return {"content": content.hexdigest(), "low": np.min(extremes), "high": np.max(extremes)}
 
 
-def _classes(extras: dict[str, np.ndarray], count: int, name: str) -> classes.Classes:
-    if "labels" not in extras:
-        return classes.unlabelled(count)
-    labels = _one_label_each(extras["labels"])
+def _rows_and_classes(
+    small: dict[str, np.ndarray], count: int, query: Query, *, is_split: bool
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...], int]:
+    """Returns the rows to read, a label for every stored row, the classes, and a count skipped."""
+    marks: dict[int, str] = {}
+    for role, values in small.items():
+        if role.startswith("split:") and values.shape == (count,):
+            meanings = splits.of_column(
+                role.removeprefix("split:").removesuffix("s"), values.tolist()
+            )
+            marks = (
+                dict(enumerate(map(meanings.__getitem__, values.tolist()))) if meanings else marks
+            )
+    groups, lost = splits.divided({"train": list(range(count))}, marks, query)
+    rows = groups["train"] if is_split else sorted(splits.members(groups, query))
+    labels = _one_label_each(small["labels"]).tolist() if "labels" in small else [None] * count
     if len(labels) != count:
-        raise UserError(f"{name} has {count} images but {len(labels)} labels. Give one for each.")
-    names = [str(text) for text in np.ravel(extras.get("class_names", ()))]
-    if "class_names" in extras and not names and not any(labels):
-        return classes.unlabelled(count)  # As `diffuse prepare` writes unlabelled data.
-    training_labels = _one_label_each(extras.get("training_labels", np.zeros(0)))
-    return classes.number_classes(labels, name, names=names, training_labels=training_labels)
+        raise UserError(
+            f"{query.name} has {count} images but {len(labels)} labels. Give one for each."
+        )
+    names = [str(text) for text in np.ravel(small.get("class_names", ()))]
+    if "class_names" in small and not names and not any(labels):
+        labels = [None] * count  # As `diffuse prepare` writes unlabelled data.
+    training = (
+        [] if rows == splits.training(groups) else [labels[n] for n in splits.training(groups)]
+    )
+    training += _one_label_each(small.get("training_labels", np.zeros(0))).tolist()
+    found = classes.number_classes(
+        [labels[row] for row in rows],
+        query,
+        lambda n: f"Example {rows[n]} of {query.name}",
+        names=names,
+        training_labels=training,
+    )
+    left_out = found.left_out + [splits.lacks_split(f"Example {n} of {query.name}") for n in lost]
+    survey.skip_or_refuse(left_out, query)
+    kept, numbers = np.array(rows, int)[found.rows], np.zeros(count, np.int32)
+    numbers[kept] = found.numbers
+    return kept, numbers, found.class_names, len(left_out)
 
 
 def _one_label_each(labels: np.ndarray) -> np.ndarray:

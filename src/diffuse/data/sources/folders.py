@@ -56,7 +56,7 @@ def zip_tree(path: epath.Path) -> Tree:
             storage.check_entry_size(entry.file_size)
         with lock, archive.open(entry) as file:
             # Asking for the stated size keeps an entry that lies about it from filling memory.
-            return file.read(count or entry.file_size)
+            return file.read(min(count or entry.file_size, entry.file_size))
 
     return Tree([_entry_path(entry) for entry in entries], read, lambda _: storage.stamp([path]))
 

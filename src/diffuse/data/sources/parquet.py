@@ -1,5 +1,6 @@
 """Parquet files as the Hugging Face hub stores images: a column of {bytes, path}."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,66 +15,77 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from diffuse.data import account, caption_store, captions, classes, floats, splits, storage
+from diffuse.data import account, caption_store, captions, classes, floats, splits, storage, tables
 from diffuse.data.dataset import SOURCE_COLUMN, Captions, Query, Texts, digest
 from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
 
-_IMAGE_COLUMNS = ("image", "img", "jpg", "png")
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "cls", "category")
+_IMAGE_COLUMNS = ("image", "img", "jpg", "png", "pixel_values")
+_LABEL_COLUMNS = ("label", "labels", "finelabel", "class", "cls", "category", *classes.COLUMNS)
 _List = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 
 
+def image_count(path: epath.Path) -> int:
+    """It is 0 for a table that holds no encoded images."""
+    with contextlib.suppress(pa.ArrowException, OSError), storage.open_binary(path) as file:
+        table = pq.ParquetFile(file)
+        return table.metadata.num_rows * any(map(_holds_bytes, table.schema_arrow.types))
+    return 0
+
+
 def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
-    shards = [_Shard(folder / name, query) for name in splits.choose_shards(names, query)]
-    unread = dict.fromkeys(column for shard in shards for column in shard.unread_columns)
-    account.warn_of_unread("column", list(unread), query.name)
-    if query.split == "train":
-        splits.warn_of_held_out((mark for shard in shards for mark in shard.marks), query.name)
+    chosen, others = splits.choose_shards(names, query)
+    shards = [_Shard(folder / name, query) for name in chosen]
     starts = np.cumsum([0] + [shard.count for shard in shards])
+
+    def locate(row: int) -> tuple[_Shard, int]:
+        number = int(np.searchsorted(starts, row, side="right")) - 1
+        return shards[number], row - int(starts[number])
+
+    def name_row(row: int) -> str:
+        shard, own = locate(row)
+        return f"row {own} of {shard.path}"
+
     if len({(shard.class_names, shard.labels is None) for shard in shards}) > 1:
         raise UserError(
             f"The Parquet files of {query.name} list different classes. Point at the files "
             "of one data set, as in 'folder/train-*.parquet'."
         )
-    labels = [label for shard in shards for label in shard.labels or ()]
-    if all(label is None for label in labels):
-        numbers, class_names = classes.unlabelled(starts[-1])
-        if labels:
-            account.warn(f"The label column of {query.name} is empty.")
-    elif None in labels:
-        raise UserError(f"Row {labels.index(None)} of {query.name} has no label. Give it one.")
+    labels = _labels(shards, query)
+    rows, lost = list(range(starts[-1])), list[int]()
+    if others:
+        training_labels = _labels([_Shard(folder / name, query) for name in others], query)
     else:
-        training = [] if query.split == "train" else splits.training_shards(names, query.name)
-        numbers, class_names = classes.number_classes(
-            labels,
-            query.name,
-            names=shards[0].class_names,
-            training_labels=[
-                label for n in training for label in _Shard(folder / n, query).labels or ()
-            ],
-        )
-    fields = ["image", *(["source"] if any("source" in s.columns for s in shards) else [])]
+        groups, lost = _groups(shards, name_row, query)
+        rows, training = sorted(splits.members(groups, query)), splits.training(groups)
+        training_labels = [] if rows == training else [labels[row] for row in training]
+    labelled = classes.number_classes(
+        [labels[row] for row in rows],
+        query,
+        lambda n: name_row(rows[n]).replace("row", "Row", 1),
+        names=shards[0].class_names,
+        training_labels=training_labels,
+    )
+    kept = np.array(rows, int)[labelled.rows]
+    unread = dict.fromkeys(column for shard in shards for column in shard.unread_columns)
+    hint = "" if labelled.class_names else " To take classes from one, set label_column."
+    account.warn_of_unread("column", list(unread), query.name, hint)
+    fields = ["image", *(f for f in ("source", "mask") if any(f in s.columns for s in shards))]
     for shard in shards:
         shard.unpack(fields)
 
-    def locate(index: int) -> tuple[_Shard, int]:
-        number = int(np.searchsorted(starts, index, side="right")) - 1
-        return shards[number], index - int(starts[number])
-
     def read(field: str, index: int) -> bytes:
-        shard, row = locate(index)
+        shard, row = locate(int(kept[index]))
         return shard.read(field, row)
 
     def name(index: int) -> str:
-        shard, row = locate(index)
-        return f"row {row} of {shard.path}"
+        return name_row(int(kept[index]))
 
     vectors, faults = None, {}
     if query.vector_columns:
         if len({shard.vectors.shape[1] for shard in shards}) > 1:
             raise UserError(f"The vectors in the files of {query.name} differ in length.")
-        vectors = np.concatenate([shard.vectors for shard in shards])
+        vectors = np.concatenate([shard.vectors for shard in shards])[kept]
         is_sound = np.asarray(floats.are_finite(vectors).all(axis=1))
         for index in np.flatnonzero(~is_sound).tolist():
             faults[index] = f"The vector in {name(index)} has a missing, NaN or infinite value."
@@ -81,14 +93,50 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
     return ImageFiles(
         read=functools.partial(read, "image"),
         name=name,
-        labels=numbers,
-        class_names=class_names,
-        stamp=digest(storage.stamp(s.path for s in shards), [s.columns for s in shards]),
+        labels=labelled.numbers,
+        class_names=labelled.class_names,
+        stamp=digest(storage.stamp(s.path for s in shards), [s.columns for s in shards], kept),
+        left_out=[*labelled.left_out, *(splits.lacks_split(name_row(row)) for row in lost)],
+        read_mask=functools.partial(read, "mask") if "mask" in fields else None,
         read_source=functools.partial(read, "source") if "source" in fields else None,
         vectors=vectors,
         faults=faults,
-        captions=_captions(shards, name),
+        captions=(found := _captions(shards, name_row)) and found.subset(kept),
     )
+
+
+def _labels(shards: Sequence["_Shard"], query: Query) -> list[Any]:
+    """Returns a label or `None` for each row. Lists serve if they hold one, or are one-hot."""
+    labels = [label for s in shards for label in s.labels or itertools.repeat(None, s.count)]
+    lists = [label for label in labels if isinstance(label, list)]
+    if all(len(label) <= 1 for label in lists):
+        return [next(iter(label), None) if isinstance(label, list) else label for label in labels]
+    if len(set(map(len, lists))) == 1 and all(
+        own.count(1) == 1 == len(own) - own.count(0) for own in lists
+    ):
+        return [label and label.index(1) for label in labels]
+    problem = f"The images of {query.name} have several labels each, which give no classes."
+    if query.label_name:
+        raise UserError(f"{problem} Choose another label_column, or none.")
+    account.warn(problem)
+    return [None] * len(labels)
+
+
+def _groups(
+    shards: Sequence["_Shard"], name: Callable[[int], str], query: Query
+) -> tuple[dict[str, list[int]], list[int]]:
+    """Divides the rows by a column of splits or, failing that, by the images' file names."""
+    marks = dict(enumerate(mark for shard in shards for mark in shard.splits))
+    is_named = bool(query.account.other_splits)
+    if is_named and set(marks.values()).isdisjoint(splits.HELD_OUT):
+        return {"train": list(marks)}, []
+    groups, lost = splits.divided({"train": list(marks)}, marks, query)
+    if len(groups) > 1 or is_named or query.split == splits.ALL:
+        return groups, lost
+    named = splits.of_file_names(
+        [own for shard in shards for own in shard.file_names()], query.name
+    )
+    return splits.by_names(dict(enumerate(named)), name, query), []
 
 
 def _captions(shards: Sequence["_Shard"], name: Callable[[int], str]) -> Captions | None:
@@ -109,22 +157,23 @@ class _Shard:
                 table = pq.ParquetFile(file)
                 self.count, names = table.metadata.num_rows, table.schema_arrow.names
                 self.columns = _picture_columns(table.schema_arrow, path, query)
-                column, self.class_names = _label_column(table.schema_arrow, query.vector_columns)
+                column, self.class_names = _label_column(table.schema_arrow, path, query)
                 self.labels = table.read([column])[column].to_pylist() if column else None
                 numbers = [_numbers(table, name, path) for name in query.vector_columns]
                 self.vectors = np.hstack([np.zeros((self.count, 0)), *numbers])
                 self.caption_column = _caption_column(table.schema_arrow, path, query)
                 read = *self.columns.values(), column, self.caption_column, *query.vector_columns
-                self.unread_columns = [n for n in names if n not in read]
-                marks = table.read([n for n in names if n.lower() in splits.COLUMN_NAMES])
-                self.marks = [str(mark) for cells in marks.columns for mark in cells.to_pylist()]
+                split, self.splits = _splits(table, [n for n in names if n not in read])
+                self.unread_columns = [n for n in names if n not in (*read, split)]
+                kind = table.schema_arrow.field(self.columns["image"]).type
+                self._has_paths = pa.types.is_struct(kind) and kind.get_field_index("path") >= 0
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from error
 
     def unpack(self, fields: Sequence[str]) -> None:
         for field in fields:
             if field not in self.columns:
-                raise UserError(f"{self.path} has no paired images, though other files do.")
+                raise UserError(f"{self.path} has no {field} column, though other files do.")
             key = storage.stamp([self.path]), self.columns[field]
             copy = storage.unpacked(key, functools.partial(self._write_copy, self.columns[field]))
             size = 8 * (self.count + 1)
@@ -144,6 +193,12 @@ class _Shard:
             data = self._bytes(cell if isinstance(cell, dict) else {"bytes": cell})
             offsets.append(offsets[-1] + out.write(data))
         out.write(struct.pack(f"<{len(offsets)}q", *offsets))
+
+    def file_names(self) -> list[str]:
+        if not self._has_paths:
+            return [""] * self.count
+        cells = self._cells(f"{self.columns['image']}.path", 2**16)
+        return [(cell and cell["path"]) or "" for cell in cells]
 
     def captions(self) -> Iterator[Texts]:
         if self.caption_column is None:
@@ -175,15 +230,15 @@ class _Shard:
         )
 
 
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
 def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[str, str]:
-    """Returns the column of `image` and, if it is there and asked for, of `source`."""
-
-    def holds_bytes(kind: pa.DataType) -> bool:
-        if pa.types.is_struct(kind):
-            return kind.get_field_index("bytes") >= 0
-        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-
-    found = [field.name for field in schema if holds_bytes(field.type)]
+    """Returns the column of `image` and, if there and asked for, those of `source` and `mask`."""
+    found = [field.name for field in schema if _holds_bytes(field.type)]
     source, paired = query.source_column or SOURCE_COLUMN, {}
     if "source" in query.extra_fields and (query.source_column or source in found):
         if source not in found:
@@ -193,7 +248,11 @@ def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[
             )
         paired = {"source": source}
     found = [name for name in found if name != source] or ([] if paired else found)
+    masks = [name for name in found if (splits.MASK_WORDS - {"depth"}) & set(splits.words(name))]
+    found = [name for name in found if name not in masks] or found
     found = [name for name in found if name.lower() in _IMAGE_COLUMNS][:1] or found
+    if query.wants_masks and masks and masks[0] not in found:
+        paired["mask"] = masks[0]
     if len(found) != 1:
         raise UserError(
             f"{path} needs one column of encoded images, or one named 'image'. Its columns are "
@@ -237,17 +296,57 @@ def _numbers(table: pq.ParquetFile, name: str, path: epath.Path) -> np.ndarray:
     return np.array([row or [None] * width for row in rows], np.float64).reshape(-1, width)
 
 
-def _label_column(schema: pa.Schema, taken: Sequence[str]) -> tuple[str | None, tuple[str, ...]]:
-    """Returns the column of labels, and the class names that the hub's metadata gives it."""
+def _declared_classes(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
+    """Returns the class names that the hub's metadata gives each column that has some."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    features: dict[str, Any] = metadata.get("info", {}).get("features", {})
-    declared = {
-        column: tuple(feature.get("names", ()))
-        for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    }
-    columns = {name.lower(): name for name in schema.names}
-    usual = [columns[name] for name in _LABEL_COLUMNS if name in columns]
-    free = set(schema.names) - set(taken)
-    column = next((name for name in [*usual, *declared] if name in free), None)
+    found = {}
+    for column, feature in metadata.get("info", {}).get("features", {}).items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if feature.get("_type") == "ClassLabel":
+            found[column] = tuple(feature.get("names", ()))
+    return found
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+    return not (pa.types.is_nested(kind) or _holds_bytes(kind))
+
+
+def _label_column(
+    schema: pa.Schema, path: epath.Path, query: Query
+) -> tuple[str | None, tuple[str, ...]]:
+    """Returns the column of labels, and its declared class names."""
+    declared = _declared_classes(schema)
+    kinds = {f.name: f.type.value_type if isinstance(f.type, _List) else f.type for f in schema}
+    usable = [name for name, kind in kinds.items() if _is_plain(kind)]
+    if query.label_name:
+        column = captions.find_key(usable, [query.label_name])
+        query.account.found_label_column |= column is not None
+        if column is None and query.split == "train":
+            raise UserError(
+                f"{path} has no column {query.label_name!r} of names or numbers. Its columns are "
+                f"{', '.join(schema.names)}."
+            )
+    else:
+        free = [name for name in usable if name not in query.vector_columns]
+        usual = [name for head in _LABEL_COLUMNS for name in free if tables.word(name) == head]
+        others = [n for n in declared if n in free and not splits.of_column(n, declared[n])]
+        column = next(iter(usual + others), None) if query.reads_label_columns else None
     return column, declared.get(column or "", ())
+
+
+def _splits(table: pq.ParquetFile, free: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Returns the column of splits, and each row's split, which is empty if none is stated."""
+    schema, count = table.schema_arrow, table.metadata.num_rows
+    declared = _declared_classes(schema)
+    for name in sorted(free, key=lambda name: name.lower() != "split"):
+        if not count or not _is_plain(schema.field(name).type):
+            continue
+        if len(next(table.iter_batches(100, columns=[name]))[0].unique()) > 20:
+            continue  # No column of splits is so varied.
+        cells = table.read([name])[name].to_pylist()
+        if names := dict(enumerate(declared.get(name, ()))):
+            cells = [names.get(cell) for cell in cells]
+        if meanings := splits.of_column(name, cells):
+            return name, [meanings[cell] for cell in cells]
+    return None, [""] * count

@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 
 from diffuse.data import account, classes, splits, storage
-from diffuse.data.dataset import Query
+from diffuse.data.dataset import Query, digest
 from diffuse.data.shards import RecordFile
 from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
@@ -25,18 +25,22 @@ def tfds_images(source: str | epath.Path, query: Query) -> ImageFiles:
 
     info = _builder(tfds, source).info
     image_key = _feature(info.features, tfds.features.Image, "image")
-    label_key = _feature(info.features, tfds.features.ClassLabel, "label")
+    label_key = _feature(info.features, tfds.features.ClassLabel, query.label_name or "label")
+    query.account.found_label_column = label_key is not None and label_key == query.label_name
+    label_key = label_key if query.reads_label_columns else None
     if image_key is None:
         raise UserError(f"{query.name} has no image feature. Choose a data set of images.")
     available = list(info.splits)
     if len(available) == 1:
         splits.require_train(query)
         query.account.split = available[0]
-    split = available[0] if len(available) == 1 else splits.choose(available, query)
+    chosen = (
+        available if len(available) == 1 else splits.members({n: [n] for n in available}, query)
+    )
     unread = sorted(set(info.features.keys()) - {image_key, label_key})
     account.warn_of_unread("feature", unread, query.name)
-    paths = [epath.Path(path) for path in info.splits[split].filepaths]
-    lengths = info.splits[split].shard_lengths
+    paths = [epath.Path(path) for split in chosen for path in info.splits[split].filepaths]
+    lengths = [length for split in chosen for length in info.splits[split].shard_lengths]
     if absent := [path for path in paths if not path.exists()]:
         raise UserError(f"{absent[0]} is missing. Copy or build the data set again.")
     file_format = info.file_format.value if info.file_format else "tfrecord"
@@ -61,17 +65,21 @@ def tfds_images(source: str | epath.Path, query: Query) -> ImageFiles:
         except Exception:  # The check of the images names this record, and stops or skips it.
             return 0
 
-    numbers, class_names = classes.unlabelled(starts[-1])
+    labels, names = [-1] * starts[-1], ()
     if label_key is not None:
-        labels = storage.remembered(("tfds", stamp), lambda: list(map(label, range(starts[-1]))))
+        key = "tfds", stamp, label_key
+        labels = storage.remembered(key, lambda: list(map(label, range(starts[-1]))))
         names = info.features[label_key].names
-        numbers, class_names = classes.number_classes(labels, query.name, names=names)
+    rows, numbers, class_names, left_out = classes.number_classes(
+        labels, query, lambda row: f"Example {row} of {query.name}", names=names
+    )
     return ImageFiles(
-        read=lambda index: example(index)[image_key].bytes_list.value[0],
-        name=lambda index: f"example {index} of {query.name}",
+        read=lambda index: example(int(rows[index]))[image_key].bytes_list.value[0],
+        name=lambda index: f"example {rows[index]} of {query.name}",
         labels=numbers,
         class_names=class_names,
-        stamp=stamp,
+        stamp=digest(stamp, image_key, rows),
+        left_out=left_out,
     )
 
 
@@ -96,6 +104,7 @@ def _builder(tfds: Any, source: str | epath.Path) -> Any:
 def _feature(features: Any, kind: type, usual_name: str) -> str | None:
     keys = features.keys() if hasattr(features, "keys") else ()
     found = sorted(key for key in keys if isinstance(features[key], kind))
+    found.sort(key=lambda key: not splits.MASK_WORDS.isdisjoint(splits.words(key)))
     return usual_name if usual_name in found else next(iter(found), None)
 
 
