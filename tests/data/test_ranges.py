@@ -124,6 +124,13 @@ def test_a_masked_array_with_nothing_missing_is_read(tmp_path):
         np.testing.assert_array_equal(open_dataset(path, floats=True)[0]["image"], FIELD)
 
 
+def test_an_offset_that_float32_cannot_resolve_is_refused(write_folder):
+    folder = write_folder({"0.tif": tiff(1e9 + RAMP), "a.npy": npy(1e9 + RAMP[None])})
+    for source in folder, folder / "a.npy":
+        with pytest.raises(UserError, match="Subtract that offset"):
+            open_dataset(source, floats=True, all_images=True)
+
+
 def test_a_npy_file_for_each_example(store):
     source = store({"a/0.npy": npy(FIELD), "b/1.npy": npy(np.moveaxis(-FIELD, 2, 0))})
     batch = open_dataset(source, floats=True).read([0, 1])

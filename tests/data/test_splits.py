@@ -46,7 +46,7 @@ def test_names_of_folders_and_files(lay_out, assert_last_is_held_out, paths):
 @pytest.mark.parametrize(
     "files",
     [
-        {"metadata.csv": "file_name,split\n0.png,train\n1.png,Training\n2.png,TEST"},
+        {"metadata.csv": "file_name,split\n0.png,train\n1.png,Ｔraining\n2.png,TEST"},
         {"labels.csv": "file;label;Usage\n0.png;a;Training\n1.png;b;Training\n2.png;b;PublicTest"},
         {"metadata.csv": "file,fold\n0.png,\n1.png,\n2.png,val"},
         {"index.tsv": "id\tis_valid\n0\tFalse\n1\tFalse\n2\tTrue"},

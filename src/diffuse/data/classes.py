@@ -16,6 +16,7 @@ COLUMNS = ("label", "labels", "class", "classname", "labelname", "category", "ta
 NO_LABELS = f"To read the images without labels, set {account.option('label_column', 'none')}"
 
 Label = str | int | float
+Labels = Sequence[Label | None] | np.ndarray
 Classes = tuple[np.ndarray, tuple[str, ...]]
 """An int32 label for each example, and the name of each class."""
 
@@ -44,12 +45,12 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def number_classes(
-    labels: Sequence[Label | None],
+    labels: Labels,
     query: Query,
     name: Callable[[int], str],
     *,
     names: Sequence[str] = (),
-    training_labels: Sequence[Label | None] = (),
+    training_labels: Labels = (),
 ) -> Labelled:
     """Keeps whole numbers as they are, and numbers text labels in natural order.
 
@@ -60,29 +61,28 @@ def number_classes(
         training_labels: Makes a held-out split agree with the training split, even if it lacks
             some classes.
     """
-    training = [label for label in training_labels if not _is_missing(label)]
-    given = {row: label for row, label in enumerate(labels) if not _is_missing(label)}
-    if not given:
-        if training:
+    given, is_given = _given(labels)
+    training, rows = _given(training_labels)[0], np.flatnonzero(is_given)
+    if not len(rows):
+        if len(training):
             account.warn(f"The {query.split} split of {query.name} has no labels.")
         return Labelled(np.arange(len(labels)), *unlabelled(len(labels)), [])
-    faults = {
-        n: "has no label, though other images do" for n in range(len(labels)) if n not in given
-    }
-    if any(isinstance(label, str) for label in given.values()):
-        known = list(names) or natural_order(map(str, training))
-        new = set(map(str, given.values())) - set(known)
+    faults = dict.fromkeys(np.flatnonzero(~is_given).tolist(), "has no label, though others do")
+    if given.dtype == object and any(isinstance(label, str) for label in given):
+        texts = [str(label) for label in given.tolist()]
+        known = list(names) or natural_order(map(str, training.tolist()))
+        new = natural_order(set(texts) - set(known))
         if garbled := [text for text in new if re.search("[\ud800-\udfff]", text)]:
-            raise UserError(f"The class {min(garbled)!a} of {query.name} is not UTF-8. Rename it.")
-        if known and query.split.lower() in splits.HELD_OUT:  # A model has no place for them.
-            for row in [row for row, label in given.items() if str(label) in new]:
-                faults[row] = f"has the class {given.pop(row)!r}, which the training split lacks"
-        else:
-            known += natural_order(new)
+            raise UserError(f"The class {garbled[0]!a} of {query.name} is not UTF-8. Rename it.")
+        if not (known and query.split.lower() in splits.HELD_OUT):  # A model has no place for them.
+            known += new
         numbers = {text: number for number, text in enumerate(known)}
-        values = np.array([numbers[str(label)] for label in given.values()])
+        values = np.array([numbers.get(text, -1) for text in texts])
+        for n in np.flatnonzero(values < 0):
+            faults[rows[n]] = f"has the class {texts[n]!r}, which the training split lacks"
+        rows, values = rows[values >= 0], values[values >= 0]
     else:
-        values = _whole_numbers(list(given.values()), query.name)
+        values = _whole_numbers(given, query.name)
         limit = len(names) or _MAX_CLASSES
         if values.min() < 0 or values.max() >= limit:
             bad = values.min() if values.min() < 0 else values.max()
@@ -94,14 +94,18 @@ def number_classes(
         known = list(names or map(str, range(count)))
     left_out = [f"{name(row)} {fault}." for row, fault in faults.items()]
     left_out[:1] = [f"{first} {NO_LABELS}." for first in left_out[:1]]
-    return Labelled(np.array(list(given), int), values.astype(np.int32), tuple(known), left_out)
+    return Labelled(rows, values.astype(np.int32), tuple(known), left_out)
 
 
-def _is_missing(label: object) -> bool:
-    return label is None or label == -1 or label != label
+def _given(labels: Labels) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the labels that are there, and marks their rows. pandas writes NaN for none."""
+    if not isinstance(labels, np.ndarray) or labels.ndim != 1 or labels.dtype.kind == "U":
+        labels = np.fromiter(labels.tolist() if isinstance(labels, np.ndarray) else labels, object)
+    is_given = (labels != None) & (labels != -1) & (labels == labels)  # noqa: E711
+    return labels[is_given], is_given
 
 
-def _whole_numbers(labels: Sequence[Label | None], where: str) -> np.ndarray:
+def _whole_numbers(labels: np.ndarray, where: str) -> np.ndarray:
     problem = (
         f"The labels of {where} must be one whole number or one name for each image. {NO_LABELS}."
     )

@@ -193,8 +193,10 @@ def _fields(
         height, width = np.broadcast_to(size or pictures[key].size[::-1], 2).tolist()
         if keeps_floats and pictures[key].mode.startswith(("I", "F")):
             named[key] = floats.centre_crop(np.atleast_3d(np.array(pictures[key])), height, width)
-        elif pictures[key].mode.startswith("I") and ranges.is_dark(
-            np.asarray(pictures[key]).max(), 65535
+        elif (
+            pictures[key].mode.startswith("I")
+            and np.asarray(pictures[key]).any()
+            and ranges.is_dark(np.asarray(pictures[key]).max(), 65535)
         ):
             raise FloatDataError(
                 "An image of the data uses little of its 16 bits, and would be nearly black. Give "

@@ -161,7 +161,7 @@ def _check_columns_were_read(dataset: Dataset, query: Query) -> None:
         if named and field not in dataset.info.fields:
             raise UserError(
                 f"{query.name} has no table to take {named!r} from. Columns belong to Parquet "
-                "files, or to a metadata.csv or metadata.jsonl beside the images."
+                "files, or to a table such as metadata.csv whose rows name the images."
             )
     if query.label_column == "none":
         is_missed = bool(dataset.info.class_names)

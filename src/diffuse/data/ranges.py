@@ -6,6 +6,7 @@ import numpy as np
 
 from diffuse.data import account
 from diffuse.data.dataset import KEEP_FLOATS, FloatDataError
+from diffuse.errors import UserError
 
 _FULL_SCALES = (255, 1023, 4095, 16383)
 # What GDAL, NetCDF and NumPy's masked arrays write by default.
@@ -40,6 +41,14 @@ def check_no_fill_value(low: float, high: float) -> None:
     for value in low, high:
         if np.isclose(abs(value), _FILL_VALUES, rtol=1e-6).any():
             raise ValueError(f"it holds {value:g}, a usual no-data value. Fill in those pixels")
+
+
+def check_float32_resolves(what: str, low: float, high: float) -> None:
+    if 0 < high - low < 16 * float(np.spacing(np.float32(abs(high)))):
+        raise UserError(
+            f"The values of {what} differ by only {high - low:g} around {high:g}, which float32 "
+            "cannot resolve. Subtract that offset first."
+        )
 
 
 def check_no_data(values: np.ndarray, declared: object) -> None:

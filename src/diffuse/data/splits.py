@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import posixpath
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -183,7 +184,10 @@ def of_file_names(paths: Sequence[str], data_name: str) -> list[str]:
 
 def of_column(head: str, cells: Collection[object]) -> dict[object, str] | None:
     """Returns the split that each distinct cell means, or `None` if the column gives no splits."""
-    texts = {cell: "" if cell is None else str(cell).strip() for cell in set(cells)}
+    texts = {
+        cell: "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip()
+        for cell in set(cells)
+    }
     given, head_words = set(texts.values()) - {""}, set(words(head))
     if (split := named_in(head)) and given and all(text.lower() in _FLAGS for text in given):
         yes, no = ("train", "test") if split in _TRAINING else (split, "train")

@@ -224,6 +224,8 @@ def review(found: Survey, query: Query) -> dict[str, dict[float, float]]:
         for warning, tally in pictures["warnings"].items():
             account.warn(f"{_which(tally)} {warning}.")
         depths = pictures["depths"]
+        for tally in depths.values() if query.floats else ():
+            ranges.check_float32_resolves(_which(tally), tally["low"], tally["high"])
         if query.floats and not query.white and "255" in depths and len(depths) > 1:
             raise UserError(
                 f"{' and '.join(map(_which, depths.values()))} differ in bit depth, and floats "

@@ -52,7 +52,7 @@ def read_all(
             text = _text(tree, index, path)
             table = tables.parse(text, path, finder(path), reserved)
         except UserError:
-            if is_standard(path):
+            if is_standard(path) or (_split_of(path) and suffix(path) in ("csv", "tsv", "jsonl")):
                 raise
             continue
         is_labels = posixpath.basename(path).lower().startswith("labels.")
@@ -104,7 +104,7 @@ def _text(tree: Tree, index: int, path: str) -> str:
             import pyarrow.parquet as pq  # It is slow to import.
 
             records = pq.ParquetFile(io.BytesIO(data)).read(use_threads=False).to_pylist()
-        elif (text := decode(data, path)).lstrip().startswith("[") and suffix(path) == "json":
+        elif (text := decode(data, path)).lstrip().startswith("[") and "json" in suffix(path):
             records = json.loads(text)
         else:
             return text

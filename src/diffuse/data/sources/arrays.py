@@ -8,7 +8,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from etils import epath
@@ -237,6 +237,7 @@ def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
     with _refusing(name):
         ranges.check_no_fill_value(low, high)
     if query.floats:
+        ranges.check_float32_resolves(name, low, high)
         values = account.float_range(low, high)
     else:
         black, white = array_pixels.find_range(stored.dtype, low, high, query)
@@ -322,39 +323,36 @@ def _rows_and_classes(
     small: dict[str, np.ndarray], count: int, query: Query, *, is_split: bool
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...], int]:
     """Returns the rows to read, a label for every stored row, the classes, and a count skipped."""
-    marks: dict[int, str] = {}
+    groups: dict[str, Any] = {"train": np.arange(count)}
+    lost: list[int] = []
     for role, values in small.items():
         if role.startswith("split:") and values.shape == (count,):
-            meanings = splits.of_column(
-                role.removeprefix("split:").removesuffix("s"), values.tolist()
-            )
-            marks = (
-                dict(enumerate(map(meanings.__getitem__, values.tolist()))) if meanings else marks
-            )
-    groups, lost = splits.divided({"train": list(range(count))}, marks, query)
-    rows = groups["train"] if is_split else sorted(splits.members(groups, query))
-    labels = _one_label_each(small["labels"]).tolist() if "labels" in small else [None] * count
+            head, cells = role.removeprefix("split:").removesuffix("s"), values.tolist()
+            if meanings := splits.of_column(head, cells):
+                marks = {row: meanings[cell] for row, cell in enumerate(cells)}
+                groups, lost = splits.divided({"train": list(marks)}, marks, query)
+    chosen = "train" if is_split else splits.choose(groups, query)
+    rows = np.asarray(groups[chosen])
+    none = np.full(count, -1, np.int8)
+    labels = _one_label_each(small.get("labels", none))
     if len(labels) != count:
         raise UserError(
             f"{query.name} has {count} images but {len(labels)} labels. Give one for each."
         )
     names = [str(text) for text in np.ravel(small.get("class_names", ()))]
     if "class_names" in small and not names and not any(labels):
-        labels = [None] * count  # As `diffuse prepare` writes unlabelled data.
-    training = (
-        [] if rows == splits.training(groups) else [labels[n] for n in splits.training(groups)]
-    )
-    training += _one_label_each(small.get("training_labels", np.zeros(0))).tolist()
+        labels = none  # As `diffuse prepare` writes unlabelled data.
+    training = _one_label_each(small.get("training_labels", np.zeros(0)))
     found = classes.number_classes(
-        [labels[row] for row in rows],
+        labels[rows],
         query,
         lambda n: f"Example {rows[n]} of {query.name}",
         names=names,
-        training_labels=training,
+        training_labels=training if chosen == "train" else labels[splits.training(groups)],
     )
     left_out = found.left_out + [splits.lacks_split(f"Example {n} of {query.name}") for n in lost]
     survey.skip_or_refuse(left_out, query)
-    kept, numbers = np.array(rows, int)[found.rows], np.zeros(count, np.int32)
+    kept, numbers = rows[found.rows], np.zeros(count, np.int32)
     numbers[kept] = found.numbers
     return kept, numbers, found.class_names, len(left_out)
 

@@ -302,7 +302,7 @@ def _declared_classes(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
     found = {}
     for column, feature in metadata.get("info", {}).get("features", {}).items():
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        if feature.get("_type") == "ClassLabel":
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
             found[column] = tuple(feature.get("names", ()))
     return found
 

@@ -56,7 +56,9 @@ def tar_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageF
     chosen, training = splits.choose_shards(names, query)
     class_names = None
     if training:
-        as_training = dataclasses.replace(query, split="train", account=account.Account())
+        as_training = dataclasses.replace(
+            query, split="train", extra_fields=(), account=account.Account()
+        )
         found = _tree([folder / name for name in training], as_training)[0]
         class_names = layout.find_images(found, as_training).class_names
     found, unread = _tree([folder / name for name in chosen], query)
