@@ -173,6 +173,8 @@ def _divided(
     inner = [paths[i].split("/", top)[-1] for i in rows]
     if not any(named := splits.of_folders(inner)):
         named = splits.of_file_names(inner, query.name)
+    if not any(named):
+        return groups, lost
     return splits.by_names(dict(zip(rows, named, strict=True)), paths.__getitem__, query), []
 
 

@@ -93,13 +93,10 @@ def find(
         beside = _beside_images(f"{SOURCE_COLUMN}s", paths, images)
     images = [i for i in images if i not in beside.files]
 
-    stems = {stem(paths[i]) for i in pictures} if others else set()
-    candidates = {
-        paths[i]: i
-        for i in others
-        if table_files.is_standard(paths[i])
-        or (stem(paths[i]) not in stems and table_files.may_be_table(paths[i]))
-    }
+    candidates = {paths[i]: i for i in others if table_files.may_be_table(paths[i])}
+    if loose := {stem(path): path for path in candidates if not table_files.is_standard(path)}:
+        for path in filter(None, (loose.get(stem(paths[i])) for i in pictures)):
+            candidates.pop(path, None)  # It belongs to one image.
     reserved = (*_source_heads(query), *query.vector_columns, *captions.keys(query))
     tables = table_files.read_all(tree, candidates, [paths[i] for i in images], reserved, query)
     by_path = {paths[i]: i for i in pictures} if tables else {}

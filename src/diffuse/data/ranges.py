@@ -18,7 +18,9 @@ def is_dark(high: float, white: float) -> bool:
     return high < white / 4
 
 
-def white_of_dark(what: str, high: float, white: float, *, is_all: bool = True) -> float:
+def white_of_dark(
+    what: str, low: float, high: float, white: float, *, is_all: bool = True
+) -> float:
     """Returns the white of values that stay far below their type's, or refuses them.
 
     `is_all` is false if other files of the same type are bright.
@@ -27,7 +29,7 @@ def white_of_dark(what: str, high: float, white: float, *, is_all: bool = True) 
         return high
     reach = f"The values of {what} reach only {high:,g} where white is {white:,g}"
     # Dark 8-bit pictures lose nothing, unless they are zeros and ones for black and white.
-    if not high or (white == 255 and high != 1) or (white == 1 and high > 1 / 16):
+    if not high or (white == 255 and (low, high) != (0, 1)) or (white == 1 and high > 1 / 16):
         account.warn(f"{reach}, so the pictures are dark. `white` sets another.")
         return white
     likely = high if white == 1 else 2 ** math.ceil(math.log2(high + 1)) - 1

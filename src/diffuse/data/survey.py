@@ -257,7 +257,9 @@ def _whites(found: Survey, field: str, query: Query) -> dict[float, float]:
             whites[own] = query.white
         # A dark 8-bit photo is a night scene. One hot pixel makes a 12-bit file look bright.
         elif dark and (is_all or (own > 255 and 2 * dark["count"] >= tally["count"])):
-            whites[own] = ranges.white_of_dark(_which(dark), dark["high"], own, is_all=is_all)
+            whites[own] = ranges.white_of_dark(
+                _which(dark), dark["low"], dark["high"], own, is_all=is_all
+            )
     return {own: float(white) for own, white in whites.items() if white != own}
 
 

@@ -75,7 +75,7 @@ def find_range(dtype: np.dtype, low: float, high: float, query: Query) -> tuple[
             + f". {KEEP_FLOATS}."
         )
     if black == 0 and ranges.is_dark(high, white):
-        return 0, ranges.white_of_dark(query.name, max(high, 0), white)
+        return 0, ranges.white_of_dark(query.name, low, max(high, 0), white)
     return black, white
 
 
