@@ -194,8 +194,8 @@ def test_bad_flags(prepare, folder, out, encoder, capsys):
 def test_captions_survive_hold_out_and_the_cache(folder, encoder):
     text, options = Text(encoder=encoder), {"hold_out": 1, "flip": True, "masks": "grid:2"}
     images = pipeline(folder, text, **options)
-    assert images.held_out[0]["text"] == CAPTIONS[0]
-    assert images.dataset.read(range(3))["text"].tolist() == CAPTIONS[1:]
+    assert images.held_out[0]["text"] == CAPTIONS[3]
+    assert images.dataset.read(range(3))["text"].tolist() == CAPTIONS[:3]
     cached = tokens(folder, text, cache=True, **options)
     np.testing.assert_array_equal(cached, tokens(folder, text, **options))
 

@@ -148,6 +148,7 @@ def test_train_is_a_class_if_the_held_out_folder_has_its_siblings(lay_out, pictu
     [
         ({"metadata.csv": "file,split\n0.png,0\n1.png,0\n2.png,1"}, "no 'train' split, only 0, 1"),
         ({"metadata.csv": "file,split\n0.png,train\n1.png,\n2.png,val"}, "1.png has no split"),
+        ({"metadata.csv": "file,split\n0.png,train\n1.png,train\n2.png,"}, "2.png has no split"),
         ({"train.txt": "0.png\n1.png\n2.png", "val.txt": "2.png"}, "2.png in the split val, and"),
     ],
 )

@@ -195,7 +195,9 @@ def from_sidecars(
 ) -> tuple[dict[int, Marks], set[int]]:
     """Returns what `NAME.cls` and `NAME.json` say of each image, and the files that said it."""
     if tree.marks is not None:
-        return tree.marks, {i for i in others if i in tree.marks and suffix(paths[i]) == "json"}
+        return tree.marks, {
+            i for i in others if i in tree.marks and suffix(paths[i]) in ("json", "cls")
+        }
 
     def read(file: int) -> Marks:
         return marks_in(tree.read(file, 2**20), paths[file], query.label_name)

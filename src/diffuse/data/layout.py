@@ -167,7 +167,7 @@ def _divided(
     stated = {i: meanings[split] for i, (_, split) in marks.items() if split}
     stated |= {i: in_tables[paths[i]] for i in rows if paths[i] in in_tables}
     groups, lost = splits.divided(groups, stated, query)
-    if len(groups) > 1 or query.split == splits.ALL:
+    if len(groups) > 1 or lost or query.split == splits.ALL:
         return groups, lost
     top = folder_names.shared_depth([paths[i] for i in rows])
     inner = [paths[i].split("/", top)[-1] for i in rows]

@@ -152,6 +152,8 @@ def _split_column(table: Table) -> tuple[int, dict[object, str]]:
                 del samples[n]
     for n in sorted(samples, key=lambda n: tables.word(heads.get(n, "")) != "split"):
         if meanings := splits.of_column(heads.get(n, ""), samples[n][table.first :]):
+            if n == len(heads) - 1 and (message := table.overflow()):
+                raise UserError(message)
             table.read.add(n)
             return n, meanings
     return 0, {}

@@ -131,7 +131,7 @@ def _groups(
     if is_named and set(marks.values()).isdisjoint(splits.HELD_OUT):
         return {"train": list(marks)}, []
     groups, lost = splits.divided({"train": list(marks)}, marks, query)
-    if len(groups) > 1 or is_named or query.split == splits.ALL:
+    if len(groups) > 1 or lost or is_named or query.split == splits.ALL:
         return groups, lost
     named = splits.of_file_names(
         [own for shard in shards for own in shard.file_names()], query.name
