@@ -16,6 +16,7 @@ with konfig.imports(lazy=True):
 AS_THE_TEACHERS = (
     *("source", "fingerprint", "flip", "transform", "on_error", "hold_out", "limit", "picking"),
     *("masks", "source_column", "vector_columns", "caption_column", "caption_template"),
+    *("label_column", "split", "white", "all_images", "turn_masks"),
 )
 
 

@@ -6,6 +6,18 @@ Record = dict[str, Any]
 
 STATE_ADDED_LATER = ("collections.skipped_updates.causes",)
 """Arrays of the train state that an earlier checkpoint lacks. They start at zero."""
+_LABELS = [{"label_column": column} for column in ("none", "folders", 2, 3, 4)]
+# The options that give what the first two releases read, where the default has changed since.
+_EARLIER_READINGS: list[Record] = [
+    *_LABELS,
+    *({"split": "all"} | labels for labels in ({}, *_LABELS)),
+    *({"white": white} for white in (65535, 255, 1)),
+    {"all_images": True},
+    {"all_images": True, "label_column": "folders"},
+    {"turn_masks": False},
+    {"caption_column": "txt"},
+    {"on_error": "skip"},
+]
 _GRID_OF_STUDENTS = {"type": "karras_grid", "sigma_min": 0.6, "sigma_max": 20.0}
 
 
@@ -24,7 +36,8 @@ def data(record: Record, config: Record | None) -> Record:
     settings = {name: value for name, value in given.items() if not isinstance(value, dict)}
     source = settings.get("source", record["name"])
     settings |= {"flip": given.get("flip", False)} if config else {}
-    return record | {"source": source, "settings": settings, "kept": {"picking": "even"}}
+    kept = {"kept": {"picking": "even"}, "readings": _EARLIER_READINGS}
+    return record | {"source": source, "settings": settings, **kept}
 
 
 def config(stored: Record, trained_on: Record | None) -> Record:

@@ -1,6 +1,7 @@
 """Which examples a config trains on, and at what size, when the user has not said."""
 
 import dataclasses
+import pathlib
 import runpy
 import shutil
 
@@ -132,3 +133,19 @@ def test_a_fine_tune_does_not_go_on_from_another_base(released, capsys):
     for again in (command, ["train", "--resume=tuned"]):
         assert main(again) == 2
         assert "was trained with another base" in capsys.readouterr().err
+
+
+def test_a_run_within_its_data_does_not_train_on_its_own_pictures(released):
+    shutil.copytree("dit", "table/runs/dit")
+    pathlib.Path("table/runs/dit/samples").mkdir(exist_ok=True)
+    shutil.copy("table/0.png", "table/runs/dit/samples/2.png")
+    assert len(data_of("dit", aux__data="table", train_ds__split="all").dataset) == 20
+    assert main(["train", "--cfg=dit", "--cfg.aux.data=table", "--workdir=table", "--dry_run"]) == 2
+
+
+def test_held_out_images_with_no_labels_get_the_null_class(released):
+    for row, folder in enumerate(["train/cat", "train/dog", "val", "val"]):
+        pathlib.Path("pets", folder).mkdir(parents=True, exist_ok=True)
+        shutil.copy(f"table/{row}.png", f"pets/{folder}")
+    trainer = resolve(diffuse.load_config("inpaint", {"aux.data": "pets", "workdir": "new"}))
+    assert trainer.evals["samples"].asked.classes_at(np.arange(2)).tolist() == [2, 2]

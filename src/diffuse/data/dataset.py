@@ -52,6 +52,7 @@ class DatasetInfo:
         fingerprint: Changes with content and preprocessing, but not with place or file times.
         codec: The description of the codec that made `mean` and `std`.
         features: The name of the encoder that made `features`.
+        features_sha256: That encoder's hash, if it is known.
         fields: The keys of an example.
         skipped: How many images were left out as unreadable or unlabelled.
         can_flip: False for latents or features that were prepared without their mirror images.
@@ -75,6 +76,7 @@ class DatasetInfo:
     masks: str | None = None
     floats: bool = False
     mask_ids_vary: bool = False
+    features_sha256: str | None = None
     path: str = dataclasses.field(default="", repr=False, compare=False)
 
     def masked(self) -> "DatasetInfo":

@@ -33,6 +33,7 @@ from diffuse.data.dataset import (
 from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
+from diffuse.pretrained import pinning
 from diffuse.progress import Progress, say
 
 if TYPE_CHECKING:
@@ -125,7 +126,12 @@ def prepare(
         probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
         # Plain shards give the very examples of their source, so a run may move between the two.
         of_shards = info.fingerprint if is_plain else digest(plan["recipe"], probe)
-        return plan | {"codec_probe": probe, "fingerprint": of_shards}
+        pins: dict[str, Any] = {
+            "features_sha256": getattr(pinning.pinned(features), "sha256", info.features_sha256)
+        }
+        if codec and codec_description:
+            pins["codec"] = codec_identity.record(codec_description, codec)
+        return plan | pins | {"codec_probe": probe, "fingerprint": of_shards}
 
     def write_shards(folder: epath.Path, *, is_disposable: bool) -> None:
         if _is_finished(folder, plan, query, captions):

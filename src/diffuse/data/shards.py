@@ -74,6 +74,7 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             codec=manifest["codec"],
             codec_probe=tuple(manifest["codec_probe"]),
             features=manifest["features"],
+            features_sha256=manifest.get("features_sha256"),
             fields=tuple(field["name"] for field in manifest["fields"]),
             skipped=manifest["skipped"],
             can_flip=manifest["flips"] or not (manifest["codec"] or manifest["features"]),

@@ -72,6 +72,8 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
         ancestors |= {real}
         with os.scandir(folder) as found:
             entries = [(child.name, child.is_dir()) for child in found]
+    if prefix and {"run.json", "config.json"} <= {name for name, _ in entries}:
+        return  # A run's own pictures are no examples.
     for name, is_folder in entries:
         if is_clutter(name):
             continue

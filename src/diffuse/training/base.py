@@ -102,6 +102,8 @@ class TrainerBase(kd.train.Trainer):
         for place in self.frozen_places:
             if os.path.realpath(files.absolute(place)) == os.path.realpath(self.workdir):
                 raise UserError(f"{place} is this run's base. Choose another --workdir.")
+        if os.path.realpath(files.absolute(self.train_ds.source)) == os.path.realpath(self.workdir):
+            raise UserError(f"{self.train_ds.source} is this run's data. Choose another --workdir.")
         if (self.workdir / weights.FILENAME).exists():
             raise UserError(f"{self.workdir} holds an exported model. Choose another --workdir.")
         for part in (self.train_ds, self.task, self.init_transform, *self.evals.values()):

@@ -42,7 +42,8 @@ _PICKERS = {"stratified": stratified, "even": evenly_spaced}
 AUTOENCODER, FEATURE_ENCODER = "autoencoder", "feature encoder"
 SETTINGS = (
     *("flip", "on_error", "hold_out", "limit", "picking", "masks", "source_column"),
-    *("vector_columns", "caption_column", "caption_template"),
+    *("vector_columns", "caption_column", "caption_template", "label_column"),
+    *("split", "white", "all_images", "turn_masks"),
 )
 """The fields that choose and read the examples, besides those that a model's shape fixes."""
 
@@ -75,6 +76,8 @@ class Images(kd.data.Pipeline):
         vector_columns: The numeric columns of a table that make each example's vector.
         caption_column: The column of a table that holds captions, if not `text` or `caption`.
         caption_template: The caption of each image that has none, with `{}` for its class name.
+        label_column, white, all_images, turn_masks: As for `data.open_dataset`.
+        split: The part that is trained on. With `all`, the data has no validation split.
         num_workers: Threads that read ahead.
     """
 
@@ -99,6 +102,11 @@ class Images(kd.data.Pipeline):
     vector_columns: tuple[str, ...] = ()
     caption_column: str | None = None
     caption_template: str | None = None
+    label_column: str | int | None = None
+    split: str = "train"
+    white: float | None = None
+    all_images: bool = False
+    turn_masks: bool | None = None
     # Kauldron copies a pipeline several times, and opening a large folder is slow.
     _opened: dict[Any, data.Dataset] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
@@ -190,9 +198,13 @@ class Images(kd.data.Pipeline):
         return dataclasses.replace(self, _conditions=conditions)
 
     def keeping(self, settings: Json) -> Self:
-        """Fills the fields that are None as a run began, and records that for its next start."""
-        unset = {name: value for name, value in settings.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **unset, _kept=(*self._kept, *unset))
+        """Sets the fields that are at their defaults as a run began, and records that for its next start."""
+        unset = {
+            name: value
+            for name, value in settings.items()
+            if getattr(self, name) == getattr(Images, name)
+        }
+        return dataclasses.replace(self, **unset, _kept=tuple(dict.fromkeys((*self._kept, *unset))))
 
     def with_pins(self, frozen: Json) -> Self:
         """Takes a run's `frozen_record`, so that the same commits and checkpoints are read."""
@@ -263,6 +275,7 @@ class Images(kd.data.Pipeline):
             check_codec(
                 self.info, None if codec == Pixels() else serialising.describe(codec), codec
             )
+            self._check_stored_features()
         fields = self.encoding.stored_fields(self.info)
         self.dataset.read([], fields=fields, flipped=self.flips)
         if self.transform is not None:
@@ -315,10 +328,16 @@ class Images(kd.data.Pipeline):
         return self._fitted[key, self.info.fingerprint]
 
     def _open(self, split: str) -> data.Dataset:
+        if split == "val" and self.split != "train":
+            raise data.MissingSplitError(f"The split {self.split} may hold the validation rows.")
         options: dict[str, Any] = {
             "image_size": self.image_size,
             "channels": self.channels,
-            "split": split,
+            "split": self.split if split == "train" else split,
+            **{
+                name: getattr(self, name)
+                for name in ("label_column", "white", "all_images", "turn_masks")
+            },
             "on_error": self.on_error,
             "masks": self.masks,
         }
@@ -359,6 +378,15 @@ class Images(kd.data.Pipeline):
             )
         kept_out = self._pick(count, len(whole))
         return whole.subset(np.delete(np.arange(len(whole)), kept_out)), whole.subset(kept_out)
+
+    def _check_stored_features(self) -> None:
+        stored, teacher = self.info.features_sha256, self.encoding.teacher
+        is_used = stored and teacher and teacher.name == self.info.features
+        if teacher and is_used and teacher.pinned(download=False).sha256 not in ("", stored):
+            raise UserError(
+                f"{self.source} holds the features of other weights than {teacher.spec} has. Use "
+                "those, or prepare the images again."
+            )
 
     def _as_pinned(self, name: str, part: _Found) -> _Found:
         then = self._pins.get(name, {})

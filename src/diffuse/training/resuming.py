@@ -1,8 +1,11 @@
 """Refuses to go on from a checkpoint that another config, other code or other data made."""
 
+import contextlib
 import copy
+import io
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +16,7 @@ from diffuse import files, migrations
 from diffuse.config import changes, trust
 from diffuse.errors import UserError
 from diffuse.models import adapters
+from diffuse.progress import say
 from diffuse.runs import checkpoints, descriptions, layout, live_values, modules, record
 from diffuse.training.pipeline import AUTOENCODER, FEATURE_ENCODER, SETTINGS, Images
 from diffuse.trees import Json
@@ -76,7 +80,18 @@ class Experiment(NamedTuple):
 
 def as_begun(data: Images, trained_on: Json) -> Images:
     """Returns the data as a run first read it, whatever the defaults have become."""
-    return data.keeping(trained_on.get("kept", {}))
+    data = data.keeping(trained_on.get("kept", {}))
+    for options in [{}, *trained_on["readings"]] if "readings" in trained_on else ():
+        with contextlib.suppress(UserError), contextlib.redirect_stderr(io.StringIO()) as said:
+            if (tried := data.keeping(options)).info.fingerprint == trained_on["fingerprint"]:
+                break
+    else:
+        return data
+    if options:
+        listed = ", ".join(f"train_ds.{name}={value}" for name, value in options.items())
+        say(f"note: This run began with data that was read as {listed} reads it, and goes on so.")
+    sys.stderr.write(said.getvalue())
+    return tried
 
 
 def check_resume(run: epath.Path, now: Experiment) -> str | None:

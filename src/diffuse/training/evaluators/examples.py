@@ -7,9 +7,22 @@ import numpy as np
 
 from diffuse.conditions.protocol import Arrays
 from diffuse.data import Dataset
+from diffuse.errors import UserError
 from diffuse.models.conditioning import Asked
 from diffuse.models.description import Description
 from diffuse.training.encoding import Encoding
+
+
+def labels_for(model: Description, examples: Dataset, stored: np.ndarray) -> np.ndarray:
+    """Gives the null class to examples that have no labels, as a held-out split may not."""
+    if examples.info.class_names or not model.class_names:
+        return stored
+    if not model.network.null_class:
+        raise UserError(
+            f"The held-out split of {examples.info.name} has no labels, and this model needs one. "
+            "Set train_ds.hold_out to keep some labelled examples out."
+        )
+    return np.full_like(stored, len(model.class_names))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +35,7 @@ class AskedOfData(Asked):
     @classmethod
     def of(cls, model: Description, examples: Dataset, encoding: Encoding) -> Self:
         classes = examples.read(range(len(examples)), fields=["label"])["label"]
+        classes = labels_for(model, examples, classes)
         return cls(model, classes.astype(np.int32), {}, examples, encoding)
 
     def inputs_at(self, rows: np.ndarray) -> Arrays:

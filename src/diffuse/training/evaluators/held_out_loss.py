@@ -11,6 +11,7 @@ from diffuse.diffusion.objectives import Denoising
 from diffuse.errors import UserError
 from diffuse.models.description import Description
 from diffuse.training.evaluators.base import Result, check_finite
+from diffuse.training.evaluators.examples import labels_for
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
 from diffuse.trees import Params
 
@@ -36,6 +37,7 @@ class HeldOutLoss(HeldOutEvaluator):
         model = task.trained(self.params(state, step))
         errors = []
         for start, stored in self._batches(data.encoding.stored_fields(data.held_out.info)):
+            stored["label"] = labels_for(model.description, data.held_out, stored["label"])
             batch = task.examples(data.encoding.finish(stored, 0, start))
             inputs = model.params, batch.data, batch.labels, start
             errors.append([_errors(model.description, *inputs, s) for s in self.noise_levels])

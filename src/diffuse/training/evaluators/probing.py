@@ -45,7 +45,12 @@ class _Probe(Evaluator):
         super().check()
         if self.num_train < 2 or self.num_test < 1:
             raise UserError(f"{self.name} needs num_train of 2 or more, and num_test of 1 or more.")
-        _ = self.base_cfg.train_ds.held_out
+        data = self.base_cfg.train_ds
+        if not data.held_out.info.class_names and data.info.class_names:
+            raise UserError(
+                f"The held-out split of {data.source} has no labels for {self.name} to score. Set "
+                "train_ds.hold_out to keep some labelled examples out."
+            )
 
     def smoke_test(self) -> Self:
         return self.replace(num_train=8, num_test=8, ema=None)
