@@ -7,8 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from diffuse import pixels
+from diffuse.errors import UserError
 
 _STDS_SHOWN = 3
+_CONSTANT_STD = 1e-6
 _NARROWEST_TILE, _BAR_HEIGHT, _SPACE_BETWEEN_CARDS = 56, 6, 4
 
 
@@ -24,8 +26,29 @@ class Scale(NamedTuple):
         std = values.std(axis=0)
         return cls(tuple(values.mean(axis=0).tolist()), tuple(np.where(std, std, 1).tolist()))
 
+    @property
+    def is_constant(self) -> np.ndarray:
+        """Marks the channels that never varied."""
+        return np.isclose(self.std, std_of_constant(np.array(self.mean)), rtol=1e-5, atol=0)
+
     def standardised(self, images: np.ndarray) -> np.ndarray:
         return (images - np.array(self.mean)) / np.array(self.std)
+
+    def check_constants(self, values: np.ndarray, what: str, names: Sequence[str] = ()) -> None:
+        """Refuses another value in a channel of which a model saw only one."""
+        for channel in np.flatnonzero(self.is_constant).tolist():
+            mean, given = self.mean[channel], values[..., channel]
+            if len(others := given[np.abs(given - mean) > 10 * self.std[channel]]):
+                which = repr(names[channel]) if names else f"{channel}, counted from 0,"
+                raise UserError(
+                    f"{what} {which} was constant in training, so the model knows nothing of "
+                    f"{others[0]:.7g}. Give it as {mean:.7g}, or train on data in which it varies."
+                )
+
+
+def std_of_constant(mean: np.ndarray) -> np.ndarray:
+    """Returns what stands in for a std of 0. Stored models hold it, and are recognised by it."""
+    return _CONSTANT_STD * np.where(mean == 0, 1, np.abs(mean))
 
 
 class Column(NamedTuple):

@@ -14,6 +14,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from diffuse import files
 
+SAMPLE_MARK = b"diffuse sample"
+"""In a `.npz` or TIFF file, it says that floats are in the data's own units and are no pictures."""
 BACKGROUND = 64
 # Pillow's bitmap font needs no FreeType, and has all of Latin-1. Its other one has only ASCII.
 LETTER_WIDTH, _LINE_HEIGHT = 6, 11

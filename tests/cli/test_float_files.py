@@ -13,6 +13,7 @@ import diffuse
 from diffuse import conditions, data, diffusion, nn, pictures
 from diffuse.cli import sample_files
 from diffuse.cli.main import main
+from diffuse.data.solver_output import open_solver_output
 from diffuse.models import export
 from diffuse.models.description import Description
 from diffuse.scores.neighbours import memorisation
@@ -62,6 +63,8 @@ def test_a_float_model_writes_the_datas_units_to_all_but_a_npy(capsys):
     np.testing.assert_array_equal(read_back, expected, strict=True)
     assert scored(capsys, "real.npz", "folder")["fd"] == scored(capsys, "real.npz", "a.npz")["fd"]
     np.testing.assert_allclose(np.load("a.npy"), (expected - MEAN) / STD, atol=1e-5)
+    decoded = open_solver_output(epath.Path("a.npy")).take(np.arange(5))
+    np.testing.assert_allclose(decoded, expected, rtol=1e-5, atol=1e-9)
     cards = pictures.cards(pictures.columns("sample", expected, described.scale))
     named = cards.named(np.full(5, 2), ("a", "b")).grid(cards.per_row(5))
     np.testing.assert_array_equal(Image.open("a.png"), named)
@@ -73,11 +76,17 @@ def test_any_number_of_channels_is_written_exactly_and_drawn(channels):
     scale = pictures.Scale.of(images)
     for name in ("folder", "a.png"):
         batches = ((images[i : i + 2], np.zeros(2)[: 5 - i]) for i in range(0, 5, 2))
-        sample_files.write(epath.Path(name), batches, 5, scale=scale)
+        sample_files.write(epath.Path(name), batches, 5, sample_files.Contents(scale))
     found = np.atleast_3d(tifffile.imread("folder/000004.tif"))
     np.testing.assert_array_equal(found, images[4], strict=True)
     whole = pictures.cards(pictures.columns("sample", images, scale)).grid()
     np.testing.assert_array_equal(Image.open("a.png"), whole)
+
+
+def test_bytes_keep_more_channels_than_a_png_holds():
+    images = np.arange(2 * 3 * 4 * 6, dtype=np.uint8).reshape(2, 3, 4, 6)
+    sample_files.write(epath.Path("folder"), [(images, np.zeros(2))], 2)
+    np.testing.assert_array_equal(tifffile.imread("folder/000001.tif"), images[1], strict=True)
 
 
 @pytest.mark.parametrize("shift", [(0.5, 0), (0, 0.5), (0, 0.002)])
@@ -97,13 +106,39 @@ def test_saved_statistics_keep_the_scale(capsys):
     assert "standardised by its own statistics" in capsys.readouterr().err
 
 
-def test_floats_in_the_range_of_pictures_are_rounded_unless_forced(capsys):
+def test_floats_in_the_range_of_pictures_are_rounded_only_if_that_loses_nothing(capsys):
     values = 0.5 + 1e-4 * UNIT
     np.savez("low.npz", values + 0.001)
     np.savez("high.npz", values + 0.0011)
-    rounded = scored(capsys, "low.npz", "high.npz", "--features=pixels")
-    assert rounded["fd"] == pytest.approx(0, abs=1e-9) and "floats" not in rounded
-    assert scored(capsys, "low.npz", "high.npz", "--floats")["fd"] == pytest.approx(128, rel=1e-2)
+    for flag in "--floats", "--features=pixels":
+        assert scored(capsys, "low.npz", "high.npz", flag)["fd"] == pytest.approx(128, rel=1e-2)
+    assert main(["score", "low.npz", "high.npz"]) == 2
+    assert "Add --floats to keep them, or --features" in capsys.readouterr().err
+    for name in "samples.npz", "samples":
+        sample_files.write(epath.Path(name), [(np.float32(values + 0.0011), np.zeros(200))], 200)
+        assert scored(capsys, "low.npz", name)["fd"] == pytest.approx(128, rel=1e-2)
+    np.savez("bytes.npz", np.rint(128 + 20 * UNIT).astype("f") / 255)
+    assert "floats" not in scored(capsys, "bytes.npz", "high.npz", "--features=pixels")
+
+
+def test_samples_of_any_shape_say_what_they_hold(capsys):
+    images = np.random.default_rng(0).normal(280, 5, (16, 16, 16, 16)).astype("f")
+    contents = sample_files.Contents(pictures.Scale.of(images), class_names=("7", "1"))
+    np.savez("fields.npz", images=images, layout="NHWC")
+    for name in "cube.npz", "cube":
+        sample_files.write(epath.Path(name), [(images, np.arange(16) % 2)], 16, contents)
+        assert scored(capsys, "fields.npz", name, "--features=pixels@1")["fd"] < 1e-6
+    assert main(["prepare", "cube.npz", "prepared.npz", "--floats"]) == 0
+    prepared = np.load("prepared.npz")
+    np.testing.assert_array_equal(prepared["images"], images)
+    assert prepared["class_names"][prepared["labels"][:2]].tolist() == ["7", "1"]
+
+
+def test_rounding_in_a_constant_channel_does_not_count(capsys):
+    np.savez("flat.npz", np.float32([0, 0.3] + UNIT * [5, 0]))
+    np.savez("near.npz", np.float32([0, 0.3] + UNIT * [5, 1e-7]))
+    result = scored(capsys, "flat.npz", "near.npz", "--metrics=fd,spectrum_error")
+    assert result["fd"] < 1e-6 and result["spectrum_error"] < 1e-6
 
 
 @pytest.mark.parametrize("others", ["", ",fd"])
@@ -115,10 +150,11 @@ def test_histograms_and_spectra_are_metrics(capsys, others):
     assert ("fd" in result) == bool(others)
 
 
-def test_undecoded_samples_draw_a_warning(capsys):
-    np.save("solver.npy", UNIT)
-    assert main(["score", "real.npz", "solver.npy"]) == 0
-    assert "Are the units the same?" in capsys.readouterr().err
+def test_samples_in_other_units_are_scored_only_on_request(capsys):
+    np.save("standardised.npy", UNIT)
+    assert main(["score", "real.npz", "standardised.npy"]) == 2
+    assert "If both are in the same units, add --floats" in capsys.readouterr().err
+    assert scored(capsys, "real.npz", "standardised.npy", "--floats")["fd"] > 1e5
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,8 @@ def test_a_folder_is_filled_only_while_empty(model, tmp_path, capsys):
         ("--noise=nan.npy", "NaN"),
         ("--noise=nan.npy --num=5", "leave out --num"),
         ("--noise=nan.npy --out=nan.npy", "would overwrite"),
+        ("--redraw=black", "goes with a --mask"),
+        ("--vector_columns=mass", "must name each number"),
     ],
 )
 def test_bad_input_is_named(model, tmp_path, monkeypatch, capsys, flags, message):

@@ -104,6 +104,24 @@ def test_samples_that_are_nan_get_no_score(capsys):
     assert "NaN" in capsys.readouterr().err
 
 
+def test_features_of_unknown_origin_need_their_name(capsys):
+    np.save("flat.npy", np.load("fake.npz")["arr_0"].reshape(20, 64) / 255)
+    assert main(["score", "fake.npz", "--features=pixels", "--save=saved.npz"]) == 0
+    np.savez("pytorch_fid.npz", mu=np.zeros(2048), sigma=np.zeros((2048, 2048), bool))
+    np.savez("adm.npz", **np.load("pytorch_fid.npz"), mu_s=[0], sigma_s=[[1]])
+    for sides in "flat.npy fake.npz", "saved.npz flat.npy", "pytorch_fid.npz adm.npz":
+        assert main(["score", *sides.split()]) == 2
+        assert "--features=inception" in capsys.readouterr().err
+    assert scored(capsys, "flat.npy", "fake.npz", "--features=pixels")["fd"] < 1e-6
+
+
+def test_samples_that_are_named_after_test_images_are_all_read(capsys):
+    pathlib.Path("edits/test").mkdir(parents=True)
+    for index, image in enumerate(np.load("fake.npz")["arr_0"]):
+        Image.fromarray(image[..., 0]).save(f"edits/test/{index}.png")
+    assert scored(capsys, "real", "edits", "--features=pixels@5")["fd"] == pytest.approx(1, 1e-5)
+
+
 def test_counts_choose_subsets_by_the_seed(capsys):
     flags = ["real", "fake.npz", "--features=pixels", "--real_count=10", "--fake_count=5"]
     first, again, other = (scored(capsys, *flags, f"--seed={seed}") for seed in (0, 0, 1))
@@ -125,6 +143,7 @@ def test_counts_choose_subsets_by_the_seed(capsys):
         ("features.npy fake.npz", "5 wide, and the other side's are 64"),
         ("real features.npy --image_size=8 --metrics=is", "needed for is"),
         ("fake.npz --save=./fake.npz", "would overwrite"),
+        ("real --image_size=8 --save=fake.npz", "exists and holds no statistics"),
     ],
 )
 def test_bad_input_exits_with_2(capsys, arguments, message):

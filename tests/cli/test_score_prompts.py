@@ -41,12 +41,22 @@ def expected(images, captions):
 def test_samples_are_scored_against_their_own_prompts(capsys, fake):
     for name in "samples.npz", "samples":
         batches = [(FAKE, np.zeros(16, int))]
-        sample_files.write(files.absolute(name), batches, 16, prompts=PROMPTS)
+        sample_files.write(
+            files.absolute(name), batches, 16, sample_files.Contents(prompts=PROMPTS)
+        )
     found = scored(capsys, f"real.npz {fake}", "--json")
     assert found["siglip"] == expected(FAKE, PROMPTS * 4)
     assert found["siglip_real"] == expected(REAL, PROMPTS[::-1] * 4)
     assert (found["features"], found["preprocessing"]) == ("siglip_tiny", "bicubic-14")
     assert len(found["weights_sha256"]) == 64 and not found["warnings"]
+
+
+def test_lines_go_to_files_with_2_before_10(capsys, tmp_path):
+    (tmp_path / "numbered").mkdir()
+    for number, image in enumerate(FAKE):
+        Image.fromarray(image).save(f"numbered/{number}.png")
+    found = scored(capsys, "real.npz numbered --prompts=prompts.txt", "--json")
+    assert found["siglip"] == expected(FAKE, PROMPTS * 4)
 
 
 def test_it_joins_other_metrics_and_changes_none(capsys):
@@ -78,10 +88,12 @@ def test_a_real_side_without_captions_gives_no_real_score(capsys, real):
         ("real.npz real.npz --real_count=0", "must be positive"),
         ("real.npz features.npy", "holds no images"),
         ("real.npz gaps --prompts=prompts.txt --on_error=skip", "wrong images"),
+        ("real.npz bare.npz --prompts=three.txt", "3 prompts, for 16 samples"),
     ],
 )
 def test_bad_input_exits_with_2(capsys, tmp_path, arguments, message):
     np.save("features.npy", np.eye(3))
+    (tmp_path / "three.txt").write_text("a\nb\nc")
     (tmp_path / "gaps").mkdir()
     (tmp_path / "gaps/0.png").write_bytes(b"cut short")
     for number in 1, 2, 3:

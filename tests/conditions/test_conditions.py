@@ -11,6 +11,7 @@ from diffuse import conditions, data, diffusion, nn, tasks
 from diffuse.conditions.inpainting import random_mask
 from diffuse.data import field_statistics
 from diffuse.models import programs, serialising
+from diffuse.models.conditioning import ask
 from diffuse.models.description import Description
 
 SHAPE = 8, 12, 3
@@ -104,6 +105,57 @@ def test_statistics_are_exact_over_several_batches(tmp_path, monkeypatch):
     )
 
 
+def surveyed(tmp_path, vectors, columns=()):
+    np.savez(tmp_path / "data.npz", images=IMAGES, vectors=np.float32(vectors))
+    opened = data.open_dataset(tmp_path / "data.npz", extra_fields=["vector"])
+    return field_statistics.FieldSurvey(opened, columns)
+
+
+def test_a_vectors_names_are_stored_and_a_later_data_set_is_matched_to_them(tmp_path):
+    vectors = np.array([[1, 10], [2, 20], [3, 30], [4, 40]])
+    fitted = conditions.Vector().for_data(surveyed(tmp_path, vectors, ("mass", "spin")))
+    base = serialising.build(serialising.describe(fitted))
+    assert base.columns == ("mass", "spin") and base.mean == (2.5, 25)
+    tuned = base.for_data(surveyed(tmp_path, vectors[:, ::-1], ("spin", "mass")))
+    np.testing.assert_array_equal(
+        tuned.from_data({"vector": vectors[:, ::-1]}, [])["vectors"], vectors
+    )
+    with pytest.raises(diffuse.UserError, match="lack 'spin'"):
+        base.for_data(surveyed(tmp_path, vectors, ("mass", "size")))
+    assert "columns" not in serialising.describe(FITTED["vector"])
+
+    described = dataclasses.replace(model("vector").description, conditions=(base,))
+    table = np.rec.fromarrays([vectors[:, 1], vectors[:, 0]], names="spin,mass")
+    for given in table, {"other": 0, "spin": vectors[:, 1], "mass": vectors[:, 0]}:
+        np.testing.assert_array_equal(
+            ask(described, None, {"vectors": given}).inputs["vectors"], vectors
+        )
+
+
+def test_what_never_varied_takes_no_other_value_until_it_is_trained_on_one(tmp_path):
+    vector = conditions.Vector().for_data(surveyed(tmp_path, [[n, 0.3, 0] for n in range(4)]))
+    given = vector.parse("vectors", np.array([[1.5, 0.3, 0]]))
+    held_out = np.array([[1.5, 0.31, 2]])
+    for vectors in given, held_out:
+        np.testing.assert_array_equal(vector.encode({"vectors": vectors}), [[0, 0, 0, 1]])
+    with pytest.raises(diffuse.UserError, match=r"number 1, .* constant .* Give it as 0\.3,"):
+        vector.parse("vectors", held_out)
+    tuned = vector.for_data(surveyed(tmp_path, [[9, n, 0] for n in (0, 0, 2, 2)]))
+    assert (tuned.mean, tuned.std) == ((1.5, 1, 0), (vector.std[0], 1, vector.std[2]))
+
+    scale = {"mean": (0.0, 1.0, 7.0), "std": (1.0, 1.0, 7e-6)}
+    plain = model()
+    fields = diffuse.Model(
+        dataclasses.replace(plain.description, codec=diffusion.Standardised(**scale)), plain.params
+    )
+    assert (fields.to_images(np.ones((1, *SHAPE), "f")) == [1, 2, 7]).all()
+    source = conditions.PairedImage(shape=SHAPE, **scale)
+    for check in fields.encode, lambda x: source.parse("source", x):
+        check(np.full((1, *SHAPE), 7.0))
+        with pytest.raises(diffuse.UserError, match="constant in training"):
+            check(np.full((1, *SHAPE), 7.1))
+
+
 def test_each_condition_is_dropped_at_its_own_rate_and_often_with_the_others():
     count = 20_000
     labels = {
@@ -165,10 +217,10 @@ def test_a_missing_surplus_or_misshapen_input_is_told_what_the_model_takes(names
         model(*names).sample(**inputs)
 
 
-def test_only_a_model_with_conditions_needs_the_second_format():
+def test_only_a_model_with_conditions_stores_them():
     plain, record = model().description.to_json(), model("map", "vector").description.to_json()
-    assert plain["format_version"] == 1 and "conditions" not in plain
-    assert "on" not in plain["sampler"]["guidance"] and record["format_version"] == 2
+    assert "conditions" not in plain
+    assert "on" not in plain["sampler"]["guidance"]
     assert serialising.build(record["conditions"]) == (FITTED["map"], FITTED["vector"])
 
 

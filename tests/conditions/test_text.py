@@ -71,6 +71,14 @@ def test_each_caption_draws_its_picture_and_stays_with_it(home, tmp_path):
     assert Image.open(tmp_path / "grid.png").width == 2 * 121 + 1
 
 
+def test_prompts_are_read_in_any_encoding_and_cut_on_request(home, tmp_path):
+    prompts = ["赤い四角形が左上にあります", "青い丸を描いてください", "a red square " * 4 + "a"]
+    (tmp_path / "prompts.txt").write_bytes("\n".join(prompts).encode("shift_jis"))
+    flags = f"--prompts={tmp_path / 'prompts.txt'}", "--guidance=1", "--cut_prompts"
+    assert sample(home / "run", tmp_path / "out.npz", *flags) == 0
+    assert np.load(tmp_path / "out.npz")["texts"].tolist() == prompts
+
+
 def test_guidance_moves_away_from_the_empty_caption_or_the_negative_prompt(home):
     model, x = diffuse.load(home / "run"), np.zeros((1, 4, 4, 3), "f")
     red, blue, empty = (model.denoise(x, 0.95, prompt=text) for text in ("red", "blue", " "))
@@ -122,6 +130,7 @@ def test_a_model_finds_its_encoder_on_another_machine_or_says_what_to_copy(home,
         (["--prompts=a red square"], "use --prompt=TEXT"),
         (["--prompt=\udcff"], "not UTF-8"),
         (["--prompt=a", "--negative_prompt=b", "--guidance=1"], "needs guidance"),
+        (["--prompt=a red square a red square a red square"], "pass --cut_prompts"),
         (["--prompt=a", "--show_prompts"], "--out=FILE.png"),
     ],
 )

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+import pathlib
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import typing
 
 import jax
 import markdown_it
+import mask_forms
 import numpy as np
 import pytest
 import tiny_diffusers
@@ -31,8 +33,6 @@ from diffuse.errors import UserError
 from diffuse.models import batching, export, serialising
 from diffuse.nn import DiT
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is cut at 6 tokens")
-
 
 class Case(typing.NamedTuple):
     model: diffuse.Model
@@ -46,6 +46,7 @@ def case(tmp_path_factory):
     def exported(name):
         root = tmp_path_factory.mktemp(name)
         description, asked = CASES[name](root)
+        asked |= {"cut_prompts": True} if "prompt" in asked else {}
         model = with_random_weights(description)
         export.write_for_diffusers(model, root / "written")
         return Case(model, asked, (root / "written").rename(root / "moved"))
@@ -224,6 +225,27 @@ def test_every_form_of_a_picture_means_the_same(case, load, torch, tmp_path):
         np.testing.assert_array_equal(drawn(pipe, inpainting, **forms), expected)
 
 
+def test_a_mask_means_what_it_does_in_diffuse(case, load):
+    models = pathlib.Path(export.__file__).parent
+    copy = models / "convert/torch_pipeline/masks.py"
+    assert copy.read_bytes() == (models / "masks.py").read_bytes()
+    known = load(case("inpainting").folder).conditions["source"]
+    forms = [*mask_forms.CLEAR.values(), np.asarray(mask_forms.CLEAR["erased from a photo"])]
+    found = known.parse("mask", forms)
+    np.testing.assert_array_equal(found[..., 0], [mask_forms.HOLE] * len(forms))
+    for message, mask in mask_forms.UNCLEAR.items():
+        with pytest.raises(ValueError, match=message):
+            known.parse("mask", mask)
+
+
+def test_vectors_come_by_name_and_a_constant_stays_one(case, load):
+    vector = load(case("text").folder).conditions["vector"]
+    vector = dataclasses.replace(vector, columns=["mass", "spin"], std=[0.5, 2e-6])
+    assert vector.parse("vectors", {"spin": -2, "mass": [3, 4]}).tolist() == [[3, -2], [4, -2]]
+    with pytest.raises(ValueError, match="Give it as -2"):
+        vector.parse("vectors", [3, -2.01])
+
+
 @pytest.mark.parametrize("name", ["text", "latents", "inpainting"])
 def test_it_follows_its_dtype_and_device(name, case, load, torch):
     pipe = load(case(name).folder)
@@ -250,6 +272,7 @@ def test_it_follows_its_dtype_and_device(name, case, load, torch):
         ("classes", {"num_inference_steps": 0}, "num_inference_steps"),
         ("classes", {"guidance_on": "text"}, "cannot guide on 'text'"),
         ("text", {"guidance_scale": 1}, "needs guidance on the text"),
+        ("text", {"cut_prompts": False}, "longer than the model's 6 tokens"),
         ("text", {"vectors": [1, 2, 3]}, "`vectors` has shape"),
         ("latents", {"internal_guidance": 2}, "no early head"),
         ("latents", {"source": None}, "needs `source`"),

@@ -4,13 +4,16 @@ import dataclasses
 
 import gaussian
 import jax
+import mask_forms
 import numpy as np
 import pytest
 from gaussian import COVARIANCE, MEANS, SHAPE
+from PIL import Image
 
 import diffuse
 from diffuse import conditions, pixels
 from diffuse.models import editing
+from diffuse.models.given import checked_masks
 
 RIGHT = np.tile(np.arange(4) >= 2, (4, 1))
 IMAGES = pixels.to_bytes(gaussian.draws(3))
@@ -91,6 +94,31 @@ def test_masks_repeat_in_turn_and_what_they_hide_is_never_read():
     np.testing.assert_array_equal(blanked, found)
 
 
+@pytest.mark.parametrize("name", mask_forms.CLEAR)
+def test_a_mask_means_what_it_looks_like(name):
+    mask = mask_forms.CLEAR[name]
+    for given in [mask] + [np.asarray(mask)] * (getattr(mask, "mode", "P") != "P"):
+        np.testing.assert_array_equal(checked_masks(given, (8, 12))[0], mask_forms.HOLE)
+
+
+@pytest.mark.parametrize("message", mask_forms.UNCLEAR)
+def test_an_unclear_mask_is_refused(message):
+    with pytest.raises(diffuse.UserError, match=message):
+        checked_masks(mask_forms.UNCLEAR[message], (8, 12))
+
+
+def test_a_palette_picture_gives_its_colours():
+    picture = Image.fromarray(255 - IMAGES[0, ..., 0]).convert("P")
+    picture.putpalette(np.arange(255, -1, -1).repeat(3).tolist())
+    np.testing.assert_array_equal(gaussian.model().edit(picture, strength=0), IMAGES[:1])
+
+
+def test_what_is_kept_gets_enough_steps_to_reach_the_rest():
+    model = gaussian.model()
+    few, enough = (model.edit(IMAGES, mask=RIGHT, steps=steps) for steps in (1, 8))
+    np.testing.assert_array_equal(few, enough)
+
+
 def test_upscaled_bytes_have_the_small_images_means_outside_the_mask():
     model, small = gaussian.model(pixel_margin=0.15), np.uint8([[0, 250], [3, 128]])
     found = model.edit(small, upscale=2, num=8, strength=0.7)
@@ -128,7 +156,7 @@ def test_a_latent_model_keeps_pixels_exactly_and_follows_them():
 
 def test_a_cell_is_free_if_it_overlaps_the_mask_at_all():
     masks = np.eye(5, dtype=bool).reshape(5, 1, 5, 1)
-    found = editing._touched(masks, 1, 2).reshape(5, 2)
+    found = editing.touched(masks, 1, 2).reshape(5, 2)
     assert found.tolist() == [[1, 0], [1, 0], [1, 1], [0, 1], [0, 1]]
 
 
@@ -139,8 +167,9 @@ def test_conditions_that_are_made_from_the_image_come_from_the_edited_one():
 
     inpainting, masks = conditions.KnownPixels(shape=SHAPE), np.stack([RIGHT, RIGHT.T])
     found = inputs(inpainting, IMAGES, masks)
-    np.testing.assert_array_equal(found["source"], np.tile(IMAGES, (2, 1, 1, 1)))
-    np.testing.assert_array_equal(found["mask"], np.tile(masks, (3, 1, 1)))
+    # Each repeats in turn by itself, so the cost does not follow their least common multiple.
+    np.testing.assert_array_equal(found["source"], IMAGES)
+    np.testing.assert_array_equal(found["mask"], masks)
     assert inputs(inpainting, IMAGES)["mask"].all()
     small = IMAGES[:, :2, :2]
     found = inputs(conditions.LowResolution(shape=SHAPE, factor=2), small, upscale=2)

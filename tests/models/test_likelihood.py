@@ -1,12 +1,19 @@
 """Likelihoods against the exact density of Gaussian data."""
 
+import re
+
+import flax.linen as nn
 import gaussian
+import jax
 import numpy as np
 import pytest
 from gaussian import MEANS, SHAPE
 
 import diffuse
 from diffuse import conditions, pixels
+from diffuse.models import likelihood, programs
+from diffuse.models.description import Description
+from diffuse.nn import DiT
 
 
 def repeated(model, images, *arguments, **inputs):
@@ -48,6 +55,43 @@ def test_an_images_value_depends_on_its_place_and_the_seed_but_not_on_the_batch(
     assert 0 < np.abs(model.log_likelihood(x, seed=1) - found).max() < 2
 
 
+class Wrapper(nn.Module):
+    inner: nn.Module
+    rounds: bool = False
+    num_classes: int = 0
+
+    def __call__(self, x, *others, train=False):
+        return self.inner(x.astype("bfloat16").astype(x.dtype) if self.rounds else x, *others)
+
+
+def test_measurements_are_in_float32_at_full_precision_whatever_the_network_has():
+    def model(dtype, **options):
+        network = Wrapper(DiT(patch=2, width=8, depth=1, heads=1, dtype=dtype), **options)
+        described = Description(network, diffuse.diffusion.Process(), SHAPE)
+        shapes, random = (
+            jax.eval_shape(described.init_params, jax.random.key(0)),
+            np.random.default_rng(0),
+        )
+        return diffuse.Model(
+            described, jax.tree.map(lambda p: random.normal(0, 0.2, p.shape).astype("f"), shapes)
+        )
+
+    rough, x = model("bfloat16"), gaussian.draws(1)
+    scalars, labels = (np.uint32(0), np.zeros(1, np.uint32)), np.zeros(1, np.int32)
+    sampler = rough.sampler(solver="heun")
+    described, params, t = rough.description, rough.params, np.ones(1, "f")
+    for traced in (
+        likelihood._log_density.trace(described, 8, params, *scalars, labels, x),
+        programs.invert.trace(described, sampler, params, x, labels),
+        programs.predict_data.trace(described, sampler, params, x, t, labels),
+    ):
+        text = traced.lower().as_text()
+        products = re.findall(r"stablehlo.dot_general.*", text)
+        assert "bf16" not in text and products and all("HIGHEST" in line for line in products)
+    with pytest.raises(diffuse.UserError, match="computes in 16 bits"):
+        model("float32", rounds=True).log_likelihood(pixels.to_bytes(x))
+
+
 class Latents(diffuse.diffusion.Pixels):
     pass
 
@@ -58,6 +102,7 @@ class Latents(diffuse.diffusion.Pixels):
         (gaussian.model(codec=Latents()), "autoencoder's latents"),
         (gaussian.model(solver="flow_map"), "few-step"),
         (gaussian.model(conditions=(conditions.KnownPixels(shape=SHAPE),)), "shown a part"),
+        (gaussian.float_model(mean=3.0, std=3e-6), "constant in training"),
         (gaussian.model(), "Give uint8"),
         (gaussian.float_model(), "Image 1, counted from 0, holds NaN"),
     ],

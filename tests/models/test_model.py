@@ -139,14 +139,14 @@ def test_bad_input_names_its_cause(call, message):
         call(exact())
 
 
-def test_typed_numbers_that_mix_names_and_positions_say_what_was_taken(capsys):
+def test_typed_numbers_may_not_mix_names_and_positions():
     names = tuple(map(str, range(1, 11)))
     assert (
         label_numbers(["1", "2"], names).tolist() == label_numbers([0, 1], names).tolist() == [0, 1]
     )
-    assert not capsys.readouterr().err
-    assert label_numbers(["0", "1", "2"], names).tolist() == [0, 0, 1]
-    assert "0 is the class named '1', 1 is the class named '1', 2 is" in capsys.readouterr().err
+    assert label_numbers(["0", "1"], ("10", "20")).tolist() == [0, 1]
+    with pytest.raises(diffuse.UserError, match="1 is the name of a class, and 0 can only be"):
+        label_numbers(["0", "1", "2"], names)
 
 
 @pytest.mark.parametrize("cores", [2, 3])

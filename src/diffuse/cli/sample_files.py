@@ -7,7 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -19,10 +19,29 @@ from diffuse.progress import say
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]
 """Pairs of NHWC samples and their labels."""
+NULL_CLASS = "no class"
 
 _FORMATS = {".npy", ".npz", ".png"}
 _OTHER_FORMATS = {".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".pdf", ".zip", ".pt"}
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # By number of channels.
+
+
+class Contents(NamedTuple):
+    """What a file says of its samples.
+
+    Attributes:
+        scale: The statistics of a float model's channels.
+        show_classes: Whether a grid has its class below each image.
+        prompts: In turn, they go beside the images of a folder or a .npz, or into a grid.
+        stems: Each sample's path in a folder, with no ending. By default they are numbered.
+    """
+
+    scale: pictures.Scale | None = None
+    is_latent: bool = False
+    class_names: Sequence[str] = ()
+    show_classes: bool = False
+    prompts: Sequence[str] = ()
+    stems: Sequence[str] = ()
 
 
 def takes_floats(path: epath.Path) -> bool:
@@ -40,55 +59,52 @@ def check(path: epath.Path) -> None:
         raise UserError(f"{path} is a folder, but its name asks for a file. Choose another path.")
 
 
-def write(
-    path: epath.Path,
-    batches: Batches,
-    count: int,
-    *,
-    scale: pictures.Scale | None = None,
-    class_names: Sequence[str] = (),
-    prompts: Sequence[str] = (),
-) -> None:
-    """Writes the `count` samples in the form that the path's ending asks for.
+def write(path: epath.Path, batches: Batches, count: int, contents: Contents = Contents()) -> None:
+    """Writes the `count` samples in the form that the path's ending asks for."""
+    from diffuse.data import solver_output  # It is slow to load.
 
-    Args:
-        scale: The statistics of a float model's channels.
-        class_names: If given, a grid has its class below each image.
-        prompts: In turn, they go beside the images of a folder or a .npz, or into a grid.
-    """
     suffix = path.suffix.lower()
     if suffix not in _FORMATS:
         with folders.filling(path) as folder:
-            digits = max(6, len(str(count - 1)))
-            for index, image in enumerate(_one_by_one(batches)):
-                _write_image(folder, f"{index:0{digits}d}", image)
-                if prompts:
-                    line = captioning.on_one_line(prompts[index % len(prompts)]) + "\n"
-                    (folder / f"{index:0{digits}d}.txt").write_bytes(line.encode())
+            _write_folder(folder, batches, count, contents)
         return
     with files.replacing(path) as partial, partial.open("wb") as stream:
         if suffix == ".png":
-            _write_grid(stream, _strips(batches, count, scale, class_names, prompts))
+            _write_grid(stream, _strips(batches, count, contents))
         elif suffix == ".npy":
             _write_npy(stream, batches, count)
+            solver_output.write_record(stream, contents.scale, contents.is_latent)
         else:
-            _write_npz(stream, batches, count, prompts)
-    if scale and takes_floats(path):
+            _write_npz(stream, batches, count, contents)
+    if contents.scale and takes_floats(path):
         say(
             "note: A .npy holds the solver's output, in which each channel is standardised. For "
             "the data's own units, give --out a .npz or a folder."
         )
 
 
+def _write_folder(folder: epath.Path, batches: Batches, count: int, contents: Contents) -> None:
+    digits, prompts = max(6, len(str(count - 1))), contents.prompts
+    for index, image in enumerate(_one_by_one(batches)):
+        stem = contents.stems[index] if contents.stems else f"{index:0{digits}d}"
+        (folder / stem).parent.mkdir(parents=True, exist_ok=True)
+        _write_image(folder, stem, image)
+        if prompts:
+            line = captioning.on_one_line(prompts[index % len(prompts)]) + "\n"
+            (folder / f"{stem}.txt").write_bytes(line.encode())
+
+
 def _write_image(folder: epath.Path, stem: str, image: np.ndarray) -> None:
-    if image.dtype == np.uint8:
-        pixels.write_png(folder / f"{stem}.png", image)
+    if image.dtype == np.uint8 and image.shape[-1] in _PNG_COLOUR_TYPES:
+        (folder / f"{stem}.png").write_bytes(pixels.as_png(image))
         return
-    import tifffile  # Only floats need it.
+    import tifffile  # Only what no PNG holds needs it.
 
     encoded, is_grey = io.BytesIO(), image.shape[-1] == 1
     values, planes = (image[..., 0], None) if is_grey else (image, "contig")
-    tifffile.imwrite(encoded, values, photometric="minisblack", planarconfig=planes)
+    tifffile.imwrite(
+        encoded, values, photometric="minisblack", planarconfig=planes, software=pixels.SAMPLE_MARK
+    )
     (folder / f"{stem}.tif").write_bytes(encoded.getvalue())
 
 
@@ -105,7 +121,7 @@ def _write_npy(stream: IO[bytes], batches: Batches, count: int) -> None:
         stream.write(samples.tobytes())
 
 
-def _write_npz(stream: IO[bytes], batches: Batches, count: int, prompts: Sequence[str]) -> None:
+def _write_npz(stream: IO[bytes], batches: Batches, count: int, contents: Contents) -> None:
     all_labels: list[int] = []
 
     def keeping_labels() -> Batches:
@@ -114,23 +130,23 @@ def _write_npz(stream: IO[bytes], batches: Batches, count: int, prompts: Sequenc
             yield samples, labels
 
     with zipfile.ZipFile(stream, "w") as archive:
+        archive.comment = pixels.SAMPLE_MARK
         with archive.open("arr_0.npy", "w", force_zip64=True) as entry:
             _write_npy(entry, keeping_labels(), count)
-        with archive.open("arr_1.npy", "w") as entry:
-            np.save(entry, np.array(all_labels, np.int64))
-        if prompts:
-            with archive.open("texts.npy", "w", force_zip64=True) as entry:
-                np.save(entry, np.resize(np.array(prompts, str), count))
+        names = list(contents.class_names)
+        names += [NULL_CLASS] if names and len(names) in all_labels else []
+        small = {"arr_1": np.array(all_labels, np.int64), "layout": np.array("NHWC")}
+        small["class_names"] = np.array(names, str)
+        for key, texts in ("texts", contents.prompts), ("names", contents.stems):
+            small |= {key: np.resize(np.array(texts, str), count)} if texts else {}
+        for key, values in small.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, values)
 
 
-def _strips(
-    batches: Batches,
-    count: int,
-    scale: pictures.Scale | None,
-    class_names: Sequence[str],
-    prompts: Sequence[str],
-) -> Iterator[tuple[np.ndarray, int]]:
+def _strips(batches: Batches, count: int, contents: Contents) -> Iterator[tuple[np.ndarray, int]]:
     """Yields a grid from the top down, a row of pictures at a time, with the whole's height."""
+    scale, prompts = contents.scale, contents.prompts
     examples = itertools.chain.from_iterable(zip(*batch, strict=False) for batch in batches)
     first = next(examples)
     examples = itertools.chain([first], examples)
@@ -146,8 +162,8 @@ def _strips(
         images, labels = map(np.stack, zip(*itertools.islice(examples, columns), strict=True))
         if headings is not None:
             images = pictures.cards(pictures.columns("sample", images, scale), narrowest).images
-        if class_names:
-            images = pixels.with_class_names(images, labels, class_names)
+        if contents.show_classes:
+            images = pixels.with_class_names(images, labels, contents.class_names)
         if prompts:
             images = captioning.with_captions(images, [next(captions) for _ in images])
         strip = pixels.grid(images, columns)

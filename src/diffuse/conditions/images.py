@@ -1,6 +1,7 @@
 """What the conditions that hold an image share."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from diffuse import pixels
 from diffuse.conditions.protocol import Condition, Survey
 from diffuse.errors import UserError
+from diffuse.pictures import Scale
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,13 +30,15 @@ class ImageCondition(Condition):
         (field,) = self.fields
         if (example := data.example(field)) is None:
             raise UserError(f"{data.name} has no {self._where_it_goes()}.")
-        mean, std = self.mean, self.std  # Those of a base model stay.
-        if example.dtype.kind == "f" and len(mean) != example.shape[-1]:
-            mean, std = data.moments(field)
+        mean, std = self.mean, self.std
+        if example.dtype.kind == "f":
+            fits = len(mean) == example.shape[-1]
+            mean, std = fitted_scale(Scale(mean, std) if fits else None, data, field)
         return dataclasses.replace(self, shape=example.shape, mean=mean, std=std)
 
     def parse(self, name: str, values: np.ndarray) -> np.ndarray:
         if self.mean:
+            Scale(self.mean, self.std).check_constants(values, f"The {name}'s channel")
             return values.astype(np.float32)
         if values.dtype != np.uint8:
             raise UserError(
@@ -49,7 +53,23 @@ class ImageCondition(Condition):
     def _scaled(self, images: np.ndarray) -> np.ndarray:
         if not self.mean:
             return pixels.to_unit_range(images)
-        return ((images - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
+        return standardised(images, Scale(self.mean, self.std)).astype(np.float32)
+
+
+def fitted_scale(
+    base: Scale | None, data: Survey, field: str, order: Sequence[int] | None = None
+) -> Scale:
+    """A base model's statistics stay, but for those of what it never saw vary."""
+    if base and not base.is_constant.any():
+        return base
+    own = np.array(data.moments(field))[:, order or slice(None)]
+    mean, std = (np.where(base.is_constant, own, base) if base else own).tolist()
+    return Scale(tuple(mean), tuple(std))
+
+
+def standardised(values: np.ndarray, scale: Scale) -> np.ndarray:
+    """What was constant in training stays 0, even where held-out data differs."""
+    return np.where(scale.is_constant, 0, scale.standardised(values))
 
 
 def with_presence(values: np.ndarray) -> np.ndarray:

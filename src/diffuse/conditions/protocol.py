@@ -25,6 +25,10 @@ class Survey(Protocol):
         """Whether each mask is numbered by itself, so that its ids mean nothing in another."""
 
     @property
+    def vector_columns(self) -> tuple[str, ...]:
+        """The name of each number of its vectors, if they have names."""
+
+    @property
     def token_stores(self) -> Sequence["Store"]:
         """What text encoders made of its captions when it was prepared."""
 

@@ -89,6 +89,17 @@ class Text(Condition):
         self._warn_of_losses([values.tolist()], "prompts", "Shorten them.")
         return values
 
+    def check_length(self, prompts: Iterable[str]) -> None:
+        """Refuses a prompt whose end the model would not read."""
+        texts = self.tidied(prompts)
+        tokenized = () if self._stand_in else self.opened().tokenize(texts, self.max_tokens)
+        for text, found in zip(texts, tokenized, strict=False):
+            if found.is_cut:
+                raise UserError(
+                    f"The prompt {text[:60]!r} is longer than the model's {self.max_tokens} "
+                    "tokens. Shorten it, or pass --cut_prompts (cut_prompts=True in Python)."
+                )
+
     def encode(self, given: Arrays) -> np.ndarray:
         """The last channel marks the tokens that are not padding."""
         texts = self.tidied(given["prompt"])

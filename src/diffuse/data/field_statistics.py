@@ -1,11 +1,12 @@
 """The shapes and statistics of a data set's fields, which conditions and codecs are fitted to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from diffuse.data import storage, threads
 from diffuse.data.dataset import Dataset
+from diffuse.pictures import std_of_constant
 
 _BYTES_AT_ONCE, _CAPTION_BYTES = 2**22, 2**10
 
@@ -13,8 +14,9 @@ _BYTES_AT_ONCE, _CAPTION_BYTES = 2**22, 2**10
 class FieldSurvey:
     """A `conditions.protocol.Survey` of a data set."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, vector_columns: Sequence[str] = ()) -> None:
         self._dataset, self.name = dataset, dataset.info.name
+        self.vector_columns = tuple(vector_columns)
         self.mask_ids_vary = dataset.info.mask_ids_vary
         self.token_stores = dataset.captions.token_stores if dataset.captions else ()
 
@@ -45,6 +47,6 @@ class FieldSurvey:
             count, mean = total, mean + shift * len(values) / total
         std = np.sqrt(squares / count)
         # A channel that never changes has nothing to scale.
-        std = np.where(std > 1e-7 * np.abs(mean), std, 1e-6 * np.abs(mean) + (mean == 0) * 1e-6)
+        std = np.where(std > 1e-7 * np.abs(mean), std, std_of_constant(mean))
         # As float32, so that the last bits of a sum do not make two machines' models differ.
         return mean.astype(np.float32).tolist(), std.astype(np.float32).tolist()

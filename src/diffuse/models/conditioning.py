@@ -2,20 +2,23 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import numpy.typing as npt
 
+from diffuse.conditions import KnownPixels, Text, Vector
 from diffuse.conditions.protocol import Arrays, Condition
 from diffuse.diffusion import network
 from diffuse.errors import UserError
 from diffuse.models.description import Description
+from diffuse.models.given import as_array, checked_masks, colours, warn_if_empty
 from diffuse.models.labels import GivenLabels, label_numbers
+from diffuse.progress import say
 
-Inputs = npt.ArrayLike | None
-"""One condition's value, or several along a first axis."""
+Inputs = npt.ArrayLike | Mapping[str, npt.ArrayLike] | None
+"""One condition's value, or several along a first axis. A vector's numbers may come by name."""
 NEGATIVE = "negative_"
 """Before an input's name or a condition's, it names what guidance moves away from."""
 _NEGATIVE_PROMPT = NEGATIVE + "prompt"
@@ -64,14 +67,19 @@ def ask(
     inputs: Mapping[str, Inputs],
     *,
     every_class: bool = True,
+    cut_prompts: bool = True,
 ) -> Asked:
     """Checks a request.
 
     Args:
         every_class: Whether no labels mean each class in turn. Beside other conditions, and
             without this, they mean the null class.
+        cut_prompts: Whether a prompt that is too long is cut, as captions are, or refused.
     """
     given = routed(model, inputs)
+    for name, (taker, values) in given.items():
+        if isinstance(taker, Text) and not cut_prompts:
+            taker.check_length(_texts(name, values))
     parsed = {name: _parsed(model, taker, name, values) for name, (taker, values) in given.items()}
     negatives = {"prompt": parsed.pop(_NEGATIVE_PROMPT)} if _NEGATIVE_PROMPT in parsed else {}
     return Asked(model, _classes(model, labels, every_class), parsed, negatives=negatives)
@@ -111,7 +119,7 @@ def routed(
 
 def what_it_takes(model: Description) -> str:
     parts = [
-        f"`{name}` {_form(condition.input_shape(name))} (--{name})"
+        f"`{name}` {_form(condition, name)} (--{name})"
         for condition in model.conditions
         for name in condition.inputs
     ]
@@ -120,11 +128,14 @@ def what_it_takes(model: Description) -> str:
     return " and ".join(parts) or "no condition"
 
 
-def _form(shape: tuple[int, ...]) -> str:
+def _form(condition: Condition, name: str) -> str:
+    if isinstance(condition, Vector) and condition.columns:
+        return f"of {','.join(condition.columns)}"
+    shape = condition.input_shape(name)
     return f"of shape {'×'.join(map(str, shape))}" if shape else "as text"
 
 
-def _texts(name: str, given: npt.ArrayLike) -> np.ndarray:
+def _texts(name: str, given: object) -> np.ndarray:
     texts = np.atleast_1d(np.array(given, object))
     if texts.ndim > 1 or not texts.size or not all(isinstance(text, str) for text in texts):
         raise UserError(f"`{name}` must be a text, or a list of one or more.")
@@ -135,13 +146,31 @@ def _texts(name: str, given: npt.ArrayLike) -> np.ndarray:
     return texts
 
 
-def _parsed(model: Description, taker: Condition, name: str, given: npt.ArrayLike) -> np.ndarray:
+def _in_models_order(vector: Vector, given: Any) -> Any:
+    """Takes named numbers out of a mapping, a data frame or a structured array."""
+    is_structured = isinstance(given, np.ndarray) and given.dtype.names
+    names = list(given.dtype.names if is_structured else getattr(given, "keys", list)())
+    if not names:
+        return given
+    if not vector.columns:
+        say("note: This model does not record its vector's names, so only their order counts.")
+    columns = [given[names[place]] for place in vector.places_in(names)]
+    try:
+        return np.stack(np.broadcast_arrays(*columns), axis=-1)
+    except ValueError as error:
+        raise UserError("The columns of `vectors` differ in length. Give all one.") from error
+
+
+def _parsed(model: Description, taker: Condition, name: str, given: Any) -> np.ndarray:
     if not (shape := taker.input_shape(name)):
         return taker.parse(name, _texts(name, given))
-    try:
-        values = np.asarray(given)
-    except ValueError as error:
-        raise UserError(f"The rows of `{name}` differ in shape. Give all one.") from error
+    if isinstance(taker, KnownPixels) and name == "mask":
+        warn_if_empty(given := checked_masks(given, shape))
+    elif isinstance(taker, Vector):
+        given = _in_models_order(taker, given)
+    # A class map's classes are its palette's indices.
+    read = np.asarray if name == "mask" else lambda picture: colours(picture, shape[-1])
+    values = as_array(given, name, read)
     # One example needs no batch axis, and one channel needs no axis, but may have one.
     forms = [shape, shape[:-1] if shape[-1] == 1 else (*shape, 1)]
     if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):

@@ -10,7 +10,6 @@ import numpy.typing as npt
 from jaxtyping import PyTree
 
 from diffuse.conditions.images import as_dtype_of
-from diffuse.diffusion.codecs import Pixels
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError
 from diffuse.models import batching, given, programs
@@ -37,7 +36,10 @@ def plan(
     if mask is None:
         masks = np.full((1, height, width, 1), upscale == 1)
     else:
-        masks = _checked_masks(mask, (height, width), upscale)
+        marked = given.checked_masks(mask, (height, width), model.image_size)
+        masks = touched(marked[..., None], height, width)
+        if upscale == 1:
+            given.warn_if_empty(masks)
     return Edit(model, values, masks, 1.0 if strength is None else float(strength), int(upscale))
 
 
@@ -69,30 +71,32 @@ class Edit:
             return max(self.model.sampler.steps, _DEFAULT_STEPS)
         if 0 < asked_for < _FEWEST_STEPS and not self.masks.all():
             say(
-                f"warning: With fewer than {_FEWEST_STEPS} steps, what is drawn may not agree "
-                "with what is kept."
+                f"note: This edit takes {_FEWEST_STEPS} steps. With fewer, what is drawn would not "
+                "agree with what is kept."
             )
+            return _FEWEST_STEPS
         return asked_for
 
-    def ask(self, labels: GivenLabels, inputs: Mapping[str, Inputs]) -> Asked:
+    def ask(
+        self, labels: GivenLabels, inputs: Mapping[str, Inputs], *, cut_prompts: bool = False
+    ) -> Asked:
         """Checks the conditions. Those that are made from the image come from these images."""
         found = {name: x for name, (_, x) in routed(self.model, inputs, partial=True).items()}
         for condition in self.model.conditions:
             if condition.fields != ("image",) or found.keys() >= set(condition.inputs):
                 continue
-            # Images and masks repeat together after this many.
-            rows = np.arange(math.lcm(len(self.images), len(self.masks)))
+            rows = np.arange(len(self.images))
             randoms = [np.random.default_rng(row) for row in rows]
             made = dict(condition.from_data({"image": self._enlarged_at(rows)}, randoms))
             if "mask" in made:
-                made["mask"] = self._masks_at(rows, self.upscale) | (self.upscale > 1)
+                made["mask"] = _repeated(self.masks, self.upscale) | (self.upscale > 1)
             found = made | found
         if "mask" not in found and any("mask" in c.inputs for c in self.model.conditions):
             raise UserError(
                 "This model needs a class map, and in an edit `mask` marks what to redraw. Give "
                 "the map as `source`, or use a data set that has masks."
             )
-        return ask(self.model, labels, found, every_class=False)
+        return ask(self.model, labels, found, every_class=False, cut_prompts=cut_prompts)
 
     def batches(
         self,
@@ -115,7 +119,7 @@ class Edit:
             say(
                 f"note: Only {num:,} of the {len(self.masks):,} masks are used, one for each image."
             )
-        keeps_any, is_latent = not self.masks.all(), self._is_latent
+        keeps_any, is_latent = not self.masks.all(), given.is_latent(self.model)
         block = self._latent_block() if is_latent else self.upscale
 
         def inputs_at(rows: np.ndarray) -> tuple[PyTree, ...]:
@@ -123,7 +127,7 @@ class Edit:
             if self.upscale > 1 and not is_latent:
                 values = model.encode(_repeated(self._images_at(rows), self.upscale))
             height, width, _ = self.model.shape
-            free = _touched(self._masks_at(rows), height // block, width // block)
+            free = touched(self._masks_at(rows), height // block, width // block)
             kept = (values, ~_repeated(free, block)) if keeps_any else None
             start_noise = None if noise is None else np.asarray(noise[rows], np.float32)
             return asked.labels_at(rows), start_noise, start, kept
@@ -140,10 +144,6 @@ class Edit:
         elif not self.strength:
             return kept  # An autoencoder would not return quite what it was given.
         return np.where(self._masks_at(rows, self.upscale), drawn, kept)
-
-    @property
-    def _is_latent(self) -> bool:
-        return not (self.model.is_float or self.model.codec == Pixels())
 
     def _latent_block(self) -> int:
         """Returns the side of the blocks of latents whose means a small image decides.
@@ -173,32 +173,8 @@ class Edit:
         return _with_block_means(smooth, small)
 
 
-def _checked_masks(mask: npt.ArrayLike, size: tuple[int, int], upscale: int) -> np.ndarray:
-    """Takes masks of the images' size or the model's, and returns booleans of the images' size."""
-    try:
-        values = np.asarray(mask)
-    except ValueError as error:
-        raise UserError("The masks differ in shape. Give all one.") from error
-    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
-        raise UserError("`mask` must hold finite numbers. Remove any NaN, infinity or text.")
-    for sides in (size, (size[0] * upscale, size[1] * upscale)):
-        if values.size and (values.shape == sides or values.shape[1:] == sides):
-            values = values.reshape(-1, *sides, 1)
-        elif values.shape[:-1] == sides:
-            values = values[None]
-        if values.size and values.ndim == 4 and values.shape[1:3] == sides:
-            masks = _touched((values != 0).any(axis=-1, keepdims=True), *size)
-            if upscale == 1 and not masks.any():
-                say("warning: The mask is zero everywhere, so nothing is redrawn.")
-            return masks
-    raise UserError(
-        f"`mask` has shape {values.shape}, and the images are {size[0]}×{size[1]}. Give it that "
-        "size, with a first axis for several."
-    )
-
-
-def _touched(masks: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Lays a grid over NHW1 masks, and marks each cell that overlaps a marked pixel."""
+def touched(masks: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Lays a grid over NHW or NHW1 masks, and marks each cell that overlaps a marked pixel."""
     for axis, cells in ((1, rows), (2, columns)):
         edges = np.arange(cells + 1) * masks.shape[axis]
         before = np.insert(masks.cumsum(axis, np.int32), 0, 0, axis)

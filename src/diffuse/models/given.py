@@ -1,18 +1,23 @@
-"""What editing and likelihoods are given: a trained model, and images to check against it."""
+"""Checks the images and masks that a trained model is given."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 import numpy.typing as npt
+from PIL import Image
 
+from diffuse.diffusion.codecs import Pixels
 from diffuse.errors import UserError
 from diffuse.models.description import Description
+from diffuse.models.masks import marked_pixels
+from diffuse.progress import say
 from diffuse.trees import Params
 
 
 class Trained(Protocol):
-    """The part of `Model` that they use."""
+    """The part of `Model` that edits and likelihoods use."""
 
     @property
     def description(self) -> Description: ...
@@ -21,6 +26,58 @@ class Trained(Protocol):
     def params(self) -> Params: ...
 
     def encode(self, images: npt.ArrayLike) -> jax.Array: ...
+
+
+def is_latent(model: Description) -> bool:
+    return not (model.is_float or model.codec == Pixels())
+
+
+def as_array(given: Any, name: str, read: Callable[[Image.Image], npt.ArrayLike]) -> np.ndarray:
+    """Stacks what a caller gives. `read` takes each of Pillow's pictures."""
+    if isinstance(given, Image.Image):
+        return np.asarray(read(given))
+    if isinstance(given, list | tuple):
+        given = [read(item) if isinstance(item, Image.Image) else item for item in given]
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise UserError(f"The rows of `{name}` differ in shape. Give all one.") from error
+
+
+def colours(picture: Image.Image, channels: int) -> np.ndarray:
+    """NumPy would take a palette's indices for grey values."""
+    mode = "L" if channels == 1 else "RGB"
+    return np.asarray(picture.convert(mode) if picture.mode == "P" else picture)
+
+
+def checked_masks(mask: npt.ArrayLike, *sizes: tuple[int, ...]) -> np.ndarray:
+    """Returns what to draw, as NHW booleans of one of those sizes."""
+    values = as_array(mask, "mask", _marked)
+    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
+        raise UserError("`mask` must hold finite numbers. Remove any NaN, infinity or text.")
+    for size in sizes:
+        if values.size and size in (values.shape, values.shape[1:]):
+            values = values.reshape(-1, *size, 1)
+        elif values.shape[:-1] == size:
+            values = values[None]
+        if values.size and values.ndim == 4 and values.shape[1:3] == size:
+            return np.stack([_marked(one) for one in values])
+    raise UserError(
+        f"`mask` has shape {values.shape}, and the images are {sizes[0][0]}×{sizes[0][1]}. Give it "
+        "that size, with a first axis for several."
+    )
+
+
+def warn_if_empty(masks: np.ndarray) -> None:
+    if not masks.any():
+        say("warning: The mask is black everywhere, so nothing is redrawn.")
+
+
+def _marked(mask: Image.Image | np.ndarray) -> np.ndarray:
+    try:
+        return marked_pixels(mask)
+    except ValueError as error:
+        raise UserError(f"The mask is unclear: {error}. Give True where to draw.") from None
 
 
 def image_shape(model: Description, upscale: int = 1) -> tuple[int, int, int]:
@@ -39,10 +96,7 @@ def image_shape(model: Description, upscale: int = 1) -> tuple[int, int, int]:
 def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) -> np.ndarray:
     """Returns them as NHWC uint8 or float32. One image, or one channel, needs no axis."""
     shape = image_shape(model, upscale)
-    try:
-        values = np.asarray(images)
-    except ValueError as error:
-        raise UserError("The images differ in shape. Give all one.") from error
+    values = as_array(images, "images", lambda picture: colours(picture, model.channels))
     forms = [shape, shape[:2]] if shape[-1] == 1 else [shape]
     if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
         scaled = f" to enlarge {upscale} times" if upscale > 1 else ""

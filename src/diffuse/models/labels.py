@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from diffuse.errors import UserError, suggest
-from diffuse.progress import say
 
 GivenLabels = Sequence[int | str] | None
 
@@ -22,15 +21,13 @@ def label_numbers(labels: GivenLabels | jax.Array, names: tuple[str, ...]) -> np
         raise UserError("The list of labels is empty. Leave it out to get every class.")
     numbers = [_number(label, names) for label in asked]
     # Among classes named by numbers, typed text could mean a name or a position.
-    typed = {
-        label: names[n] for label, n in zip(asked, numbers, strict=True) if isinstance(label, str)
-    }
-    by_place = [label for label, name in typed.items() if label.isdecimal() and label != name]
-    if by_place and any(name.isdecimal() for name in names):
-        taken = ", ".join(f"{label} is the class named {name!r}" for label, name in typed.items())
-        say(
-            f"warning: No class is named {by_place[0]!r}, so that counts from the first class, "
-            f"while a name means its own class: {taken}."
+    typed = [label for label in asked if isinstance(label, str) and label.isdecimal()]
+    places = [label for label in typed if label not in names]
+    named = [label for label in typed if label in names and names.index(label) != int(label)]
+    if places and named:
+        raise UserError(
+            f"{named[0]} is the name of a class, and {places[0]} can only be a position among "
+            f"them. Give names alone. {suggest('', names)}"
         )
     return np.array(numbers, np.int32)
 

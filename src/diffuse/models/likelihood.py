@@ -2,31 +2,37 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 import numpy.typing as npt
 
-from diffuse.diffusion.codecs import Pixels, Standardised
+from diffuse.diffusion.codecs import Standardised
 from diffuse.diffusion.denoisers import NetworkDenoiser
 from diffuse.diffusion.likelihood import log_density
 from diffuse.diffusion.network import Labels
 from diffuse.errors import UserError
-from diffuse.models import batching, given
+from diffuse.models import batching, given, programs
 from diffuse.models.conditioning import Asked
 from diffuse.models.description import Description
 from diffuse.nn.protocol import traits_of
 from diffuse.trees import Params
 
-STEPS = 32
+STEPS, _FEWEST_STEPS = 32, 8
 _GREY_LEVEL = 2 / 255
 """Its width in the model's space."""
 
 
-def check_model(model: Description) -> None:
-    """Refuses a model whose flow gives no density of images."""
-    if not (model.is_float or model.codec == Pixels()):
+def check_request(model: Description, steps: int) -> None:
+    """Refuses a model whose flow gives no density of images, and too few steps to follow it."""
+    if steps < _FEWEST_STEPS:
+        raise UserError(
+            f"--steps={steps} is too few: the ODE's error would swamp the likelihood. Give at "
+            f"least {_FEWEST_STEPS} steps, or leave that out for {STEPS}."
+        )
+    if given.is_latent(model):
         raise UserError(
             "This model draws an autoencoder's latents, and their density is not that of the "
             "images. Use a model of pixels or of float data."
@@ -40,6 +46,16 @@ def check_model(model: Description) -> None:
         raise UserError(
             "This model is shown a part or a smaller copy of the image that it draws, so the "
             "whole image has no density under it. Use a model without that condition."
+        )
+    if model.scale and (constant := np.flatnonzero(model.scale.is_constant)).size:
+        raise UserError(
+            f"Channel {constant[0]}, counted from 0, was constant in training, so its density is "
+            "infinite. Train a model without that channel."
+        )
+    if _rounds_to_16_bits(model):
+        raise UserError(
+            f"The network {type(model.network).__name__} computes in 16 bits, which would shift "
+            'the likelihood. Give it a field `dtype`, and use float32 when that is "float32".'
         )
 
 
@@ -58,8 +74,6 @@ def batches(
     batching.check(len(values), seed, batch_size)
     if asked.negatives:
         raise UserError("A likelihood is unguided. Leave out the negative prompt.")
-    if steps < 1:
-        raise UserError(f"The ODE needs at least one step, not {steps}.")
 
     def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
         return asked.labels_at(rows), model.encode(values[rows])
@@ -76,6 +90,13 @@ def batches(
 
 def bits_per_dim(model: Description, nats: np.ndarray) -> np.ndarray:
     return -nats / (math.prod(model.image_shape) * math.log(2))
+
+
+@functools.lru_cache(8)
+def _rounds_to_16_bits(model: Description) -> bool:
+    with programs.in_float32(model) as exact:
+        traced = jax.make_jaxpr(exact.init_params)(jax.random.key(0))
+    return re.search(r"\bb?f16\[", str(traced)) is not None
 
 
 def _log_unit_volume(model: Description) -> float:
@@ -101,7 +122,8 @@ def _log_density(
         uniform = functools.partial(jax.random.uniform, shape=model.shape)
         x += _GREY_LEVEL * (batching.per_row(uniform, seed, rows, 0) - 0.5)
     signs = functools.partial(jax.random.rademacher, shape=model.shape, dtype=x.dtype)
-    denoise = NetworkDenoiser(model.bind(params), model.process, labels)
-    return log_density(
-        denoise, model.process, x, steps, lambda i: batching.per_row(signs, seed, rows, i + 1)
-    )
+    with programs.in_float32(model) as exact:
+        denoise = NetworkDenoiser(exact.bind(params), model.process, labels)
+        return log_density(
+            denoise, model.process, x, steps, lambda i: batching.per_row(signs, seed, rows, i + 1)
+        )

@@ -63,6 +63,7 @@ class Model:
         guidance_on: Sequence[str] | None = None,
         internal_guidance: float | None = None,
         internal_guidance_interval: tuple[float, float] | None = None,
+        cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> np.ndarray:
         """Returns `num` NHWC images: uint8, or float32 in the data's own units.
@@ -80,6 +81,7 @@ class Model:
             seed: With its index, it alone decides an image's noise.
             guide: A weaker model to guide away from, in place of this one without its label.
             internal_guidance: The scale of guidance away from the network's auxiliary head.
+            cut_prompts: Cuts a prompt that is too long for the model, which is otherwise refused.
         """
         sampler = self.sampler(
             solver=solver,
@@ -92,7 +94,7 @@ class Model:
             internal_guidance_interval=internal_guidance_interval,
         )
         start = None if noise is None else np.atleast_1d(noise)
-        asked = ask(self.description, labels, inputs)
+        asked = ask(self.description, labels, inputs, cut_prompts=cut_prompts)
         if num is None:
             num = (asked.count or 16) if start is None else len(start)
         batches = self.batches(
@@ -117,13 +119,14 @@ class Model:
         vectors: Inputs = None,
         prompt: Inputs = None,
         negative_prompt: Inputs = None,
+        cut_prompts: bool = False,
         **settings: Any,
     ) -> np.ndarray:
         """Redraws, inpaints or enlarges NHWC images: uint8, or floats in the data's own units.
 
         Args:
             labels: Repeated in turn. By default the null class, if the model has one.
-            mask: Redraws where it is not zero, and keeps the rest. Several repeat in turn.
+            mask: Redraws where it is true or white, and keeps the rest. Several repeat in turn.
             strength: The fraction of noise to start from: 0 changes nothing, and 1 is pure noise.
             upscale: How many times smaller the images are than the model's.
             num: By default one for each image. The images repeat in turn.
@@ -131,7 +134,8 @@ class Model:
         """
         edit = editing.plan(self.description, images, mask, strength, upscale)
         texts = {"prompt": prompt, "negative_prompt": negative_prompt}
-        asked = edit.ask(labels, {"source": source, "vectors": vectors, **texts})
+        inputs = {"source": source, "vectors": vectors, **texts}
+        asked = edit.ask(labels, inputs, cut_prompts=cut_prompts)
         sampler = self.sampler(steps=edit.steps(settings.pop("steps", None)), **settings)
         start = None if noise is None else np.atleast_1d(noise)
         batches = edit.batches(self, asked, sampler, guide, num, seed, start, batch_size)
@@ -145,6 +149,7 @@ class Model:
         *,
         steps: int = likelihood.STEPS,
         batch_size: int | None = None,
+        cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> np.ndarray:
         """Returns each image's log-likelihood in nats, by the probability-flow ODE.
@@ -152,8 +157,8 @@ class Model:
         For uint8 images it estimates a lower bound on the log-probability. For floats it is the
         log-density in the data's own units. Labels and inputs are as for `denoise`.
         """
-        likelihood.check_model(self.description)
-        asked = ask(self.description, labels, inputs, every_class=False)
+        likelihood.check_request(self.description, steps)
+        asked = ask(self.description, labels, inputs, every_class=False, cut_prompts=cut_prompts)
         batches = likelihood.batches(self, images, asked, steps, seed, batch_size)
         return np.concatenate(list(batches))
 
@@ -165,6 +170,7 @@ class Model:
         *,
         guidance: float = 1.0,
         internal_guidance: float = 1.0,
+        cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> jax.Array:
         """Returns the predicted data. It works under `jax.jit`, `jax.grad` and `jax.jvp`.
@@ -177,7 +183,7 @@ class Model:
         """
         x = self._checked_input(x)
         count, description = len(x), self.description
-        asked = ask(description, labels, inputs, every_class=False)
+        asked = ask(description, labels, inputs, every_class=False, cut_prompts=cut_prompts)
         sampler = self.sampler(guidance=guidance, internal_guidance=internal_guidance)
         programs.check_sampler(description, sampler)
         everywhere = Sampler(
@@ -212,6 +218,7 @@ class Model:
         guidance: float = 1.0,
         batch_size: int = batching.IMAGES_PER_DEVICE,
         internal_guidance: float | None = None,
+        cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> np.ndarray:
         """Returns the noise from which `sample`, with these same settings, draws the images.
@@ -229,7 +236,7 @@ class Model:
                 "euler or ddim."
             )
         given, found = np.atleast_1d(images), []
-        asked = ask(self.description, labels, inputs)
+        asked = ask(self.description, labels, inputs, cut_prompts=cut_prompts)
         if min(len(given), batch_size) < 1:
             raise UserError("The number of images and the batch size must each be at least 1.")
         size = min(batch_size, len(given))
@@ -246,8 +253,11 @@ class Model:
         """
         batch, description = jnp.asarray(images), self.description
         batch = batch[..., None] if batch.ndim == 3 and description.channels == 1 else batch
-        if description.is_float:
-            return description.codec.normalise(self._checked_input(batch.astype(jnp.float32)))
+        if scale := description.scale:
+            batch = self._checked_input(batch.astype(jnp.float32))
+            if scale.is_constant.any() and not isinstance(batch, jax.core.Tracer):
+                scale.check_constants(np.asarray(batch), "Channel")
+            return description.codec.normalise(batch)
         if jnp.issubdtype(batch.dtype, jnp.floating):
             if not isinstance(batch, jax.core.Tracer) and description.codec == Pixels():
                 _check_unit_range(batch)
@@ -295,7 +305,9 @@ class Model:
                 "The samples hold NaN or infinity. Try less guidance, more steps or an earlier "
                 "checkpoint."
             )
-        return decoded if self.description.is_float else pixels.to_bytes(decoded)
+        if scale := self.description.scale:
+            return np.where(scale.is_constant, np.array(scale.mean, np.float32), decoded)
+        return pixels.to_bytes(decoded)
 
     def finished(self, batch: Drawn) -> np.ndarray:
         """Decodes a batch, and imposes on it whatever its inputs fix exactly."""

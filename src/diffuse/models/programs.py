@@ -1,9 +1,12 @@
 """The compiled programs that run a model: drawing, redrawing, inverting and denoising."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +21,7 @@ from diffuse.models import batching
 from diffuse.models.conditioning import NEGATIVE
 from diffuse.models.description import Description
 from diffuse.nn.attention import in_forward_mode
+from diffuse.nn.products import in_bfloat16
 from diffuse.nn.protocol import traits_of
 from diffuse.progress import say
 from diffuse.trees import Params
@@ -150,10 +154,11 @@ def redraw(
 def invert(
     model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: Labels
 ) -> jax.Array:
-    denoise = guided(model, params, labels, sampler)
-    denoise = clipped(denoise, model.process) if sampler.clip else denoise
-    times = sampler.grid(model.process, sampler.steps)
-    return sampling.invert(denoise, model.process, sampling.as_solver(sampler.solver), times, x)
+    times, solver = sampler.grid(model.process, sampler.steps), sampling.as_solver(sampler.solver)
+    with in_float32(model) as exact:
+        denoise = guided(exact, params, labels, sampler)
+        denoise = clipped(denoise, model.process) if sampler.clip else denoise
+        return sampling.invert(denoise, model.process, solver, times, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -168,8 +173,27 @@ def predict_data(
     first, last = model.process.time_range
     # Unlike `clip`, this keeps the whole derivative at an end.
     t = jnp.where(t < first, first, jnp.where(t > last, last, t))
-    with in_forward_mode():
-        return guided(model, params, labels, sampler)(x, t).data
+    with in_forward_mode(), in_float32(model) as exact:
+        return guided(exact, params, labels, sampler)(x, t).data
+
+
+@contextlib.contextmanager
+def in_float32(model: Description) -> Iterator[Description]:
+    """Yields the model as measurements trace it: in float32, with no product rounded."""
+    with jax.default_matmul_precision("highest"), in_bfloat16(False):
+        yield dataclasses.replace(model, network=_with_float32(model.network))
+
+
+def _with_float32(network: nn.Module) -> nn.Module:
+    """A user's network may hold one of ours."""
+    fields = {f.name: getattr(network, f.name) for f in dataclasses.fields(network)}
+    del fields["parent"]
+    changes: Any = {
+        name: _with_float32(x) for name, x in fields.items() if isinstance(x, nn.Module)
+    }
+    if "dtype" in fields:
+        changes["dtype"] = "float32"
+    return network.clone(**changes)
 
 
 def guided(

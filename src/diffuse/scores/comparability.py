@@ -60,8 +60,27 @@ def check_reads_floats(extractor: Extractor) -> PixelFeatures:
     return extractor
 
 
+def check_recorded(sides: Sequence[Dataset | Statistics]) -> None:
+    """Where the user names no features, refuses sides that leave it open whether they agree."""
+    saved = [side for side in sides if isinstance(side, Statistics)]
+    unknown = [side for side in saved if not (side.provenance or side.convention)]
+    if 0 < len(unknown) < len(sides):
+        raise UserError(
+            f"{unknown[0].origin} does not record what made its features. Say so with --features, "
+            "such as --features=inception."
+        )
+    resizes = {
+        side.provenance.preprocessing if side.provenance else side.convention for side in saved
+    }
+    if len(resizes) > 1 and any(side.convention == "pytorch-fid" for side in saved):
+        raise UserError(
+            "One side has pytorch-fid's layout, and the other was made another way. If both used "
+            "ADM's resize, add --features=inception@adm. Otherwise give the images themselves."
+        )
+
+
 def check_provenance(statistics: Statistics, other: Provenance) -> list[str]:
-    """Refuses statistics known not to come from `other`, and warns where that is unknown."""
+    """Refuses statistics known not to come from `other`, and says what is assumed of others."""
     made, origin, implied = statistics.provenance, statistics.origin, statistics.convention
     if made is not None:
         if made.scale != other.scale:

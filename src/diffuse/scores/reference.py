@@ -29,6 +29,9 @@ class Reading(TypedDict, total=False):
     on_error: str
     floats: bool
     extra_fields: tuple[str, ...]
+    label_column: str | None
+    white: float | None
+    all_images: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,13 @@ _LEAST_POWER = 1e-10
 
 
 def scale_of(dataset: Dataset) -> Scale:
-    return Scale(*FieldSurvey(dataset).moments("image"))
+    return _for_comparing(Scale(*FieldSurvey(dataset).moments("image")))
+
+
+def _for_comparing(scale: Scale) -> Scale:
+    """Measures a constant channel by its own size. Its tiny std would magnify mere rounding."""
+    std = np.where(scale.is_constant, [abs(mean) or 1 for mean in scale.mean], scale.std)
+    return Scale(scale.mean, tuple(std.tolist()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Summary:
     @classmethod
     def of(cls, batches: Iterable[np.ndarray], scale: Scale) -> Self:
         """Reads a stream of NHWC batches."""
-        channels, count = len(scale.mean), 0
+        scale, channels, count = _for_comparing(scale), len(scale.mean), 0
         counts, sums, power = np.zeros(_BINS * channels), np.zeros((2, channels)), np.zeros(())
         for batch in batches:
             for image in batch:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffuse import files
-from diffuse.cli import sample_files
+from diffuse.cli import pairing, sample_files
 from diffuse.cli.commands import (
     condition_flags,
     image_flags,
@@ -14,13 +13,12 @@ from diffuse.cli.commands import (
     output_flags,
     sampling_flags,
 )
-from diffuse.errors import UserError
 from diffuse.progress import Progress, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "--mask redraws where it is not zero, and keeps the rest. A model of class maps takes its "
+        "--mask redraws where it is white, and keeps the rest. A model of class maps takes its "
         "map as --source. Labels are by default the data's own, or else the null class."
     )
     model_flags.add_to(parser)
@@ -43,11 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    inputs = args.images, args.mask, args.source, args.vectors, args.prompts, args.noise
-    for text in inputs:
-        if text and files.absolute(text) == files.absolute(args.out):
-            raise UserError(f"--out would overwrite the input {text}. Choose another path.")
-    out = output_flags.path(args)
+    out = output_flags.path(args, args.images)
 
     # JAX loads here, so that --help is quick.
     from diffuse.cli import input_files
@@ -57,14 +51,20 @@ def run(args: argparse.Namespace) -> None:
 
     editing.check_request(args.mask is not None, args.strength, args.upscale)
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
-    names = output_flags.shown_classes(args, model)
     # Here --mask is no condition.
-    given = image_flags.read(argparse.Namespace(**vars(args) | {"mask": None}), model, args.upscale)
-    size = image_shape(model.description, args.upscale)[:2]
-    mask = None if args.mask is None else input_files.masks(args.mask, size)
-    image_flags.warn_of_order(args, given)
-    edit = editing.plan(model.description, given.images, mask, args.strength, args.upscale)
-    asked, count = edit.ask(given.labels, given.inputs), args.num or len(edit.images)
+    unmasked = {"mask": None, "redraw": None} if args.mask else {}
+    given = image_flags.read(argparse.Namespace(**vars(args) | unmasked), model, args.upscale)
+    mask = None
+    if args.mask is not None:
+        size = image_shape(model.description, args.upscale)[:2]
+        masks = input_files.masks(args.mask, size, args.redraw)
+        mask = pairing.paired(given.images, masks, args.pair_by).values
+    edit = editing.plan(model.description, given.images.values, mask, args.strength, args.upscale)
+    asked = edit.ask(given.labels, given.inputs, cut_prompts=given.cut_prompts)
+    count = args.num or len(edit.images)
+    prompts = () if out.suffix.lower() == ".png" else asked.inputs.get("prompt", ())
+    stems = pairing.result_stems(given.images.names, count)
+    contents = output_flags.contents(args, model, prompts, stems)
     args.steps = edit.steps(args.steps)
     sampler, guide = sampling_flags.sampler(args, model), sampling_flags.guide(args)
     noise = None if args.noise is None else input_files.array(args.noise)
@@ -79,11 +79,6 @@ def run(args: argparse.Namespace) -> None:
                 results = edit.imposed(model.to_images(x), rows, asked)
             yield results, labels
 
-    names = (*names, "no class") if names else ()
-    scale = model.description.scale
     with Progress("Editing", count) as progress:
-        prompts = () if out.suffix.lower() == ".png" else asked.inputs.get("prompt", ())
-        sample_files.write(
-            out, finished(progress), count, scale=scale, class_names=names, prompts=list(prompts)
-        )
+        sample_files.write(out, finished(progress), count, contents)
     say(f"Wrote {count} {'image' if count == 1 else 'images'} to {args.out}.")

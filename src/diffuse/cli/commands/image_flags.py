@@ -1,12 +1,16 @@
 """The IMAGES of `edit` and `likelihood`, with the labels and conditions that come with them."""
 
 import argparse
-from typing import TYPE_CHECKING, NamedTuple
+import dataclasses
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from diffuse import files
+from diffuse.cli import pairing, sample_files
 from diffuse.cli.commands import condition_flags
+from diffuse.cli.pairing import Rows
 from diffuse.errors import UserError
 from diffuse.progress import say
 
@@ -16,79 +20,91 @@ if TYPE_CHECKING:
 
 
 class Given(NamedTuple):
-    """`files` names each image, if IMAGES is a picture or a plain folder of them."""
+    """`cut_prompts` is set for the data's own captions, which are cut as in training."""
 
-    images: np.ndarray
+    images: Rows
     labels: list[str] | list[int] | None
-    inputs: dict[str, np.ndarray]
-    files: list[str] | None = None
+    inputs: dict[str, Any]
+    cut_prompts: bool
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("images", metavar="IMAGES", help="an image, NHWC in a .npy, or anything aux.data takes")
-    add("--split", default="train", help="the part of a data set to read: train or val")
+    add("--split", default="train", help="the part of a data set to read: train, val, test or all")
     add("--source_column", help="a table's column of paired images (default: conditioning_image)")
-    add("--vector_columns", default=(), help="a table's numeric columns, as in mass,spin")
+    add("--caption_column", help="a table's column of captions (default: text or caption)")
+    add("--label_column", help="the column that gives classes, or folders, or none")
+    add("--all_images", action="store_true", help="read files named like masks as images too")
+    add(
+        "--turn_masks",
+        choices=["True", "False"],
+        help="whether a data set's masks need its EXIF turn",
+    )
     add("--ignore_labels", action="store_true", help="use the null class, not the data's labels")
     add("--batch_size", type=int, help="images at once (default: 32 for each device)")
 
 
 def read(args: argparse.Namespace, model: "Model", upscale: int = 1) -> Given:
     """Reads the first `args.num` images, or all. Flags override what the data says of them."""
-    from diffuse.cli import input_files
-    from diffuse.models.given import checked_images, image_shape
-
     if args.num is not None and args.num < 1:
         raise UserError(f"--num must be at least 1, not {args.num}.")
     if args.ignore_labels and args.labels is not None:
         raise UserError("--labels and --ignore_labels contradict each other. Keep one.")
-    shape, floats = image_shape(model.description, upscale), model.description.is_float
-    labels = condition_flags.labels(args, model)
-    inputs = condition_flags.inputs(args, model, partial=True)
-    names = _picture_names(args.images)
-    is_array = args.images.lower().endswith(".npy")
-    if (names or is_array) and args.split != "train":
-        raise UserError(f"{args.images} has no splits. Leave out --split.")
-    if names or is_array:
-        images = input_files.images(args.images, shape, floats=floats, may_resize=upscale == 1)
-        if floats or images.dtype == np.uint8:  # The reader of data sets knows other ranges.
-            images = checked_images(model.description, images, upscale)[: args.num]
-            return Given(images, labels, inputs, names and names[: args.num])
-    return _read_data(
-        args, model, Given(np.empty(0), labels, inputs), upscale == 1 and not is_array
+    flagged = condition_flags.inputs(args, model, partial=True)
+    own: dict[str, np.ndarray] = {}
+    images, labels = _read_pictures(args, model, upscale), None
+    if images is None:
+        images, labels, own = _read_data(args, model, flagged, upscale)
+    inputs = own | {
+        name: pairing.paired(images, rows, args.pair_by).values for name, rows in flagged.items()
+    }
+    return Given(
+        images,
+        labels or condition_flags.labels(args, model),
+        condition_flags.with_column_names(args, inputs),
+        args.cut_prompts or "prompt" in own,
     )
 
 
-def warn_of_order(args: argparse.Namespace, given: Given) -> None:
-    if given.files or args.images.lower().endswith((".npy", ".npz")):
-        return
-    for text in (args.mask, args.source):
-        if text and files.absolute(text).is_dir():
-            say(
-                f"warning: {text} is read with 2.png before 10.png, and a data set with 10.png "
-                "first. To pair them, pad the numbers with zeros, or use plain folders."
-            )
-
-
-def _picture_names(text: str) -> list[str] | None:
-    """Returns the files of a picture, or of a folder that holds nothing else."""
+def _read_pictures(args: argparse.Namespace, model: "Model", upscale: int) -> Rows | None:
+    """Reads an array, a picture, or a folder that holds nothing else. The rest are data sets."""
     from diffuse.cli import input_files
     from diffuse.data import decoding, storage, tree
+    from diffuse.models.given import checked_images, image_shape
 
-    path = files.absolute(text)
+    path, description = files.absolute(args.images), model.description
     names = list(storage.walk(path)) if path.is_dir() else [path.name]
-    if names and all("/" not in n and tree.suffix(n) in decoding.IMAGE_SUFFIXES for n in names):
-        return [found.name for found in input_files.paths(text)]
-    return None
+    are_pictures = all("/" not in n and tree.suffix(n) in decoding.IMAGE_SUFFIXES for n in names)
+    if not (are_pictures or input_files.is_array(args.images)):
+        return None
+    if path.is_dir() and (args.split != "train" or args.all_images):
+        return None
+    if args.split != "train":
+        raise UserError(f"{args.images} has no splits. Leave out --split.")
+    shape, floats = image_shape(description, upscale), description.is_float
+    rows = input_files.images(
+        args.images, shape, floats=floats, may_resize=upscale == 1, white=args.white
+    )
+    if not floats and rows.values.dtype != np.uint8:
+        return None  # The reader of data sets knows other ranges.
+    values = checked_images(description, rows.values, upscale)[: args.num]
+    return dataclasses.replace(rows, values=values)
 
 
-def _read_data(args: argparse.Namespace, model: "Model", flagged: Given, may_resize: bool) -> Given:
+def _read_data(
+    args: argparse.Namespace, model: "Model", flagged: Collection[str], upscale: int
+) -> tuple[Rows, list[int] | None, dict[str, np.ndarray]]:
+    """Returns the images, and the labels and inputs that no flag overrides."""
+    from diffuse.cli import input_files
+    from diffuse.conditions import Vector
     from diffuse.data import open_dataset
 
     description = model.description
-    lacking = [c for c in description.conditions if not flagged.inputs.keys() & set(c.inputs)]
+    lacking = [c for c in description.conditions if not set(flagged) & set(c.inputs)]
     extra_fields = {field for c in lacking for field in c.fields} - {"image", "label"}
+    columns = next((c.columns for c in lacking if isinstance(c, Vector)), ())
+    may_resize = upscale == 1 and not input_files.is_array(args.images)
     data = open_dataset(
         args.images,
         image_size=description.image_shape[:2] if may_resize else None,
@@ -97,7 +113,12 @@ def _read_data(args: argparse.Namespace, model: "Model", flagged: Given, may_res
         floats=description.is_float,
         extra_fields=tuple(sorted(extra_fields)),
         source_column=args.source_column,
-        vector_columns=args.vector_columns,
+        vector_columns=(args.vector_columns or columns) if "vector" in extra_fields else (),
+        caption_column=args.caption_column,
+        label_column=args.label_column,
+        white=args.white,
+        all_images=args.all_images,
+        turn_masks=args.turn_masks and args.turn_masks == "True",
     )
     if "mask" in extra_fields and data.info.mask_ids_vary:
         raise UserError(
@@ -107,10 +128,10 @@ def _read_data(args: argparse.Namespace, model: "Model", flagged: Given, may_res
     stored = [c for c in lacking if set(c.fields) <= set(data.info.fields) - {"image"}]
     fields = dict.fromkeys(["image", "label", *(field for c in stored for field in c.fields)])
     batch = data.read(range(min(args.num or len(data), len(data))), fields=list(fields))
-    labels = flagged.labels
-    if labels is None and model.class_names and data.info.class_names and not args.ignore_labels:
+    labels, has_classes = None, model.class_names and data.info.class_names
+    if has_classes and args.labels is None and not args.ignore_labels:
         labels = _by_name(batch["label"], data.info.class_names, model)
-    return Given(batch["image"], labels, _inputs(stored, batch) | flagged.inputs)
+    return Rows(batch["image"], data.names or (), args.images), labels, _inputs(stored, batch)
 
 
 def _inputs(conditions: list["Condition"], batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -119,14 +140,18 @@ def _inputs(conditions: list["Condition"], batch: dict[str, np.ndarray]) -> dict
 
 
 def _by_name(labels: np.ndarray, names: tuple[str, ...], model: "Model") -> list[int] | None:
-    """Returns the model's number for each of the data's labels, if it knows them all."""
+    """Returns the model's number for each of the data's labels."""
     from diffuse.models.labels import label_numbers
 
     present, places = np.unique(labels, return_inverse=True)
-    try:
-        numbers = label_numbers([names[label] for label in present], model.class_names)
-    except UserError as error:
-        say(f"warning: The data's labels are not used. {error}")
+    if (own := [names[label] for label in present]) == [sample_files.NULL_CLASS]:
         return None
+    try:
+        numbers = label_numbers(own, model.class_names)
+    except UserError as error:
+        raise UserError(
+            f"The data's labels do not fit the model. {error}\nAdd --ignore_labels for the null "
+            "class, or give --labels."
+        ) from None
     say("note: Each image has the data's own label. --labels or --ignore_labels changes that.")
     return numbers[places].tolist()

@@ -2,12 +2,17 @@
 
 import argparse
 import json
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from diffuse.cli.commands import condition_flags, image_flags, model_flags
+from diffuse.errors import UserError
 from diffuse.progress import Progress
 from diffuse.trees import Json
+
+if TYPE_CHECKING:
+    from diffuse.models.conditioning import Asked
 
 _MOST_SHOWN = 5
 
@@ -19,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print one JSON object, with each image's value")
     add("--num", type=int, help="use only the first this many images")
-    add("--steps", type=int, help="Runge-Kutta steps, of four gradients each (default: 32)")
+    add(
+        "--steps",
+        type=int,
+        help="Runge-Kutta steps, of four gradients each (default: 32; 8 or more)",
+    )
     add("--seed", type=int, default=0, help="decides the dequantisation and the trace's probes")
     condition_flags.add_to(parser)
 
@@ -33,11 +42,13 @@ def run(args: argparse.Namespace) -> None:
 
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
     description, steps = model.description, likelihood.STEPS if args.steps is None else args.steps
-    likelihood.check_model(description)
+    likelihood.check_request(description, steps)
     given = image_flags.read(args, model)
-    image_flags.warn_of_order(args, given)
-    images = checked_images(description, given.images)
-    asked = ask(description, given.labels, given.inputs, every_class=False)
+    images = checked_images(description, given.images.values)
+    asked = ask(
+        description, given.labels, given.inputs, every_class=False, cut_prompts=given.cut_prompts
+    )
+    _check_counts(args, asked, len(images))
     nats: list[float] = []
     with Progress("Integrating", len(images)) as progress:
         for batch in likelihood.batches(model, images, asked, steps, args.seed, args.batch_size):
@@ -53,9 +64,20 @@ def run(args: argparse.Namespace) -> None:
         "labelled": given.labels is not None,
         "steps": steps,
         "per_image": bits.tolist(),
-        "files": given.files,
+        "files": list(given.images.names[: len(bits)]) or None,
     }
     print(json.dumps(record) if args.json else _as_text(record))
+
+
+def _check_counts(args: argparse.Namespace, asked: "Asked", count: int) -> None:
+    """One row too few or too many may give every later image another's condition."""
+    for name, values in asked.inputs.items():
+        is_cut_short = args.num is not None and len(values) > count
+        if count % len(values) and not is_cut_short and args.pair_by != "order":
+            raise UserError(
+                f"`{name}` has {len(values):,} rows, for {count:,} images. Give one for each, or "
+                "add --pair_by=order to repeat them in turn."
+            )
 
 
 def _as_text(record: Json) -> str:

@@ -1,6 +1,7 @@
 """What `sample` and `edit` check before they write to `--out`."""
 
 import argparse
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,14 +9,16 @@ import numpy.typing as npt
 from etils import epath
 
 from diffuse import files
-from diffuse.cli import sample_files
+from diffuse.cli import overwriting, sample_files
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
     from diffuse.models.model import Model
 
 
-def path(args: argparse.Namespace) -> epath.Path:
+def path(args: argparse.Namespace, images: str | None = None) -> epath.Path:
+    inputs = images, args.mask, args.source, args.vectors, args.prompts, args.noise
+    overwriting.check("--out", args.out, inputs, models=(args.model, args.guide))
     out = files.absolute(args.out)
     sample_files.check(out)
     if args.show_classes and out.suffix.lower() != ".png":
@@ -23,10 +26,21 @@ def path(args: argparse.Namespace) -> epath.Path:
     return out
 
 
-def shown_classes(args: argparse.Namespace, model: "Model") -> tuple[str, ...]:
+def contents(
+    args: argparse.Namespace, model: "Model", prompts: Iterable[str], stems: Sequence[str]
+) -> sample_files.Contents:
+    from diffuse.models.given import is_latent
+
     if args.show_classes and not model.class_names:
         raise UserError("This model has no classes. Leave out --show_classes.")
-    return model.class_names if args.show_classes else ()
+    return sample_files.Contents(
+        scale=model.description.scale,
+        is_latent=is_latent(model.description),
+        class_names=model.class_names,
+        show_classes=args.show_classes,
+        prompts=list(prompts),
+        stems=stems,
+    )
 
 
 def check_finite(x: npt.ArrayLike, what: str) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffuse import files
-from diffuse.cli import sample_files
+from diffuse.cli import pairing, sample_files
 from diffuse.cli.commands import condition_flags, model_flags, output_flags, sampling_flags
 from diffuse.errors import UserError
 from diffuse.progress import Progress, say
@@ -46,9 +45,8 @@ def run(args: argparse.Namespace) -> None:
     from diffuse.models.loading import load  # JAX loads here, so that --help is quick.
 
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
-    names = output_flags.shown_classes(args, model)
     sampler, guide = sampling_flags.sampler(args, model), sampling_flags.guide(args)
-    asked = condition_flags.asked(args, model)
+    asked, pictures = condition_flags.asked(args, model)
     prompts = asked.inputs.get("prompt", ())
     if args.show_prompts and not (len(prompts) and out.suffix.lower() == ".png"):
         raise UserError(
@@ -57,6 +55,9 @@ def run(args: argparse.Namespace) -> None:
     count = len(noise) if noise is not None else args.num
     if count is None:
         count = condition_flags.count(args, asked) or max(_DEFAULT_COUNT, len(prompts))
+    shown = prompts if args.show_prompts or out.suffix.lower() != ".png" else ()
+    stems = pairing.result_stems(pictures.names if pictures else (), count)
+    contents = output_flags.contents(args, model, shown, stems)
     batches = model.batches(
         count,
         asked,
@@ -80,19 +81,12 @@ def run(args: argparse.Namespace) -> None:
             progress.update(done)
             yield model.finished(batch) if decode else np.asarray(x), labels
 
-    scale = model.description.scale
     with Progress("Sampling", count) as progress:
-        shown = prompts if args.show_prompts or out.suffix.lower() != ".png" else ()
-        sample_files.write(
-            out, finished(progress), count, scale=scale, class_names=names, prompts=list(shown)
-        )
+        sample_files.write(out, finished(progress), count, contents)
     say(f"Wrote {count} {'sample' if count == 1 else 'samples'} to {args.out}.")
 
 
 def _open_noise(args: argparse.Namespace) -> np.ndarray:
-    path = files.absolute(args.noise)
-    if path == files.absolute(args.out):
-        raise UserError("--out would overwrite the --noise file. Choose another path.")
     from diffuse.cli import input_files
 
     noise = input_files.array(args.noise)

@@ -6,6 +6,7 @@ import functools
 import json
 from typing import TYPE_CHECKING
 
+from diffuse.cli import overwriting
 from diffuse.cli.commands import siglip_flags
 from diffuse.errors import UserError
 from diffuse.progress import say
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--floats",
         action="store_true",
         help="Read both sides unrounded, in their own units. Default: only if REAL's range is "
-        "not that of pictures.",
+        "not that of pictures, or both sides are finer than 8 bits.",
     )
     add("--json", action="store_true", help="Print one JSON object.")
     add("--image_size", type=int, help="Crop both sides to this. Default: the samples' size.")
@@ -49,7 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--real_count", type=int, help="Use a seeded choice of this many real images.")
     add("--fake_count", type=int, help="Use a seeded choice of this many samples.")
     add("--seed", type=int, default=0, help="The seed of those choices.")
-    add("--split", default="train", help="The part of REAL to read: train or val.")
+    add("--split", default="train", help="The part of REAL to read: train, val, test or all.")
+    add("--label_column", help="The column of REAL that gives classes, or folders, or none.")
+    add("--white", type=float, help="The value in REAL that is white, such as 4095 for 12 bits.")
+    add("--all_images", action="store_true", help="Read files named like masks as images too.")
     add("--on_error", choices=["stop", "skip"], default="stop", help="For unreadable images.")
     add("--save", metavar="FILE.npz", help="Save the statistics of REAL. FAKE is then optional.")
     add(
@@ -78,8 +82,12 @@ def run(args: argparse.Namespace) -> None:
     _check_flags(args)
     siglip_flags.check(args, is_asked_for=of_prompts, is_alone=not (of_values or of_features))
     reading = {name: vars(args)[name] for name in ("image_size", "channels", "on_error", "floats")}
+    reading |= {name: vars(args)[name] for name in ("label_column", "white", "all_images")}
     reading["extra_fields"] = ("text",) * of_prompts
-    real, fake = open_sides(args.real, args.fake, args.split, **reading)
+    needs_pictures = of_prompts or _needs_pictures(args.features, bool(of_features or args.save))
+    real, fake = open_sides(
+        args.real, args.fake, args.split, needs_pictures=needs_pictures, **reading
+    )
     for name, side in ("real", real.images), ("fake", fake):
         count = vars(args)[f"{name}_count"]
         if count is not None and not (isinstance(side, Dataset) and count <= len(side)):
@@ -116,6 +124,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _check_flags(args: argparse.Namespace) -> None:
     from diffuse import files
+    from diffuse.scores.statistics import read_statistics
 
     if args.fake is None and not args.save:
         raise UserError("Give the samples to score after REAL, or --save=FILE.npz.")
@@ -128,18 +137,32 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UserError("--save_images takes a positive count, and goes with --save=FILE.npz.")
     if args.save and not args.save.endswith(".npz"):
         raise UserError(f"Statistics are saved as .npz. Try --save={args.save}.npz.")
-    inputs = [files.absolute(side) for side in (args.real, args.fake) if side]
-    if args.save and files.absolute(args.save) in inputs:
-        raise UserError(f"--save would overwrite the input {args.save}. Choose another name.")
+    if args.save:
+        inputs = args.real, args.fake, args.prompts, args.features, args.siglip
+        overwriting.check("--save", args.save, inputs)
+        if files.absolute(args.save).exists() and read_statistics(args.save) is None:
+            raise UserError(f"{args.save} exists and holds no statistics. Choose another name.")
+
+
+def _needs_pictures(features: str | None, has_features: bool) -> bool | None:
+    if features is None:
+        return None if has_features else False
+    return features.partition("@")[0] != "pixels"
 
 
 def _extractor(spec: str | None, sides: list["Side"]) -> "Extractor | None":
     from diffuse.pretrained.extractors import open_extractor
-    from diffuse.scores.comparability import follow_convention, follow_scale, holds_floats
+    from diffuse.scores.comparability import (
+        check_recorded,
+        follow_convention,
+        follow_scale,
+        holds_floats,
+    )
     from diffuse.scores.statistics import Statistics
 
     saved = [side for side in sides if isinstance(side, Statistics)]
     if spec is None:
+        check_recorded(sides)
         if len(saved) == len(sides) and not any(side.images_file for side in saved):
             return None
         default = "pixels" if holds_floats(sides[0]) else "inception"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from diffuse.cli.commands import prompt_flags
 from diffuse.errors import UserError
-from diffuse.progress import say
 
 if TYPE_CHECKING:
     from diffuse.data import Dataset
@@ -65,13 +64,20 @@ def scorer(
 
 
 def _in_turn(args: argparse.Namespace, fake: "Dataset") -> list[str]:
+    from diffuse.data.classes import natural_order
+
     lines = prompt_flags.read(args.prompts)
     if fake.info.skipped:
         raise UserError(
             f"Some of {args.fake} was skipped, so the lines of {args.prompts} would go to the "
             "wrong images. Put each prompt in NAME.txt beside its image."
         )
-    say("note: The prompts go to the samples in turn. Files are in sorted order: 10 before 2.")
     if len(fake) % len(lines):
-        say(f"warning: {args.prompts} has {len(lines)} prompts, for {len(fake)} samples.")
-    return [lines[row % len(lines)] for row in range(len(fake))]
+        raise UserError(
+            f"{args.prompts} has {len(lines):,} prompts, for {len(fake):,} samples. Give a line "
+            "for each, or put each prompt in NAME.txt beside its image and leave out --prompts."
+        )
+    # A data set has 10.png before 2.png.
+    places = {name: place for place, name in enumerate(natural_order(fake.names or ()))}
+    rows = [places[name] for name in fake.names] if fake.names else range(len(fake))
+    return [lines[row % len(lines)] for row in rows]

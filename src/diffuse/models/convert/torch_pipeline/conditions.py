@@ -2,14 +2,13 @@
 
 import dataclasses
 import unicodedata
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from .inputs import batch_of, byte_images, masks, texts
+from .inputs import batch_of, byte_images, class_ids, inpainting_masks, texts
 
 # A condition has `inputs`, which are arguments of the pipeline. `parse` checks one of them, and
 # `encode` turns them into the network's input, channels last. Zeros there mean nothing is known.
@@ -19,6 +18,21 @@ Arrays = dict[str, np.ndarray]
 def with_presence(values: np.ndarray) -> np.ndarray:
     """Appends a 1, which tells an input of zeros from no input."""
     return np.concatenate([values, np.ones_like(values[..., :1])], axis=-1)
+
+
+def with_constants(
+    name: str, values: np.ndarray, mean: list[float], std: list[float]
+) -> np.ndarray:
+    """What never varied in training has a std of a millionth of itself."""
+    for place, (centre, spread) in enumerate(zip(mean, std, strict=True)):
+        is_constant = np.isclose(spread, 1e-6 * (abs(centre) or 1), rtol=1e-5, atol=0)
+        if is_constant and (np.abs(values[..., place] - centre) > 10 * spread).any():
+            raise ValueError(
+                f"Channel {place} of `{name}` was constant in training. Give it as {centre:.7g}."
+            )
+        if is_constant:
+            values[..., place] = centre
+    return values
 
 
 class Condition:
@@ -37,7 +51,8 @@ class PairedImage(Condition):
 
     def parse(self, name: str, given: Any) -> np.ndarray:
         if self.mean:
-            return batch_of(name, given, self.source_shape(), np.asarray).astype(np.float32)
+            values = batch_of(name, given, self.source_shape(), np.asarray).astype(np.float32)
+            return with_constants(name, values, self.mean, self.std)
         return byte_images(given, self.source_shape())
 
     def source_shape(self) -> tuple[int, ...]:
@@ -51,11 +66,11 @@ class PairedImage(Condition):
 
 
 class KnownPixels(PairedImage):
-    """Inpainting: it draws where the mask is not zero."""
+    """Inpainting: it draws where the mask is white."""
 
     def parse(self, name: str, given: Any) -> np.ndarray:
         if name == "mask":
-            return masks(given, tuple(self.shape[:2]), are_classes=False)[..., None] != 0
+            return inpainting_masks(given, tuple(self.shape[:2]))
         return super().parse(name, given)
 
     def encode(self, given: Arrays, pipeline: Any) -> np.ndarray:
@@ -103,7 +118,7 @@ class ClassMap(Condition):
     ids: list[int]
 
     def parse(self, name: str, given: Any) -> np.ndarray:
-        values = masks(given, tuple(self.shape), are_classes=True)
+        values = batch_of(name, given, tuple(self.shape), class_ids)
         if len(unknown := np.setdiff1d(values, self.ids)):
             raise ValueError(f"The class map holds {unknown[0]}. The classes are {self.ids}.")
         return values
@@ -116,9 +131,15 @@ class ClassMap(Condition):
 class Vector(Condition):
     mean: list[float]
     std: list[float]
+    columns: list[str] = dataclasses.field(default_factory=list)
 
     def parse(self, name: str, given: Any) -> np.ndarray:
-        return batch_of(name, [given], (len(self.mean),), np.asarray)
+        if self.columns and hasattr(given, "keys"):  # A mapping or a data frame.
+            if not set(self.columns) <= set(given.keys()):
+                raise ValueError(f"`vectors` needs the columns {self.columns}.")
+            given = np.stack(np.broadcast_arrays(*(given[key] for key in self.columns)), axis=-1)
+        values = batch_of(name, [given], (len(self.mean),), np.asarray).astype(np.float64)
+        return with_constants(name, values, self.mean, self.std)
 
     def encode(self, given: Arrays, pipeline: Any) -> np.ndarray:
         return with_presence((given["vectors"] - np.array(self.mean)) / np.array(self.std))
@@ -135,12 +156,18 @@ class Text(Condition):
         tidied = [" ".join(unicodedata.normalize("NFC", t).split()) for t in texts(name, given)]
         return np.array(tidied, object)
 
+    def check_length(self, prompts: np.ndarray, tokenizer: Any) -> None:
+        for text in prompts:
+            if len(tokenizer(text).input_ids) > self.max_tokens:
+                raise ValueError(
+                    f"The prompt {text[:60]!r} is longer than the model's {self.max_tokens} "
+                    "tokens. Shorten it, or pass cut_prompts=True."
+                )
+
     def encode(self, given: Arrays, pipeline: Any) -> np.ndarray:
         encoded = np.zeros((len(given["prompt"]), self.max_tokens, self.width + 1), np.float32)
         for text in set(given["prompt"]) - {""}:
             *ids, end = pipeline.tokenizer(text).input_ids
-            if len(ids) >= self.max_tokens:
-                warnings.warn(f"{text[:60]!r} is cut at {self.max_tokens} tokens.", stacklevel=1)
             ids = [*ids[: self.max_tokens - 1], end]
             output = pipeline.text_encoder(torch.tensor([ids], device=pipeline.text_encoder.device))
             # In training they were rounded to float16 too.

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from .masks import marked_pixels
+
 PICTURE_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
@@ -20,9 +22,9 @@ def batch_of(name: str, given: Any, shape: tuple[int, ...], read: Any) -> np.nda
         if isinstance(item, str | os.PathLike):
             item = np.load(item) if str(item).lower().endswith(".npy") else Image.open(item)
         if isinstance(item, Image.Image):
-            if name == "mask" and item.format == "JPEG":
-                raise ValueError("JPEG blurs a mask's values. Save it as PNG.")
-            item = read(ImageOps.exif_transpose(item))
+            upright = ImageOps.exif_transpose(item)
+            upright.format = item.format
+            item = read(upright)
         if isinstance(item, torch.Tensor):
             has_channels = item.ndim == 4 or item.ndim == len(shape) == 3
             item = (item.movedim(-3, -1) if has_channels else item).detach().cpu()
@@ -67,17 +69,33 @@ def byte_images(given: Any, shape: tuple[int, ...]) -> np.ndarray:
     return values
 
 
-def masks(given: Any, shape: tuple[int, ...], are_classes: bool) -> np.ndarray:
-    def read(image: Image.Image) -> np.ndarray:
-        if len(image.getbands()) == 1:
-            return np.asarray(image)
-        rgba = np.asarray(image.convert("RGBA"))
-        colours = rgba[..., :3] * (rgba[..., 3:] > 0)
-        if are_classes and (colours != colours[..., :1]).any():
-            raise ValueError("The class map is in colour. Save each class as a grey value.")
-        return colours.max(axis=-1)
+def drawn_part(mask: Image.Image | np.ndarray) -> np.ndarray:
+    try:
+        return marked_pixels(mask)
+    except ValueError as error:
+        raise ValueError(f"`mask` is unclear: {error}. Give True where to draw.") from None
 
-    return batch_of("mask", given, shape, read)
+
+def inpainting_masks(given: Any, size: tuple[int, ...]) -> np.ndarray:
+    """Returns NHW1 booleans. An array may have colours and transparency, as a picture may."""
+    parts = []
+    for item in given if isinstance(given, list | tuple) else [given]:
+        has_channels = isinstance(item, np.ndarray) and item.shape[-3:-1] == size != item.shape[1:]
+        shape = item.shape[-3:] if has_channels else size
+        parts += [drawn_part(one) for one in batch_of("mask", item, shape, drawn_part)]
+    return batch_of("mask", parts, size, drawn_part)[..., None]
+
+
+def class_ids(image: Image.Image) -> np.ndarray:
+    if image.format == "JPEG":
+        raise ValueError("JPEG blurs a class map's values. Save it as PNG.")
+    if len(image.getbands()) == 1:
+        return np.asarray(image)
+    rgba = np.asarray(image.convert("RGBA"))
+    colours = rgba[..., :3] * (rgba[..., 3:] > 0)
+    if (colours != colours[..., :1]).any():
+        raise ValueError("The class map is in colour. Save each class as a grey value.")
+    return colours[..., 0]
 
 
 def texts(name: str, given: Any) -> np.ndarray:
@@ -105,4 +123,8 @@ def class_numbers(given: Any, names: list[str]) -> np.ndarray:
             )
     if not numbers:
         raise ValueError("`labels` is empty. Give one or more.")
+    typed = [label for label in np.ravel(np.array(given, object)) if isinstance(label, str)]
+    named = [t for t in typed if t.isdecimal() and t in names and names.index(t) != int(t)]
+    if named and any(t.isdecimal() and t not in names for t in typed):
+        raise ValueError("`labels` mixes names and positions. Give positions as integers.")
     return np.array(numbers)

@@ -50,6 +50,7 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         labels: Any = None,
         prompt: str | list[str] | None = None,
         negative_prompt: str | list[str] | None = None,
+        cut_prompts: bool = False,
         source: Any = None,
         mask: Any = None,
         vectors: Any = None,
@@ -72,8 +73,9 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         Args:
             labels: Class numbers or names. By default each class in turn, or beside other
                 conditions the null class.
+            cut_prompts: Cuts a prompt that is too long for the model, which is otherwise refused.
             source: Pictures, files, arrays (channels last) or tensors (channels first).
-            mask: In the same forms: a class map, or for inpainting, not zero where to draw.
+            mask: In the same forms: a class map, or for inpainting, white where to draw.
             vectors: One vector or several, in the data's own units.
             batch_size: By default one image for each row of `noise`, or of the longest condition.
             noise: Unit Gaussian start noise, NCHW.
@@ -102,6 +104,8 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
                 raise ValueError("This model has no use for `negative_prompt`.")
             name = "negative_prompt"
             given[name] = self.conditions["text"].parse(name, negative_prompt)
+        for name in () if cut_prompts else given.keys() & {"prompt", "negative_prompt"}:
+            self.conditions["text"].check_length(given[name], self.tokenizer)
 
         if batch_size is None:
             asked = [v for name, v in given.items() if name != "labels" or labels is not None]
