@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import os
-import pathlib
 import re
 import shutil
 import subprocess
@@ -226,9 +225,6 @@ def test_every_form_of_a_picture_means_the_same(case, load, torch, tmp_path):
 
 
 def test_a_mask_means_what_it_does_in_diffuse(case, load):
-    models = pathlib.Path(export.__file__).parent
-    copy = models / "convert/torch_pipeline/masks.py"
-    assert copy.read_bytes() == (models / "masks.py").read_bytes()
     known = load(case("inpainting").folder).conditions["source"]
     forms = [*mask_forms.CLEAR.values(), np.asarray(mask_forms.CLEAR["erased from a photo"])]
     found = known.parse("mask", forms)

@@ -149,3 +149,18 @@ def test_held_out_images_with_no_labels_get_the_null_class(released):
         shutil.copy(f"table/{row}.png", f"pets/{folder}")
     trainer = resolve(diffuse.load_config("inpaint", {"aux.data": "pets", "workdir": "new"}))
     assert trainer.evals["samples"].asked.classes_at(np.arange(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("command", [["likelihood"], ["edit", "--strength=0.5", "--out=x.png"]])
+def test_a_student_is_not_taken_for_a_denoiser(released, command, capsys):
+    assert main(["export", "distill", "student"]) == 0
+    assert main([*command[:1], "student", "source.npy", *command[1:]]) == 2
+    assert "This model was distilled" in capsys.readouterr().err
+
+
+def test_vector_columns_are_stored_and_matched_by_name(released):
+    rows = [f"{row}.png,{row % 3},{100 + row}" for row in range(20)]
+    pathlib.Path("table/metadata.csv").write_text("\n".join(["file_name,mass,spin", *rows]))
+    given = {"aux__data": "table", "train_ds__vector_columns": ("mass", "spin")}
+    (vector,) = data_of("fields", **given).model_conditions
+    assert vector.columns == ("mass", "spin") and vector.mean[1] > 100

@@ -16,6 +16,7 @@ from diffuse.progress import say
 
 BUNDLED_ENCODER = "text_encoder"
 """The subfolder of a model in which its encoder is looked for first."""
+_PIN = ("sha256", "config_sha256", "revision")
 _STORED_IF_SET = {"stored_if_set": True}
 
 
@@ -26,7 +27,7 @@ class Text(Condition):
     Attributes:
         encoder: A T5's hub name or folder.
         max_tokens: Longer captions are cut to this many, the end token included.
-        width, sha256: Of the encoder. The trainer fills them in.
+        width, sha256, config_sha256, revision: Of the encoder. The trainer fills them in.
     """
 
     name, fields, inputs = "text", ("text",), ("prompt",)
@@ -36,6 +37,8 @@ class Text(Condition):
     dropout: float = 0.1
     width: int = 0
     sha256: str = ""
+    config_sha256: str = dataclasses.field(default="", compare=False, metadata=_STORED_IF_SET)
+    revision: str = dataclasses.field(default="", compare=False, metadata=_STORED_IF_SET)
     _stand_in: bool = dataclasses.field(default=False, metadata=_STORED_IF_SET)
     # They belong to the data, so neither `model.json` nor `dataclasses.replace` keeps them.
     _stores: tuple[text_cache.Store, ...] = dataclasses.field(
@@ -63,7 +66,8 @@ class Text(Condition):
     def pinned(self) -> Self:
         if self.sha256 or self._stand_in:
             return self
-        return dataclasses.replace(self, sha256=self.opened().sha256)
+        pin = self._t5.pinned()
+        return dataclasses.replace(self, **{key: getattr(pin, key) for key in _PIN})
 
     def smoke_test(self) -> Self:
         return dataclasses.replace(self, _stand_in=True)
@@ -111,24 +115,19 @@ class Text(Condition):
 
     def opened(self) -> t5.Encoder:
         """Returns the encoder, if it is the one that the model was trained with."""
-        if not self.sha256:
-            return t5.open_encoder(self.encoder)
-        copy = f"into the model's folder, as {BUNDLED_ENCODER}/"
         try:
-            encoder = t5.open_encoder(self.encoder)
+            return self._t5.opened()
         except UserError as error:
-            fetch = f"Run `hf download {self.encoder} --local-dir {BUNDLED_ENCODER}` where there "
-            fetch = "Copy" if os.path.isabs(self.encoder) else f"{fetch}is a network, and copy"
+            if not self.sha256:
+                raise
             raise UserError(
-                f"The model's text encoder, {self.encoder}, is not to be had here. {fetch} that "
-                f"folder {copy}."
+                f"{error} The model's text encoder may also be copied into its folder, as "
+                f"{BUNDLED_ENCODER}/."
             ) from error
-        if encoder.sha256 != self.sha256:
-            raise UserError(
-                f"{self.encoder} is not the text encoder that the model was trained with: its hash "
-                f"is {encoder.sha256[:12]}, not {self.sha256[:12]}. Copy the original {copy}."
-            )
-        return encoder
+
+    @property
+    def _t5(self) -> t5.T5:
+        return t5.T5(self.encoder, **{key: getattr(self, key) for key in _PIN})
 
     @staticmethod
     def tidied(texts: Iterable[str]) -> list[str]:

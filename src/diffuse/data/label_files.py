@@ -29,10 +29,6 @@ Entry = tuple[str, str, Label]
 """A row's place, its image and its label."""
 
 
-def to_text(data: bytes) -> str:
-    return table_files.decode(data, "The file")
-
-
 def is_edm_file(path: str) -> bool:
     return posixpath.basename(path).lower() == "dataset.json"
 

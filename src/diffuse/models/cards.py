@@ -159,7 +159,8 @@ def for_own_pipeline(record: Json, params: Params, model: Description) -> Card:
         for name in condition.inputs:
             arguments[name] = examples[name]
             shapes.append(f"{name} ({' × '.join(map(str, condition.input_shape(name))) or 'text'})")
-    needs = "PyTorch and diffusers" + ", and transformers for the text" * ("prompt" in arguments)
+    needs = "PyTorch and diffusers 0.35 or later"
+    needs += ", and transformers 4.55 or later for the text" * ("prompt" in arguments)
     card = for_generator(record, params)
     facts = {**card.facts, "Inputs": ", ".join(shapes)} if shapes else card.facts
     use = _pipeline_call(arguments, trust=True) + _OWN_PIPELINE.format(needs=needs)

@@ -29,6 +29,7 @@ def plan(
     upscale: int,
 ) -> "Edit":
     """Checks a request. The arguments are those of `Model.edit`."""
+    model.refuse_if_distilled("editing")
     check_request(mask is not None, strength, upscale)
     values = given.checked_images(model, images, upscale)
     given.check_finite(values)

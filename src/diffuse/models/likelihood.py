@@ -27,6 +27,7 @@ _GREY_LEVEL = 2 / 255
 
 def check_request(model: Description, steps: int) -> None:
     """Refuses a model whose flow gives no density of images, and too few steps to follow it."""
+    model.refuse_if_distilled("a likelihood")
     if steps < _FEWEST_STEPS:
         raise UserError(
             f"--steps={steps} is too few: the ODE's error would swamp the likelihood. Give at "

@@ -229,6 +229,7 @@ class Model:
             solver=solver, steps=steps, guidance=guidance, internal_guidance=internal_guidance
         )
         programs.check_sampler(self.description, sampler)
+        self.description.refuse_if_distilled("inverting")
         has_memory = sampling.as_solver(sampler.solver).init(jnp.zeros(1)) is not None
         if has_memory or sampling.adds_noise(sampler, self.description.process):
             raise UserError(

@@ -15,7 +15,7 @@ from etils import enp
 from kauldron import kd
 
 from diffuse import data, files
-from diffuse.conditions import Condition
+from diffuse.conditions import Condition, Text
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.codec_identity import as_prepared, check_codec
 from diffuse.data.dataset import (
@@ -31,6 +31,7 @@ from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.errors import UserError, suggest
 from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
+from diffuse.pictures import Scale
 from diffuse.pretrained import pinning
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.training import teachers
@@ -188,11 +189,12 @@ class Images(kd.data.Pipeline):
     @property
     def model_conditions(self) -> tuple[Condition, ...]:
         """The model's conditions, fitted to the examples that are trained on."""
-        survey = FieldSurvey(self.dataset)
+        survey = FieldSurvey(self.dataset, self.vector_columns)
         fitted = [self._once(c, functools.partial(c.for_data, survey)) for c in self._conditions]
         for condition in filter(None, fitted):  # A trainer's copies start from these.
             self._once(condition, lambda own=condition: own)  # type: ignore[misc]
-        return tuple(c.smoke_test() if self._stand_ins else c for c in filter(None, fitted))
+        own = (self._as_pinned(f"{c.name} encoder", c) for c in filter(None, fitted))
+        return tuple(c.smoke_test() if self._stand_ins else c for c in own)
 
     def with_conditions(self, conditions: tuple[Condition, ...]) -> Self:
         return dataclasses.replace(self, _conditions=conditions)
@@ -276,6 +278,10 @@ class Images(kd.data.Pipeline):
                 self.info, None if codec == Pixels() else serialising.describe(codec), codec
             )
             self._check_stored_features()
+        if isinstance(codec := self.codec, Standardised):  # A base's, which has other data.
+            rows = stratified(min(len(self.dataset), 32), len(self.dataset))
+            images = self.dataset.read(rows, fields=["image"])["image"]
+            Scale(codec.mean, codec.std).check_constants(images, "Channel")
         fields = self.encoding.stored_fields(self.info)
         self.dataset.read([], fields=fields, flipped=self.flips)
         if self.transform is not None:
@@ -388,12 +394,13 @@ class Images(kd.data.Pipeline):
                 "those, or prepare the images again."
             )
 
-    def _as_pinned(self, name: str, part: _Found) -> _Found:
+    def _as_pinned(self, name: str, part: Any) -> Any:
         then = self._pins.get(name, {})
-        if not isinstance(part, pinning.Pinnable) or then.get("source") != _source_of(part):
-            return part
         versions = then.keys() & {"revision", "encoder_revision", "saved_step"}
-        return dataclasses.replace(part, **{key: then[key] for key in versions})
+        if not versions or then["source"] != _source_of(part):
+            return part
+        pinned = dataclasses.replace(part, **{key: then[key] for key in versions})
+        return pinned.with_stores(part._stores) if isinstance(part, Text) else pinned
 
     def _pick(self, count: int, total: int) -> np.ndarray:
         """Each class of sorted data gives its part, whatever the seed."""

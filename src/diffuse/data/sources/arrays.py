@@ -24,6 +24,7 @@ from diffuse.data.dataset import (
     Query,
     digest,
 )
+from diffuse.data.solver_output import SolverOutput, open_solver_output
 from diffuse.data.sources import array_captions, array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
 from diffuse.errors import UserError
@@ -39,7 +40,10 @@ _READ_IN_PLACE = ("images", "masks", "sources")
 def open_arrays(path: epath.Path, query: Query) -> Dataset:
     try:
         if path.suffix.lower() == ".npy":
-            return _dataset({"images": _Array(StoredArray(path), path, "")}, {}, None, query)
+            samples = open_solver_output(path)
+            images = _Array(samples or StoredArray(path), path, "")
+            stated = {"layout": np.array("NHWC")} if samples else {}
+            return _dataset({"images": images}, stated, None, query)
         with folders.open_zip(path) as archive:
             keys, is_split = _choose_keys(archive, query)
             texts = keys.pop("texts", None)
@@ -106,6 +110,7 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[dict[str, str]
         "labels": find(split, label_keys),
         "training_labels": find("train", label_keys) if split != "train" else None,
         "class_names": find("train", ("class_names", "classes")),
+        "names": find(split, ("names",)),
         "layout": find("train", ("layout",)),
         "no_data": find("train", _NO_DATA_KEYS),
         "mask_ids_vary": find("train", ("mask_ids_vary",)),
@@ -136,7 +141,7 @@ class _Survey(TypedDict):
 
 
 class _Array(NamedTuple):
-    stored: StoredArray
+    stored: StoredArray | SolverOutput
     path: epath.Path
     key: str
 
@@ -212,7 +217,10 @@ def _dataset(
         vectors = _vectors(small["vectors"], count, name)
         source = dataclasses.replace(source, vectors=vectors)
         info = info.with_field("vector", vectors)
-    dataset = Dataset(source, info.as_floats() if query.floats else info, captions=texts)
+    names = (
+        small["names"].astype(str).tolist() if np.shape(small.get("names")) == (count,) else None
+    )
+    dataset = Dataset(source, info.as_floats() if query.floats else info, None, texts, names)
     return dataset if len(rows) == count else dataset.subset(rows)
 
 
@@ -310,7 +318,7 @@ def _vectors(values: np.ndarray, count: int, name: str) -> np.ndarray:
     return values.astype(np.float32).reshape(count, -1)
 
 
-def _survey(stored: StoredArray) -> _Survey:
+def _survey(stored: StoredArray | SolverOutput) -> _Survey:
     content, extremes = hashlib.sha256(), []
     for rows in stored.blocks():
         block = np.ascontiguousarray(stored.take(rows))

@@ -4,7 +4,9 @@ From a repository, diffusers fetches only one file of code for each component.
 """
 
 import ast
-import importlib.resources
+import pathlib
+
+_FOLDER = pathlib.Path(__file__).with_name("torch_pipeline")
 
 
 def joined(name: str) -> str:
@@ -13,8 +15,8 @@ def joined(name: str) -> str:
     named: dict[str, set[str]] = {}
     bodies: dict[str, str] = {}
 
-    def add(module: str) -> str | None:
-        file = importlib.resources.files(__package__) / "torch_pipeline" / f"{module}.py"
+    def add(module: str, level: int = 1) -> str | None:
+        file = _FOLDER.joinpath(*[".."] * (level - 1), f"{module}.py")
         source = file.read_text(encoding="utf-8")
         tree = ast.parse(source)
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
@@ -24,7 +26,7 @@ def joined(name: str) -> str:
             elif not node.level:
                 named.setdefault(str(node.module), set()).update(map(ast.unparse, node.names))
             elif node.module not in bodies:
-                add(str(node.module))
+                add(str(node.module), node.level)
         bodies[module] = "\n".join(source.splitlines()[imports[-1].end_lineno :]).strip()
         return ast.get_docstring(tree)
 

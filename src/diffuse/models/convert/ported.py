@@ -78,7 +78,7 @@ _PORTED = {
     "known_pixels": _Fields(_IMAGE, "dropout"),
     "low_resolution": _Fields(f"{_IMAGE} factor noise", "dropout"),
     "class_map": _Fields("shape ids", "dropout"),
-    "vector": _Fields("mean std", "dropout optional"),
+    "vector": _Fields("mean std columns", "dropout optional"),
     "text": _Fields("max_tokens width", "dropout encoder"),
 }
 _PLAIN_EXPORT = "Leave out --format=diffusers, and load the export with diffuse."

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from .masks import marked_pixels
+from ...masks import marked_pixels
 
 PICTURE_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

@@ -1,7 +1,7 @@
 """Samples a model that was trained with `diffuse`."""
 
 import json
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 import torch
@@ -22,14 +22,15 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
 
     _optional_components = ["vae", "text_encoder", "tokenizer"]  # noqa: RUF012
 
+    # Before 0.37, diffusers cannot read `X | None` in this signature.
     def __init__(
         self,
         network: torch.nn.Module,
         scheduler: Any,
-        vae: torch.nn.Module | None = None,
-        text_encoder: torch.nn.Module | None = None,
+        vae: Optional[torch.nn.Module] = None,  # noqa: UP045
+        text_encoder: Optional[torch.nn.Module] = None,  # noqa: UP045
         tokenizer: Any = None,
-        model: dict | None = None,
+        model: Optional[dict] = None,  # noqa: UP045
     ) -> None:
         super().__init__()
         if model is None:
