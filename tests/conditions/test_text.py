@@ -111,10 +111,10 @@ def test_a_model_finds_its_encoder_on_another_machine_or_says_what_to_copy(home,
     record["conditions"][0]["encoder"] = "/not/on/this/machine"
     (moved / "model.json").write_text(json.dumps(record))
     assert sample(moved, out, "--prompt=red") == 2
-    assert "Copy that folder into the model's folder, as text_encoder/" in capfd.readouterr().err
+    assert "copied into its folder, as text_encoder/" in capfd.readouterr().err
     tiny_t5.write(moved / "text_encoder", seed=1)
     assert sample(moved, out, "--prompt=red") == 2
-    assert "is not the text encoder that the model was trained with" in capfd.readouterr().err
+    assert "is not the text encoder that the model was made with" in capfd.readouterr().err
     tiny_t5.write(moved / "text_encoder")
     assert sample(moved, out, "--prompt=red", "--prompt=a 猫", "--num=3", "--guidance=1") == 0
     assert "1 of 2 prompts hold 1 tokens" in capfd.readouterr().err

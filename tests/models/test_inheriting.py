@@ -103,12 +103,13 @@ def test_adapters_on_the_side_are_the_merged_ones_for_less_work(name):
         assert less < 0.85 * more
 
 
-def test_a_bases_conditions_keep_their_meaning(capsys):
+def test_a_bases_conditions_keep_their_meaning():
     own = conditions.LowResolution(factor=2, shape=(4, 4, 1))
     base = described(NETWORKS["dit"], given=(own,))
-    asked = conditions.Vector(), conditions.LowResolution(factor=8, dropout=0.3)
+    asked = conditions.Vector(), conditions.LowResolution(factor=2, dropout=0.3)
     kept = dataclasses.replace(own, dropout=0.3), asked[0]
     assert inheriting.conditions_with(base, asked) == kept
-    assert "keeps its base's factor, 2" in capsys.readouterr().err
+    with pytest.raises(UserError, match="factor=2, not 8"):
+        inheriting.conditions_with(base, [conditions.LowResolution(factor=8)])
     with pytest.raises(UserError, match="cannot become a PairedImage"):
         inheriting.conditions_with(base, [conditions.PairedImage()])

@@ -9,7 +9,7 @@ from diffuse import data
 from diffuse.runs import checksums, layout
 
 PLAIN, AUTHORS = "dinov2_small_56", "dinov2_small_56_antialiased"
-NAMED = {"name": "synthetic:8x8x3:2"}
+NAMED = {"name": "synthetic:8x8x3:2", "fingerprint": ""}
 OVERRIDES = {"aux.data": "synthetic:8x8x3:2", "model.objective.block": 1}
 
 

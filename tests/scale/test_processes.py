@@ -55,7 +55,7 @@ def test_two_processes_resume_stop_together_sample_and_score_as_one_does(tmp_pat
     command = arguments(run, "--cfg.fsdp=True", "--cfg.aux.checkpoint_every=100")
 
     # Only the second gets the signal, as it restores. Earlier reads come before the handler.
-    signalled = forked.Trap("open", r"ckpt_2/contents/metadata", SIGTERM, count=4)
+    signalled = forked.Trap("open", r"ckpt_2/contents/metadata", SIGTERM, count=6)
     first, second = run_pair(command, second_traps=[signalled])
     assert (first.status, second.status) == (128 + SIGTERM,) * 2, first.output + second.output
     assert layout.checkpoint_steps(run) == [2, 4]

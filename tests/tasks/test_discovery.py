@@ -10,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 import diffuse
 from diffuse import data, files
 from diffuse.cli.main import main
+from diffuse.data.dataset import stratified
 from diffuse.models import serialising, weights
 from diffuse.runs import metrics
 
@@ -19,6 +20,7 @@ FIELDS = {
     "aux.batch_size": 8,
     "aux.learning_rate": 0.02,
     "train_ds.limit": 8,
+    "train_ds.picking": "even",
     "evals.ari.num_examples": 8,
     "model.network.encoder.kernels": (1,),
     "model.network.encoder.strides": (1,),
@@ -46,7 +48,7 @@ def test_the_evaluator_scores_and_draws_what_the_export_gives_on_test_scenes(run
     assert main(["export", str(run), str(tmp_path / "out")]) == 0
     network = serialising.build(files.read_json(tmp_path / "out/model.json")["network"])
     params = weights.read_safetensors(tmp_path / "out/model.safetensors")
-    batch = data.open_dataset("scenes", image_size=8, split="test").read(range(0, 10_000, 1250))
+    batch = data.open_dataset("scenes", image_size=8, split="test").read(stratified(8, 10_000))
     images, key = batch["image"] / 255, jax.random.fold_in(jax.random.key(0), 0)
     found = jax.device_get(jax.jit(network.apply)({"params": params}, images, rngs={"slots": key}))
 

@@ -53,7 +53,7 @@ def decoder(tmp_path_factory):
     write_dinov2_without_blocks(root / "dino")
     np.save(root / "images.npy", IMAGES)
     fields = {"model.network.width": 16, "model.network.depth": 1, "model.noise": 0.05}
-    fields |= {"aux.learning_rate": 0.02, "train_ds.hold_out": 1}
+    fields |= {"aux.learning_rate": 0.02, "train_ds.hold_out": 1, "train_ds.picking": "even"}
     return train(root, "rae_decoder", num_train_steps=100, **fields)
 
 

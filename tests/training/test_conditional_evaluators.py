@@ -7,15 +7,17 @@ import tiny
 
 import diffuse
 from diffuse import pictures, training
+from diffuse.data.dataset import stratified
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
 FIELDS = RANDOM.normal([300, 0], [10, 1e-3], (40, 8, 8, 2)).astype(np.float32)
 VECTORS = np.arange(40, dtype=np.float32)[:, None]
+HELD_OUT = stratified(10, 40)
 
 
 def untrained(folder, config, hold_out=10, floats=False, **arrays):
-    """Returns the evaluators of a config, and a state. Every fourth example is held out."""
+    """Returns the evaluators of a config, and a state."""
     folder.mkdir(exist_ok=True)
     np.savez(folder / "data.npz", **arrays)
     overrides = {"aux.data": str(folder / "data.npz"), "train_ds.hold_out": hold_out}
@@ -33,9 +35,9 @@ def samples(evaluator, state):
 def test_inpainting_is_scored_on_the_same_held_out_masks_at_any_batch_size(tmp_path):
     evals, state = untrained(tmp_path, "inpaint", images=IMAGES, labels=np.arange(40) % 3)
     fidelity, rows = evals["fidelity"].replace(batch_size=5), np.arange(12)
-    truths, mask = IMAGES[::4][rows % 10], fidelity.asked.inputs_at(rows)["mask"]
+    truths, mask = IMAGES[HELD_OUT][rows % 10], fidelity.asked.inputs_at(rows)["mask"]
     np.testing.assert_array_equal(evals["fid"].asked.inputs_at(rows[7:])["mask"], mask[7:])
-    assert list(fidelity.asked.classes_at(rows[:4])) == [0, 1, 2, 0]
+    assert list(fidelity.asked.classes_at(rows[:4])) == list(HELD_OUT[:4] % 3)
     errors = np.square(samples(fidelity, state) / 255 - truths / 255)
     assert not errors[~mask].any()
     result = fidelity.measure(state, 0)
@@ -46,7 +48,7 @@ def test_inpainting_is_scored_on_the_same_held_out_masks_at_any_batch_size(tmp_p
 
 def test_the_grid_shows_a_source_of_other_channels_with_sample_and_truth(tmp_path):
     evals, state = untrained(tmp_path, "paired", images=IMAGES, sources=IMAGES[..., :1])
-    grid, truths = evals["samples"], IMAGES[::4][np.arange(12) % 10]
+    grid, truths = evals["samples"], IMAGES[HELD_OUT][np.arange(12) % 10]
     shown = {"source": truths[..., :1], "sample": samples(grid, state), "truth": truths}
     expected = pictures.cards([pictures.columns(*item)[0] for item in shown.items()]).grid()
     np.testing.assert_array_equal(grid.measure(state, 0).picture, expected)
@@ -57,7 +59,7 @@ def test_a_row_is_measured_again_when_a_held_out_source_changes(tmp_path):
     evals["fidelity"].evaluate(state, 0)
     assert evals["fidelity"].recorded(0)
     sources = IMAGES[..., :1].copy()
-    sources[4] = 0
+    sources[HELD_OUT[1]] = 0
     evals, _ = untrained(tmp_path, "paired", images=IMAGES, sources=sources)
     assert evals["fidelity"].recorded(0) is None
 
@@ -65,8 +67,10 @@ def test_a_row_is_measured_again_when_a_held_out_source_changes(tmp_path):
 def test_fields_are_judged_in_their_own_units(tmp_path):
     evals, state = untrained(tmp_path, "fields", images=FIELDS, vectors=VECTORS)
     rows = {name: evaluator.evaluate(state, 0) for name, evaluator in evals.items()}
-    assert list(evals["spectra"].asked.inputs_at(np.arange(3))["vectors"][:, 0]) == [0, 4, 8]
-    drawn, truths = samples(evals["spectra"], state), FIELDS[::4][np.arange(12) % 10]
+    assert list(evals["spectra"].asked.inputs_at(np.arange(3))["vectors"][:, 0]) == list(
+        HELD_OUT[:3]
+    )
+    drawn, truths = samples(evals["spectra"], state), FIELDS[HELD_OUT][np.arange(12) % 10]
     ratios = np.divide(*(x.std(axis=(0, 1, 2), dtype=np.float64) for x in (drawn, truths)))
     assert [rows["spectra"][f"std_ratio_{n}"] for n in (0, 1)] == pytest.approx(ratios)
     assert rows["fid"]["fd_pixels_2"] > 0 and "standardised" in rows["fid"]["features"]
@@ -77,7 +81,7 @@ def test_fields_are_judged_in_their_own_units(tmp_path):
 
 def test_float_pairs_are_scored_by_their_range_and_drawn_on_their_own_scales(tmp_path):
     evals, state = untrained(tmp_path, "paired", floats=True, images=FIELDS, sources=-FIELDS)
-    drawn, truths = samples(evals["fidelity"], state), FIELDS[::4][np.arange(12) % 10]
+    drawn, truths = samples(evals["fidelity"], state), FIELDS[HELD_OUT][np.arange(12) % 10]
     error = np.square((drawn - truths) / np.ptp(truths, axis=(0, 1, 2))).mean()
     psnr = evals["fidelity"].measure(state, 0).scalars["psnr"]
     assert psnr == pytest.approx(-10 * np.log10(error), abs=1e-3)
@@ -90,7 +94,7 @@ def test_float_pairs_are_scored_by_their_range_and_drawn_on_their_own_scales(tmp
 def test_fields_with_no_vectors_are_drawn_by_class_on_the_training_datas_scale(tmp_path):
     evals, state = untrained(tmp_path, "fields", images=FIELDS, labels=np.arange(40) % 3)
     grid = evals["samples"].replace(show_classes=True)
-    trained_on = np.delete(FIELDS, np.s_[::4], axis=0)
+    trained_on = np.delete(FIELDS, HELD_OUT, axis=0)
     np.testing.assert_allclose(grid.scale, pictures.Scale.of(trained_on), rtol=1e-5)
     cards = pictures.cards(pictures.columns("sample", samples(grid, state), grid.scale))
     expected = cards.named(np.arange(12) % 3, ("0", "1", "2")).grid(9)

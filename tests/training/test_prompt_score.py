@@ -9,6 +9,7 @@ import tiny_t5
 from kauldron import konfig
 
 import diffuse
+from diffuse.data.dataset import stratified
 from diffuse.pretrained.siglip import Siglip
 from diffuse.training.evaluators import prompt_score
 
@@ -17,10 +18,11 @@ with konfig.imports(lazy=True):
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 8, 8, 3), dtype=np.uint8)
 TEXTS = np.array([f"photo {number}" for number in range(20)])
+HELD_OUT = stratified(5, 20)
 
 
 def untrained(folder, *, reads_text=True):
-    """Returns the evaluator and a state. Every fourth example is held out."""
+    """Returns the evaluator and a state."""
     np.savez(folder / "data.npz", images=IMAGES, texts=TEXTS)
     overrides = {"aux.data": str(folder / "data.npz"), "train_ds.hold_out": 5}
     cfg = diffuse.load_config("dit", tiny.OVERRIDES | overrides | {"workdir": str(folder / "run")})
@@ -40,8 +42,8 @@ def test_it_scores_held_out_captions_and_again_only_with_other_weights(tmp_path,
     evaluator, state = untrained(tmp_path)
     row = evaluator.evaluate(state, 0)
     samples = np.concatenate(list(evaluator.images(evaluator.model(state, 0))))
-    for name, images in ("siglip", samples), ("siglip_real", IMAGES[::4]):
-        matrix = tiny_siglip.similarities(network, images, np.resize(TEXTS[::4], len(images)))
+    for name, images in ("siglip", samples), ("siglip_real", IMAGES[HELD_OUT]):
+        matrix = tiny_siglip.similarities(network, images, np.resize(TEXTS[HELD_OUT], len(images)))
         assert row[name] == pytest.approx(np.diag(matrix).mean(), abs=1e-6)
     assert (row["fake_pairs"], row["real_pairs"], row["examples"]) == (8, 5, "5 held_out, repeated")
     assert row["features"] == str(network.provenance)

@@ -4,6 +4,8 @@ import dataclasses
 import pkgutil
 from typing import Any
 
+import flax.linen as nn
+
 from diffuse.errors import UserError, suggest
 
 # Stored models use these names: add to them, and never rename or remove one.
@@ -91,7 +93,7 @@ def describe(value: Any) -> Any:
         fields = [
             f.name
             for f in dataclasses.fields(value)
-            if f.init and f.name not in _FLAX_FIELDS
+            if f.init and not (isinstance(value, nn.Module) and f.name in _FLAX_FIELDS)
             # What does not use a later field is stored as it always was.
             if not (f.metadata.get("stored_if_set") and getattr(value, f.name) == f.default)
         ]

@@ -200,7 +200,7 @@ class Images(kd.data.Pipeline):
         return dataclasses.replace(self, _conditions=conditions)
 
     def keeping(self, settings: Json) -> Self:
-        """Sets the fields that are at their defaults as a run began, and records that for its next start."""
+        """Sets those at their defaults as a run began, and records that for its next start."""
         unset = {
             name: value
             for name, value in settings.items()
@@ -222,10 +222,7 @@ class Images(kd.data.Pipeline):
         }
         parts |= {f"{c.name} encoder": c.pinned() for c in self.model_conditions}
         return {
-            name: {
-                "source": _source_of(part),
-                **{k: v for k, v in vars(part).items() if k in pinning.KEYS and v},
-            }
+            name: {"source": _source_of(part), **_pin_of(part)}
             for name, part in parts.items()
             if getattr(part, "sha256", "")
         }
@@ -278,10 +275,10 @@ class Images(kd.data.Pipeline):
                 self.info, None if codec == Pixels() else serialising.describe(codec), codec
             )
             self._check_stored_features()
-        if isinstance(codec := self.codec, Standardised):  # A base's, which has other data.
+        if isinstance(base := self.codec, Standardised):  # A base's, which has other data.
             rows = stratified(min(len(self.dataset), 32), len(self.dataset))
             images = self.dataset.read(rows, fields=["image"])["image"]
-            Scale(codec.mean, codec.std).check_constants(images, "Channel")
+            Scale(base.mean, base.std).check_constants(images, "Channel")
         fields = self.encoding.stored_fields(self.info)
         self.dataset.read([], fields=fields, flipped=self.flips)
         if self.transform is not None:
@@ -426,6 +423,10 @@ class Images(kd.data.Pipeline):
         )
         prepared = data.prepare(pictures, folder, flips=self.flips, **options)
         return prepared.with_captions(self.dataset.captions)
+
+
+def _pin_of(part: object) -> Json:
+    return {key: value for key, value in vars(part).items() if key in pinning.KEYS and value}
 
 
 def _source_of(part: object) -> str | None:

@@ -81,7 +81,8 @@ class Experiment(NamedTuple):
 def as_begun(data: Images, trained_on: Json) -> Images:
     """Returns the data as a run first read it, whatever the defaults have become."""
     data = data.keeping(trained_on.get("kept", {}))
-    for options in [{}, *trained_on["readings"]] if "readings" in trained_on else ():
+    readings: list[Json] = [{}, *trained_on["readings"]] if "readings" in trained_on else []
+    for options in readings:
         with contextlib.suppress(UserError), contextlib.redirect_stderr(io.StringIO()) as said:
             if (tried := data.keeping(options)).info.fingerprint == trained_on["fingerprint"]:
                 break

@@ -217,9 +217,8 @@ def _dataset(
         vectors = _vectors(small["vectors"], count, name)
         source = dataclasses.replace(source, vectors=vectors)
         info = info.with_field("vector", vectors)
-    names = (
-        small["names"].astype(str).tolist() if np.shape(small.get("names")) == (count,) else None
-    )
+    is_named = "names" in small and small["names"].shape == (count,)
+    names = small["names"].astype(str).tolist() if is_named else None
     dataset = Dataset(source, info.as_floats() if query.floats else info, None, texts, names)
     return dataset if len(rows) == count else dataset.subset(rows)
 
@@ -292,7 +291,7 @@ def _check_masks(array: _Array, count: int, images: _Pixels, name: str) -> str:
 
 
 def _source_layout(
-    stored: StoredArray, image_layout: str, count: int, images: _Pixels, name: str
+    stored: StoredArray | SolverOutput, image_layout: str, count: int, images: _Pixels, name: str
 ) -> str:
     """The images' count and size tell it. Where they leave it open, it is the images' own."""
     for layout in (image_layout, "NHWC", "NCHW", "NHW"):
