@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from workloads import Row, row_or_error, seconds_of
 
-from diffuse import runtime
 from diffuse.nn.attention import attend
+from diffuse.utils import runtime
 
 # Both forms round to bfloat16's 8 bits several times, which leaves them about 0.005 apart.
 TOLERANCE = 0.03

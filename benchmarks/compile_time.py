@@ -16,7 +16,7 @@ import jax_side
 from workloads import Row, Shape, row_or_error, seconds_of
 
 import diffuse
-from diffuse import memory, runtime
+from diffuse.utils import memory, runtime
 
 
 def compiled(trace: Callable[[], jax.stages.Traced]) -> tuple[jax.stages.Compiled, Row]:

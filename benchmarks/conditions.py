@@ -18,7 +18,7 @@ from PIL import Image
 import diffuse
 from diffuse import data, pixels
 from diffuse.data.sources import random_fields
-from diffuse.models.conditioning import ask
+from diffuse.models.sample_request import ask
 from diffuse.pretrained.extractors import open_extractor
 from diffuse.scores.frechet import Frechet
 from diffuse.scores.moments import MomentStream

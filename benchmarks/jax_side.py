@@ -22,12 +22,13 @@ from workloads import (
     serve,
 )
 
-from diffuse import diffusion, nn, runtime
+from diffuse import diffusion, nn
 from diffuse.models.weights import NETWORK
-from diffuse.nn import products
+from diffuse.nn import matmul
 from diffuse.optim import averages
 from diffuse.tasks.generation import Generation
-from diffuse.trees import Params
+from diffuse.utils import runtime
+from diffuse.utils.trees import Params
 
 Batch = dict[str, Any]
 ADAMW = optax.adamw(LEARNING_RATE, weight_decay=0)
@@ -71,7 +72,7 @@ def jitted_update(task: Generation) -> jax.stages.Wrapped:
 
 
 def _unet() -> nn.UNet:
-    from diffuse.models.convert import diffusers_config, diffusers_unet
+    from diffuse.convert import diffusers_config, diffusers_unet
 
     return diffusers_unet.read(diffusers_config.Config(cifar_unet.CONFIG, "cifar_unet.py"))[0]
 
@@ -112,7 +113,7 @@ def trainer(step: Callable[..., Any], state: State, shape: Shape) -> Callable[[]
 
     def train() -> None:
         nonlocal state
-        with products.in_bfloat16(shape.rounded):
+        with matmul.in_bfloat16(shape.rounded):
             for _ in range(shape.updates):
                 state, _ = step(state, batch)
         jax.block_until_ready(state)

@@ -4,7 +4,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from diffuse import files
+from diffuse.utils import files
 
 
 class Ledger:

@@ -16,9 +16,10 @@ from commands import children_seconds, train
 from step_times import stepper
 
 import diffuse
-from diffuse import diffusion, files, pixels
+from diffuse import diffusion, pixels
 from diffuse.nn.protocol import traits_of
 from diffuse.runs import metrics
+from diffuse.utils import files
 
 CONFIGS = ("flow", "ddpm", "sit", "edm", "edm:unet", "meanflow", "repa", "lightningdit", "ddt")
 CONFIGS += ("internal_guidance", "jit", "imf")

@@ -14,12 +14,13 @@ import numpy as np
 import optax
 from workloads import Row
 
-from diffuse import diffusion, nn, optim, pixels, runtime
+from diffuse import diffusion, nn, optim, pixels
 from diffuse.data import open_dataset
 from diffuse.models import export
 from diffuse.models.weights import NETWORK
 from diffuse.optim import optimizers
 from diffuse.tasks.generation import Generation
+from diffuse.utils import runtime
 
 _MOST_IMAGES = 200_000  # They all stay on the device.
 _GRID = 64

@@ -19,7 +19,8 @@ from ledger import Ledger
 from points import Point, heading, row, source_and_size
 
 import diffuse
-from diffuse import pixels, runtime
+from diffuse import pixels
+from diffuse.utils import runtime
 
 if TYPE_CHECKING:
     from judging import Judge

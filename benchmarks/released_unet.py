@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from diffuse import runtime
+from diffuse.utils import runtime
 
 _MOST_APART = 1e-3
 _Draw = Callable[[np.ndarray, int], np.ndarray]
@@ -28,7 +28,7 @@ _Draw = Callable[[np.ndarray, int], np.ndarray]
 def our_side(source: str) -> _Draw:
     import jax
 
-    from diffuse.models.convert.diffusers_import import import_pipeline
+    from diffuse.convert.diffusers_import import import_pipeline
 
     model = import_pipeline(source)
     model = dataclasses.replace(model, params=jax.device_put(model.params))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from diffuse import runtime
+from diffuse.utils import runtime
 
 _STEPS_IN_A_TURN = 4
 

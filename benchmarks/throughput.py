@@ -24,7 +24,7 @@ from typing import Any
 from workloads import ANSWER, SHAPES, Row, Shape
 
 HERE = pathlib.Path(__file__).absolute().parent
-# What diffuse.runtime sets through mallopt.
+# What diffuse.utils.runtime sets through mallopt.
 KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from points import SPACES, Point, heading, row, source_and_size
 
 import diffuse
-from diffuse import runtime
+from diffuse.utils import runtime
 
 if TYPE_CHECKING:
     from contest import Contest, Run

@@ -22,8 +22,8 @@ from commands import DIFFUSE
 from step_times import stepper
 
 import diffuse
-from diffuse import files
 from diffuse.runs import metrics
+from diffuse.utils import files
 
 TRAIN = [sys.executable, str(pathlib.Path(__file__).parents[1] / "kd_main.py"), "--cfg=dit"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -8,6 +8,8 @@ import pytest
 import quick_settings
 import shape_checks
 
+from diffuse.utils import progress
+
 ROOT = pathlib.Path(__file__).parent.parent
 quick_settings.apply()
 shape_checks.install()
@@ -39,6 +41,13 @@ def pytest_sessionfinish(session):
 def private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache."""
     os.environ["DIFFUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def warnings_on_stderr():
+    """Tests read them as a command shows them."""
+    with progress.plain_warnings():
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 
-from diffuse import runtime
+from diffuse.utils import runtime
 
 
 def apply():
@@ -28,6 +28,7 @@ def apply():
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
+    runtime.configure()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
     gc.set_threshold(20_000)  # Tracing makes objects by the million.

@@ -23,8 +23,8 @@ from reference_run import losses
 from released_runs import unpack
 
 import diffuse
-from diffuse import runtime
 from diffuse.cli.main import main
+from diffuse.utils import runtime
 
 pytestmark = pytest.mark.accelerator
 

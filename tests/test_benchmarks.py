@@ -18,7 +18,7 @@ from tiny import ROOT
 
 import diffuse
 from diffuse import pixels
-from diffuse.models import inheriting
+from diffuse.models import weight_transfer
 from diffuse.nn import DiT
 
 
@@ -133,7 +133,7 @@ def test_both_sides_have_the_same_unet_and_its_products_are_counted(torch, bench
         peer = benchmark_module("torch_side").UNet(torch.contiguous_format)
         peer(torch.zeros(shape.batch, 32, 32, 3), torch.zeros(1), torch.zeros(1, dtype=int))
     assert shape.operations("train") == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
-    ours = inheriting.shapes_of(benchmark_module("jax_side").task_of(shape).description)
+    ours = weight_transfer.shapes_of(benchmark_module("jax_side").task_of(shape).description)
     assert sum(leaf.size for leaf in jax.tree.leaves(ours)) == peer.unet.num_parameters()
 
 

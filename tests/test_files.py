@@ -7,13 +7,14 @@ import sys
 
 import pytest
 
-from diffuse import UserError, files
+from diffuse import UserError
 from diffuse.models import folders
+from diffuse.utils import files
 
 # Writes three files to a folder, or one file, and is killed at the n-th rename.
 KILLED = """
 import os, signal, sys
-from diffuse import files
+from diffuse.utils import files
 from diffuse.models import folders
 out, left = sys.argv[1], int(sys.argv[2])
 def trap(event, arguments):

@@ -6,7 +6,7 @@ import sys
 
 PROGRAM = """
 import os, jax
-from diffuse import runtime
+from diffuse.utils import runtime
 
 for cores in ({0}, {0, 1}, {5}):
     os.sched_getaffinity = lambda _: cores

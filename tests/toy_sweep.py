@@ -14,8 +14,8 @@ from diffuse.runs.trials import Group, Trial
 from diffuse.sweeps.local import LocalLauncher
 from diffuse.sweeps.plan import Plan
 from diffuse.sweeps.points import Point
+from diffuse.sweeps.resources import Share
 from diffuse.sweeps.scheduling import Scheduler
-from diffuse.sweeps.shares import Share
 
 STEPS = 18
 _TRAINER = pathlib.Path(__file__).parent / "sweeps" / "toy_trainer.py"

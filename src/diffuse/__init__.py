@@ -1,31 +1,29 @@
-"""A declarative trainer for image diffusion and flow models."""
+"""A declarative trainer for diffusion and flow models."""
 
-import importlib
 from typing import TYPE_CHECKING
 
-from diffuse import moved
-from diffuse.errors import UserError
+from diffuse.errors import DiffuseWarning, UserError
+from diffuse.utils import lazy
 
 if TYPE_CHECKING:
     from diffuse.config.loading import load_config
     from diffuse.models.loading import load
     from diffuse.models.model import Model
     from diffuse.training.from_python import train
+    from diffuse.utils.runtime import configure
 
-__all__ = ["Model", "UserError", "load", "load_config", "train"]
-
-moved.install()
+__all__ = ["DiffuseWarning", "Model", "UserError", "configure", "load", "load_config", "train"]
 
 # Imported on first use, so that `diffuse --help` does not wait for JAX.
 _HOMES = {
     "Model": "models.model",
+    "configure": "utils.runtime",
     "load": "models.loading",
     "load_config": "config.loading",
     "train": "training.from_python",
 }
+__getattr__ = lazy.attributes(__name__, _HOMES)
 
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'diffuse' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"diffuse.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return __all__

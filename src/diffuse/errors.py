@@ -9,6 +9,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the fix; commands print it and exit with 2."""
 
 
+class DiffuseWarning(UserWarning):
+    """Something to know of a result that is right all the same."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest known name, or else lists them."""
     choices = sorted(known)

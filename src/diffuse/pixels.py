@@ -12,7 +12,7 @@ import numpy.typing as npt
 from etils import epath
 from PIL import Image, ImageDraw, ImageFont
 
-from diffuse import files
+from diffuse.utils import files
 
 SAMPLE_MARK = b"diffuse sample"
 """In a `.npz` or TIFF file, it says that floats are in the data's own units and are no pictures."""

@@ -11,7 +11,7 @@ import ctypes, gc, importlib, logging, os, signal, sys
 from diffuse.cli import logs
 from diffuse.cli.commands import report
 from diffuse.cli.main import main
-from diffuse.files import absolute
+from diffuse.utils.files import absolute
 ctrl_c = lambda *_: signal.raise_signal(signal.SIGINT)
 def run(args):
     with logs.quiet_libraries() as log:

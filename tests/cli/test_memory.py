@@ -8,9 +8,10 @@ import pytest
 import reference_run
 import tiny
 
-from diffuse import UserError, memory
+from diffuse import UserError
 from diffuse.cli.main import main
 from diffuse.training import cost
+from diffuse.utils import memory
 
 GIB = 2**30
 

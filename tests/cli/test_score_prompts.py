@@ -6,11 +6,11 @@ import pytest
 import tiny_siglip
 from PIL import Image
 
-from diffuse import files
 from diffuse.cli import sample_files
 from diffuse.cli.main import main
 from diffuse.pretrained import download
 from diffuse.pretrained.siglip import Siglip
+from diffuse.utils import files
 
 FAKE, REAL = np.random.default_rng(0).integers(256, size=(2, 16, 8, 8, 3), dtype=np.uint8)
 PROMPTS = ["a red circle", "a blue square", "top left", "the photo"]

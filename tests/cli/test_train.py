@@ -12,9 +12,9 @@ import pytest
 import tiny
 
 import diffuse
-from diffuse import files
 from diffuse.cli.main import main
 from diffuse.runs import checksums, layout, metrics
+from diffuse.utils import files
 
 pytestmark = pytest.mark.end_to_end
 

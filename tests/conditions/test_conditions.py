@@ -10,9 +10,9 @@ import diffuse
 from diffuse import conditions, data, diffusion, nn, tasks
 from diffuse.conditions.inpainting import random_mask
 from diffuse.data import field_statistics
-from diffuse.models import programs, serialising
-from diffuse.models.conditioning import ask
+from diffuse.models import inference, serialising
 from diffuse.models.description import Description
+from diffuse.models.sample_request import ask
 
 SHAPE = 8, 12, 3
 RANDOM = np.random.default_rng(0)
@@ -122,7 +122,6 @@ def test_a_vectors_names_are_stored_and_a_later_data_set_is_matched_to_them(tmp_
     )
     with pytest.raises(diffuse.UserError, match="lack 'spin'"):
         base.for_data(surveyed(tmp_path, vectors, ("mass", "size")))
-    assert "columns" not in serialising.describe(FITTED["vector"])
 
     described = dataclasses.replace(model("vector").description, conditions=(base,))
     table = np.rec.fromarrays([vectors[:, 1], vectors[:, 0]], names="spin,mass")
@@ -185,7 +184,7 @@ def test_guidance_acts_on_the_conditions_that_are_named(network):
     def predicted(labels, scale=1.0, on=None):
         guidance = diffusion.Guidance(scale, on=on)
         sampler = diffusion.Sampler(guidance=guidance)
-        return programs.predict_data(described, sampler, both.params, x, t, labels)
+        return inference.predict_data(described, sampler, both.params, x, t, labels)
 
     strong = predicted(full)
     for on in (("mask",), ("label", "vector"), None):
@@ -217,10 +216,8 @@ def test_a_missing_surplus_or_misshapen_input_is_told_what_the_model_takes(names
         model(*names).sample(**inputs)
 
 
-def test_only_a_model_with_conditions_stores_them():
-    plain, record = model().description.to_json(), model("map", "vector").description.to_json()
-    assert "conditions" not in plain
-    assert "on" not in plain["sampler"]["guidance"]
+def test_a_model_stores_its_conditions():
+    record = model("map", "vector").description.to_json()
     assert serialising.build(record["conditions"]) == (FITTED["map"], FITTED["vector"])
 
 

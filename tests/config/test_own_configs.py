@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 import diffuse
+from diffuse import migrations
 from diffuse.config import changes, links
 from diffuse.config.resolving import resolve
 from diffuse.config.scripts import shipped_names
@@ -73,7 +74,7 @@ def test_defaults_positions_and_import_paths_are_no_change():
     now["model"]["process"]["clock"] = {"__qualname__": "diffuse.diffusion:LinearClock", "0": 1e3}
     now["evals"]["fid"]["__qualname__"] = "diffuse.training.sample_evaluators:Scores"
     del now["model"]["process"]["path"]
-    assert changes.differences(then, now) == []
+    assert changes.differences(migrations.config(then), now) == []
 
     now["model"]["network"]["qk_norm"] = True
     now["model"]["process"]["clock"] = {"__qualname__": "diffuse.diffusion:LogNoiseClock"}

@@ -29,9 +29,9 @@ def test_every_shipped_config_is_made_of_building_blocks():
     "node",
     [
         {"__qualname__": "os:getcwd"},
-        {"__qualname__": "diffuse.files:os.getcwd"},
+        {"__qualname__": "diffuse.utils.files:os.getcwd"},
         {"__const__": "diffuse.runs.record.subprocess.run"},
-        {"__qualname__": "diffuse.files:write_text"},
+        {"__qualname__": "diffuse.utils.files:write_text"},
         {"__qualname__": "diffuse:load_config"},
         {"__qualname__": "diffuse.training:Trainer.train"},
         {"__qualname__": "kauldron.konfig:resolve"},
@@ -52,7 +52,7 @@ def test_resuming_imports_no_copy_and_calls_nothing_that_is_not_trusted(tmp_path
     assert main(["train", f"--resume={run}", "--eval_names=fid"]) == 0
 
     config = json.loads((run / "config.json").read_text())
-    config["aux"]["note"] = {"__qualname__": "diffuse.files:os.mkdir", "0": str(witness)}
+    config["aux"]["note"] = {"__qualname__": "diffuse.utils.files:os.mkdir", "0": str(witness)}
     (run / "config.json").write_text(json.dumps(config))
     assert main(["train", f"--resume={run}", "--eval_names=fid"]) == 2
     assert "pass --allow_imports" in capsys.readouterr().err

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 from diffuse import diffusion
+from diffuse.convert.importing import import_checkpoint
 from diffuse.diffusion.denoisers import NetworkDenoiser
-from diffuse.models.convert.importing import import_checkpoint
 from diffuse.optim import averages, post_hoc
 
 

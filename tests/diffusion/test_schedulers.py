@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import tiny_diffusers
 
+from diffuse.convert import diffusers_scheduler
+from diffuse.convert.diffusers_config import Config
 from diffuse.diffusion import Output, sample
 from diffuse.diffusion.denoisers import NetworkDenoiser
 from diffuse.errors import UserError
 from diffuse.models import serialising
-from diffuse.models.convert import diffusers_scheduler
-from diffuse.models.convert.diffusers_config import Config
 
 STEPS = 7
 BETAS = np.geomspace(1e-3, 0.2, 40).tolist()

@@ -13,7 +13,7 @@ from PIL import Image
 import diffuse
 from diffuse import conditions, pixels
 from diffuse.models import editing
-from diffuse.models.given import checked_masks
+from diffuse.models.validation import checked_masks
 
 RIGHT = np.tile(np.arange(4) >= 2, (4, 1))
 IMAGES = pixels.to_bytes(gaussian.draws(3))

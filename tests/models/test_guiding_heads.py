@@ -11,7 +11,7 @@ import diffuse
 from diffuse import UserError, diffusion, nn
 from diffuse.cli.main import main
 from diffuse.diffusion.network import with_guidance
-from diffuse.models import export, inheriting
+from diffuse.models import export, weight_transfer
 from diffuse.models.description import Description
 from diffuse.tasks import Generation
 
@@ -24,7 +24,7 @@ def model_with(solver="euler", **options):
     network = nn.DiT(patch=2, width=8, depth=2, heads=1, num_classes=2, null_class=True, **options)
     sampler = diffusion.Sampler(solver, 1)
     description = Description(network, diffusion.Process(), (4, 4, 1), ("a", "b"), sampler=sampler)
-    shapes = inheriting.shapes_of(description)
+    shapes = weight_transfer.shapes_of(description)
     params = jax.tree.map(lambda p: RANDOM.normal(0, 0.3, p.shape).astype("f"), shapes)
     return diffuse.Model(description, params)
 

@@ -11,7 +11,7 @@ from gaussian import MEANS, SHAPE
 
 import diffuse
 from diffuse import conditions, pixels
-from diffuse.models import likelihood, programs
+from diffuse.models import inference, likelihood
 from diffuse.models.description import Description
 from diffuse.nn import DiT
 
@@ -82,8 +82,8 @@ def test_measurements_are_in_float32_at_full_precision_whatever_the_network_has(
     described, params, t = rough.description, rough.params, np.ones(1, "f")
     for traced in (
         likelihood._log_density.trace(described, 8, params, *scalars, labels, x),
-        programs.invert.trace(described, sampler, params, x, labels),
-        programs.predict_data.trace(described, sampler, params, x, t, labels),
+        inference.invert.trace(described, sampler, params, x, labels),
+        inference.predict_data.trace(described, sampler, params, x, t, labels),
     ):
         text = traced.lower().as_text()
         products = re.findall(r"stablehlo.dot_general.*", text)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import diffuse
-from diffuse import diffusion, runtime
+from diffuse import diffusion
 from diffuse.models.description import Description
 from diffuse.models.labels import label_numbers
 from diffuse.nn import DiT
+from diffuse.utils import runtime
 
 SHAPE, STD = (4, 4, 1), 0.3
 MEANS = np.array([-0.2, 0.4, 0.1], np.float32)  # Of two classes, and of the null class.

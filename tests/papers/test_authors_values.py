@@ -15,14 +15,14 @@ from scipy import special
 import diffuse
 from diffuse import diffusion, nn
 from diffuse.cli.main import main
-from diffuse.models import programs, rae
+from diffuse.convert import official_dit
+from diffuse.convert.importing import import_checkpoint
+from diffuse.models import inference, rae
 from diffuse.models.autoencoders import open_codec
-from diffuse.models.convert import official_dit
-from diffuse.models.convert.importing import import_checkpoint
 from diffuse.models.description import Description
 from diffuse.nn.dit_blocks import FinalLayer
-from diffuse.nn.slot_frames import Frames, coordinates
 from diffuse.pretrained.dinov2 import IMAGENET_MEAN, IMAGENET_STD
+from diffuse.projects.slots.frames import Frames, coordinates
 
 ROOT = pathlib.Path(__file__).parents[2]
 KEY = jax.random.key(0)
@@ -139,7 +139,7 @@ def check_repa(values, monkeypatch):
 
     # `diffuse sample` would draw each step's noise itself. The last step uses none.
     sampler, fresh = description.sampler, np.insert(values["sample_step_noise"], 7, 1e3, axis=0)
-    denoise = programs.guided(description, model.params, values["sample_label"], sampler)
+    denoise = inference.guided(description, model.params, values["sample_label"], sampler)
     start = sampler.solver, sampler.grid(process, 8), values["sample_noise"]
     x = diffusion.sample(denoise, process, *start, lambda index: jnp.asarray(fresh)[index])
     values.check(sample_t=times_fed(model), sample_guided=x)
@@ -220,7 +220,7 @@ def check_rae(values, monkeypatch):
     values.check(loss_t=t, loss_mse=losses.loss)
     values.check(sample_t=times_fed(model), sample=sampled(values, "--steps=8"))
 
-    folder = diffuse.files.absolute("model/codec")
+    folder = diffuse.utils.files.absolute("model/codec")
     decoder, params = rae.DecoderDescription.read(folder), rae.read_weights(folder)["params"]
     drawn = (rae.draw(decoder.network, params, values["decoder_tokens"]) + 1) / 2
     values.check(decoder_out=(drawn - IMAGENET_MEAN) / IMAGENET_STD)

@@ -12,8 +12,8 @@ from flax import traverse_util
 import diffuse
 from diffuse import diffusion
 from diffuse.cli.main import main
-from diffuse.models.convert import official_dit
-from diffuse.models.convert.importing import import_checkpoint
+from diffuse.convert import official_dit
+from diffuse.convert.importing import import_checkpoint
 from diffuse.nn.embeddings import position_table, rope_angles
 from diffuse.pretrained.va_vae import VAVAE
 

@@ -14,8 +14,9 @@ OVERRIDES = {"aux.data": "synthetic:8x8x3:2", "model.objective.block": 1}
 
 
 def teacher_of(trainer):
-    assert trainer.data_record["teacher"] == trainer.train_ds.encoding.teacher.name
-    return trainer.data_record["teacher"]
+    name = trainer.train_ds.encoding.teacher.name
+    assert trainer.data_record["antialiased"] == (name == AUTHORS)
+    return name
 
 
 def test_a_run_keeps_its_teacher(tmp_path, monkeypatch):

@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pytest
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import download, extractors, inception
 from diffuse.pretrained.extractors import open_extractor
+from diffuse.utils import files
 
 CONTENT = bytes(range(256)) * 5000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_vae import write_tiny_vae
 
 import diffuse
-from diffuse import data, files
+from diffuse import data
 from diffuse.cli.main import main
 from diffuse.data import codec_identity
 from diffuse.errors import UserError
@@ -22,6 +22,7 @@ from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.pretrained.t5 import T5
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.runs import layout
+from diffuse.utils import files
 
 NAME = "owner/model"
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
@@ -135,11 +136,9 @@ def test_a_copy_has_the_pin_of_its_original(tmp_path):
         reloaded(vae).copy_to(files.absolute(tmp_path / "vae"))
 
 
-def test_an_unpinned_codec_is_stored_as_it_always_was():
-    assert serialising.describe(StableDiffusionVAE(NAME)) == {
-        "type": "stable_diffusion_vae",
-        "source": NAME,
-    }
+def test_a_codec_that_was_stored_with_no_pin_is_unpinned():
+    stored = {"type": "stable_diffusion_vae", "source": NAME}
+    assert serialising.build(stored) == StableDiffusionVAE(NAME)
 
 
 def test_an_import_is_pinned_and_samples_latents_with_no_download(stand_in, references, tmp_path):

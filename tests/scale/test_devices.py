@@ -16,11 +16,12 @@ from kauldron import kd
 from pretended_gpu import for_cuda, pretended_gpu
 from reference_run import arguments, losses, state
 
-from diffuse import nn, optim, runtime, training
+from diffuse import nn, optim, tasks, training
 from diffuse.errors import UserError
 from diffuse.nn import mesh
 from diffuse.nn.vit_decoder import ViTDecoder
 from diffuse.training import cost
+from diffuse.utils import runtime
 
 WIDTH, BATCH = 256, 512
 
@@ -42,7 +43,7 @@ def test_a_run_that_moves_over_four_two_and_one_devices_equals_one_that_stays_on
     assert np.abs(expected[kernel]).max() > 1e-2
 
 
-class Layers(linen.Module):
+class Layers(linen.Module, tasks.Task):
     """Its loss draws no random numbers, so it is the same however the batch is cut."""
 
     @linen.compact

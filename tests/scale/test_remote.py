@@ -14,11 +14,12 @@ import tiny_t5
 from gcs_stand_in import BUCKET, FORBIDDEN_BUCKET, Store
 from reference_run import arguments, rows
 
-from diffuse import data, files
+from diffuse import data
 from diffuse.cli.main import main
 from diffuse.conditions import Text
 from diffuse.errors import RunFailure, UserError
 from diffuse.runs import lease, metrics, numbering, ownership
+from diffuse.utils import files
 
 RUN = f"gs://{BUCKET}/run"
 

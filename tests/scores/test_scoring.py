@@ -10,7 +10,6 @@ import scipy.linalg
 import scipy.ndimage
 import scipy.special
 
-from diffuse import files
 from diffuse.data import Dataset, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained import inception
@@ -21,6 +20,7 @@ from diffuse.scores.kernel import kernel_distance
 from diffuse.scores.manifolds import manifold_scores
 from diffuse.scores.reference import Reference
 from diffuse.scores.statistics import Statistics, read_statistics
+from diffuse.utils import files
 
 PIXELS = open_extractor("pixels@4")
 

@@ -4,11 +4,11 @@ import forked
 from gcs_stand_in import BUCKET, Store
 from toy_sweep import ToySweep, results
 
-from diffuse import files
 from diffuse.cli.main import main
 from diffuse.sweeps.local import LocalLauncher
+from diffuse.sweeps.resources import Share
 from diffuse.sweeps.scheduling import Scheduler
-from diffuse.sweeps.shares import Share
+from diffuse.utils import files
 
 
 def fail_twice_and_report():

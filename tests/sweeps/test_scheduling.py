@@ -7,10 +7,10 @@ import sys
 import pytest
 from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
 
-from diffuse.sweeps import display, shares
+from diffuse.sweeps import display, resources
 from diffuse.sweeps.local import LocalLauncher
+from diffuse.sweeps.resources import Share
 from diffuse.sweeps.scheduling import Stopped
-from diffuse.sweeps.shares import Share
 
 
 def test_a_failed_point_stops_no_other_and_is_tried_again(tmp_path, capsys):
@@ -45,7 +45,7 @@ def test_points_run_side_by_side_each_in_its_own_slot(tmp_path):
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     gate = tmp_path / "gate"
     points = [{"floor": floor, "wait_for": str(gate)} for floor in range(3)]
-    sweep = ToySweep(tmp_path, points, LocalLauncher(shares.divide(2, cores, list("0123"))))
+    sweep = ToySweep(tmp_path, points, LocalLauncher(resources.divide(2, cores, list("0123"))))
 
     def release():
         try:
@@ -65,7 +65,7 @@ def test_points_run_side_by_side_each_in_its_own_slot(tmp_path):
 
 
 def test_more_points_than_gpus_share_their_memory():
-    shared = shares.divide(4, [0, 1], ["a", "b"])
+    shared = resources.divide(4, [0, 1], ["a", "b"])
     assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shared] == list("abab")
     assert {share.environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] for share in shared} == {"0.375"}
     assert {share.cores for share in shared} == {()}

@@ -9,7 +9,7 @@ import pytest
 # The stage allocates from a thread, as XLA does, and then lists glibc's arenas on stderr.
 PROGRAM = """
 import ctypes, threading
-from diffuse import runtime
+from diffuse.utils import runtime
 from diffuse.cli.sweeping import worker
 
 def stage(arguments):

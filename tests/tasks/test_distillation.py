@@ -14,11 +14,12 @@ from exported_models import with_random_weights
 from kauldron import konfig
 
 import diffuse
-from diffuse import UserError, conditions, diffusion, files, nn, tasks
+from diffuse import UserError, conditions, diffusion, nn, tasks
 from diffuse.cli.main import main
-from diffuse.models import export, programs
+from diffuse.models import export, inference
 from diffuse.models.description import Description
 from diffuse.runs import metrics
+from diffuse.utils import files
 
 GRID = diffusion.KarrasGrid(sigma_min=0.6, sigma_max=20.0)
 STD = 0.5
@@ -133,7 +134,7 @@ def test_the_teacher_is_the_base_as_it_samples_at_each_examples_own_time(home):
         "vector": jnp.ones((2, *base.description.nulls["vector"].shape)),
     }
     found = task.apply({}, method=lambda task: task._teacher(labels)(x, t).data)
-    sampled = programs.guided(base.description, base.params, labels, base.description.sampler)
+    sampled = inference.guided(base.description, base.params, labels, base.description.sampler)
     np.testing.assert_allclose(found, [sampled(x, t[i]).data[i] for i in (0, 1)], atol=1e-5)
 
 

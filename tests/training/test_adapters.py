@@ -12,14 +12,15 @@ from kauldron import konfig
 from tiny_vae import write_tiny_vae
 
 import diffuse
-from diffuse import UserError, conditions, diffusion, files, nn
+from diffuse import UserError, conditions, diffusion, nn
 from diffuse.cli.main import main
-from diffuse.models import export, inheriting, weights
+from diffuse.models import export, weight_transfer, weights
 from diffuse.models.description import Description
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.runs import checksums, descriptions, layout, modules
 from diffuse.tasks import fitting
 from diffuse.training import resuming
+from diffuse.utils import files
 
 OWN = """
 import flax.linen as nn
@@ -52,7 +53,7 @@ SAMPLER = diffusion.Sampler("ddim", 3)
 
 
 def stored(folder, description, code=None):
-    shapes = inheriting.shapes_of(description)
+    shapes = weight_transfer.shapes_of(description)
     params = jax.tree.map(lambda p: RANDOM.normal(0, 0.3, p.shape).astype("f"), shapes)
     export.write(diffuse.Model(description, params), folder, code or {})
     return diffuse.Model(description, params)

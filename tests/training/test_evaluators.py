@@ -14,9 +14,10 @@ from PIL import Image
 from released_runs import unpack
 
 import diffuse
-from diffuse import files, pixels, training
+from diffuse import pixels, training
 from diffuse.cli.main import main
 from diffuse.runs import metrics
+from diffuse.utils import files
 
 FIXTURE = tiny.ROOT / "tests/fixtures/release_7ca1773.zip"
 STEP = 6

@@ -13,9 +13,9 @@ from released_runs import unpack
 from tiny_vae import write_tiny_vae
 
 import diffuse
-from diffuse import files
 from diffuse.cli.main import main
 from diffuse.runs import layout
+from diffuse.utils import files
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from diffuse.errors import RunFailure, UserError
-from diffuse.progress import say
+from diffuse.utils.progress import say
 
 _FLAGS = ("coordinator_address", "num_processes", "process_id")
 _SECONDS_TO_LEAVE = 15.0

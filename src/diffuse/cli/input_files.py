@@ -6,17 +6,17 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from diffuse import files
 from diffuse.cli import pairing
 from diffuse.cli.pairing import Rows
 from diffuse.data import classes, decoding, ranges, storage, tiff, tree
 from diffuse.data import floats as float_files
 from diffuse.data import masks as mask_files
-from diffuse.data.solver_output import open_solver_output
+from diffuse.data.sources.solver_output import open_solver_output
 from diffuse.errors import UserError
 from diffuse.models.editing import touched
 from diffuse.models.masks import marked_pixels
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 _Read = Callable[[bytes], tuple[np.ndarray, tuple[int, ...]]]
 """From a file to its cropped values, and its own height and width."""

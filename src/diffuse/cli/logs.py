@@ -11,9 +11,9 @@ from typing import IO
 
 from etils import epath
 
-from diffuse import files
 from diffuse.cli import interrupts, last_words
 from diffuse.runs import metrics, staging
+from diffuse.utils import files, progress
 
 _STDOUT, _STDERR = 1, 2
 
@@ -91,7 +91,10 @@ def quiet_libraries() -> Iterator[Log]:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         logging.root.addHandler(handler)
         stack.callback(logging.root.removeHandler, handler)
-        logging.getLogger("diffuse").setLevel(logging.INFO)
+        progress.LOGGER.addHandler(handler)
+        stack.callback(progress.LOGGER.removeHandler, handler)
+        stack.callback(progress.LOGGER.setLevel, progress.LOGGER.level)
+        progress.LOGGER.setLevel(logging.DEBUG)
         # A full disk is reported once, by the write that matters, and not by every handler.
         stack.callback(setattr, logging, "raiseExceptions", logging.raiseExceptions)
         logging.raiseExceptions = False
@@ -100,6 +103,7 @@ def quiet_libraries() -> Iterator[Log]:
         sys.unraisablehook = lambda found: logging.warning("Ignored: %r", found.exc_value)
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
+        stack.enter_context(progress.plain_warnings())
         yield log
 
 

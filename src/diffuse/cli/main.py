@@ -3,7 +3,6 @@
 import argparse
 import gc
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
@@ -52,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, arguments: list[str]) -> int:
     if name not in _COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from diffuse.utils import progress, runtime
+
+    runtime.quieten_tensorflow()
     gc.set_threshold(20_000)  # Importing and tracing make objects by the million.
     # `import` is a keyword, so no module can have that name.
     module_name = "import_" if name == "import" else name
@@ -66,6 +67,7 @@ def _run(name: str, arguments: list[str]) -> int:
         args.open_flags, args.argv = open_flags, arguments
     else:
         args = parser.parse_args(arguments)
-    status = command.run(args) or 0
+    with progress.plain_warnings():
+        status = command.run(args) or 0
     bytecode.keep_for_libraries()
     return status

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.runs import layout
+from diffuse.utils import files
 
 # Users keep their samples in a run's folder. Its own pictures are named by their step.
 _USERS_OWN = re.compile(r"(?!\d{9}\.png$).*\.(png|npz|npy)", re.IGNORECASE)

@@ -3,10 +3,10 @@
 import importlib.util
 import os
 
-from diffuse import runtime
 from diffuse.cli import cluster
 from diffuse.cli.request import Request
 from diffuse.errors import UserError, how_to_install, suggest
+from diffuse.utils import runtime
 
 _WAYS_TO_A_PLATFORM = {
     "cpu": "pass --jax_platforms=cpu.",

@@ -11,13 +11,13 @@ from typing import Any, Self
 from etils import epath
 from kauldron import konfig
 
-from diffuse import files
 from diffuse.config import links
 from diffuse.config.loading import load_config
 from diffuse.config.overrides import Typed, apply_overrides
 from diffuse.config.stored import stored_config
 from diffuse.errors import UserError, suggest
 from diffuse.runs import numbering, record
+from diffuse.utils import files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING
 
 from kauldron import konfig
 
-from diffuse import files, runtime
-from diffuse.cli import beside, cluster, logs, platform
+from diffuse.cli import cluster, eval_worker, logs, platform
 from diffuse.cli.request import Request
 from diffuse.config.stored import check_trusted
 from diffuse.errors import UserError
-from diffuse.progress import say
 from diffuse.reports import ending
 from diffuse.runs import modules, ownership, record
+from diffuse.utils import files, runtime
+from diffuse.utils.progress import say, warn
 
 if TYPE_CHECKING:
     from diffuse.training import Trainer
 
 _logger = logging.getLogger(__name__)
-_NO_BEST = "warning: No checkpoint has a score named {!r}, so keep_best has kept none."
 
 
 def run(request: Request) -> int:
@@ -70,7 +69,7 @@ def run(request: Request) -> int:
             log.keep_in(trainer.workdir / "eval.log")
             _log_start(trainer)
             trainer.continuous_eval(names, all_checkpoints=flags.all_checkpoints)
-            if hosts.is_first() and not beside.is_this_process():
+            if hosts.is_first() and not eval_worker.is_this_process():
                 ending.report(trainer.workdir)
         else:
             return _train(request, trainer, log, cfg)
@@ -94,7 +93,7 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
     from diffuse.training.building import summary
 
     has_evaluator = request.flags.mode == "train_eval" and hosts.is_first()
-    evaluation = beside.Evaluation(request, trainer, request.eval_names(cfg))
+    evaluation = eval_worker.Evaluation(request, trainer, request.eval_names(cfg))
     with contextlib.ExitStack() as at_end, evaluation:
 
         def begin(step: int) -> None:
@@ -128,7 +127,10 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
         say(f"Pictures  {files.shortened(samples / pictures[-1])}")
     if name := trainer.checkpointer.keep_best:
         best = trainer.checkpointer.best_step
-        say(f"Best      step {best}, by {name}" if best else _NO_BEST.format(name))
+        if best:
+            say(f"Best      step {best}, by {name}")
+        else:
+            warn(f"No checkpoint has a score named {name!r}, so keep_best has kept none.")
     if trainer.saved_step < trainer.num_train_steps:
         say(f"Paused at step {trainer.saved_step}. To go on:  {request.hint(without=['stop_at'])}")
         return
@@ -150,4 +152,4 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
 def _log_start(trainer: "Trainer") -> None:
     from diffuse.training.building import summary
 
-    _logger.info("Commit %s\n%s\n%r", record.commit(), summary(trainer), trainer.raw_cfg)
+    _logger.debug("Commit %s\n%s\n%r", record.commit(), summary(trainer), trainer.raw_cfg)

@@ -12,10 +12,11 @@ from typing import IO, NamedTuple
 import numpy as np
 from etils import epath
 
-from diffuse import captioning, files, pictures, pixels
+from diffuse import captioning, pictures, pixels
 from diffuse.errors import UserError
 from diffuse.models import folders
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]
 """Pairs of NHWC samples and their labels."""
@@ -61,7 +62,7 @@ def check(path: epath.Path) -> None:
 
 def write(path: epath.Path, batches: Batches, count: int, contents: Contents = Contents()) -> None:
     """Writes the `count` samples in the form that the path's ending asks for."""
-    from diffuse.data import solver_output  # It is slow to load.
+    from diffuse.data.sources import solver_output
 
     suffix = path.suffix.lower()
     if suffix not in _FORMATS:

@@ -12,12 +12,11 @@ import numpy as np
 from diffuse.conditions.protocol import Arrays, Condition, Randoms, Survey
 from diffuse.errors import UserError
 from diffuse.pretrained import t5, text_cache
-from diffuse.progress import say
+from diffuse.utils.progress import warn
 
 BUNDLED_ENCODER = "text_encoder"
 """The subfolder of a model in which its encoder is looked for first."""
 _PIN = ("sha256", "config_sha256", "revision")
-_STORED_IF_SET = {"stored_if_set": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,9 +36,9 @@ class Text(Condition):
     dropout: float = 0.1
     width: int = 0
     sha256: str = ""
-    config_sha256: str = dataclasses.field(default="", compare=False, metadata=_STORED_IF_SET)
-    revision: str = dataclasses.field(default="", compare=False, metadata=_STORED_IF_SET)
-    _stand_in: bool = dataclasses.field(default=False, metadata=_STORED_IF_SET)
+    config_sha256: str = dataclasses.field(default="", compare=False)
+    revision: str = dataclasses.field(default="", compare=False)
+    _stand_in: bool = False
     # They belong to the data, so neither `model.json` nor `dataclasses.replace` keeps them.
     _stores: tuple[text_cache.Store, ...] = dataclasses.field(
         default=(), init=False, compare=False, repr=False
@@ -153,13 +152,13 @@ class Text(Condition):
                 first_cut = first_cut or text * found.is_cut
                 examples |= dict.fromkeys(found.unknown if len(examples) < 5 else ())
         if cut:
-            say(
-                f"warning: {cut:,} of {total:,} {noun} are cut at {self.max_tokens} tokens, such "
+            warn(
+                f"{cut:,} of {total:,} {noun} are cut at {self.max_tokens} tokens, such "
                 f"as {first_cut[:60]!r}. {remedy}"
             )
         if unknown:
             listed = ", ".join(repr(text[:12]) for text in list(examples)[:5])
-            say(
-                f"warning: {puzzling:,} of {total:,} {noun} hold {unknown:,} tokens that "
+            warn(
+                f"{puzzling:,} of {total:,} {noun} hold {unknown:,} tokens that "
                 f"{self.encoder} does not know, such as {listed}. It reads them all alike."
             )

@@ -27,9 +27,7 @@ class Vector(Condition):
     optional: bool = False
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    columns: tuple[str, ...] = dataclasses.field(
-        default=(), compare=False, metadata={"stored_if_set": True}
-    )
+    columns: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # Where the training data has each number. `model.json` does not keep it.
     _order: tuple[int, ...] = dataclasses.field(default=(), init=False, compare=False, repr=False)
 

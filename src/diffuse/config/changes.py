@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kauldron import konfig
 
 from diffuse.config.objects import CONSTRUCTOR, filled
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 ABSENT = "(not set)"
 

@@ -10,7 +10,7 @@ from kauldron import konfig
 
 from diffuse.config.overrides import Place, nodes
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils.progress import warn
 
 Links = Mapping[str, Sequence[Sequence[str | int]]]
 """By field, the places that hold its very value. A field that enters a formula is left out."""
@@ -50,7 +50,7 @@ def check_all_are_read(cfg: konfig.ConfigDict, overridden: Iterable[str]) -> Non
             raise UserError(
                 f"Nothing reads aux.{name}, so setting it would change nothing. Drop it."
             )
-        _warn_once(f"warning: Nothing reads aux.{name}.")
+        warn(f"Nothing reads aux.{name}.")
 
 
 def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> None:
@@ -109,6 +109,3 @@ def _meant(name: str, known: list[str]) -> str | None:
     short = {"".join(word[:1] for word in other.split("_")): other for other in known}
     short |= {other.partition("_")[0]: other for other in known}
     return short.get(name) or next(iter(difflib.get_close_matches(name, known, 1, 0.8)), None)
-
-
-_warn_once = functools.cache(say)

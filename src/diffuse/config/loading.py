@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 from kauldron import konfig
 
-from diffuse import files
 from diffuse.config.objects import CONSTRUCTOR
 from diffuse.config.overrides import allow_any_type, apply_overrides
 from diffuse.config.scripts import Script, shipped_folder, shipped_names
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 # The configs that are being loaded, each by the one before it.
 _LOADING: contextvars.ContextVar[tuple[Script, ...]] = contextvars.ContextVar("loading", default=())

@@ -12,6 +12,8 @@ from typing import Any
 from kauldron import konfig
 
 CONSTRUCTOR, CONSTANT = "__qualname__", "__const__"
+PACKAGES = ("conditions", "diffusion", "nn", "optim", "tasks", "training")
+"""Those of diffuse that offer the building blocks of a config."""
 _FLAX_FIELDS = ("parent", "name")
 
 
@@ -101,4 +103,9 @@ def _has_path(value: object) -> bool:
 
 
 def _path_of(value: Any) -> str:
-    return f"{value.__module__}:{value.__qualname__}"
+    """One of diffuse's goes by the package that offers it, which stays when its module moves."""
+    packages = [f"diffuse.{name}" for name in PACKAGES if value.__module__.startswith("diffuse.")]
+    offering = (
+        p for p in packages if value.__qualname__ in getattr(sys.modules.get(p), "__all__", ())
+    )
+    return f"{next(offering, value.__module__)}:{value.__qualname__}"

@@ -79,7 +79,7 @@ def _constructor(call: konfig.ConfigDict) -> Any:
         raise UserError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from error
     for name in attributes.split("."):
         if not hasattr(found, name):
-            hint = suggest(name, (known for known in dir(found) if not known.startswith("_")))
+            hint = suggest(name, getattr(found, "__all__", [n for n in dir(found) if n[0] != "_"]))
             raise UserError(f"{module_name} has no {name!r}. {hint}{_origin(call)}")
         found = getattr(found, name)
     return found

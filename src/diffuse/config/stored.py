@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from etils import epath
 from kauldron import konfig
 
-from diffuse import files, migrations
+from diffuse import migrations
 from diffuse.config import links, trust
 from diffuse.config.objects import CONSTRUCTOR
 from diffuse.config.overrides import allow_any_type, apply_overrides, nodes
 from diffuse.errors import UserError
 from diffuse.runs import checkpoints, descriptions, layout, modules, record
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 
 def stored_config(

@@ -5,17 +5,14 @@ import pkgutil
 import types
 from collections.abc import Iterator
 
-from diffuse.config.objects import filled
+from diffuse.config.objects import PACKAGES, filled
 from diffuse.runs import modules
 
 # Only these are ever imported to look a name up.
 _LIBRARIES = ("diffuse", "flax", "jax", "kauldron", "numpy", "optax")
 # What these export builds models and data, and runs no code that an argument names.
 _BUILDING_BLOCKS = (
-    *(
-        f"diffuse.{name}"
-        for name in ("conditions", "diffusion", "nn", "optim", "tasks", "training")
-    ),
+    *(f"diffuse.{name}" for name in PACKAGES),
     *("optax", "optax.contrib", "optax.schedules", "jax.nn", "jax.nn.initializers"),
     *(f"kauldron.{name}" for name in ("losses", "metrics", "optim", "summaries")),
 )
@@ -33,7 +30,7 @@ _MORE = (
 def foreign_code(config: object) -> list[str]:
     """Names what a config's JSON would run besides diffuse's and its libraries' building blocks.
 
-    A name counts by the object that it leads to: `diffuse.files:os.system` is not diffuse's.
+    A name counts by the object that it leads to: `diffuse.utils.files:os.system` is not diffuse's.
     """
     from diffuse.models import serialising
 
@@ -46,7 +43,9 @@ def foreign_code(config: object) -> list[str]:
 
 def _exported(module_name: str) -> Iterator[object]:
     module = importlib.import_module(module_name)
-    for name, value in vars(module).items():
+    is_ours = module_name.startswith("diffuse.")
+    offered = {name: getattr(module, name) for name in module.__all__} if is_ours else vars(module)
+    for name, value in offered.items():
         is_own = str(getattr(value, "__module__", "")).startswith(_LIBRARIES)
         if name[0] != "_" and is_own and not isinstance(value, types.ModuleType):
             yield value

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from diffuse.progress import say
+from diffuse.utils.progress import warn
 
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)\b.*|desktop\.ini"
@@ -31,10 +31,6 @@ class Account:
     values: str = "in 8 bits"
     unread: list[str] = dataclasses.field(default_factory=list)
     found_label_column: bool = False
-
-
-def warn(message: str) -> None:
-    say(f"warning: {message}")
 
 
 def option(name: str, value: object = None) -> str:

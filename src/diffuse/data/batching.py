@@ -11,7 +11,7 @@ import numpy as np
 from diffuse.data import captions, threads
 from diffuse.data.dataset import Dataset, Examples, Texts, UnreadableError
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils.progress import warn
 
 if TYPE_CHECKING:
     import grain
@@ -166,5 +166,5 @@ class _ForgivingReader:
                         f"unreadable. Restore the data and run again. The last: {error}"
                     ) from error
                 if is_new:
-                    say(f"warning: {error} The next one stands in ({len(self._lost)} so far).")
+                    warn(f"{error} The next one stands in ({len(self._lost)} so far).")
                 index = (index + 1) % len(self._dataset)

@@ -11,7 +11,7 @@ from diffuse.data.dataset import Captions, Query, Texts, digest, stratified
 from diffuse.data.tables import Table
 from diffuse.data.tree import Tree, stem, suffix
 from diffuse.errors import UserError
-from diffuse.progress import Progress
+from diffuse.utils.progress import Progress, warn
 
 TEXT_SUFFIXES = ("txt", "caption")
 _FILES_WORTH_REMEMBERING = 1000
@@ -109,9 +109,7 @@ def _cells(table: Table, column: int) -> Iterator[tuple[int, str, object]]:
                 raise UserError(f"{fault}. Quote those with commas.")
             caption = f"{table.delimiter} ".join(filter(None, cells[column:]))
             if not has_warned:
-                account.warn(
-                    f"{fault}, so its caption is read as {caption!r}. Quote such captions."
-                )
+                warn(f"{fault}, so its caption is read as {caption!r}. Quote such captions.")
                 has_warned = True
         for later in re.split("[\r\n]+", caption)[1:]:
             other = "".join(later.split(table.delimiter)[table.name_at :][:1])

@@ -19,9 +19,9 @@ from typing import IO
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data import storage, threads
 from diffuse.data.dataset import Captions, Texts
+from diffuse.utils import files
 
 _IN_MEMORY_BYTES = 2**20
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",\t", ":")).encode

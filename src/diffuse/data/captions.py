@@ -8,10 +8,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from diffuse import files
 from diffuse.data import account, tables
 from diffuse.data.dataset import Captions, Dataset, Query, Texts, digest
 from diffuse.errors import UserError
+from diffuse.utils import files
+from diffuse.utils.progress import warn
 
 KEYS = ("caption", "text", "captions", "texts", "txt")
 """The usual names of a column or array of captions. Where there are several, the first is read."""
@@ -66,13 +67,13 @@ def check_template(template: object) -> None:
 def completed(dataset: Dataset, own: Captions | None, template: str | None) -> Dataset:
     """Gives a data set its captions, fills the gaps from the template, and warns of the rest."""
     if own is not None and not own.counts.any():
-        account.warn(f"The captions of {dataset.info.name} are all empty.")
+        warn(f"The captions of {dataset.info.name} are all empty.")
         own = None
     if template is not None:
         own = _with_template(dataset, own, template)
     if own is not None and len(missing := np.flatnonzero(own.counts == 0)):
         names = account.some([own.name(row) for row in missing[:4].tolist()], 3)
-        account.warn(
+        warn(
             f"{len(missing):,} of the {len(dataset):,} images of {dataset.info.name} "
             f"{'has' if len(missing) == 1 else 'have'} no caption ({names}). The empty caption "
             "stands in, unless caption_template is set."
@@ -85,7 +86,7 @@ def _with_template(dataset: Dataset, own: Captions | None, template: str) -> Cap
     if own is None:
         own = Captions(lambda rows: [()] * len(rows), np.zeros(len(dataset), np.int32), "")
     if own.counts.all():
-        account.warn(f"Each image of {info.name} has a caption, so caption_template is not used.")
+        warn(f"Each image of {info.name} has a caption, so caption_template is not used.")
         return own
     if "{}" in template and not info.class_names:
         raise UserError(
@@ -93,7 +94,7 @@ def _with_template(dataset: Dataset, own: Captions | None, template: str) -> Cap
             "images into class folders, or leave out the {} to give all the same caption."
         )
     if "{}" not in template and len(info.class_names) > 1:
-        account.warn("The caption template has no {}, so all classes get the same caption.")
+        warn("The caption template has no {}, so all classes get the same caption.")
     made = [of_value(template.replace("{}", name)) for name in info.class_names or [""]]
 
     def read(rows: np.ndarray) -> list[Texts]:

@@ -9,6 +9,7 @@ import numpy as np
 from diffuse.data import account, splits
 from diffuse.data.dataset import Query
 from diffuse.errors import UserError
+from diffuse.utils.progress import warn
 
 _MAX_CLASSES = 1_000_000
 COLUMNS = ("label", "labels", "class", "classname", "labelname", "category", "target", "cls")
@@ -65,7 +66,7 @@ def number_classes(
     training, rows = _given(training_labels)[0], np.flatnonzero(is_given)
     if not len(rows):
         if len(training):
-            account.warn(f"The {query.split} split of {query.name} has no labels.")
+            warn(f"The {query.split} split of {query.name} has no labels.")
         return Labelled(np.arange(len(labels)), *unlabelled(len(labels)), [])
     faults = dict.fromkeys(np.flatnonzero(~is_given).tolist(), "has no label, though others do")
     if given.dtype == object and any(isinstance(label, str) for label in given):

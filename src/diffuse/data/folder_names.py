@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from diffuse.data import account, splits
 from diffuse.data.dataset import Query
 from diffuse.errors import UserError
+from diffuse.utils.progress import warn
 
 _SHARD = re.compile(r"(shard|part|chunk|batch|vol|images?|imgs?|data)[-_ ]?[0-9]+", re.IGNORECASE)
 _AS_CLASSES = f"If they are classes, set {account.option('label_column', 'folders')}"
@@ -119,7 +120,7 @@ def _are_shards(paths: Sequence[str], depth: int, query: Query) -> bool:
         raise UserError(
             f"{folders} may be classes, or only shards. {_AS_CLASSES}. If not, set it to none."
         )
-    account.warn(f"{folders} are read as shards. {_AS_CLASSES}.")
+    warn(f"{folders} are read as shards. {_AS_CLASSES}.")
     return True
 
 

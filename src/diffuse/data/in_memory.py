@@ -12,12 +12,12 @@ import numpy.typing as npt
 from etils import epath
 from PIL import Image
 
-from diffuse import files
 from diffuse.data import caption_store, captions, decoding, floats, ranges
 from diffuse.data.dataset import KEEP_FLOATS, Captions, FloatDataError
 from diffuse.data.sources import array_captions
 from diffuse.errors import UserError
-from diffuse.progress import Progress
+from diffuse.utils import files
+from diffuse.utils.progress import Progress
 
 _KEYS = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
 _KEYS |= {"source": "sources", "conditioning_image": "sources", "vector": "vectors"}

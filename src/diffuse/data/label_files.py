@@ -8,13 +8,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from diffuse import files
 from diffuse.data import account, classes, splits, storage, table_files, tables
 from diffuse.data.classes import Label
 from diffuse.data.dataset import Query, stratified
 from diffuse.data.tables import Table
 from diffuse.data.tree import ImageFinder, Marks, Tree, fold, stem, suffix
 from diffuse.errors import UserError
+from diffuse.utils import files
+from diffuse.utils.progress import warn
 
 _NO_VALUE = re.compile(r"|n/a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?", re.IGNORECASE)
@@ -44,10 +45,10 @@ def from_tables(found: Sequence[Table], query: Query) -> dict[str, Label] | None
     except _TwoLabels as error:
         if query.label_name or any(table_files.is_standard(table.path) for table in found):
             raise
-        account.warn(f"{error.args[0].partition('. Keep')[0]}, so that table gives no classes.")
+        warn(f"{error.args[0].partition('. Keep')[0]}, so that table gives no classes.")
         return None
     if not labels:
-        account.warn(f"The label column of {columns[0][0].path} is empty, or holds lists.")
+        warn(f"The label column of {columns[0][0].path} is empty, or holds lists.")
     return labels
 
 
@@ -165,7 +166,7 @@ def _merged(entries: Iterable[Entry]) -> dict[str, Label]:
     renamed = {}
     for spelling in sorted(counts, key=lambda text: (-counts[text], len(text.encode()))):
         if (first := commonest.setdefault(fold(spelling).rstrip("."), spelling)) != spelling:
-            account.warn(f"The label {spelling!r} is read as {first!r}.")
+            warn(f"The label {spelling!r} is read as {first!r}.")
             renamed[spelling] = first
     return {path: renamed.get(str(label), label) for path, label in labels.items()}
 

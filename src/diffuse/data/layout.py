@@ -13,7 +13,7 @@ from diffuse.data import (
     decoding,
     folder_names,
     label_files,
-    partners,
+    sidecars,
     splits,
     storage,
     table_files,
@@ -24,6 +24,7 @@ from diffuse.data.survey import ImageFiles
 from diffuse.data.tables import Table
 from diffuse.data.tree import Marks, Tree, stem, suffix
 from diffuse.errors import UserError
+from diffuse.utils.progress import warn
 
 # These come by the million beside images, so they are not opened to look for a misnamed one.
 _SIDECAR_SUFFIXES = frozenset({"txt", "json", "cls", "xml", "caption", "npy", "npz"})
@@ -42,7 +43,7 @@ def find_images(
     visible.sort(key=lambda i: paths[i].replace("/", "\0"))
     pictures = _pictures(tree, paths, visible, query)
     unread = set(visible) - set(pictures)
-    found = partners.find(tree, paths, pictures, [i for i in visible if i in unread], query)
+    found = sidecars.find(tree, paths, pictures, [i for i in visible if i in unread], query)
     images, tables = found.images, found.tables
     marks, used = label_files.from_sidecars(tree, paths, images, unread, query)
     stated = _stated_labels(tree, paths, images, unread, tables, marks, query)
@@ -103,7 +104,7 @@ def _with_partners(
     tree: Tree,
     paths: Sequence[str],
     rows: list[int],
-    found: partners.Partners,
+    found: sidecars.Partners,
     query: Query,
 ) -> ImageFiles:
     def read(partner: int | str) -> bytes:
@@ -276,7 +277,7 @@ def _without_strays(
         )
     if not 0 < len(strays) <= _MOST_STRAYS or len(strays) == len(rows):
         return rows, labels
-    account.warn(f"Left out {account.some(strays)}, outside the class folders.")
+    warn(f"Left out {account.some(strays)}, outside the class folders.")
     kept = [n for n, label in enumerate(labels) if label is not None]
     return [rows[n] for n in kept], [labels[n] for n in kept]
 

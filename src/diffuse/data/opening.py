@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data import (
     account,
     captions,
@@ -43,7 +42,8 @@ from diffuse.data.sources import (
 from diffuse.data.survey import ImageFiles
 from diffuse.data.tree import suffix
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 _EMBEDDED = {"fashion_mnist": "fashion_mnist_10k.npz"}
 _SHARD_SUFFIXES = (*tars.SUFFIXES, ".parquet")

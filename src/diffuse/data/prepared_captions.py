@@ -5,10 +5,10 @@ from typing import Any
 
 from etils import epath
 
-from diffuse import files
 from diffuse.data import caption_store
 from diffuse.data.dataset import Captions
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 FILE = "captions.jsonl"
 

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from etils import epath
 
-from diffuse import files
-from diffuse.data import account, caption_store, shards, storage, threads, writing
+from diffuse.data import caption_store, shards, storage, threads, writing
 from diffuse.data.dataset import Captions, Dataset, Texts, UnreadableError, digest
 from diffuse.errors import UserError
-from diffuse.progress import Progress
+from diffuse.utils import files
+from diffuse.utils.progress import Progress, warn
 
 if TYPE_CHECKING:
     from diffuse.conditions.text import Text
@@ -59,7 +59,7 @@ class Tokens:
                     found |= {text: tokens} if stored == text.encode() else {}
             except (UnreadableError, OSError, ValueError, IndexError):
                 if not self._has_warned:
-                    account.warn(
+                    warn(
                         f"{self.folder} is damaged, so some captions are encoded again. The same "
                         "`diffuse prepare` repairs it."
                     )

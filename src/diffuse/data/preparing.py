@@ -11,9 +11,7 @@ import filelock
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data import (
-    account,
     codec_identity,
     prepared_captions,
     prepared_tokens,
@@ -34,7 +32,8 @@ from diffuse.data.field_statistics import FieldSurvey
 from diffuse.data.sources.arrays import open_arrays
 from diffuse.errors import UserError
 from diffuse.pretrained import pinning
-from diffuse.progress import Progress, say
+from diffuse.utils import files
+from diffuse.utils.progress import Progress, say, warn
 
 if TYPE_CHECKING:
     from diffuse.conditions.text import Text
@@ -236,7 +235,7 @@ def _write_shards(
     paths = shards.planned_shards(work, plan)
     for path, records in paths.items():
         if path.exists() and not shards.is_sound(path, records):
-            account.warn(f"{path} is damaged, so it is made again.")
+            warn(f"{path} is damaged, so it is made again.")
             path.unlink()
     done = sum(len(span) for span, path in zip(spans, paths, strict=True) if path.exists())
     if done:

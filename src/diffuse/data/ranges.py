@@ -7,6 +7,7 @@ import numpy as np
 from diffuse.data import account
 from diffuse.data.dataset import KEEP_FLOATS, FloatDataError
 from diffuse.errors import UserError
+from diffuse.utils.progress import warn
 
 _FULL_SCALES = (255, 1023, 4095, 16383)
 # What GDAL, NetCDF and NumPy's masked arrays write by default.
@@ -30,7 +31,7 @@ def white_of_dark(
     reach = f"The values of {what} reach only {high:,g} where white is {white:,g}"
     # Dark 8-bit pictures lose nothing, unless they are zeros and ones for black and white.
     if not high or (white == 255 and (low, high) != (0, 1)) or (white == 1 and high > 1 / 16):
-        account.warn(f"{reach}, so the pictures are dark. `white` sets another.")
+        warn(f"{reach}, so the pictures are dark. `white` sets another.")
         return white
     likely = high if white == 1 else 2 ** math.ceil(math.log2(high + 1)) - 1
     raise FloatDataError(

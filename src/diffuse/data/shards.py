@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data import prepared_captions, storage, threads
 from diffuse.data.dataset import (
     EXTRA_FIELDS,
@@ -32,6 +31,7 @@ from diffuse.data.dataset import (
     mirror,
 )
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 FORMAT_VERSION = 2
 MANIFEST = "prepared.json"

@@ -11,6 +11,7 @@ from typing import TypeVar
 from diffuse.data import account
 from diffuse.data.dataset import Query
 from diffuse.errors import UserError
+from diffuse.utils.progress import warn
 
 ALL = "all"
 _TRAINING, _TESTING = ("train", "training"), ("test", "testing")
@@ -244,7 +245,7 @@ def by_names(
         and (held_out := [row for row in marks if marks[row]])
         and len(groups) > 1
     ):
-        account.warn(
+        warn(
             f"Held out {account.counted(len(held_out), 'image')} of {query.name} by name, such "
             f"as {name(held_out[0])}. {READ_ALL}."
         )
@@ -315,7 +316,7 @@ def check_shards(paths: Sequence[str], query: Query) -> None:
                 fix = account.option("on_error", "skip")
                 raise UserError(f"{lack} Download the rest, or read these alone with {fix}.")
             if count < total:
-                account.warn(lack)
+                warn(lack)
 
 
 def _shard_split(groups: Collection[str], query: Query) -> str:

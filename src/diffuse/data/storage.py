@@ -10,9 +10,9 @@ from typing import IO, TypeVar
 
 from etils import epath
 
-from diffuse import files
 from diffuse.data.dataset import digest
-from diffuse.files import is_remote
+from diffuse.utils import files
+from diffuse.utils.files import is_remote
 
 MAX_ENTRY_BYTES = 256 * 2**20
 _SECONDS_WORTH_REMEMBERING = 0.5

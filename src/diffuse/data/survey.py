@@ -13,7 +13,7 @@ import numpy as np
 from diffuse.data import account, decoding, floats, masks, ranges, threads, tiff
 from diffuse.data.dataset import KEEP_FLOATS, Captions, FloatDataError, Query
 from diffuse.errors import UserError
-from diffuse.progress import Progress
+from diffuse.utils.progress import Progress, warn
 
 # After one bad file the check goes on a little, so that they need not be mended one at a time.
 _SECONDS_TO_FIND_MORE = 3.0
@@ -222,7 +222,7 @@ def review(found: Survey, query: Query) -> dict[str, dict[float, float]]:
                 + f". To take the first 1 or 3 channels, set {account.option('channels', 1)}."
             )
         for warning, tally in pictures["warnings"].items():
-            account.warn(f"{_which(tally)} {warning}.")
+            warn(f"{_which(tally)} {warning}.")
         depths = pictures["depths"]
         for tally in depths.values() if query.floats else ():
             ranges.check_float32_resolves(_which(tally), tally["low"], tally["high"])
@@ -285,7 +285,7 @@ def skip_or_refuse(problems: Sequence[str], query: Query) -> None:
     if problems and not query.skip_errors:
         raise refusal(problems)
     if problems:
-        account.warn(f"Skipped {len(problems)} of the images.\n{listing(problems)}")
+        warn(f"Skipped {len(problems)} of the images.\n{listing(problems)}")
 
 
 def refusal(problems: Sequence[str]) -> UserError:

@@ -9,12 +9,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 
-from diffuse import files
 from diffuse.data import account, splits, tables
 from diffuse.data.dataset import Query
 from diffuse.data.tables import Table
 from diffuse.data.tree import ImageFinder, Tree, stem, suffix
 from diffuse.errors import UserError
+from diffuse.utils import files
+from diffuse.utils.progress import warn
 
 _STANDARD = ("labels.csv", "labels.tsv", "metadata.csv", "metadata.jsonl", "metadata.parquet")
 _JSON_TABLES = ("prompt", "metadata", "labels")
@@ -167,6 +168,4 @@ def warn_of_the_rest(found: Sequence[Table], *, has_labels: bool) -> None:
         hint = "" if has_labels else " To take classes from one, set label_column."
         account.warn_of_unread("column", unread, table.path, hint)
         if absent := table.absent():
-            account.warn(
-                f"{table.path} lists {len(absent)} that are not there, such as {absent[0]!r}."
-            )
+            warn(f"{table.path} lists {len(absent)} that are not there, such as {absent[0]!r}.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from diffuse.runtime import usable_cores
+from diffuse.utils.runtime import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data import shards, storage, threads
 from diffuse.data.dataset import Dataset, Examples
 from diffuse.data.sources import array_captions, array_pixels
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 if TYPE_CHECKING:
     from diffuse.diffusion.codecs import Codec

@@ -6,13 +6,14 @@ from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.denoisers import Denoiser, Guidance
 from diffuse.diffusion.feature_matching import FeatureMatching
-from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, UniformGrid
+from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, SpacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
 from diffuse.diffusion.improved_meanflow import ImprovedMeanFlow
 from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.meanflow import MeanFlow
 from diffuse.diffusion.network import Network, Output
 from diffuse.diffusion.objectives import (
+    BalancedWeight,
     Batch,
     Denoising,
     LearnedWeight,
@@ -33,6 +34,7 @@ from diffuse.diffusion.parameterizations import (
 from diffuse.diffusion.paths import CosinePath, DiscretePath, EDMPath, LinearPath, Path, VPPath
 from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.sampling import Sampler, sample
+from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
 from diffuse.diffusion.solvers import (
     DDIM,
     DDPM,
@@ -57,6 +59,7 @@ __all__ = [
     "DDIM",
     "DDPM",
     "Aligned",
+    "BalancedWeight",
     "Batch",
     "Churn",
     "Clock",
@@ -102,7 +105,10 @@ __all__ = [
     "Process",
     "RespacedGrid",
     "Sampler",
+    "SchedulerDDIM",
+    "SchedulerDDPM",
     "Solver",
+    "SpacedGrid",
     "Standardised",
     "Step",
     "TimeDensity",

@@ -49,7 +49,7 @@ class Guidance:
     scale: float = 1.0
     channels: int | None = None
     interval: tuple[float, float] | None = None
-    on: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"stored_if_set": True})
+    on: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if not abs(self.scale) < float("inf"):

@@ -46,7 +46,7 @@ class Known(NamedTuple):
         return self.part(self.values - seen)
 
 
-def informed(denoise: Denoiser, process: Process, known: Known) -> Denoiser:
+def posterior_guidance(denoise: Denoiser, process: Process, known: Known) -> Denoiser:
     """Conditions a denoiser on what is known: moment matching, from arXiv 2405.13712.
 
     The data's covariance given x is proportional to the denoiser's Jacobian. Through it, an error

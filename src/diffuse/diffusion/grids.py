@@ -28,7 +28,7 @@ class UniformGrid:
 
     shift: float = 1.0
     last_step: float | None = None
-    stop: float = dataclasses.field(default=0.0, metadata={"stored_if_set": True})
+    stop: float = 0.0
 
     def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         if self.last_step is None:

@@ -61,12 +61,12 @@ class Hybrid(Denoising):
         miss = data_share * (data - predicted)
         gap = log_variance - log_posterior
         divergence = (gap - 1 + jnp.exp(-gap) + miss**2 * jnp.exp(-log_variance)) / 2
-        nats = jnp.where(index == 0, _byte_surprise(data, miss, log_variance), divergence)
+        nats = jnp.where(index == 0, discretized_gaussian_nll(data, miss, log_variance), divergence)
         bound = example_mean(nats) / np.log(2)
         return Losses(simple.loss + bound, {**simple.logs, "vb": bound}, output)
 
 
-def _byte_surprise(data: Batched, miss: Batched, log_variance: Batched) -> Batched:
+def discretized_gaussian_nll(data: Batched, miss: Batched, log_variance: Batched) -> Batched:
     """DDPM's Equation 13: −ln of a Gaussian's mass on a byte. The outer bytes take the tails."""
 
     def cumulative(offset: float) -> Batched:

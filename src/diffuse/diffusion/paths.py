@@ -45,7 +45,7 @@ class LinearPath(Path):
     It ends at noise whose std is `noise_scale`. JiT sets that to the image's side over 256.
     """
 
-    noise_scale: float = dataclasses.field(default=1.0, metadata={"stored_if_set": True})
+    noise_scale: float = 1.0
 
     def scales(self, t: Elementwise) -> tuple[Elementwise, Elementwise]:
         return 1 - t, self.noise_scale * t
@@ -109,8 +109,8 @@ class DiscretePath(_UnitVariance):
     steps: int = 1000
     beta_min: float = 1e-4
     beta_max: float = 0.02
-    schedule: str = dataclasses.field(default="linear", metadata={"stored_if_set": True})
-    table: tuple[float, ...] = dataclasses.field(default=(), metadata={"stored_if_set": True})
+    schedule: str = "linear"
+    table: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "table", tuple(self.table))

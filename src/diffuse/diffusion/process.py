@@ -38,7 +38,7 @@ class Process:
     path: Path = LinearPath()
     parameterization: Parameterization = Velocity()
     clock: Clock = LinearClock()
-    velocity_floor: float = dataclasses.field(default=0.0, metadata={"stored_if_set": True})
+    velocity_floor: float = 0.0
 
     def noised(self, data: Batched, noise: Batched, t: Times) -> Batched:
         alpha, sigma = self.path.scales(per_example(t, data))

@@ -69,12 +69,8 @@ class Sampler:
     grid: Grid = UniformGrid()
     guidance: Guidance = Guidance()
     clip: bool = False
-    variants: tuple[tuple[str, Solver], ...] = dataclasses.field(
-        default=(), metadata={"stored_if_set": True}
-    )
-    internal_guidance: InternalGuidance = dataclasses.field(
-        default=InternalGuidance(), metadata={"stored_if_set": True}
-    )
+    variants: tuple[tuple[str, Solver], ...] = ()
+    internal_guidance: InternalGuidance = InternalGuidance()
 
     def __post_init__(self) -> None:
         own = (solver for name, solver in self.variants if name == self.solver)

@@ -10,11 +10,11 @@ import numpy as np
 from flax import traverse_util
 
 from diffuse.models.description import Description
-from diffuse.models.inheriting import inherited, shapes_of
 from diffuse.models.model import Model
+from diffuse.models.weight_transfer import inherited, shapes_of
 from diffuse.nn import low_rank
 from diffuse.nn.protocol import traits_of
-from diffuse.trees import Json, Params
+from diffuse.utils.trees import Json, Params
 
 
 def initial(key: jax.Array, base: Description, own: Description, rank: int, source: str) -> Params:

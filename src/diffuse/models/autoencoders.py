@@ -2,12 +2,12 @@
 
 import os
 
-from diffuse import files
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.models.description import FILENAME
 from diffuse.models.rae import DecoderDescription, RepresentationAutoencoder
 from diffuse.pretrained import va_vae
 from diffuse.pretrained.vq import autoencoder_at
+from diffuse.utils import files
 
 
 def open_codec(spec: str) -> Codec:

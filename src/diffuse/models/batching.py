@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from diffuse import memory, runtime
 from diffuse.errors import UserError
 from diffuse.models.description import Description
 from diffuse.nn import mesh
+from diffuse.utils import memory, runtime
 
 IMAGES_PER_DEVICE = 32
 _FEWEST_IN_A_LANE = 2

@@ -9,7 +9,7 @@ import jax
 
 from diffuse.models.description import Description
 from diffuse.runs import modules
-from diffuse.trees import Json, Params
+from diffuse.utils.trees import Json, Params
 
 _CLASSES_SHOWN = 100
 _CARD = """\

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from diffuse import files, migrations
+from diffuse import migrations
 from diffuse.conditions.protocol import Condition, null_of
 from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
@@ -28,7 +28,8 @@ from diffuse.pictures import Scale
 from diffuse.pretrained import pinning
 from diffuse.runs import descriptions, modules
 from diffuse.runs.descriptions import FILENAME
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 FORMAT_VERSION = 3
 ADAPTERS = "adapters"
@@ -65,10 +66,8 @@ class Description:
     codec: Codec = Pixels()
     sampler: Sampler = Sampler()
     pixel_margin: float = 0.0
-    conditions: tuple[Condition, ...] = dataclasses.field(
-        default=(), metadata={"stored_if_set": True}
-    )
-    any_size: bool = dataclasses.field(default=False, metadata={"stored_if_set": True})
+    conditions: tuple[Condition, ...] = ()
+    any_size: bool = False
     objective: Objective | Consistency | OwnObjective | None = dataclasses.field(
         default=None, compare=False
     )
@@ -199,8 +198,7 @@ class Description:
         cls, folder: epath.Path, step: int | None = None, *, allow_imports: bool = False
     ) -> Self:
         """Returns what the weights of that step, or the newest, were trained under."""
-        optional: Json = {"pixel_margin": 0.0, "conditions": [], "any_size": False}
-        record = optional | read_record(folder, _TASK, step)
+        record = read_record(folder, _TASK, step)
         home = folder
         if adapters := record.pop(ADAPTERS, None):  # What travels with a model is in its base.
             with contextlib.suppress(UserError):  # Loading says what to do about a lost base.

@@ -12,11 +12,11 @@ from jaxtyping import PyTree
 from diffuse.conditions.images import as_dtype_of
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError
-from diffuse.models import batching, given, programs
-from diffuse.models.conditioning import Asked, Inputs, ask, routed
+from diffuse.models import batching, inference, validation
 from diffuse.models.description import Description
 from diffuse.models.labels import GivenLabels
-from diffuse.progress import say
+from diffuse.models.sample_request import Inputs, SampleRequest, ask, routed
+from diffuse.utils.progress import say
 
 _DEFAULT_STEPS, _FEWEST_STEPS = 32, 8
 
@@ -31,16 +31,16 @@ def plan(
     """Checks a request. The arguments are those of `Model.edit`."""
     model.refuse_if_distilled("editing")
     check_request(mask is not None, strength, upscale)
-    values = given.checked_images(model, images, upscale)
-    given.check_finite(values)
+    values = validation.checked_images(model, images, upscale)
+    validation.check_finite(values)
     height, width, _ = values.shape[1:]
     if mask is None:
         masks = np.full((1, height, width, 1), upscale == 1)
     else:
-        marked = given.checked_masks(mask, (height, width), model.image_size)
+        marked = validation.checked_masks(mask, (height, width), model.image_size)
         masks = touched(marked[..., None], height, width)
         if upscale == 1:
-            given.warn_if_empty(masks)
+            validation.warn_if_empty(masks)
     return Edit(model, values, masks, 1.0 if strength is None else float(strength), int(upscale))
 
 
@@ -80,7 +80,7 @@ class Edit:
 
     def ask(
         self, labels: GivenLabels, inputs: Mapping[str, Inputs], *, cut_prompts: bool = False
-    ) -> Asked:
+    ) -> SampleRequest:
         """Checks the conditions. Those that are made from the image come from these images."""
         found = {name: x for name, (_, x) in routed(self.model, inputs, partial=True).items()}
         for condition in self.model.conditions:
@@ -101,10 +101,10 @@ class Edit:
 
     def batches(
         self,
-        model: given.Trained,
-        asked: Asked,
+        model: validation.Trained,
+        asked: SampleRequest,
         sampler: Sampler,
-        guide: given.Trained | None,
+        guide: validation.Trained | None,
         num: int | None,
         seed: int,
         noise: np.ndarray | None,
@@ -113,14 +113,14 @@ class Edit:
         """Returns a stream of the solver's output, each batch with its rows."""
         num = len(self.images) if num is None else num
         weak = guide.description if guide else None
-        programs.check_sampler(self.model, sampler, weak)
+        inference.check_sampler(self.model, sampler, weak)
         batching.check(num, seed, batch_size)
-        programs.check_noise(self.model, sampler, noise, num)
+        inference.check_noise(self.model, sampler, noise, num)
         if len(self.masks) > num:
             say(
                 f"note: Only {num:,} of the {len(self.masks):,} masks are used, one for each image."
             )
-        keeps_any, is_latent = not self.masks.all(), given.is_latent(self.model)
+        keeps_any, is_latent = not self.masks.all(), validation.is_latent(self.model)
         block = self._latent_block() if is_latent else self.upscale
 
         def inputs_at(rows: np.ndarray) -> tuple[PyTree, ...]:
@@ -135,9 +135,9 @@ class Edit:
 
         settings = self.model, sampler, weak, self.strength, block
         weights = model.params, guide and guide.params
-        return batching.run(programs.redraw, settings, weights, inputs_at, num, seed, batch_size)
+        return batching.run(inference.redraw, settings, weights, inputs_at, num, seed, batch_size)
 
-    def imposed(self, drawn: np.ndarray, rows: np.ndarray, asked: Asked) -> np.ndarray:
+    def imposed(self, drawn: np.ndarray, rows: np.ndarray, asked: SampleRequest) -> np.ndarray:
         """Gives decoded samples exactly the pixels, or the blocks' means, that are kept."""
         drawn, kept = asked.imposed(drawn, rows), self._images_at(rows)
         if self.upscale > 1:

@@ -4,17 +4,15 @@ from typing import Protocol, runtime_checkable
 
 from etils import epath
 
-from diffuse import files
 from diffuse.conditions.text import BUNDLED_ENCODER, Text
-from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
 from diffuse.models import cards, folders, weights
-from diffuse.models.convert import diffusers_export, to_pipeline
 from diffuse.models.description import FILENAME, read_record
 from diffuse.models.locating import BUNDLED_CODEC
 from diffuse.models.model import Model
-from diffuse.progress import say
 from diffuse.runs import descriptions, modules
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.progress import say, warn
+from diffuse.utils.trees import Json, Params
 
 
 @runtime_checkable
@@ -45,30 +43,6 @@ def write(
         store(partial, record, model.params, card.text(files.absolute(out).name), code)
 
 
-def write_for_diffusers(model: Model, out: epath.PathLike) -> None:
-    """Fills a new folder with diffusers' own classes if they fit, and else with our pipeline."""
-    sampler = model.description.sampler
-    # With any other solver, a stock pipeline would draw other pictures than the model does.
-    is_their_solver = type(sampler.solver) in (SchedulerDDIM, SchedulerDDPM) and not sampler.clip
-    with folders.filling(out) as partial:
-        if is_their_solver and diffusers_export.misfit(model) is None:
-            stock = diffusers_export.write(model, partial)
-            card = cards.for_stock_pipeline(_shareable(model), model.params, stock.arguments)
-        else:
-            to_pipeline.write(model, partial)
-            card = cards.for_own_pipeline(_shareable(model), model.params, model.description)
-        files.write_text(partial / "README.md", card.text(files.absolute(out).name))
-
-
-def _shareable(model: Model) -> Json:
-    """Returns its `model.json`, without the paths of this machine."""
-    record = model.description.to_json()
-    for part in record["codec"], *record.get("conditions", ()):
-        for key in part.keys() & {"source", "encoder"}:
-            part[key] = "included" if files.absolute(part[key]).exists() else part[key]
-    return record
-
-
 def store(folder: epath.Path, record: Json, tree: Params, card: str, code: modules.Sources) -> None:
     weights.write_safetensors(folder / weights.FILENAME, tree)
     files.write_json(folder / FILENAME, record)
@@ -80,8 +54,8 @@ def store(folder: epath.Path, record: Json, tree: Params, card: str, code: modul
             "Look through those files before you share it."
         )
     if any(name.startswith("__main__:") for name in modules.named_in(record)):
-        say(
-            "warning: The model uses classes from a notebook or a script, which cannot travel with "
+        warn(
+            "The model uses classes from a notebook or a script, which cannot travel with "
             "it. To load it elsewhere, define them again first."
         )
 

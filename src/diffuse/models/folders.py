@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from diffuse import files, partials
 from diffuse.errors import UserError
+from diffuse.utils import atomic, files
 
 # Within the hidden folder that fills an existing one: the new files, and a list of their names.
 _NEW, _NAMES = "new", "names.json"
@@ -18,9 +18,9 @@ def check_unused(path: epath.PathLike) -> None:
     if not folder.exists():
         return
     if folder.is_dir():
-        partials.remove_abandoned(folder, ".", _take_back)
+        atomic.remove_abandoned(folder, ".", _take_back)
         # Of two live commands, the first to finish gets the folder.
-        if all(name.endswith(partials.SUFFIX) for name in files.names_in(folder)):
+        if all(name.endswith(atomic.SUFFIX) for name in files.names_in(folder)):
             return
     raise UserError(f"{path} already exists and is not an empty folder. Choose another path.")
 
@@ -37,7 +37,7 @@ def filling(path: epath.PathLike) -> Iterator[epath.Path]:
             check_unused(path)
         return
     # A folder that exists may be a mount point or the shell's own, which cannot be replaced.
-    with partials.claimed(folder, ".") as partial:
+    with atomic.claimed(folder, ".") as partial:
         (partial / _NEW).mkdir(parents=True)
         yield partial / _NEW
         check_unused(path)
@@ -55,5 +55,5 @@ def _take_back(partial: epath.Path) -> None:
     waiting = set(files.names_in(partial / _NEW))
     if waiting and (partial / _NAMES).exists():
         for name in set(files.read_json(partial / _NAMES)) - waiting:
-            partials.remove(partial.parent / name)
+            atomic.remove(partial.parent / name)
         (partial / _NAMES).unlink()

@@ -14,11 +14,11 @@ from diffuse.diffusion.denoisers import NetworkDenoiser
 from diffuse.diffusion.likelihood import log_density
 from diffuse.diffusion.network import Labels
 from diffuse.errors import UserError
-from diffuse.models import batching, given, programs
-from diffuse.models.conditioning import Asked
+from diffuse.models import batching, inference, validation
 from diffuse.models.description import Description
+from diffuse.models.sample_request import SampleRequest
 from diffuse.nn.protocol import traits_of
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 STEPS, _FEWEST_STEPS = 32, 8
 _GREY_LEVEL = 2 / 255
@@ -33,7 +33,7 @@ def check_request(model: Description, steps: int) -> None:
             f"--steps={steps} is too few: the ODE's error would swamp the likelihood. Give at "
             f"least {_FEWEST_STEPS} steps, or leave that out for {STEPS}."
         )
-    if given.is_latent(model):
+    if validation.is_latent(model):
         raise UserError(
             "This model draws an autoencoder's latents, and their density is not that of the "
             "images. Use a model of pixels or of float data."
@@ -61,17 +61,17 @@ def check_request(model: Description, steps: int) -> None:
 
 
 def batches(
-    model: given.Trained,
+    model: validation.Trained,
     images: npt.ArrayLike,
-    asked: Asked,
+    asked: SampleRequest,
     steps: int,
     seed: int,
     batch_size: int | None,
 ) -> Iterator[np.ndarray]:
     """Yields each image's log-likelihood in nats, a batch at a time."""
     description = model.description
-    values = given.checked_images(description, images)
-    given.check_finite(values)
+    values = validation.checked_images(description, images)
+    validation.check_finite(values)
     batching.check(len(values), seed, batch_size)
     if asked.negatives:
         raise UserError("A likelihood is unguided. Leave out the negative prompt.")
@@ -95,7 +95,7 @@ def bits_per_dim(model: Description, nats: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(8)
 def _rounds_to_16_bits(model: Description) -> bool:
-    with programs.in_float32(model) as exact:
+    with inference.in_float32(model) as exact:
         traced = jax.make_jaxpr(exact.init_params)(jax.random.key(0))
     return re.search(r"\bb?f16\[", str(traced)) is not None
 
@@ -123,7 +123,7 @@ def _log_density(
         uniform = functools.partial(jax.random.uniform, shape=model.shape)
         x += _GREY_LEVEL * (batching.per_row(uniform, seed, rows, 0) - 0.5)
     signs = functools.partial(jax.random.rademacher, shape=model.shape, dtype=x.dtype)
-    with programs.in_float32(model) as exact:
+    with inference.in_float32(model) as exact:
         denoise = NetworkDenoiser(exact.bind(params), model.process, labels)
         return log_density(
             denoise, model.process, x, steps, lambda i: batching.per_row(signs, seed, rows, i + 1)

@@ -6,14 +6,14 @@ import jax
 from etils import epath
 from flax import traverse_util
 
-from diffuse import files, runtime
 from diffuse.errors import UserError
 from diffuse.models import adapters, weights
 from diffuse.models.description import ADAPTERS, FILENAME, Description, read_record
 from diffuse.models.locating import locate
 from diffuse.models.model import Model
 from diffuse.runs import descriptions, layout
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 
 def load(
@@ -36,7 +36,6 @@ def load(
     """
     folder = locate(source)
     description = Description.read(folder, step, allow_imports=allow_imports)
-    runtime.configure()
     params = weights.read(folder, step, ema)
     key = jax.random.key(0)
     if not (adapted := read_record(folder, step=step).get(ADAPTERS)):

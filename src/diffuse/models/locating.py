@@ -5,13 +5,13 @@ import re
 
 from etils import epath
 
-from diffuse import files
 from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.errors import UserError
 from diffuse.models import weights
 from diffuse.pretrained import hub
 from diffuse.runs import modules
 from diffuse.runs.descriptions import FILENAME
+from diffuse.utils import files
 
 BUNDLED_CODEC = "codec"
 """The subfolder in which an export carries its autoencoder."""

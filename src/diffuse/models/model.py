@@ -17,11 +17,11 @@ from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
-from diffuse.models import batching, editing, likelihood, programs
-from diffuse.models.conditioning import Asked, Inputs, ask
+from diffuse.models import batching, editing, inference, likelihood
 from diffuse.models.description import Description
 from diffuse.models.labels import GivenLabels
-from diffuse.trees import Params
+from diffuse.models.sample_request import Inputs, SampleRequest, ask
+from diffuse.utils.trees import Params
 
 _Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)
 
@@ -31,7 +31,7 @@ class Drawn(NamedTuple):
 
     x: jax.Array
     labels: np.ndarray
-    asked: Asked
+    asked: SampleRequest
     rows: np.ndarray
 
 
@@ -185,13 +185,13 @@ class Model:
         count, description = len(x), self.description
         asked = ask(description, labels, inputs, every_class=False, cut_prompts=cut_prompts)
         sampler = self.sampler(guidance=guidance, internal_guidance=internal_guidance)
-        programs.check_sampler(description, sampler)
+        inference.check_sampler(description, sampler)
         everywhere = Sampler(
             guidance=dataclasses.replace(sampler.guidance, interval=None),
             internal_guidance=InternalGuidance(internal_guidance),
         )
         batch = x, self._checked_times(t, count), asked.labels_at(np.arange(count))
-        return programs.predict_data(description, everywhere, self.params, *batch)
+        return inference.predict_data(description, everywhere, self.params, *batch)
 
     def add_noise(
         self,
@@ -228,7 +228,7 @@ class Model:
         sampler = self.sampler(
             solver=solver, steps=steps, guidance=guidance, internal_guidance=internal_guidance
         )
-        programs.check_sampler(self.description, sampler)
+        inference.check_sampler(self.description, sampler)
         self.description.refuse_if_distilled("inverting")
         has_memory = sampling.as_solver(sampler.solver).init(jnp.zeros(1)) is not None
         if has_memory or sampling.adds_noise(sampler, self.description.process):
@@ -244,7 +244,7 @@ class Model:
         for start in range(0, len(given), size):
             rows = np.minimum(np.arange(start, start + size), len(given) - 1)
             batch = self.encode(given[rows]), asked.labels_at(rows)
-            found.append(programs.invert(self.description, sampler, self.params, *batch))
+            found.append(inference.invert(self.description, sampler, self.params, *batch))
         return np.concatenate(found)[: len(given)]
 
     def encode(self, images: npt.ArrayLike) -> jax.Array:
@@ -317,7 +317,7 @@ class Model:
     def batches(
         self,
         num: int,
-        labels: GivenLabels | Asked = None,
+        labels: GivenLabels | SampleRequest = None,
         seed: int = 0,
         *,
         sampler: Sampler | None = None,
@@ -333,18 +333,18 @@ class Model:
         """
         sampler = sampler or self.description.sampler
         weak = guide.description if guide else None
-        programs.check_sampler(self.description, sampler, weak)
-        asked = labels if isinstance(labels, Asked) else ask(self.description, labels, {})
+        inference.check_sampler(self.description, sampler, weak)
+        asked = labels if isinstance(labels, SampleRequest) else ask(self.description, labels, {})
         batching.check(num, seed, batch_size)
         model = self.description if noise is None else self.description.sized_for(noise.shape)
-        programs.check_noise(model, sampler, noise, num)
+        inference.check_noise(model, sampler, noise, num)
 
         def inputs_at(rows: np.ndarray) -> tuple[network.Labels, np.ndarray | None]:
             given = None if noise is None else np.asarray(noise[rows], np.float32)
             return asked.labels_at(rows), given
 
         fixed = (model, sampler, weak), (self.params, guide and guide.params)
-        drawn = batching.run(programs.draw, *fixed, inputs_at, num, seed, batch_size, share)
+        drawn = batching.run(inference.draw, *fixed, inputs_at, num, seed, batch_size, share)
         return (Drawn(x, np.asarray(asked.classes_at(rows)), asked, rows) for x, rows in drawn)
 
     def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:

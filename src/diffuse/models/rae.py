@@ -12,14 +12,14 @@ import numpy as np
 from etils import epath
 from flax import traverse_util
 
-from diffuse import files
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.models import description, loading, weights
 from diffuse.pretrained import frozen, hub, pinning
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.runs import layout
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 TASK = "reconstruction"
 STATISTICS = "statistics"
@@ -44,8 +44,8 @@ class DecoderDescription:
     encoder: str
     token_shape: Shape
     image_shape: Shape
-    encoder_sha256: str = pinning.optional("")
-    encoder_revision: str = pinning.optional("")
+    encoder_sha256: str = dataclasses.field(default="", kw_only=True)
+    encoder_revision: str = dataclasses.field(default="", kw_only=True)
 
     def init_params(self, key: jax.Array) -> Params:
         return self.network.init(key, np.zeros((1, *self.token_shape), np.float32))["params"]
@@ -59,8 +59,7 @@ class DecoderDescription:
 
     @classmethod
     def read(cls, folder: epath.Path, step: int | None = None) -> Self:
-        unpinned = {"encoder_sha256": "", "encoder_revision": ""}
-        record = unpinned | description.read_record(folder, TASK, step)
+        record = description.read_record(folder, TASK, step)
         return cls(**description.built_fields(cls, record, folder))
 
 
@@ -102,9 +101,9 @@ class RepresentationAutoencoder(pinning.Pinnable):
 
     source: str
     encoder: str | None = None
-    saved_step: int | None = pinning.optional(None)
-    encoder_sha256: str = pinning.optional("")
-    encoder_revision: str = pinning.optional("")
+    saved_step: int | None = dataclasses.field(default=None, kw_only=True)
+    encoder_sha256: str = dataclasses.field(default="", kw_only=True)
+    encoder_revision: str = dataclasses.field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         # The source is stored with models and shards, and must mean the same from any folder.

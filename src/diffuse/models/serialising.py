@@ -71,11 +71,11 @@ _BLOCKS = {
     "va_vae": "diffuse.pretrained.va_vae:VAVAE",
     "representation_autoencoder": "diffuse.models.rae:RepresentationAutoencoder",
     "vit_decoder": "diffuse.nn.vit_decoder:ViTDecoder",
-    "resnet": "diffuse.nn.resnet:ResNet",
-    "slot_autoencoder": "diffuse.nn.slot_autoencoder:SlotAutoencoder",
-    "conv_encoder": "diffuse.nn.slot_autoencoder:ConvEncoder",
-    "slot_attention": "diffuse.nn.slot_attention:SlotAttention",
-    "broadcast_decoder": "diffuse.nn.slot_autoencoder:BroadcastDecoder",
+    "resnet": "diffuse.projects.detcon.resnet:ResNet",
+    "slot_autoencoder": "diffuse.projects.slots.autoencoder:SlotAutoencoder",
+    "conv_encoder": "diffuse.projects.slots.autoencoder:ConvEncoder",
+    "slot_attention": "diffuse.projects.slots.attention:SlotAttention",
+    "broadcast_decoder": "diffuse.projects.slots.autoencoder:BroadcastDecoder",
 }
 _NAMES = {location: name for name, location in _BLOCKS.items()}
 _FLAX_FIELDS = ("parent", "name")
@@ -94,8 +94,6 @@ def describe(value: Any) -> Any:
             f.name
             for f in dataclasses.fields(value)
             if f.init and not (isinstance(value, nn.Module) and f.name in _FLAX_FIELDS)
-            # What does not use a later field is stored as it always was.
-            if not (f.metadata.get("stored_if_set") and getattr(value, f.name) == f.default)
         ]
         described = {name: describe(getattr(value, name)) for name in fields}
         return {"type": _NAMES.get(location, location), **described}

@@ -6,14 +6,14 @@ import os
 
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.models import adapters, loading
 from diffuse.models.description import Description
-from diffuse.models.inheriting import shapes_of
 from diffuse.models.model import Model
+from diffuse.models.weight_transfer import shapes_of
 from diffuse.runs import layout
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 
 @dataclasses.dataclass(frozen=True)

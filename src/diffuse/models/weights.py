@@ -6,12 +6,13 @@ import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 
-from diffuse import files
+from diffuse import migrations
 from diffuse.errors import UserError, suggest
 from diffuse.optim import post_hoc
-from diffuse.runs import arrays, checkpoints, checksums
+from diffuse.runs import checkpoints, checksums
 from diffuse.runs.layout import checkpoint_folder, checkpoint_steps
-from diffuse.trees import Params
+from diffuse.utils import files
+from diffuse.utils.trees import Params
 
 FILENAME = "model.safetensors"
 NETWORK = "net"
@@ -94,7 +95,7 @@ def _read_checkpoint(
             raise UserError(f"This run has no average {name!r}. {suggest(name, names)}")
         owner = ("params",) if name == RAW else ("collections", "averages", name)
         prefix = prefix or (*owner, NETWORK)
-        with arrays.readable(checkpoint) as folder:
+        with migrations.arrays_of(checkpoint) as folder:
             reader = ocp.PyTreeCheckpointer()
             stored = ocp.PyTreeCheckpointHandler().metadata(folder).tree
             wanted = traverse_util.unflatten_dict(

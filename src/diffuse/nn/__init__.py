@@ -3,12 +3,20 @@
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit import DiT
 from diffuse.nn.protocol import DiffusionNetwork, Traits
-from diffuse.nn.resnet import ResNet
-from diffuse.nn.slot_attention import SlotAttention
-from diffuse.nn.slot_autoencoder import BroadcastDecoder, ConvEncoder, SlotAutoencoder
 from diffuse.nn.text import ContextAttention
 from diffuse.nn.unet import UNet
+from diffuse.nn.unet_design import UNetDesign
 from diffuse.nn.vit_decoder import ViTDecoder
+from diffuse.utils import lazy
+
+_OF_PROJECTS = {
+    "BroadcastDecoder": "projects.slots.autoencoder",
+    "ConvEncoder": "projects.slots.autoencoder",
+    "ResNet": "projects.detcon.resnet",
+    "SlotAttention": "projects.slots.attention",
+    "SlotAutoencoder": "projects.slots.autoencoder",
+}
+__getattr__ = lazy.attributes(__name__, _OF_PROJECTS)
 
 __all__ = [
     "BroadcastDecoder",
@@ -22,5 +30,6 @@ __all__ = [
     "SlotAutoencoder",
     "Traits",
     "UNet",
+    "UNetDesign",
     "ViTDecoder",
 ]

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from diffuse import runtime
 from diffuse.nn import cpu_kernels
 from diffuse.nn.shapes import Heads, KeyMask, Keys
+from diffuse.utils import runtime
 
 _FORWARD_MODE = contextvars.ContextVar("forward_mode", default=False)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from diffuse.diffusion.shapes import Elementwise
-from diffuse.nn.products import product
+from diffuse.nn.matmul import product
 from diffuse.nn.shapes import NHWC, Heads, Kernel, KeyMask, Keys, Tokens
 
 _SLOPE, _BEND = math.sqrt(2 / math.pi), 0.044715

@@ -1,8 +1,6 @@
 """The options of a DiT, by the paper that brought each, and the checks of its sizes."""
 
-import dataclasses
 import math
-from typing import TypeVar
 
 import flax.linen as nn
 
@@ -10,11 +8,6 @@ from diffuse.errors import UserError, suggest
 
 # Width, depth and heads.
 SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
-_Value = TypeVar("_Value")
-
-
-def stored_if_set(default: _Value) -> _Value:
-    return dataclasses.field(default=default, metadata={"stored_if_set": True})
 
 
 class DiTOptions(nn.Module):
@@ -85,29 +78,29 @@ class DiTOptions(nn.Module):
     dtype: str | None = None
     remat: bool = False
     scan: bool | None = None
-    text_depth: int = stored_if_set(0)
-    class_std: float = stored_if_set(0.02)
+    text_depth: int = 0
+    class_std: float = 0.02
 
-    condition_silu: bool = stored_if_set(False)
-    fourier_time: bool = stored_if_set(False)
+    condition_silu: bool = False
+    fourier_time: bool = False
 
-    head_projection: bool = stored_if_set(True)
-    time_period: float = stored_if_set(10000.0)
-    position_table: bool = stored_if_set(True)
-    rope_span: float | None = stored_if_set(None)
-    inner_bias: bool = stored_if_set(True)
-    final_layer_norm: bool = stored_if_set(False)
+    head_projection: bool = True
+    time_period: float = 10000.0
+    position_table: bool = True
+    rope_span: float | None = None
+    inner_bias: bool = True
+    final_layer_norm: bool = False
 
-    bottleneck: int = stored_if_set(0)
-    prefix_tokens: int = stored_if_set(0)
-    prefix_from: int = stored_if_set(0)
+    bottleneck: int = 0
+    prefix_tokens: int = 0
+    prefix_from: int = 0
 
-    auxiliary_after: int = stored_if_set(0)
-    auxiliary_depth: int = stored_if_set(0)
-    guidance_input: bool = stored_if_set(False)
+    auxiliary_after: int = 0
+    auxiliary_depth: int = 0
+    guidance_input: bool = False
 
-    mlp_epsilon: float = stored_if_set(1e-6)
-    embedders_per_block: bool = stored_if_set(False)
+    mlp_epsilon: float = 1e-6
+    embedders_per_block: bool = False
 
     @nn.nowrap
     def _dimensions(self) -> tuple[int, int, int]:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from diffuse.nn.products import product
+from diffuse.nn.matmul import product
 from diffuse.nn.shapes import Tokens
 
 

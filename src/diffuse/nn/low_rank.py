@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jaxtyping import PRNGKeyArray
 
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 _DOWN, _UP = "lora_down", "lora_up"
 

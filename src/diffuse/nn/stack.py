@@ -16,7 +16,7 @@ from diffuse.nn.cpu_kernels import with_stored_gradient
 from diffuse.nn.mesh import is_one_cpu, kept_by_example
 from diffuse.nn.shapes import Modulation, Tokens
 from diffuse.nn.text import Context
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 
 def block_weights(

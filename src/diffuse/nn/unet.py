@@ -1,6 +1,5 @@
 """The DDPM++ U-Net as EDM (arXiv 2206.00364) builds it, with its relatives as options."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -57,9 +56,9 @@ class UNet(nn.Module):
     null_class: bool = False
     dtype: str | None = None
     remat: bool = False
-    text_depth: int = dataclasses.field(default=0, metadata={"stored_if_set": True})
-    learn_variance: bool = dataclasses.field(default=False, metadata={"stored_if_set": True})
-    design: UNetDesign = dataclasses.field(default=UNetDesign(), metadata={"stored_if_set": True})
+    text_depth: int = 0
+    learn_variance: bool = False
+    design: UNetDesign = UNetDesign()
 
     @nn.compact
     def __call__(self, x: NHWC, time: PerExample, labels: Labels, *, train: bool = False) -> Output:

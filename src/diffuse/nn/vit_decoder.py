@@ -5,7 +5,6 @@ import jax.numpy as jnp
 
 from diffuse.errors import UserError
 from diffuse.nn.dit_blocks import MLP, Attention
-from diffuse.nn.dit_options import stored_if_set
 from diffuse.nn.embeddings import position_table
 from diffuse.nn.layers import Linear, with_prefix, without_prefix
 from diffuse.nn.precision import compute_dtype
@@ -31,9 +30,9 @@ class ViTDecoder(nn.Module):
     image_shape: tuple[int, int, int] = (256, 256, 3)
     dtype: str | None = None
     remat: bool = False
-    class_token: bool = stored_if_set(False)
-    exact_gelu: bool = stored_if_set(False)
-    norm_epsilon: float = stored_if_set(1e-6)
+    class_token: bool = False
+    exact_gelu: bool = False
+    norm_epsilon: float = 1e-6
 
     @nn.compact
     def __call__(self, tokens: Tokens) -> NHWC:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse.errors import UserError
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 
 class Average(Protocol):

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import frozen, hub, layers, pinning, resizing, weight_files
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
 SHORT_NAMES = tuple(f"dinov2-{size}" for size in _WIDTHS)

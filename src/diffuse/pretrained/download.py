@@ -6,9 +6,9 @@ import urllib.request
 
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
-from diffuse.progress import Progress, say
+from diffuse.utils import files
+from diffuse.utils.progress import Progress, say
 
 _SECONDS_TO_ANSWER = 20.0
 _CHUNK = 2**20

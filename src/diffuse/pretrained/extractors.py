@@ -9,11 +9,11 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from diffuse import files
 from diffuse.errors import UserError, suggest
 from diffuse.nn.mesh import over_local_devices
 from diffuse.pictures import Scale
 from diffuse.pretrained import dinov2, download, frozen, inception, resizing, torch_file
+from diffuse.utils import files
 
 INCEPTION_URL = (
     "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/"

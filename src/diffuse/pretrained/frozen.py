@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 
 class Weights:

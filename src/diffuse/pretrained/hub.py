@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils.progress import say
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SECONDS_TO_ANSWER = 10.0

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse.pretrained import resizing
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 # For each convention: its resize, then the shift and divisor that bring bytes near [-1, 1].
 CONVENTIONS = {"adm": (resizing.corner_linear, 128.0), "pytorch-fid": (resizing.linear, 127.5)}

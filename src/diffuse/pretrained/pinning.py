@@ -5,20 +5,15 @@ import hashlib
 import json
 import pathlib
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from diffuse.errors import UserError
 from diffuse.pretrained import hub
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 KEYS = ("sha256", "revision", "encoder_sha256", "encoder_revision", "config_sha256", "saved_step")
 """The keys that pinning may add to a stored record."""
 _Part = TypeVar("_Part")
-
-
-def optional(default: Any) -> Any:
-    """A field that is stored only if it is set, and that records of earlier releases lack."""
-    return dataclasses.field(default=default, kw_only=True, metadata={"stored_if_set": True})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,8 +28,8 @@ class Pinnable:
 
     ROLE: ClassVar[str]
 
-    sha256: str = optional("")
-    revision: str = optional("")
+    sha256: str = ""
+    revision: str = ""
 
     def pinned(self, *, download: bool = True) -> Self:
         """Returns a copy that is known by its hash. It reads nothing if this one already is.

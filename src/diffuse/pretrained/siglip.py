@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.nn.mesh import over_local_devices
 from diffuse.pretrained import frozen, hub, layers, resizing, weight_files
 from diffuse.pretrained.extractors import Provenance
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 DEFAULT = "google/siglip-base-patch16-224"
 _FILES = ["tokenizer_config.json", "tokenizer.json", "*processor_config.json"]

@@ -16,10 +16,10 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import frozen, hub, pinning, weight_files
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 if TYPE_CHECKING:
     import tokenizers
@@ -66,7 +66,7 @@ class T5(pinning.Pinnable):
     ROLE: ClassVar[str] = "text encoder"
 
     source: str
-    config_sha256: str = pinning.optional("")
+    config_sha256: str = dataclasses.field(default="", kw_only=True)
 
     def opened(self) -> "Encoder":
         """Returns the encoder, if it is the one that was pinned."""

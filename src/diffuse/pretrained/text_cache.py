@@ -9,9 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
-from diffuse import files
 from diffuse.pretrained.t5 import Encoder
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import warn
 
 MOST_BYTES = 2**35
 """A cache stops growing at this size, which holds a million short captions of FLAN-T5-small."""
@@ -55,14 +55,14 @@ def encoded(
 def warn_of_misfit(stores: Sequence[Store], encoder: Encoder, max_tokens: int) -> None:
     limits = [store.max_tokens for store in stores if store.sha256 == encoder.sha256]
     if not limits:
-        say(
-            f"warning: The data's tokens were made by another text encoder, {stores[0].encoder} "
+        warn(
+            f"The data's tokens were made by another text encoder, {stores[0].encoder} "
             f"(hash {stores[0].sha256[:12]}, not {encoder.sha256[:12]}), so its captions are "
             "encoded anew. To store these too, prepare it again with this --text_encoder."
         )
     elif max_tokens not in limits:
-        say(
-            f"warning: The data's tokens were prepared with --max_tokens={limits[0]}, and the "
+        warn(
+            f"The data's tokens were prepared with --max_tokens={limits[0]}, and the "
             f"model's is {max_tokens}, so captions past the lower limit are encoded anew."
         )
 
@@ -112,4 +112,4 @@ def _connect(path: str) -> sqlite3.Connection:
 
 @functools.cache
 def _warn(path: str, cause: str) -> None:
-    say(f"warning: {path} keeps no more captions ({cause}), so some are encoded at each use.")
+    warn(f"{path} keeps no more captions ({cause}), so some are encoded at each use.")

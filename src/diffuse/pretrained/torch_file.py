@@ -19,8 +19,8 @@ import numpy.typing as npt
 import safetensors.numpy
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 # The start of a file from before PyTorch 1.6 is this number, pickled.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

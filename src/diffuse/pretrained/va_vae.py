@@ -11,12 +11,12 @@ import re
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import diffusers_files, hub, torch_file
 from diffuse.pretrained.vae import Reader, StableDiffusionVAE
 from diffuse.pretrained.vae_network import ATTENDING_BLOCKS, PLAIN_BLOCKS, Config
 from diffuse.pretrained.weight_files import Paths
+from diffuse.utils import files
 
 RELEASED = "hustvl/vavae-imagenet256-f16d32-dinov2"
 STATISTICS = "latents_stats.pt"
@@ -56,8 +56,8 @@ class VAVAE(StableDiffusionVAE):
     """
 
     source: str = RELEASED
-    mean: _Numbers = dataclasses.field(default=(), metadata={"stored_if_set": True})
-    std: _Numbers = dataclasses.field(default=(), metadata={"stored_if_set": True})
+    mean: _Numbers = ()
+    std: _Numbers = ()
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder with this autoencoder and its statistics, in diffusers' layout."""

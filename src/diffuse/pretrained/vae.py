@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.pretrained import diffusers_files, frozen, hub, pinning, vae_network
 from diffuse.pretrained.vae_network import Config, Tensors
 from diffuse.pretrained.weight_files import Paths
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 Reader = Callable[[Paths], dict[str, np.ndarray]]
 _DEFAULT = "stabilityai/sd-vae-ft-ema"
@@ -50,7 +50,7 @@ class StableDiffusionVAE(pinning.Pinnable):
     ROLE: ClassVar[str] = "autoencoder"
 
     source: str = _DEFAULT
-    scaling_factor: float | None = pinning.optional(None)
+    scaling_factor: float | None = dataclasses.field(default=None, kw_only=True)
 
     def latent_shape(self, image_shape: Shape) -> Shape:
         height, width, channels = image_shape

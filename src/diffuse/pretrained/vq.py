@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from diffuse import files
 from diffuse.pretrained import vae_network
 from diffuse.pretrained.vae import StableDiffusionVAE, read_config
 from diffuse.pretrained.vae_network import Config, Tensors
+from diffuse.utils import files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained import hub, torch_file
+from diffuse.utils import files
 
 Paths = tuple[pathlib.Path, ...]
 _VARIANTS = ("", ".fp16", ".bf16")

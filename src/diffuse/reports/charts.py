@@ -14,7 +14,7 @@ from diffuse.runs.measurements import COUNTS
 from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys, flattened, is_number, shortened_apart, shown
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 COLOURS = (
     *("#3366cc", "#e8710a", "#1e9e57", "#d93025", "#8e5bd0"),

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import RunFailure, UserError
-from diffuse.progress import say
 from diffuse.reports import page
 from diffuse.runs import failures, trials
+from diffuse.utils import files
+from diffuse.utils.progress import say, warn
 
 
 def report(folder: epath.Path) -> None:
@@ -20,7 +20,7 @@ def report(folder: epath.Path) -> None:
             say(f"Report    {files.shortened(page.write(folder))}")
     except Exception as error:
         logging.getLogger(__name__).info("The report failed.", exc_info=True)
-        say(f"warning: No report was written ({_cause(error)}). Try `diffuse report` later.")
+        warn(f"No report was written ({_cause(error)}). Try `diffuse report` later.")
 
 
 @contextlib.contextmanager

@@ -4,11 +4,11 @@ import collections
 import contextlib
 from collections.abc import Sequence
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.runs import failures, record, trials
 from diffuse.runs.trials import Trial
 from diffuse.runs.values import figure, shown
+from diffuse.utils import files
 
 _LOG_LINES, _MOST_CLASSES = 15, 50
 

@@ -10,8 +10,8 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from diffuse import files
 from diffuse.runs.trials import Trial
+from diffuse.utils import files
 
 _MOST_FRAMES = 24
 # Bounds the time that a report takes, and its size, however large the pictures are.

@@ -8,11 +8,11 @@ import shlex
 import jinja2
 from etils import epath
 
-from diffuse import files
 from diffuse.reports import charts, facts, galleries, papers, tables
 from diffuse.runs import finding, ranking, trials
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import shortened_apart
+from diffuse.utils import files
 
 FILENAME = "report.html"
 # The leaders are drawn in full, and at once. The rest are drawn with less detail, when asked for.

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from diffuse import files
 from diffuse.reports import tables
 from diffuse.reports.tables import Cell
 from diffuse.runs import ranking
 from diffuse.runs.trials import Group
 from diffuse.runs.values import printable
+from diffuse.utils import files
 
 _DIGITS = 4
 _LATEX = {

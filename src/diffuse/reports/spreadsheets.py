@@ -5,12 +5,12 @@ import io
 
 from etils import epath
 
-from diffuse import files
 from diffuse.reports import tables
 from diffuse.runs import ranking
 from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group
 from diffuse.runs.values import all_keys, shown
+from diffuse.utils import files
 
 RESULTS_FILENAME = "results.csv"
 SUMMARY_FILENAME = "summary.csv"

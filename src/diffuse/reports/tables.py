@@ -7,7 +7,7 @@ from diffuse.runs import ranking
 from diffuse.runs.ranking import Entry
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys, figure, is_number, shown
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 RANK = "rank"
 _FINGERPRINTS = ("data", "trained_on", "content.")

@@ -6,9 +6,10 @@ from typing import Any
 
 from etils import epath
 
-from diffuse import files, migrations
-from diffuse.progress import say
+from diffuse import migrations
 from diffuse.runs import checksums, layout
+from diffuse.utils import files
+from diffuse.utils.progress import warn
 
 FORMAT_VERSION = 3
 
@@ -52,8 +53,8 @@ def recover(run: epath.Path) -> int:
         step = steps.pop()
         place = _set_aside(layout.checkpoint_folder(run, step))
         fallback = f"step {steps[-1]}" if steps else "the start, since there is no earlier one"
-        say(
-            f"warning: The checkpoint of step {step} is damaged: {damage}. It is set aside as "
+        warn(
+            f"The checkpoint of step {step} is damaged: {damage}. It is set aside as "
             f"{files.shortened(place)}. Going back to {fallback}."
         )
     return max(steps, default=0)

@@ -8,8 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from diffuse import files
 from diffuse.runs.layout import CHECKSUMS
+from diffuse.utils import files
 
 CONTENTS = "contents/metadata"
 """The file of a checkpoint that holds its format version."""
@@ -32,7 +32,7 @@ def damage(checkpoint: epath.Path, only: str | None = None) -> str | None:
     try:
         stored = _parsed(checkpoint / CHECKSUMS)
     except FileNotFoundError:
-        return None if _is_first_format(checkpoint) else f"{CHECKSUMS} is missing"
+        return f"{CHECKSUMS} is missing"
     if CONTENTS not in stored or not all(name.isprintable() for name in stored):
         return f"{CHECKSUMS} cannot be read"
     for name, digest in _digests(checkpoint, [only] if only else list(stored)).items():
@@ -71,9 +71,3 @@ def _parsed(path: epath.Path) -> dict[str, Any]:
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
-
-
-def _is_first_format(checkpoint: epath.Path) -> bool:
-    """Version 1 had no checksums."""
-    path = checkpoint / CONTENTS
-    return path.exists() and _parsed(path).get("format_version") == 1

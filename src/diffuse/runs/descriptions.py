@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from diffuse import files
 from diffuse.runs import layout, modules
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 FILENAME = "model.json"
 _EARLIER = "earlier"

@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from diffuse import files
+from diffuse.utils import files
 
 _FILENAME = "failure.json"
 FORMAT_VERSION = 1

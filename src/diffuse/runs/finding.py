@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.runs import failures, layout, metrics, ownership, record, trials
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys, experiment_fields, shown
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 _DEEPEST = 4
 

@@ -4,7 +4,7 @@ import re
 
 from etils import epath
 
-from diffuse import files
+from diffuse.utils import files
 
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"

@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import RunFailure, UserError
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 FILENAME = "trainer.lease"
 SECONDS_BETWEEN_BEATS = 5.0

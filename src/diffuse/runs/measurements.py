@@ -10,7 +10,7 @@ from etils import epath
 from diffuse.errors import UserError
 from diffuse.runs import metrics, record
 from diffuse.runs.values import experiment_fields, flattened, is_number
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 COUNTS = (
     *("k", "real_count", "fake_count", "real_rows", "fake_rows"),

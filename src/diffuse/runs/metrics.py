@@ -19,8 +19,9 @@ from typing import Any
 import filelock
 from etils import epath
 
-from diffuse import files
+from diffuse import migrations
 from diffuse.runs import staging
+from diffuse.utils import files
 
 FILENAME = "metrics.jsonl"
 TRAIN = "train"
@@ -139,7 +140,8 @@ def _rows(path: epath.Path) -> list[Row]:
     for line in lines:
         with contextlib.suppress(ValueError):  # A killed writer leaves half a line.
             rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and {"step", "collection"} <= row.keys()]
+    whole = (row for row in rows if isinstance(row, dict) and {"step", "collection"} <= row.keys())
+    return [migrations.settings(row) if "settings" in row else row for row in whole]
 
 
 def _is_torn(path: epath.Path) -> bool:

@@ -18,9 +18,9 @@ from types import ModuleType
 import psutil
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.runs import main_module
+from diffuse.utils import files
 
 FOLDER = "modules"
 FORMAT_VERSION = 1

@@ -5,8 +5,8 @@ import re
 
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 
 def numbered(bucket: str, prefix: str, workdir: str) -> epath.Path:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import filelock
 from etils import epath
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.runs import lease
+from diffuse.utils import files
 
 _LOCK = ".trainer.lock"
 

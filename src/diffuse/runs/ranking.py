@@ -14,7 +14,7 @@ from diffuse.errors import UserError
 from diffuse.runs.measurements import COUNTS, Measurement, is_floor
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import all_keys
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 _DISTANCE = re.compile(r"fid|fd_.*(?<!_spread)(?<!_spatial)")
 _TRAINING_SEED = re.compile(r"(?!evals\.)(.*\.)?seed")

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from diffuse import files
-from diffuse.trees import Json
+from diffuse import migrations
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 FILENAME = "run.json"
 CONFIG_FILENAME = "config.json"
@@ -60,7 +61,7 @@ def read(run: epath.Path) -> Json | None:
 
 def read_config(run: epath.Path) -> Json | None:
     path = run / CONFIG_FILENAME
-    return files.read_json(path) if path.exists() else None
+    return migrations.config(files.read_json(path)) if path.exists() else None
 
 
 def commit() -> str | None:

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 
 from etils import epath
 
-from diffuse import files
 from diffuse.runs import layout, metrics
 from diffuse.runs.measurements import is_floor
+from diffuse.utils import files
 
 _CLAIM = ".scoring_"
 _KEPT = ".kept_"

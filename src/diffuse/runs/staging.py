@@ -7,7 +7,7 @@ import threading
 
 from etils import epath
 
-from diffuse import files
+from diffuse.utils import files
 
 _UPLOADING = threading.Lock()
 _uploaded: dict[str, tuple[int, int]] = {}

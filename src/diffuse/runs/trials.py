@@ -7,10 +7,11 @@ from typing import Self
 
 from etils import epath
 
-from diffuse import files
+from diffuse import migrations
 from diffuse.runs import measurements, metrics
 from diffuse.runs.measurements import Measurement
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 SWEEP_FILENAME = "sweep.json"
 OUTPUT_FILENAME = "output.log"
@@ -120,7 +121,13 @@ def read_sweep(folder: epath.Path) -> Group:
     record = files.read_json(folder / SWEEP_FILENAME)
     files.check_format_version(record, FORMAT_VERSION, folder / SWEEP_FILENAME)
     trials = [
-        Trial(folder / p["name"], p["overrides"], p["status"], p["command"], p["settings"])
+        Trial(
+            folder / p["name"],
+            p["overrides"],
+            p["status"],
+            p["command"],
+            migrations.settings(p["settings"]),
+        )
         for p in record["points"]
     ]
     return Group(

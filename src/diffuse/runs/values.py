@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeGuard
 
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 _CALL, _CONSTANT = "__qualname__", "__const__"
 # Fields that differ between two commands on the same experiment.

@@ -8,8 +8,8 @@ import filelock
 import numpy as np
 from etils import epath
 
-from diffuse import files
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say, warn
 
 _Entry = TypeVar("_Entry")
 
@@ -32,7 +32,7 @@ def cached(
         try:
             write(entry, path)
         except OSError as error:
-            say(f"warning: The statistics were not cached ({error}). Set DIFFUSE_CACHE elsewhere.")
+            warn(f"The statistics were not cached ({error}). Set DIFFUSE_CACHE elsewhere.")
         return entry
 
 

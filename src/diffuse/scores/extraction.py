@@ -9,10 +9,10 @@ import numpy as np
 from diffuse.data import Dataset
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor
-from diffuse.progress import Progress
 from diffuse.scores.inception_score import InceptionScoreStream
 from diffuse.scores.moments import PARTS, MomentStream
 from diffuse.scores.statistics import Statistics
+from diffuse.utils.progress import Progress
 
 _BATCH_PER_DEVICE = 64
 _READ_AT_ONCE = 256

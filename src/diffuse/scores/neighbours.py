@@ -8,10 +8,10 @@ from diffuse import pictures, pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor, PixelFeatures
-from diffuse.progress import Progress
 from diffuse.scores.comparability import follow_scale
 from diffuse.scores.extraction import ImageStream, check_has_pixels
 from diffuse.scores.manifolds import squared_distances
+from diffuse.utils.progress import Progress
 
 # A near copy is at most a third as far from its nearest image as from its tenth nearest. Against
 # the second nearest, any image that the training set repeats would hide its own copies.

@@ -15,10 +15,10 @@ from diffuse.data import Dataset, DatasetInfo
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.siglip import Siglip
-from diffuse.progress import Progress
 from diffuse.scores import cache
 from diffuse.scores.extraction import ImageStream, choose, rebatched
 from diffuse.scores.scoring import Comparison
+from diffuse.utils.progress import Progress
 
 _BATCH_PER_DEVICE = 16
 _TOKENIZED_AT_ONCE = 1024

@@ -11,10 +11,10 @@ from etils import epath
 from diffuse.data import Dataset, MissingSplitError, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor
-from diffuse.progress import say
 from diffuse.scores import cache
 from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.statistics import FORMAT_VERSION, Statistics, read_statistics
+from diffuse.utils.progress import warn
 
 # The moments cover every image. The scores that need single rows get at most this many, so that
 # memory stays flat on a set as large as ImageNet.
@@ -80,7 +80,7 @@ def optional_split(name: str, opened: Callable[[], Dataset]) -> dict[str, Datase
     except UserError as error:
         if isinstance(error, MissingSplitError) or isinstance(error.__cause__, MissingSplitError):
             return None
-        say(f"warning: The score of real images cannot use the {name} split. {error}")
+        warn(f"The score of real images cannot use the {name} split. {error}")
         return {}
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
-from diffuse.progress import Progress
 from diffuse.scores import cache, comparability, floor, spectra
 from diffuse.scores.extraction import ImageStream, extract
 from diffuse.scores.frechet import Frechet
@@ -27,6 +26,7 @@ from diffuse.scores.requirements import (
     check_saved,
 )
 from diffuse.scores.statistics import Statistics
+from diffuse.utils.progress import Progress
 
 _SHOWN = (*METRICS, *spectra.METRICS, SIGLIP, f"{SIGLIP}_shuffled")
 

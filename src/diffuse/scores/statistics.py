@@ -11,14 +11,14 @@ from typing import IO, Any
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
 from diffuse.pretrained import inception
 from diffuse.pretrained.extractors import Provenance
 from diffuse.scores.moments import Moments, MomentStream
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 FORMAT_VERSION = 1
 # The key of the JSON description. The arrays beside it have pytorch-fid's and ADM's names.

@@ -10,12 +10,12 @@ import rich.live
 import rich.table
 import rich.text
 
-from diffuse import files
-from diffuse.progress import say
 from diffuse.reports import tables
 from diffuse.runs import ranking, trials
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import figure, printable, shortened
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 _SECONDS_BETWEEN_LINES = 30.0
 _MOST_ROWS, _MOST_FAILURES, _LOG_LINES = 50, 5, 6

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from diffuse.errors import UserError, suggest
-from diffuse.progress import say
 from diffuse.runs import ranking, trials
 from diffuse.runs.ranking import Criterion, Entry
 from diffuse.runs.trials import Group
 from diffuse.sweeps.plan import Plan
+from diffuse.utils.progress import say
 
 
 def run(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diffuse.sweeps.jobs import Job, open_log, outside_any_job
-from diffuse.sweeps.shares import Share
+from diffuse.sweeps.resources import Share
 
 
 class _Started(NamedTuple):

@@ -15,7 +15,7 @@ from kauldron import konfig
 from diffuse.config.scripts import Script
 from diffuse.errors import UserError, suggest
 from diffuse.runs.values import printable, shown
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 MOST_POINTS = 100_000
 _EXAMPLE = '{"aux.batch_size": 8}'

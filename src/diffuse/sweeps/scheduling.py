@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from diffuse.progress import say
 from diffuse.reports import spreadsheets
 from diffuse.runs import trials
 from diffuse.runs.trials import Group
 from diffuse.sweeps.display import Display
 from diffuse.sweeps.jobs import Job, Launcher, open_log
 from diffuse.sweeps.plan import Plan
+from diffuse.utils.progress import say
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 

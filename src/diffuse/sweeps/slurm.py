@@ -16,13 +16,13 @@ import submitit
 from etils import epath
 from submitit.core.utils import FailedJobError
 
-from diffuse import files
 from diffuse.errors import UserError
-from diffuse.progress import say
 from diffuse.runs.trials import last_lines
 from diffuse.sweeps import slurm_environment, slurm_options
 from diffuse.sweeps.jobs import Job, open_log
 from diffuse.sweeps.slurm_task import Task
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 FORMAT_VERSION = 1
 _LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize is 1,001.

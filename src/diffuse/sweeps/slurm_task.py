@@ -6,8 +6,8 @@ import subprocess
 
 import submitit
 
-from diffuse import files
 from diffuse.sweeps.jobs import open_log
+from diffuse.utils import files
 
 
 class Task(submitit.helpers.Checkpointable):

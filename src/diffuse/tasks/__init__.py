@@ -3,12 +3,18 @@
 from diffuse.models.cards import Card
 from diffuse.models.stored import StoredModel
 from diffuse.tasks.adaptation import Adaptation
-from diffuse.tasks.detcon import DetCon, View
 from diffuse.tasks.distillation import Distillation
 from diffuse.tasks.generation import Generation
 from diffuse.tasks.protocol import Frozen, Task
 from diffuse.tasks.reconstruction import Reconstruction
-from diffuse.tasks.slots import ObjectDiscovery
+from diffuse.utils import lazy
+
+_OF_PROJECTS = {
+    "DetCon": "projects.detcon.task",
+    "ObjectDiscovery": "projects.slots.task",
+    "View": "projects.detcon.views",
+}
+__getattr__ = lazy.attributes(__name__, _OF_PROJECTS)
 
 __all__ = [
     "Adaptation",

@@ -10,7 +10,7 @@ import jax
 from diffuse.conditions import Condition
 from diffuse.diffusion.network import Labels, Network, Output
 from diffuse.errors import UserError
-from diffuse.models import adapters, inheriting
+from diffuse.models import adapters, weight_transfer
 from diffuse.models.description import ADAPTERS
 from diffuse.models.locating import BUNDLED_CODEC
 from diffuse.models.model import Model
@@ -20,7 +20,7 @@ from diffuse.nn import low_rank
 from diffuse.nn.protocol import traits_of
 from diffuse.tasks.generation import Generation
 from diffuse.tasks.protocol import Frozen, TrainingData
-from diffuse.trees import Json, Params
+from diffuse.utils.trees import Json, Params
 
 
 class Adaptation(Generation, kw_only=True):
@@ -42,7 +42,7 @@ class Adaptation(Generation, kw_only=True):
     def bound_network(self) -> Network:
         base, own, source = self.base.description, self.description, self.base.source
         changes = self.param(NETWORK, adapters.initial, base, own, self.rank, source)
-        under = inheriting.inherited(base, self.frozen_weights("base"), own, source)
+        under = weight_transfer.inherited(base, self.frozen_weights("base"), own, source)
         params = low_rank.merged(under, changes, but_kernels=traits_of(own.network).plain_kernels)
         plain = own.bind(params, self.make_rng("dropout"))
 
@@ -56,7 +56,7 @@ class Adaptation(Generation, kw_only=True):
 
     @nn.nowrap
     def declared_conditions(self) -> tuple[Condition, ...]:
-        return inheriting.conditions_with(self.base.description, super().declared_conditions())
+        return weight_transfer.conditions_with(self.base.description, super().declared_conditions())
 
     @nn.nowrap
     def for_data(self, data: TrainingData) -> Self:

@@ -17,7 +17,7 @@ from diffuse.diffusion.feature_matching import Features
 from diffuse.diffusion.network import Labels
 from diffuse.diffusion.shapes import Batched
 from diffuse.errors import UserError
-from diffuse.models import programs
+from diffuse.models import inference
 from diffuse.models.description import Description
 from diffuse.models.stored import StoredModel
 from diffuse.models.weights import NETWORK
@@ -104,7 +104,7 @@ class Distillation(Generation, kw_only=True):
     @nn.nowrap
     def _teacher(self, labels: Labels) -> Denoiser:
         weights = self.frozen_weights("base")
-        return programs.guided(self.description, weights, labels, self.teacher_sampler)
+        return inference.guided(self.description, weights, labels, self.teacher_sampler)
 
     @property
     def description(self) -> Description:
@@ -138,5 +138,5 @@ class Distillation(Generation, kw_only=True):
     @nn.nowrap
     def check(self) -> None:
         self.base.description.refuse_if_distilled("distilling it again")
-        programs.check_sampler(self.base.description, self.teacher_sampler)
+        inference.check_sampler(self.base.description, self.teacher_sampler)
         super().check()

@@ -1,20 +1,20 @@
 """Finds the task of a stored model, which knows how to export it."""
 
+import pkgutil
+
 from etils import epath
 
 from diffuse.models import loading, serialising
 from diffuse.models.description import read_record
 from diffuse.models.export import modules_of
 from diffuse.runs import modules
-from diffuse.tasks import DetCon, Generation, ObjectDiscovery, Reconstruction
-from diffuse.tasks.protocol import Task
 
 # Stored models use these names: add to them, and never rename or remove one.
-_TASKS: dict[str, type[Task]] = {
-    "generation": Generation,
-    "reconstruction": Reconstruction,
-    "representation": DetCon,
-    "object_discovery": ObjectDiscovery,
+_TASKS = {
+    "generation": "diffuse.tasks:Generation",
+    "reconstruction": "diffuse.tasks:Reconstruction",
+    "representation": "diffuse.tasks:DetCon",
+    "object_discovery": "diffuse.tasks:ObjectDiscovery",
 }
 
 
@@ -29,7 +29,9 @@ def export(
     """Exports the network of any task. The arguments are those of `diffuse.load`."""
     folder = loading.locate(source)
     name = str(read_record(folder, step=step).get("task"))
-    if (task := _TASKS.get(name)) is None:
+    if name in _TASKS:
+        task = pkgutil.resolve_name(_TASKS[name])
+    else:
         with modules.imported(modules_of(folder, step) if allow_imports else {}):
             task = serialising.find(name, allow_imports)
     task.export(folder, out, step, ema, allow_imports)

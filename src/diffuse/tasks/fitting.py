@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from diffuse import diffusion
 from diffuse.diffusion.objectives import BalancedWeight
 from diffuse.models.description import Description, OwnObjective
-from diffuse.models.inheriting import shapes_of
+from diffuse.models.weight_transfer import shapes_of
 from diffuse.nn.protocol import traits_of
 
 

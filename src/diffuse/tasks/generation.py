@@ -17,13 +17,13 @@ from diffuse.diffusion.objectives import Losses, example_mean
 from diffuse.errors import UserError
 from diffuse.models import export, loading, serialising
 from diffuse.models.description import Description
+from diffuse.models.inference import check_by_shape
 from diffuse.models.model import Model
-from diffuse.models.programs import check_by_shape
 from diffuse.models.weights import NETWORK
 from diffuse.nn.protocol import check_network, traits_of
-from diffuse.progress import say
 from diffuse.tasks.protocol import Task, TrainingData
-from diffuse.trees import Json, Params
+from diffuse.utils.progress import say
+from diffuse.utils.trees import Json, Params
 
 _IMITATION_WEIGHT = 0.03
 

@@ -1,21 +1,21 @@
 """What the trainer trains."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, Self, cast
+from typing import Protocol, Self, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from etils import epath
 
-from diffuse import files
 from diffuse.conditions import Condition
 from diffuse.data import DatasetInfo
 from diffuse.diffusion.codecs import Codec
 from diffuse.models import cards, export, folders, weights
 from diffuse.models.description import read_record
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 FROZEN = "frozen"
 """The Flax collection in which the step gives a task its frozen weights, by name."""
@@ -141,21 +141,3 @@ class Task(Protocol):
         """Says what an export with this `model.json` and these weights is."""
         use = "`model.safetensors` holds its parameters under dotted names."
         return cards.Card("flax", "A trained network.", {"Task": record["task"]}, use)
-
-
-def as_task(model: nn.Module) -> Task:
-    """Gives the defaults to a module that has only some of `Task`'s members."""
-    members = [
-        "network",
-        "declared_conditions",
-        "frozen_sources",
-        "for_data",
-        "check",
-        "after_update",
-        "to_json",
-    ]
-    own: dict[str, Any] = {"network": model, "for_data": lambda data: model}
-    own |= {name: getattr(model, name) for name in members if hasattr(model, name)}
-    task = type("Adapted", (Task,), {})()
-    vars(task).update(own)
-    return cast(Task, task)

@@ -14,7 +14,7 @@ from diffuse.models.rae import STATISTICS, DecoderDescription, read_weights
 from diffuse.models.weights import NETWORK
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.tasks.protocol import Task, TrainingData
-from diffuse.trees import Json, Params
+from diffuse.utils.trees import Json, Params
 
 _PREPARE = """\
 ```sh

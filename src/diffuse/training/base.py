@@ -4,28 +4,28 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, cast, runtime_checkable
 
 import jax
 from etils import epath
 from kauldron import kd
 from kauldron.utils import config_util
 
-from diffuse import files
 from diffuse.config import changes
 from diffuse.errors import UserError
 from diffuse.models import weights
 from diffuse.optim.averages import Average
 from diffuse.runs import checkpoints, layout, record
-from diffuse.tasks.protocol import Task, as_task
-from diffuse.training import precision, resuming, teachers
+from diffuse.tasks.protocol import Task
+from diffuse.training import precision, resuming
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.finetuning import FromModel
 from diffuse.training.pipeline import Images
 from diffuse.training.step import TrainStep
 from diffuse.training.writer import Writer
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 
 @runtime_checkable
@@ -61,6 +61,11 @@ class TrainerBase(kd.train.Trainer):
     setup: kd.train.Setup = dataclasses.field(default_factory=_Setup)
 
     def __post_init__(self) -> None:
+        if Task not in type(self.model).__mro__:
+            raise UserError(
+                f"cfg.model is a {type(self.model).__name__}. Make its class a subclass of "
+                "tasks.Task too, which has a default for every other method."
+            )
         # Orbax fails on a relative path, and Kauldron trains on without saving.
         object.__setattr__(self, "workdir", files.absolute(self.workdir))
         if isinstance(self.init_transform, FromModel):
@@ -68,13 +73,8 @@ class TrainerBase(kd.train.Trainer):
         if conditions := self.task.declared_conditions():
             object.__setattr__(self, "train_ds", self.train_ds.with_conditions(conditions))
         if (then := checkpoints.newest_contents(self._weights_folder)).get("data"):
-            data = resuming.as_begun(self.train_ds, then["data"]).with_pins(then.get("frozen", {}))
+            data = resuming.as_begun(self.train_ds, then["data"]).with_run(then)
             object.__setattr__(self, "train_ds", data)
-        if features := self.train_ds.features:
-            teacher = teachers.as_before(features, self.workdir, self.train_ds.info.features)
-            object.__setattr__(
-                self, "train_ds", dataclasses.replace(self.train_ds, features=teacher)
-            )
         object.__setattr__(self, "model", self.task.for_data(self.train_ds))
         if isinstance(self.init_transform, config_util.UpdateFromRootCfg):
             bound = self.init_transform.update_from_root_cfg(self)
@@ -134,7 +134,7 @@ class TrainerBase(kd.train.Trainer):
 
     @property
     def task(self) -> Task:
-        return as_task(self.model)
+        return cast(Task, self.model)
 
     @property
     def config(self) -> Json | None:

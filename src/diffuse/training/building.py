@@ -5,10 +5,10 @@ import collections
 import jax
 from kauldron import konfig
 
-from diffuse import files
 from diffuse.config.resolving import resolve
 from diffuse.errors import UserError
 from diffuse.training.trainer import Trainer
+from diffuse.utils import files
 
 
 def build(cfg: konfig.ConfigDict) -> Trainer:
@@ -26,7 +26,7 @@ def summary(trainer: Trainer) -> str:
         sum(leaf.size for leaf in jax.tree.leaves(tree))
         for tree in (trainer.state_shapes.params, trainer.trainstep.frozen_shapes)
     )
-    network = type(trainer.task.network).__name__
+    network = type(getattr(trainer.model, "network", trainer.model)).__name__
     data = trainer.train_ds
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""

@@ -15,7 +15,6 @@ from kauldron import kd
 from kauldron.checkpoints import checkpointer
 from kauldron.utils import config_util
 
-from diffuse import files
 from diffuse.errors import RunFailure, UserError
 from diffuse.models import weights
 from diffuse.optim.averages import Average, PowerEMA
@@ -23,7 +22,8 @@ from diffuse.runs import checkpoints, layout, metrics, retention
 from diffuse.training import hosts, restoring
 from diffuse.training.divergence import diverged
 from diffuse.training.step import AVERAGES
-from diffuse.trees import Json, Params
+from diffuse.utils import files
+from diffuse.utils.trees import Json, Params
 
 _SECONDS_FOR_A_SAVE = 30 * 60
 

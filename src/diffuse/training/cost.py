@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 
-from diffuse import memory
 from diffuse.nn.protocol import traits_of
 from diffuse.training.base import TrainerBase
+from diffuse.utils import memory
 
 
 class Cost(NamedTuple):

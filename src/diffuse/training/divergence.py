@@ -5,8 +5,8 @@ import numpy as np
 from kauldron import kd
 
 from diffuse.errors import RunFailure
-from diffuse.progress import say
 from diffuse.training.step import CAUSES, MOST_SKIPPED_IN_A_ROW, SKIPPED
+from diffuse.utils.progress import warn
 
 _RATE = "too high a learning rate (lower aux.learning_rate, or clip the gradients)"
 _BFLOAT16 = "bfloat16 (set model.network.dtype=float32)"
@@ -37,8 +37,8 @@ class SkippedUpdates:
             raise RunFailure(diverged(what, cause))
         if counts.any():
             causes = " or ".join(name for name, count in zip(CAUSES, counts, strict=True) if count)
-            say(
-                f"warning: Updates skipped by step {step}: {skipped['total']}. In the latest, the "
+            warn(
+                f"Updates skipped by step {step}: {skipped['total']}. In the latest, the "
                 f"{causes} was not finite."
             )
         self._reported += counts

@@ -10,16 +10,16 @@ from flax import traverse_util
 from kauldron import kd, konfig
 from kauldron.utils import config_util
 
-from diffuse import files
 from diffuse.diffusion import Consistency, Objective
 from diffuse.errors import UserError, suggest
-from diffuse.models import inheriting, weights
+from diffuse.models import weight_transfer, weights
 from diffuse.models.stored import StoredModel
-from diffuse.progress import say
 from diffuse.runs import checkpoints, layout, modules
 from diffuse.tasks import Generation, fitting
 from diffuse.training.pipeline import Images
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.progress import say
+from diffuse.utils.trees import Json
 
 _OF_THE_DATA = ("source", "fingerprint")
 
@@ -117,7 +117,9 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
         if not self.keep_conditions:
             return task
         declared = task.declared_conditions()
-        return task.clone(conditions=inheriting.conditions_with(self.base.description, declared))
+        return task.clone(
+            conditions=weight_transfer.conditions_with(self.base.description, declared)
+        )
 
     def check(self) -> None:
         is_denoising = not isinstance(self.model.description.objective, Consistency)
@@ -126,7 +128,7 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
 
     def transform(self, state: kd.train.TrainState) -> kd.train.TrainState:
         base = self.base.model
-        kept = inheriting.inherited(
+        kept = weight_transfer.inherited(
             base.description, base.params, self.model.description, self.source
         )
         stored, fresh = map(traverse_util.flatten_dict, (kept, state.params[weights.NETWORK]))

@@ -8,18 +8,18 @@ import jax
 from etils import epath
 from kauldron import konfig
 
-from diffuse import files
 from diffuse.config import links
 from diffuse.config.loading import load_config
 from diffuse.config.overrides import apply_overrides
 from diffuse.data import in_memory
 from diffuse.errors import UserError
 from diffuse.models.model import Model
-from diffuse.progress import say
 from diffuse.tasks import Generation
 from diffuse.training import hosts
 from diffuse.training.building import build, summary
 from diffuse.training.step import AVERAGES
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 
 def train(

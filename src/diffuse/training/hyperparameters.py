@@ -2,11 +2,11 @@
 
 from etils import epath
 
-from diffuse import files
 from diffuse.runs import staging
 from diffuse.runs.values import experiment_fields, shown
 from diffuse.training.events import EventWriter
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 _SUFFIX = ".hparams"
 

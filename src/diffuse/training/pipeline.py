@@ -14,7 +14,7 @@ import numpy as np
 from etils import enp
 from kauldron import kd
 
-from diffuse import data, files
+from diffuse import data
 from diffuse.conditions import Condition, Text
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.codec_identity import as_prepared, check_codec
@@ -34,9 +34,9 @@ from diffuse.models.autoencoders import open_codec
 from diffuse.pictures import Scale
 from diffuse.pretrained import pinning
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.training import teachers
 from diffuse.training.encoding import Encoding, Examples, ResizedPixels
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 _Found = TypeVar("_Found")
 _PICKERS = {"stratified": stratified, "even": evenly_spaced}
@@ -115,7 +115,7 @@ class Images(kd.data.Pipeline):
     _conditions: tuple[Condition, ...] = dataclasses.field(default=(), repr=False)
     _fitted: dict[object, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     _kept: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-    _pins: Json = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    _run: Json = dataclasses.field(default_factory=dict, compare=False, repr=False)
     _stand_ins: bool = dataclasses.field(default=False, repr=False)
 
     @functools.cached_property
@@ -178,7 +178,7 @@ class Images(kd.data.Pipeline):
             "skipped": self.info.skipped,
             "settings": json.loads(json.dumps(settings)),
             "kept": {name: getattr(self, name) for name in self._kept},
-            **({teachers.KEY: teacher.name} if teacher else {}),
+            "antialiased": bool(teacher and getattr(teacher, "is_antialiased", False)),
         }
 
     @property
@@ -208,9 +208,9 @@ class Images(kd.data.Pipeline):
         }
         return dataclasses.replace(self, **unset, _kept=tuple(dict.fromkeys((*self._kept, *unset))))
 
-    def with_pins(self, frozen: Json) -> Self:
-        """Takes a run's `frozen_record`, so that the same commits and checkpoints are read."""
-        return dataclasses.replace(self, _pins=frozen)
+    def with_run(self, contents: Json) -> Self:
+        """Takes a checkpoint's contents, so as to read the same frozen networks."""
+        return dataclasses.replace(self, _run=contents)
 
     @functools.cached_property
     def frozen_record(self) -> Json:
@@ -243,7 +243,7 @@ class Images(kd.data.Pipeline):
             PatchTokens(self.features) if isinstance(self.features, str) else self.features
         )
         codec = self._as_pinned(AUTOENCODER, as_prepared(self.info, codec))
-        teacher = self._as_pinned(FEATURE_ENCODER, teacher)
+        teacher = self._as_pinned(FEATURE_ENCODER, self._as_stored(teacher))
         if self._stand_ins and not self._reads_floats:
             shape = self.info.image_shape
             codec = codec if codec == Pixels() else ResizedPixels(codec.latent_shape(shape), shape)
@@ -391,8 +391,18 @@ class Images(kd.data.Pipeline):
                 "those, or prepare the images again."
             )
 
+    def _as_stored(self, teacher: Any) -> Any:
+        """Unless the config says, the run or the stored features decide on antialiasing."""
+        if not isinstance(teacher, PatchTokens) or teacher.antialias is not None:
+            return teacher
+        plain = dataclasses.replace(teacher, antialias=False)
+        is_plain = (
+            not self._run["data"]["antialiased"] if self._run else self.info.features == plain.name
+        )
+        return plain if is_plain and teacher.affine else teacher
+
     def _as_pinned(self, name: str, part: Any) -> Any:
-        then = self._pins.get(name, {})
+        then = self._run.get("frozen", {}).get(name, {})
         versions = then.keys() & {"revision", "encoder_revision", "saved_step"}
         if not versions or then["source"] != _source_of(part):
             return part

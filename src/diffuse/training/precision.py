@@ -3,18 +3,18 @@
 import flax.linen as nn
 from etils import epath
 
+from diffuse.nn.matmul import has_bfloat16_units
 from diffuse.nn.mesh import is_one_cpu
-from diffuse.nn.products import has_bfloat16_units
 from diffuse.runs import checkpoints
 from diffuse.tasks import Generation
 
 KEY = "bfloat16_products"
-"""Where a checkpoint's contents record the choice. Those without it were made in float32."""
+"""Where a checkpoint's contents record the choice."""
 
 
 def uses_bfloat16_products(task: nn.Module, run: epath.Path) -> bool:
     """A run goes on as it began. A new one uses them where they have been measured to pay."""
     if contents := checkpoints.newest_contents(run):
-        return contents.get(KEY, False)
+        return contents[KEY]
     is_open = isinstance(task, Generation) and vars(task.network).get("dtype") is None
     return is_open and is_one_cpu() and has_bfloat16_units()

@@ -9,8 +9,8 @@ from kauldron import kd
 
 from diffuse import migrations
 from diffuse.errors import UserError
-from diffuse.runs import arrays, checkpoints
-from diffuse.trees import Params
+from diffuse.runs import checkpoints
+from diffuse.utils.trees import Params
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, ocp.metadata.ArrayMetadata)
 
@@ -32,14 +32,14 @@ def read(
         restore_args=ocp.checkpoint_utils.construct_restore_args(shapes),
         partial_restore=True,
     )
-    with arrays.readable(checkpoint) as tree:
+    with migrations.arrays_of(checkpoint) as tree:
         restored = ocp.PyTreeCheckpointer().restore(tree, args=arguments)
     return like.replace(**jax.tree.map(_zeros_if_absent, restored))
 
 
 def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
     checkpoints.contents(checkpoint)
-    with arrays.readable(checkpoint) as tree:
+    with migrations.arrays_of(checkpoint) as tree:
         stored = _shapes(ocp.PyTreeCheckpointHandler().metadata(tree).tree)
     wanted = _shapes(_parts(like))
     # A network must use all its weights. An average or an optimiser's state may be left behind.

@@ -12,14 +12,15 @@ from typing import NamedTuple
 from etils import epath
 from kauldron import konfig
 
-from diffuse import files, migrations
+from diffuse import migrations
 from diffuse.config import changes, trust
 from diffuse.errors import UserError
 from diffuse.models import adapters
-from diffuse.progress import say
 from diffuse.runs import checkpoints, descriptions, layout, live_values, modules, record
 from diffuse.training.pipeline import AUTOENCODER, FEATURE_ENCODER, SETTINGS, Images
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.progress import say
+from diffuse.utils.trees import Json
 
 VALUES = "values"
 """Where a checkpoint's contents have `values_in`."""

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from diffuse import files
 from diffuse.config import links
-from diffuse.progress import say
 from diffuse.runs import (
     checkpoints,
     descriptions,
@@ -20,6 +18,8 @@ from diffuse.runs import (
 )
 from diffuse.training import hosts, restoring, resuming
 from diffuse.training.base import TrainerBase
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 
 def take_folder(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import flax.struct
 import jax
@@ -16,13 +16,13 @@ from kauldron.train import auxiliaries, train_step
 from kauldron.utils import config_util
 
 from diffuse.models.weights import NETWORK
-from diffuse.nn import products
+from diffuse.nn import matmul
 from diffuse.nn.protocol import traits_of
 from diffuse.optim import averages, optimizers
 from diffuse.optim.averages import Average
-from diffuse.tasks.protocol import FROZEN, as_task
+from diffuse.tasks.protocol import FROZEN, Task
 from diffuse.training.encoding import Examples
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 AVERAGES = "averages"
 """The collection of the train state that holds each average by name."""
@@ -57,8 +57,13 @@ class TrainStep(kd.train.TrainStep):
             step, collections = self._step_and_collections(state)
         return state.replace(step=step, collections=collections)
 
+    @property
+    def _task(self) -> Task:
+        return cast(Task, self.model)
+
     def _telling_the_optimiser(self) -> contextlib.AbstractContextManager[None]:
-        return optimizers.told_of({NETWORK: traits_of(as_task(self.model).network).outer_layers})
+        network: Any = getattr(self.model, "network", self.model)
+        return optimizers.told_of({NETWORK: traits_of(network).outer_layers})
 
     # It must not donate the state. The outputs differ from the inputs, so buffers would change
     # hands, and on a GPU the optimiser's moments then come back holding weights.
@@ -77,9 +82,7 @@ class TrainStep(kd.train.TrainStep):
     @functools.cached_property
     def frozen_shapes(self) -> Params:
         """The task's frozen weights, sharded as the trained ones are."""
-        shapes = {
-            name: part.shapes() for name, part in as_task(self.model).frozen_sources().items()
-        }
+        shapes = {name: part.shapes() for name, part in self._task.frozen_sources().items()}
         shapes = kd.sharding.with_sharding_constraint(shapes, kd.sharding.REPLICATED)
         # A rule that names the trained weights says nothing of these.
         rule = None if isinstance(self.sharding.params, Mapping) else self.sharding.params
@@ -91,7 +94,7 @@ class TrainStep(kd.train.TrainStep):
             whole = np.asarray(value, like.dtype)
             return jax.make_array_from_callback(like.shape, like.sharding, whole.__getitem__)
 
-        weights = {name: part.read() for name, part in as_task(self.model).frozen_sources().items()}
+        weights = {name: part.read() for name, part in self._task.frozen_sources().items()}
         with jax.ensure_compile_time_eval():  # The first step may be called under `jax.jit`.
             return jax.tree.map(placed, weights, self.frozen_shapes)
 
@@ -136,7 +139,7 @@ class TrainStep(kd.train.TrainStep):
             updates, opt_state = self.optimizer.update(context.grads, state.opt_state, state.params)
         params, step = optax.apply_updates(state.params, updates), state.step + 1
         progress = state.step / self.num_train_steps
-        followed = as_task(self.model).after_update(params, context.collections, progress)
+        followed = self._task.after_update(params, context.collections, progress)
         context = context.replace(collections=followed)
         moved = {
             name: averages.update(average, averaged[name], params, step)
@@ -182,7 +185,7 @@ class TrainStep(kd.train.TrainStep):
                 is_training=True,
             )
 
-        with products.in_bfloat16(self.bfloat16_products):
+        with matmul.in_bfloat16(self.bfloat16_products):
             grads, filled = jax.grad(loss, has_aux=True, allow_int=True)(context.params)
         kept = {name: part for name, part in filled.collections.items() if name not in frozen}
         return filled.replace(grads=grads, collections=kept)

@@ -8,16 +8,16 @@ from kauldron import kd
 from kauldron.data import utils as data_utils
 from kauldron.train.auxiliaries import AuxiliariesState
 
-from diffuse.progress import Progress, say
 from diffuse.runs import checkpoints, descriptions, layout
-from diffuse.training import cost, hosts, precision, restoring, resuming, starting, watching
+from diffuse.training import continuous_eval, cost, hosts, precision, restoring, resuming, starting
 from diffuse.training.base import TrainerBase
 from diffuse.training.divergence import SkippedUpdates
 from diffuse.training.encoding import Examples
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.signals import Abandoned, Interrupted, Signals
 from diffuse.training.timing import Alarm, Timer
-from diffuse.trees import Json
+from diffuse.utils.progress import Progress, say
+from diffuse.utils.trees import Json
 
 
 class Trainer(TrainerBase):
@@ -147,10 +147,10 @@ class Trainer(TrainerBase):
 
     def continuous_eval(
         self, names: str | Sequence[str], *, all_checkpoints: bool = False
-    ) -> watching.Results:
+    ) -> continuous_eval.Results:
         """Evaluates the newest checkpoint, and each later one for as long as a trainer runs."""
         chosen = [names] if isinstance(names, str) else list(names)
-        return watching.watch(self, chosen, all_checkpoints)
+        return continuous_eval.watch(self, chosen, all_checkpoints)
 
     def _initialised(self) -> tuple[kd.train.TrainState, Timer]:
         state, spec = self.init_state(), self.train_ds.element_spec
@@ -163,7 +163,7 @@ class Trainer(TrainerBase):
 
     def _restored(self, step: int) -> tuple[kd.train.TrainState, Timer]:
         folder = layout.checkpoint_folder(self.workdir, step)
-        timer = Timer(self.train_ds.batch_size, checkpoints.contents(folder).get("seconds", 0.0))
+        timer = Timer(self.train_ds.batch_size, checkpoints.contents(folder)["seconds"])
         return restoring.read(folder, self.state_shapes), timer
 
     def _update(

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from diffuse import files, pixels
+from diffuse import pixels
 from diffuse.errors import RunFailure, UserError, how_to_install
-from diffuse.progress import say
 from diffuse.training import hosts, hyperparameters
 from diffuse.training.writer import Writer
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.progress import say
+from diffuse.utils.trees import Json
 
 FORMAT_VERSION = 1
 # Kauldron gives each evaluator a copy of the writer, and all copies log to one run.

@@ -15,13 +15,14 @@ from etils import epath
 from kauldron.train import metric_writer
 from kauldron.train.auxiliaries import AuxiliariesState
 
-from diffuse import files, pixels
+from diffuse import pixels
 from diffuse.runs import metrics, record, staging
 from diffuse.training import hosts, hyperparameters
 from diffuse.training.events import EventWriter
 from diffuse.training.step import SKIPPED
 from diffuse.training.timing import Timer
-from diffuse.trees import Json
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)

@@ -11,8 +11,8 @@ from diffuse.cli.pairing import Rows
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
-    from diffuse.models.conditioning import Asked
     from diffuse.models.model import Model
+    from diffuse.models.sample_request import SampleRequest
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +45,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     prompt_flags.add_to(group)
 
 
-def asked(args: argparse.Namespace, model: "Model") -> tuple["Asked", Rows | None]:
+def asked(args: argparse.Namespace, model: "Model") -> tuple["SampleRequest", Rows | None]:
     """Also returns the source, or the masks, that the samples are named after."""
-    from diffuse.models.conditioning import ask
+    from diffuse.models.sample_request import ask
 
     found = inputs(args, model)
     if "source" in found and "mask" in found:
@@ -58,7 +58,7 @@ def asked(args: argparse.Namespace, model: "Model") -> tuple["Asked", Rows | Non
     return request, max(pictures, key=lambda rows: len(rows.names), default=None)
 
 
-def count(args: argparse.Namespace, found: "Asked") -> int | None:
+def count(args: argparse.Namespace, found: "SampleRequest") -> int | None:
     """Returns the number of samples that a file or a folder sets, if one is given."""
     return found.count if args.source or args.mask or args.vectors or args.prompts else None
 
@@ -75,7 +75,7 @@ def inputs(args: argparse.Namespace, model: "Model", *, partial: bool = False) -
     """Reads the files that the flags name."""
     from diffuse.cli import input_files
     from diffuse.conditions import KnownPixels
-    from diffuse.models.conditioning import routed
+    from diffuse.models.sample_request import routed
 
     if args.vector is not None and args.vectors is not None:
         raise UserError("--vector and --vectors both give the vectors. Keep one.")

@@ -13,7 +13,7 @@ from diffuse.cli.commands import (
     output_flags,
     sampling_flags,
 )
-from diffuse.progress import Progress, say
+from diffuse.utils.progress import Progress, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
     from diffuse.cli import input_files
     from diffuse.models import editing
-    from diffuse.models.given import image_shape
     from diffuse.models.loading import load
+    from diffuse.models.validation import image_shape
 
     editing.check_request(args.mask is not None, args.strength, args.upscale)
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)

@@ -4,7 +4,7 @@ import argparse
 
 from diffuse.cli.commands import model_flags
 from diffuse.models import folders
-from diffuse.progress import say
+from diffuse.utils.progress import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +22,13 @@ def run(args: argparse.Namespace) -> None:
     folders.check_unused(args.out)
 
     # JAX loads here, so that --help is quick.
-    from diffuse.models import export, loading
+    from diffuse.convert.exporting import write_for_diffusers
+    from diffuse.models import loading
     from diffuse.tasks import exporting
 
     chosen = {"step": args.step, "ema": args.ema, "allow_imports": args.allow_imports}
     if args.format == "diffusers":
-        export.write_for_diffusers(loading.load(args.model, **chosen), args.out)
+        write_for_diffusers(loading.load(args.model, **chosen), args.out)
         say(f"Wrote {args.out}. Its README.md has the three lines that load it.")
     else:
         exporting.export(args.model, args.out, **chosen)

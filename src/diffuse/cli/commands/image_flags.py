@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from diffuse import files
 from diffuse.cli import pairing, sample_files
 from diffuse.cli.commands import condition_flags
 from diffuse.cli.pairing import Rows
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 if TYPE_CHECKING:
     from diffuse.conditions import Condition
@@ -71,7 +71,7 @@ def _read_pictures(args: argparse.Namespace, model: "Model", upscale: int) -> Ro
     """Reads an array, a picture, or a folder that holds nothing else. The rest are data sets."""
     from diffuse.cli import input_files
     from diffuse.data import decoding, storage, tree
-    from diffuse.models.given import checked_images, image_shape
+    from diffuse.models.validation import checked_images, image_shape
 
     path, description = files.absolute(args.images), model.description
     names = list(storage.walk(path)) if path.is_dir() else [path.name]

@@ -5,11 +5,11 @@ import contextlib
 import dataclasses
 import math
 
-from diffuse import files
 from diffuse.cli.commands import import_diffusers
 from diffuse.errors import UserError
 from diffuse.models import folders
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 _FORMATS = ("dit", "sit", "repa", "lightningdit", "rae", "meanflow", "jit")
 _DECODER = "rae_decoder"
@@ -83,11 +83,11 @@ def _import_model(args: argparse.Namespace) -> None:
         raise UserError("--scaling_factor is for a diffusers pipeline. Leave it out.")
 
     # JAX loads here, so that --help is quick.
+    from diffuse.convert.importing import import_checkpoint
+    from diffuse.convert.papers import Settings
     from diffuse.diffusion.codecs import Undecoded
     from diffuse.models import export
     from diffuse.models.autoencoders import open_codec
-    from diffuse.models.convert.importing import import_checkpoint
-    from diffuse.models.convert.papers import Settings
 
     model = import_checkpoint(
         args.file,
@@ -122,8 +122,8 @@ def _import_decoder(args: argparse.Namespace) -> None:
             "one number as --num_heads."
         )
 
+    from diffuse.convert.rae_decoder import import_decoder
     from diffuse.models import cards, export
-    from diffuse.models.convert.rae_decoder import import_decoder
     from diffuse.tasks import Reconstruction
 
     description, tree = import_decoder(

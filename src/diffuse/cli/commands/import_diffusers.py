@@ -3,9 +3,9 @@
 import argparse
 import re
 
-from diffuse import files
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils import files
+from diffuse.utils.progress import say
 
 _CHECKPOINT = re.compile(r".*\.(pt|pth|bin|ckpt|pkl|npz|safetensors)")
 _MANY_STEPS = 100
@@ -27,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
         )
 
     # JAX loads here, so that --help is quick.
+    from diffuse.convert.diffusers_import import import_pipeline
     from diffuse.models import export
-    from diffuse.models.convert.diffusers_import import import_pipeline
 
     model = import_pipeline(args.file, args.scaling_factor)
     export.write(model, args.out, {}, imported=True)

@@ -8,11 +8,11 @@ import numpy as np
 
 from diffuse.cli.commands import condition_flags, image_flags, model_flags
 from diffuse.errors import UserError
-from diffuse.progress import Progress
-from diffuse.trees import Json
+from diffuse.utils.progress import Progress
+from diffuse.utils.trees import Json
 
 if TYPE_CHECKING:
-    from diffuse.models.conditioning import Asked
+    from diffuse.models.sample_request import SampleRequest
 
 _MOST_SHOWN = 5
 
@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
     from diffuse.models import likelihood
-    from diffuse.models.conditioning import ask
-    from diffuse.models.given import checked_images
     from diffuse.models.loading import load
+    from diffuse.models.sample_request import ask
+    from diffuse.models.validation import checked_images
 
     model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
     description, steps = model.description, likelihood.STEPS if args.steps is None else args.steps
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(record) if args.json else _as_text(record))
 
 
-def _check_counts(args: argparse.Namespace, asked: "Asked", count: int) -> None:
+def _check_counts(args: argparse.Namespace, asked: "SampleRequest", count: int) -> None:
     """One row too few or too many may give every later image another's condition."""
     for name, values in asked.inputs.items():
         is_cut_short = args.num is not None and len(values) > count

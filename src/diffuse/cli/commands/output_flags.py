@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 from etils import epath
 
-from diffuse import files
 from diffuse.cli import overwriting, sample_files
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 if TYPE_CHECKING:
     from diffuse.models.model import Model
@@ -29,7 +29,7 @@ def path(args: argparse.Namespace, images: str | None = None) -> epath.Path:
 def contents(
     args: argparse.Namespace, model: "Model", prompts: Iterable[str], stems: Sequence[str]
 ) -> sample_files.Contents:
-    from diffuse.models.given import is_latent
+    from diffuse.models.validation import is_latent
 
     if args.show_classes and not model.class_names:
         raise UserError("This model has no classes. Leave out --show_classes.")

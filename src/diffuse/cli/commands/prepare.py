@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from diffuse.errors import UserError
-from diffuse.progress import say
+from diffuse.utils.progress import say
 
 if TYPE_CHECKING:
     from diffuse.data import Dataset
@@ -44,8 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from diffuse import data, files
+    from diffuse import data
     from diffuse.data.opening import stored_extra_fields
+    from diffuse.utils import files
 
     out = files.absolute(args.out)
     if out == files.absolute(args.source):
@@ -118,7 +119,7 @@ def _open_networks(args: argparse.Namespace) -> dict[str, Any]:
     elif args.max_tokens:
         raise UserError("--max_tokens needs --text_encoder. Captions themselves are stored whole.")
     if networks:
-        from diffuse import runtime
+        from diffuse.utils import runtime
 
         runtime.configure()
     return networks

@@ -2,8 +2,8 @@
 
 import argparse
 
-from diffuse import files
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 
 def add_to(group: argparse._ArgumentGroup) -> None:

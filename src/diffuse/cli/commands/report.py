@@ -8,7 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from diffuse import files
     from diffuse.reports import page
+    from diffuse.utils import files
 
     print(files.shortened(page.write(files.absolute(args.folder))))

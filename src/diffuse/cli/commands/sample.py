@@ -8,7 +8,7 @@ import numpy as np
 from diffuse.cli import pairing, sample_files
 from diffuse.cli.commands import condition_flags, model_flags, output_flags, sampling_flags
 from diffuse.errors import UserError
-from diffuse.progress import Progress, say
+from diffuse.utils.progress import Progress, say
 
 _DEFAULT_COUNT = 64
 

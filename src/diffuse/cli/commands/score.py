@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from diffuse.cli import overwriting
 from diffuse.cli.commands import siglip_flags
 from diffuse.errors import UserError
-from diffuse.progress import say
-from diffuse.trees import Json
+from diffuse.utils.progress import say, warn
+from diffuse.utils.trees import Json
 
 if TYPE_CHECKING:
     from diffuse.data import Dataset
@@ -67,11 +67,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Imported here, so that --help does not wait for JAX.
-    from diffuse import runtime
     from diffuse.data import Dataset
     from diffuse.scores import requirements, scoring, spectra
     from diffuse.scores.extraction import ImageStream
-    from diffuse.scores.sides import open_sides
+    from diffuse.scores.inputs import open_sides
+    from diffuse.utils import runtime
 
     names = [name.strip().lower() for name in args.metrics.split(",")]
     known = (*requirements.METRICS, *spectra.METRICS, requirements.SIGLIP)
@@ -118,13 +118,13 @@ def run(args: argparse.Namespace) -> None:
         parts.insert(0, dataclasses.replace(found, notes=notes))
     scores = functools.reduce(scoring.Comparison.joined, parts)
     for warning in scores.warnings:
-        say(f"warning: {warning}")
+        warn(f"{warning}")
     print(json.dumps(_record(scores)) if args.json else scores)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    from diffuse import files
     from diffuse.scores.statistics import read_statistics
+    from diffuse.utils import files
 
     if args.fake is None and not args.save:
         raise UserError("Give the samples to score after REAL, or --save=FILE.npz.")

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 from kauldron import konfig
 
-from diffuse import files
 from diffuse.cli import logs, platform, running
 from diffuse.cli.request import Request
 from diffuse.config import changes
 from diffuse.errors import UserError
-from diffuse.progress import Progress, say
 from diffuse.runs import layout, record, trials
 from diffuse.runs.trials import Group, Trial
 from diffuse.runs.values import OF_THE_COMMAND
 from diffuse.sweeps.plan import Plan
 from diffuse.sweeps.points import Point
+from diffuse.utils import files
+from diffuse.utils.progress import Progress, warn
 
 # Flags that the sweep acts on itself, or sets anew for each point.
 _OF_THE_SWEEP = (
@@ -54,8 +54,8 @@ def plans(request: Request, points: Sequence[Point], folder: epath.Path) -> list
     if request.flags.from_run:
         _check_distinct(points, made)
     if unscored := sum(plan.is_cleared and not plan.is_evaluated for plan in made):
-        say(
-            f"warning: {unscored} finished points have no checkpoints left, so they are not "
+        warn(
+            f"{unscored} finished points have no checkpoints left, so they are not "
             "scored. To train one again, delete its folder."
         )
     return made

@@ -5,20 +5,20 @@ import tempfile
 
 from etils import epath
 
-from diffuse import files
 from diffuse.cli.request import Request
 from diffuse.cli.sweeping import planning, worker
 from diffuse.config.scripts import Script
 from diffuse.errors import RunFailure, UserError
-from diffuse.progress import say
 from diffuse.reports import ending, spreadsheets
 from diffuse.runs import ownership, ranking
 from diffuse.runs.trials import Group
-from diffuse.sweeps import display, halving, shares
+from diffuse.sweeps import display, halving, resources
 from diffuse.sweeps.jobs import Launcher
 from diffuse.sweeps.local import LocalLauncher
 from diffuse.sweeps.points import Point, read_points
 from diffuse.sweeps.scheduling import Scheduler, Stopped
+from diffuse.utils import files
+from diffuse.utils.progress import say, warn
 
 # Building a trainer takes about half a second, and a listing should not take minutes.
 _MOST_BUILT_IN_A_DRY_RUN = 100
@@ -80,7 +80,7 @@ def _launcher(request: Request, points: list[Point], folder: epath.Path) -> Laun
 
 def _local_launcher(request: Request, points: list[Point]) -> Launcher:
     count = min(request.flags.parallel or 1, len(points))
-    return LocalLauncher(shares.of_this_machine(count, request.jax_flags.get("jax_platforms")))
+    return LocalLauncher(resources.of_this_machine(count, request.jax_flags.get("jax_platforms")))
 
 
 def _list(request: Request, points: list[Point], folder: epath.Path) -> int:
@@ -119,7 +119,7 @@ def _conclude(request: Request, sweep: Group) -> None:
     flags = request.flags
     display.print_results(sweep)
     if flags.rank_by and ranking.criterion(sweep) != ranking.Criterion.parse(flags.rank_by):
-        say(f"warning: No point logged {flags.rank_by}, so they are not ranked by it.")
+        warn(f"No point logged {flags.rank_by}, so they are not ranked by it.")
     say(f"Results   {files.shortened(sweep.folder / spreadsheets.RESULTS_FILENAME)}")
     say(f"Tables    {files.shortened(sweep.folder)}/table.md and table.tex")
     ending.report(sweep.folder)

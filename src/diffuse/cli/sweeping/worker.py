@@ -8,8 +8,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from diffuse import runtime
 from diffuse.cli.main import main
+from diffuse.utils import runtime
 
 
 def command(stages: Sequence[Sequence[str]]) -> list[str]:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from etils import epath
 
-from diffuse import files
 from diffuse.data import account, captions, classes, floats, masks, ranges, splits, storage, survey
 from diffuse.data.dataset import (
     EXTRA_FIELDS,
@@ -24,10 +23,11 @@ from diffuse.data.dataset import (
     Query,
     digest,
 )
-from diffuse.data.solver_output import SolverOutput, open_solver_output
 from diffuse.data.sources import array_captions, array_files, array_pixels, folders
 from diffuse.data.sources.array_files import StoredArray
+from diffuse.data.sources.solver_output import SolverOutput, open_solver_output
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")

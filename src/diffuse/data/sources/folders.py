@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from diffuse import files
 from diffuse.data import storage
 from diffuse.data.tree import Tree
 from diffuse.errors import UserError
+from diffuse.utils import files
 
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 

@@ -8,7 +8,7 @@ from typing import Any
 from diffuse.data import splits
 from diffuse.data.dataset import Query
 from diffuse.errors import UserError, suggest
-from diffuse.progress import say
+from diffuse.utils.progress import say
 
 
 def choose_split(query: Query, held_out: str, what: str) -> str:

@@ -21,7 +21,7 @@ from diffuse.data import classes, masks, splits, storage
 from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
 from diffuse.data.sources import array_pixels
 from diffuse.errors import UserError
-from diffuse.progress import Progress
+from diffuse.utils.progress import Progress
 
 SUFFIXES = (".tfrecords", ".tfrecord", ".tfrecords.gz", ".tfrecord.gz")
 _CLEVR = 240, 320, 3

@@ -19,6 +19,7 @@ from diffuse.data import account, caption_store, captions, classes, floats, spli
 from diffuse.data.dataset import SOURCE_COLUMN, Captions, Query, Texts, digest
 from diffuse.data.survey import ImageFiles
 from diffuse.errors import UserError
+from diffuse.utils.progress import warn
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "pixel_values")
 _LABEL_COLUMNS = ("label", "labels", "finelabel", "class", "cls", "category", *classes.COLUMNS)
@@ -118,7 +119,7 @@ def _labels(shards: Sequence["_Shard"], query: Query) -> list[Any]:
     problem = f"The images of {query.name} have several labels each, which give no classes."
     if query.label_name:
         raise UserError(f"{problem} Choose another label_column, or none.")
-    account.warn(problem)
+    warn(problem)
     return [None] * len(labels)
 
 

@@ -7,11 +7,11 @@ from kauldron import kd
 
 from diffuse.conditions import KnownPixels
 from diffuse.errors import UserError
-from diffuse.progress import say
 from diffuse.scores import spectra
 from diffuse.scores.fidelity import FidelityStream
 from diffuse.training.evaluators.base import Result
 from diffuse.training.evaluators.sampling import SamplingEvaluator
+from diffuse.utils.progress import say
 
 _READ_AT_ONCE = 32
 

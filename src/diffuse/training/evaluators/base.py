@@ -13,13 +13,11 @@ from kauldron.evals import run_strategies
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError, suggest
 from diffuse.models import weights
-from diffuse.progress import say
 from diffuse.runs import checksums, layout, live_values, metrics, modules
 from diffuse.training import hosts
 from diffuse.training.step import AVERAGES
-from diffuse.trees import Json, Params
-
-_OUTSIDE_THE_RUN = {"code", "features", "from_run", "guide", "real"}
+from diffuse.utils.progress import warn
+from diffuse.utils.trees import Json, Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +127,6 @@ class Evaluator(kd.evals.EvaluatorBase):
         """Returns the row of `metrics.jsonl` for this step and these settings, if there is one."""
         run = self.base_cfg.workdir
         row = metrics.find(run, step, self.name, self.settings())
-        # The first release stored no fingerprints, and its rows are taken on trust.
         then = row.get("fingerprints") if row else None
         if then and then != then | self.fingerprints(step):
             return None
@@ -147,12 +144,6 @@ class Evaluator(kd.evals.EvaluatorBase):
         if row is None:
             result = self.measure(state, step)
             row = hosts.on_first(lambda: self._record(result, step, fingerprints))
-        elif "fingerprints" not in row and (unknown := fingerprints.keys() & _OUTSIDE_THE_RUN):
-            say(
-                f"note: An earlier release stored this row, with no record of the content of its "
-                f"{' or '.join(sorted(unknown))}. If that has changed, delete the row from "
-                f"{metrics.FILENAME}."
-            )
         unshown = ("step", "collection", "settings", "fingerprints", "picture")
         values = [
             f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}"
@@ -165,7 +156,7 @@ class Evaluator(kd.evals.EvaluatorBase):
 
     def _record(self, result: Result, step: int, fingerprints: dict[str, str]) -> metrics.Row:
         if bad := [name for name, value in result.scalars.items() if not math.isfinite(value)]:
-            say(f"warning: {self.name} gave NaN or infinity for {', '.join(bad)}. It stores null.")
+            warn(f"{self.name} gave NaN or infinity for {', '.join(bad)}. It stores null.")
         notes: Json = {**result.notes, "settings": self.settings()}
         if fingerprints:
             notes["fingerprints"] = fingerprints

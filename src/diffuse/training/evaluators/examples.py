@@ -8,8 +8,8 @@ import numpy as np
 from diffuse.conditions.protocol import Arrays
 from diffuse.data import Dataset
 from diffuse.errors import UserError
-from diffuse.models.conditioning import Asked
 from diffuse.models.description import Description
+from diffuse.models.sample_request import SampleRequest
 from diffuse.training.encoding import Encoding
 
 
@@ -26,7 +26,7 @@ def labels_for(model: Description, examples: Dataset, stored: np.ndarray) -> np.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class AskedOfData(Asked):
+class DataRequest(SampleRequest):
     """The examples repeat in turn. They are read a batch at a time, so memory stays flat."""
 
     examples: Dataset

@@ -8,7 +8,7 @@ import numpy as np
 from diffuse.data.dataset import stratified
 from diffuse.errors import UserError
 from diffuse.training.evaluators.base import Evaluator
-from diffuse.trees import Json
+from diffuse.utils.trees import Json
 
 _BATCH_SIZE = 32
 

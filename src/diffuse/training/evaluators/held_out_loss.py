@@ -13,7 +13,7 @@ from diffuse.models.description import Description
 from diffuse.training.evaluators.base import Result, check_finite
 from diffuse.training.evaluators.examples import labels_for
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
-from diffuse.trees import Params
+from diffuse.utils.trees import Params
 
 
 class HeldOutLoss(HeldOutEvaluator):

@@ -7,13 +7,13 @@ from typing import Self
 import numpy as np
 from kauldron import kd
 
-from diffuse import files
 from diffuse.errors import UserError
 from diffuse.pretrained.siglip import DEFAULT, Siglip
-from diffuse.progress import say
 from diffuse.scores import prompts
 from diffuse.training.evaluators.base import Result
 from diffuse.training.evaluators.sampling import SamplingEvaluator
+from diffuse.utils import files
+from diffuse.utils.progress import warn
 
 
 class PromptScore(SamplingEvaluator):
@@ -61,7 +61,7 @@ class PromptScore(SamplingEvaluator):
         real = prompts.Pairs.of(examples, captions[: len(examples)]) if has_pixels else None
         scores = prompts.score(real, fake, self._open())
         for warning in scores.warnings:
-            say(f"warning: {warning}")
+            warn(f"{warning}")
         notes = {"features": str(scores.provenance)} | self.example_notes
         return Result(scores.scalars, notes=notes)
 

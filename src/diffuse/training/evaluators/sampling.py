@@ -12,25 +12,26 @@ import jax
 import numpy as np
 from kauldron import kd
 
-from diffuse import captioning, files, pictures, pixels
+from diffuse import captioning, pictures, pixels
 from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
-from diffuse.models.conditioning import Asked, ask, routed
 from diffuse.models.labels import GivenLabels
 from diffuse.models.model import Drawn, Model
+from diffuse.models.sample_request import SampleRequest, ask, routed
 from diffuse.pretrained import download
 from diffuse.pretrained.extractors import Extractor, open_extractor
-from diffuse.progress import say
 from diffuse.runs import checksums, descriptions, layout
 from diffuse.scores import comparability, extraction, neighbours, requirements, scoring
 from diffuse.scores.reference import Reading, Reference, open_reference, open_side, optional_split
 from diffuse.scores.statistics import Statistics
 from diffuse.training import hosts
 from diffuse.training.evaluators.base import Evaluator, Result
-from diffuse.training.evaluators.examples import AskedOfData
-from diffuse.trees import Json
+from diffuse.training.evaluators.examples import DataRequest
+from diffuse.utils import files
+from diffuse.utils.progress import say, warn
+from diffuse.utils.trees import Json
 
 
 class SamplingEvaluator(Evaluator):
@@ -83,14 +84,14 @@ class SamplingEvaluator(Evaluator):
         return {"examples": f"{len(examples)} {split}{repeats}"}
 
     @functools.cached_property
-    def asked(self) -> AskedOfData:
+    def asked(self) -> DataRequest:
         data, (split, examples) = self.base_cfg.train_ds, self._examples
         if split == "train":
             say(
                 f"note: {data.source} has no validation split, so {self.name} uses training "
                 "examples, which flatters the model. Set train_ds.hold_out to keep some out."
             )
-        return AskedOfData.of(self.base_cfg.model.description, examples, data.encoding)
+        return DataRequest.of(self.base_cfg.model.description, examples, data.encoding)
 
     @property
     def scale(self) -> pictures.Scale | None:
@@ -113,7 +114,9 @@ class SamplingEvaluator(Evaluator):
     def model(self, state: kd.train.TrainState, step: int) -> Model:
         return self.base_cfg.model.trained(self.params(state, step))
 
-    def images(self, model: Model, labels: GivenLabels | Asked = None) -> Iterator[np.ndarray]:
+    def images(
+        self, model: Model, labels: GivenLabels | SampleRequest = None
+    ) -> Iterator[np.ndarray]:
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
         steps = self._steps(model.description.sampler.steps)
         sampler = model.sampler(steps=steps, guidance=self.guide_scale if guide else None)
@@ -181,9 +184,8 @@ class Samples(SamplingEvaluator):
             routed(self.base_cfg.model.description, {"prompt": self.prompts})
 
     def settings(self) -> Json:
-        # Left out when off, as in the rows that were stored before there were such fields.
-        later = "show_classes", "prompts"
-        return {k: v for k, v in super().settings().items() if v or k not in later}
+        settings = super().settings()
+        return {k: v for k, v in settings.items() if v or k not in ("show_classes", "prompts")}
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model = self.model(state, step)
@@ -221,7 +223,7 @@ class Samples(SamplingEvaluator):
             drawn.append(pictures.columns("truth", asked.truth_at(rows), self.scale))
         return self._grid([*sources, *pictures.by_channel(*drawn)], asked, step)
 
-    def _grid(self, shown: list[pictures.Column], asked: Asked, step: int) -> np.ndarray:
+    def _grid(self, shown: list[pictures.Column], asked: SampleRequest, step: int) -> np.ndarray:
         """A font cannot draw every prompt, so they also go in a text file beside the picture."""
         rows = np.arange(self.num_samples)
         if (prompts := asked.inputs_at(rows).get("prompt")) is None:
@@ -317,7 +319,7 @@ class Scores(SamplingEvaluator):
             k=self.k,
         )
         for warning in scores.warnings:
-            say(f"warning: {warning}")
+            warn(f"{warning}")
         chosen = "examples" if self.draws_examples else self.labels
         notes = {
             "features": str(scores.provenance),

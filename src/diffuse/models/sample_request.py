@@ -1,0 +1,185 @@
+"""From what a user gives a model, to what its network is told of each example."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from diffuse.conditions import KnownPixels, Text, Vector
+from diffuse.conditions.protocol import Arrays, Condition
+from diffuse.diffusion import network
+from diffuse.errors import UserError
+from diffuse.models.description import Description
+from diffuse.models.labels import GivenLabels, label_numbers
+from diffuse.models.validation import as_array, checked_masks, colours, warn_if_empty
+from diffuse.utils.progress import say
+
+Inputs = npt.ArrayLike | Mapping[str, npt.ArrayLike] | None
+"""One condition's value, or several along a first axis. A vector's numbers may come by name."""
+NEGATIVE = "negative_"
+"""Before an input's name or a condition's, it names what guidance moves away from."""
+_NEGATIVE_PROMPT = NEGATIVE + "prompt"
+_Given = TypeVar("_Given")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SampleRequest:
+    """Checked classes and inputs. Each repeats in turn, for as many examples as there are."""
+
+    model: Description
+    classes: np.ndarray | jax.Array
+    inputs: Arrays
+    negatives: Arrays = dataclasses.field(default_factory=dict, kw_only=True)
+
+    @property
+    def count(self) -> int | None:
+        """The length of the longest input."""
+        return max(map(len, self.inputs.values()), default=None)
+
+    def classes_at(self, rows: np.ndarray) -> np.ndarray | jax.Array:
+        return self.classes[rows % len(self.classes)]
+
+    def inputs_at(self, rows: np.ndarray) -> Arrays:
+        return {name: values[rows % len(values)] for name, values in self.inputs.items()}
+
+    def labels_at(self, rows: np.ndarray) -> network.Labels:
+        inputs = self.inputs_at(rows)
+        encoded = {c.name: c.encode(inputs).astype(np.float32) for c in self.model.conditions}
+        negatives = {name: values[rows % len(values)] for name, values in self.negatives.items()}
+        for condition in self.model.conditions:
+            if negatives.keys() & set(condition.inputs):
+                encoded[NEGATIVE + condition.name] = condition.encode(negatives)
+        return self.model.labels(self.classes_at(rows), encoded)
+
+    def imposed(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Corrects finished samples by whatever their inputs fix exactly."""
+        for condition in self.model.conditions:
+            images = condition.impose(images, self.inputs_at(rows))
+        return images
+
+
+def ask(
+    model: Description,
+    labels: GivenLabels | jax.Array,
+    inputs: Mapping[str, Inputs],
+    *,
+    every_class: bool = True,
+    cut_prompts: bool = True,
+) -> SampleRequest:
+    """Checks a request.
+
+    Args:
+        every_class: Whether no labels mean each class in turn. Beside other conditions, and
+            without this, they mean the null class.
+        cut_prompts: Whether a prompt that is too long is cut, as captions are, or refused.
+    """
+    given = routed(model, inputs)
+    for name, (taker, values) in given.items():
+        if isinstance(taker, Text) and not cut_prompts:
+            taker.check_length(_texts(name, values))
+    parsed = {name: _parsed(model, taker, name, values) for name, (taker, values) in given.items()}
+    negatives = {"prompt": parsed.pop(_NEGATIVE_PROMPT)} if _NEGATIVE_PROMPT in parsed else {}
+    return SampleRequest(model, _classes(model, labels, every_class), parsed, negatives=negatives)
+
+
+def _classes(
+    model: Description, labels: GivenLabels | jax.Array, every_class: bool
+) -> np.ndarray | jax.Array:
+    if isinstance(labels, jax.core.Tracer):
+        return labels.reshape(-1)
+    if labels is None and model.class_names and (model.conditions or not every_class):
+        if not model.network.null_class:
+            raise UserError("This model was trained with a label on every image. Give labels.")
+        return np.array([len(model.class_names)], np.int32)
+    return label_numbers(labels, model.class_names)
+
+
+def routed(
+    model: Description, inputs: Mapping[str, _Given | None], *, partial: bool = False
+) -> dict[str, tuple[Condition, _Given]]:
+    """Pairs each input with the condition that takes it, and refuses a surplus one.
+
+    Without `partial`, it refuses a missing one too.
+    """
+    given = {name: values for name, values in inputs.items() if values is not None}
+    takers = {name: condition for condition in model.conditions for name in condition.inputs}
+    if "source" in given and "source" not in takers and "mask" in takers and "mask" not in given:
+        given["mask"] = given.pop("source")  # A class map is the source of its picture.
+    if "prompt" in takers and _NEGATIVE_PROMPT in given:
+        takers[_NEGATIVE_PROMPT] = takers["prompt"]
+    for name in given.keys() - takers.keys():
+        raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
+    for name in () if partial else takers.keys() - given.keys():
+        raise UserError(f"This model needs `{name}`. It takes {what_it_takes(model)}.")
+    return {name: (takers[name], values) for name, values in given.items()}
+
+
+def what_it_takes(model: Description) -> str:
+    parts = [
+        f"`{name}` {_form(condition, name)} (--{name})"
+        for condition in model.conditions
+        for name in condition.inputs
+    ]
+    if model.class_names:
+        parts.append(f"`labels` from {len(model.class_names):,} classes (--labels)")
+    return " and ".join(parts) or "no condition"
+
+
+def _form(condition: Condition, name: str) -> str:
+    if isinstance(condition, Vector) and condition.columns:
+        return f"of {','.join(condition.columns)}"
+    shape = condition.input_shape(name)
+    return f"of shape {'×'.join(map(str, shape))}" if shape else "as text"
+
+
+def _texts(name: str, given: object) -> np.ndarray:
+    texts = np.atleast_1d(np.array(given, object))
+    if texts.ndim > 1 or not texts.size or not all(isinstance(text, str) for text in texts):
+        raise UserError(f"`{name}` must be a text, or a list of one or more.")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"`{name}` holds bytes that are not UTF-8. Give it in UTF-8.") from None
+    return texts
+
+
+def _in_models_order(vector: Vector, given: Any) -> Any:
+    """Takes named numbers out of a mapping, a data frame or a structured array."""
+    is_structured = isinstance(given, np.ndarray) and given.dtype.names
+    names = list(given.dtype.names if is_structured else getattr(given, "keys", list)())
+    if not names:
+        return given
+    if not vector.columns:
+        say("note: This model does not record its vector's names, so only their order counts.")
+    columns = [given[names[place]] for place in vector.places_in(names)]
+    try:
+        return np.stack(np.broadcast_arrays(*columns), axis=-1)
+    except ValueError as error:
+        raise UserError("The columns of `vectors` differ in length. Give all one.") from error
+
+
+def _parsed(model: Description, taker: Condition, name: str, given: Any) -> np.ndarray:
+    if not (shape := taker.input_shape(name)):
+        return taker.parse(name, _texts(name, given))
+    if isinstance(taker, KnownPixels) and name == "mask":
+        warn_if_empty(given := checked_masks(given, shape))
+    elif isinstance(taker, Vector):
+        given = _in_models_order(taker, given)
+    # A class map's classes are its palette's indices.
+    read = np.asarray if name == "mask" else lambda picture: colours(picture, shape[-1])
+    values = as_array(given, name, read)
+    # One example needs no batch axis, and one channel needs no axis, but may have one.
+    forms = [shape, shape[:-1] if shape[-1] == 1 else (*shape, 1)]
+    if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
+        raise UserError(
+            f"`{name}` has shape {values.shape}. This model takes {what_it_takes(model)}, with "
+            "a first axis for several."
+        )
+    if values.dtype.kind not in "buif" or (
+        values.dtype.kind == "f" and not np.isfinite(values).all()
+    ):
+        raise UserError(f"`{name}` must hold finite numbers. Remove any NaN, infinity or text.")
+    return taker.parse(name, values.reshape(-1, *shape))

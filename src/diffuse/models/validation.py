@@ -1,0 +1,124 @@
+"""Checks the images and masks that a trained model is given."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from PIL import Image
+
+from diffuse.diffusion.codecs import Pixels
+from diffuse.errors import UserError
+from diffuse.models.description import Description
+from diffuse.models.masks import marked_pixels
+from diffuse.utils.progress import warn
+from diffuse.utils.trees import Params
+
+
+class Trained(Protocol):
+    """The part of `Model` that edits and likelihoods use."""
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def params(self) -> Params: ...
+
+    def encode(self, images: npt.ArrayLike) -> jax.Array: ...
+
+
+def is_latent(model: Description) -> bool:
+    return not (model.is_float or model.codec == Pixels())
+
+
+def as_array(given: Any, name: str, read: Callable[[Image.Image], npt.ArrayLike]) -> np.ndarray:
+    """Stacks what a caller gives. `read` takes each of Pillow's pictures."""
+    if isinstance(given, Image.Image):
+        return np.asarray(read(given))
+    if isinstance(given, list | tuple):
+        given = [read(item) if isinstance(item, Image.Image) else item for item in given]
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise UserError(f"The rows of `{name}` differ in shape. Give all one.") from error
+
+
+def colours(picture: Image.Image, channels: int) -> np.ndarray:
+    """NumPy would take a palette's indices for grey values."""
+    mode = "L" if channels == 1 else "RGB"
+    return np.asarray(picture.convert(mode) if picture.mode == "P" else picture)
+
+
+def checked_masks(mask: npt.ArrayLike, *sizes: tuple[int, ...]) -> np.ndarray:
+    """Returns what to draw, as NHW booleans of one of those sizes."""
+    values = as_array(mask, "mask", _marked)
+    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
+        raise UserError("`mask` must hold finite numbers. Remove any NaN, infinity or text.")
+    for size in sizes:
+        if values.size and size in (values.shape, values.shape[1:]):
+            values = values.reshape(-1, *size, 1)
+        elif values.shape[:-1] == size:
+            values = values[None]
+        if values.size and values.ndim == 4 and values.shape[1:3] == size:
+            return np.stack([_marked(one) for one in values])
+    raise UserError(
+        f"`mask` has shape {values.shape}, and the images are {sizes[0][0]}×{sizes[0][1]}. Give it "
+        "that size, with a first axis for several."
+    )
+
+
+def warn_if_empty(masks: np.ndarray) -> None:
+    if not masks.any():
+        warn("The mask is black everywhere, so nothing is redrawn.")
+
+
+def _marked(mask: Image.Image | np.ndarray) -> np.ndarray:
+    try:
+        return marked_pixels(mask)
+    except ValueError as error:
+        raise UserError(f"The mask is unclear: {error}. Give True where to draw.") from None
+
+
+def image_shape(model: Description, upscale: int = 1) -> tuple[int, int, int]:
+    """Returns the shape of images that are `upscale` times smaller than the model's."""
+    height, width, channels = model.image_shape
+    if not isinstance(upscale, int | np.integer) or upscale < 1:
+        raise UserError(f"`upscale` must be a whole number of 2 or more, not {upscale}.")
+    if height % upscale or width % upscale:
+        raise UserError(
+            f"`upscale` must divide both sides of the model's {height}×{width} images, and "
+            f"{upscale} does not."
+        )
+    return height // upscale, width // upscale, channels
+
+
+def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) -> np.ndarray:
+    """Returns them as NHWC uint8 or float32. One image, or one channel, needs no axis."""
+    shape = image_shape(model, upscale)
+    values = as_array(images, "images", lambda picture: colours(picture, model.channels))
+    forms = [shape, shape[:2]] if shape[-1] == 1 else [shape]
+    if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
+        scaled = f" to enlarge {upscale} times" if upscale > 1 else ""
+        raise UserError(
+            f"The images have shape {values.shape}. This model takes "
+            f"{'×'.join(map(str, shape))} images{scaled}, with a first axis for several (NHWC)."
+        )
+    values = values.reshape(-1, *shape)
+    if not model.is_float:
+        if values.dtype != np.uint8:
+            raise UserError(
+                f"The images are {values.dtype}, and this model was trained on bytes. Give uint8 "
+                "pixels from 0 to 255."
+            )
+        return values
+    if values.dtype.kind not in "uif":
+        raise UserError(f"The images are {values.dtype}. Give numbers in the data's own units.")
+    return values.astype(np.float32, copy=False)
+
+
+def check_finite(images: np.ndarray) -> None:
+    if images.dtype.kind == "f" and not (fine := np.isfinite(images).all(axis=(1, 2, 3))).all():
+        raise UserError(
+            f"Image {fine.argmin()}, counted from 0, holds NaN or infinity. Replace those values."
+        )

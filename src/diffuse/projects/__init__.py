@@ -1,0 +1,1 @@
+"""Systems that do not generate. Each has its own networks, task and evaluators."""

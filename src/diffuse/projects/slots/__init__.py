@@ -1,0 +1,1 @@
+"""Slot Attention, and its invariant forms."""

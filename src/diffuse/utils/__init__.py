@@ -1,0 +1,1 @@
+"""What any program needs: files, memory, messages and the process's settings."""
