@@ -56,6 +56,7 @@ def model(record: Json) -> Json:
     is_student = _GRID_OF_STUDENTS.items() <= record.get("sampler", {}).get("grid", {}).items()
     objective = {"type": "consistency"} if is_student else None
     return {
+        "kind": {"type": "image"},
         "pixel_margin": 0.0,
         "conditions": [],
         "any_size": False,

@@ -74,14 +74,15 @@ def test_defaults_positions_and_import_paths_are_no_change():
     now["model"]["process"]["clock"] = {"__qualname__": "diffuse.diffusion:LinearClock", "0": 1e3}
     now["evals"]["fid"]["__qualname__"] = "diffuse.training.sample_evaluators:Scores"
     del now["model"]["process"]["path"]
-    assert changes.differences(migrations.config(then), now) == []
+    now = migrations.config(now)
+    assert changes.differences(then, now) == []
 
     now["model"]["network"]["qk_norm"] = True
     now["model"]["process"]["clock"] = {"__qualname__": "diffuse.diffusion:LogNoiseClock"}
     found = {change.path: change.old for change in changes.differences(then, now)}
     assert found == {
         "model.network.qk_norm": False,
-        "model.process.clock": "diffuse.diffusion.clocks:LinearClock",
+        "model.process.clock": "diffuse.diffusion:LinearClock",
     }
 
 

@@ -21,6 +21,7 @@ class ClassMap(Condition):
     """
 
     name, fields, inputs = "mask", ("mask",), ("mask",)
+    role = "input"
     dropout: float = 0.1
     shape: tuple[int, ...] = ()
     ids: tuple[int, ...] = ()

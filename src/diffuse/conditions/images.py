@@ -21,6 +21,7 @@ class ImageCondition(Condition):
         mean, std: Of each channel of float data. Both are empty for bytes.
     """
 
+    role = "input"
     dropout: float = 0.1
     shape: tuple[int, ...] = ()
     mean: tuple[float, ...] = ()

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
+from diffuse.diffusion.network import Role, check_role, usual_role
+
 if TYPE_CHECKING:
     from diffuse.pretrained.text_cache import Store
 
@@ -46,9 +48,7 @@ class Condition(Protocol):
     """A frozen dataclass of JSON-friendly fields. Subclass it to inherit the defaults.
 
     It turns the fields of the data into `inputs`, which are what a user gives when sampling, and
-    those into one float array. An array of (batch, size) modulates the network, one of
-    (batch, height, width, channels) joins its input, and one of (batch, tokens, size) is attended
-    to, where its last channel is 1. Zeros must mean that nothing is known.
+    those into one float array, which the network takes in its `role`.
 
     ```python
     @dataclasses.dataclass(frozen=True)
@@ -82,6 +82,20 @@ class Condition(Protocol):
     @property
     def dropout(self) -> float:
         """The fraction of examples that are trained without it, so that guidance can use it."""
+
+    @property
+    def role(self) -> Role | None:
+        """Where a network takes it.
+
+        `modulation` is added to the embedding of the time. `input` has the example's axes, and
+        joins its channels. `context` is (tokens, size), and is attended to where its last channel
+        is 1. Left out, it is the one that the shape leaves no question of.
+        """
+        return None
+
+    def null(self) -> np.ndarray:
+        """Returns what `encode` stands for when it is left out, for one example."""
+        return np.zeros(self.encoded_shape(), np.float32)
 
     def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
         """Returns the inputs of these examples."""
@@ -131,5 +145,12 @@ class Condition(Protocol):
 
 
 def null_of(condition: Condition) -> np.ndarray:
-    """Returns the value that stands for no input, for one example."""
-    return np.zeros(condition.encoded_shape(), np.float32)
+    return np.asarray(condition.null(), np.float32)
+
+
+def role_of(condition: Condition, example_rank: int) -> Role:
+    """Returns the role, if it is known and fits the shape."""
+    rank = len(condition.encoded_shape())
+    role = condition.role or usual_role(condition.name, rank, example_rank)
+    check_role(condition.name, role, rank, example_rank)
+    return role

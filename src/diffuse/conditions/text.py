@@ -30,6 +30,7 @@ class Text(Condition):
     """
 
     name, fields, inputs = "text", ("text",), ("prompt",)
+    role = "context"
     # Its place may differ between machines.
     encoder: str = dataclasses.field(default="google/flan-t5-small", compare=False)
     max_tokens: int = 32

@@ -23,6 +23,7 @@ class Vector(Condition):
     """
 
     name, fields, inputs = "vector", ("vector",), ("vectors",)
+    role = "modulation"
     dropout: float = 0.1
     optional: bool = False
     mean: tuple[float, ...] = ()

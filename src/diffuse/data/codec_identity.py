@@ -92,7 +92,7 @@ def without_locations(description: Any) -> Any:
     return json.loads(json.dumps(description))
 
 
-def probe(codec: "Codec", image_shape: tuple[int, int, int]) -> list[float]:
+def probe(codec: "Codec", image_shape: tuple[int, ...]) -> list[float]:
     """Returns some of the latents of a fixed pattern. Stored shards rely on it never changing."""
     pattern = np.arange(math.prod(image_shape)) * 37 % 251
     image: Any = pattern.astype(np.uint8).reshape(1, *image_shape)

@@ -54,7 +54,7 @@ _KINDS = "a folder, a zip, tar or Parquet files, a .npz or .npy, tfds:NAME, or f
 def open_dataset(
     spec: str,
     *,
-    image_size: int | tuple[int, int] | None = None,
+    image_size: int | tuple[int, ...] | None = None,
     channels: int | None = None,
     split: str = "train",
     on_error: str = "stop",
@@ -219,7 +219,7 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
-def _size(image_size: int | tuple[int, int] | None) -> tuple[int, int] | None:
+def _size(image_size: int | tuple[int, ...] | None) -> tuple[int, int] | None:
     if image_size is None:
         return None
     sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Real, UInt8
 from diffuse import pixels
 from diffuse.errors import UserError
 
-Shape = tuple[int, int, int]
-"""Height, width and channels of one example."""
+Shape = tuple[int, ...]
+"""Of one example. Channels come last."""
 Latents = Real[Array, "batch rows columns depth"]
 """As they are stored. Those of `Pixels` are bytes."""
 

@@ -1,12 +1,14 @@
 """What the core expects of a network."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self, get_args
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
 from diffuse.diffusion.shapes import Batched, PerExample
+from diffuse.errors import UserError, suggest
 
 CLASS = "label"
 """The key of the class among a model's several conditions."""
@@ -16,6 +18,63 @@ Labels = Integer[Array, " batch"] | dict[str, Shaped[Array, "batch ..."]]
 """What each example is conditioned on: its class number alone, or each condition by name."""
 Nulls = int | dict[str, ArrayLike]
 """What stands for no label, or for each condition when it is left out."""
+Role = Literal["modulation", "input", "context"]
+"""Whether a condition modulates the network, joins its input, or is attended to."""
+
+
+@jax.tree_util.register_pytree_node_class
+class Conditions(dict[str, Array]):
+    """The `labels` of a network that has conditions: each by name, and their `roles`."""
+
+    def __init__(self, values: Mapping[str, Array], roles: Mapping[str, Role]) -> None:
+        super().__init__(values)
+        self.roles = dict(roles)
+
+    def tree_flatten(self) -> tuple[tuple[dict[str, Array]], tuple[tuple[str, Role], ...]]:
+        return (dict(self),), tuple(self.roles.items())
+
+    @classmethod
+    def tree_unflatten(
+        cls, roles: tuple[tuple[str, Role], ...], children: tuple[dict[str, Array]]
+    ) -> Self:
+        return cls(children[0], dict(roles))
+
+
+def roles_in(labels: Mapping[str, Array], example_rank: int) -> dict[str, Role]:
+    """Returns the role of each condition but the class, in the order of their names."""
+    declared = labels.roles if isinstance(labels, Conditions) else {}
+    return {
+        name: declared.get(name) or usual_role(name, value.ndim - 1, example_rank)
+        for name, value in sorted(labels.items())
+        if name not in (CLASS, GUIDANCE)
+    }
+
+
+def usual_role(name: str, rank: int, example_rank: int) -> Role:
+    """Returns the only role that a condition with this many axes can have."""
+    fitting = [role for role in get_args(Role) if rank in _ranks(role, example_rank)]
+    if len(fitting) != 1:
+        raise UserError(
+            f"The condition {name!r} has {rank} axes and an example has {example_rank}, which does "
+            f"not say where a network takes it. Give it a `role`, from {', '.join(get_args(Role))}."
+        )
+    return fitting[0]
+
+
+def check_role(name: str, role: str, rank: int, example_rank: int) -> None:
+    if role not in get_args(Role):
+        raise UserError(
+            f"The condition {name!r} has the unknown role {role!r}. {suggest(role, get_args(Role))}"
+        )
+    if role != "modulation" and rank not in (ranks := _ranks(role, example_rank)):
+        raise UserError(
+            f"In the role {role}, the condition {name!r} needs {ranks[0]} axes, not {rank}. "
+            "Reshape it in `encode`, or give it another role."
+        )
+
+
+def _ranks(role: str, example_rank: int) -> tuple[int, ...]:
+    return {"modulation": (0, 1), "input": (example_rank,), "context": (2,)}[role]
 
 
 class Output(NamedTuple):
@@ -30,7 +89,7 @@ class Output(NamedTuple):
 
     prediction: Batched
     variance: Batched | None = None
-    hidden: tuple[Float[Array, "batch _rows _columns _features"], ...] = ()
+    hidden: tuple[Float[Array, "batch ..."], ...] = ()
     auxiliary: Batched | None = None
 
 

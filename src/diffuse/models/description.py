@@ -11,12 +11,21 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from diffuse import migrations
-from diffuse.conditions.protocol import Condition, null_of
+from diffuse import kinds, migrations
+from diffuse.conditions.protocol import Condition, null_of, role_of
 from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
 from diffuse.diffusion.consistency import Consistency
-from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, guidance_in
+from diffuse.diffusion.network import (
+    CLASS,
+    Conditions,
+    Labels,
+    Network,
+    Nulls,
+    Output,
+    Role,
+    guidance_in,
+)
 from diffuse.diffusion.objectives import Objective
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
@@ -49,7 +58,7 @@ class Description:
     """A generative model without its weights.
 
     Attributes:
-        image_shape: Of the pixels. The codec gives the shape that the network sees.
+        image_shape: Of one example of any `kind`. The codec gives the shape that the network sees.
         class_names: Empty if the model is unconditional.
         sampler: The defaults for sampling.
         pixel_margin: How far outside [-1, 1] black and white lay in training.
@@ -71,6 +80,7 @@ class Description:
     objective: Objective | Consistency | OwnObjective | None = dataclasses.field(
         default=None, compare=False
     )
+    kind: kinds.Kind = kinds.Image()
 
     @property
     def shape(self) -> Shape:
@@ -78,11 +88,11 @@ class Description:
         return self.codec.latent_shape(self.image_shape)
 
     @property
-    def image_size(self) -> tuple[int, int]:
-        return self.image_shape[:2]
+    def image_size(self) -> Shape:
+        return self.image_shape[:-1]
 
     @property
-    def size_for_data(self) -> tuple[int, int] | None:
+    def size_for_data(self) -> Shape | None:
         """What other data is resized to. Floats keep their own size."""
         return None if self.is_float else self.image_size
 
@@ -120,6 +130,11 @@ class Description:
                 "no meaning for it. Use its teacher."
             )
 
+    @property
+    def roles(self) -> dict[str, Role]:
+        """Where the network takes each condition."""
+        return {c.name: role_of(c, len(self.image_shape)) for c in self.conditions}
+
     def sized_for(self, noise_shape: tuple[int, ...]) -> Self:
         """Returns the model at the size of such NHWC noise, if its size is open."""
         if not self.any_size or len(noise_shape) != 4 or 0 in noise_shape:
@@ -143,7 +158,7 @@ class Description:
 
     def init_params(self, key: jax.Array) -> Params:
         """Returns new weights. Under `jax.eval_shape` it gives their shapes at no cost."""
-        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), self.blank_labels()
+        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), self._told(self.blank_labels())
         return self.network.init(key, *inputs)["params"]
 
     def bind(self, params: Params, dropout_key: jax.Array | None = None) -> Network:
@@ -159,6 +174,7 @@ class Description:
                     "objective, or train a DiT with few_step=True."
                 )
             self._check_guidance(labels, is_training=dropout_key is not None)
+            labels = self._told(labels)
             inputs = (x, time, labels) if span is None else (x, time, labels, span)
             rngs = None if dropout_key is None else {"dropout": dropout_key}
             output: Any = self.network.apply(
@@ -172,6 +188,12 @@ class Description:
             return output
 
         return network
+
+    def _told(self, labels: Labels) -> Labels:
+        """A network that takes only a class gets a bare array."""
+        if not isinstance(labels, dict):
+            return labels
+        return labels[CLASS] if labels.keys() == {CLASS} else Conditions(labels, self.roles)
 
     def _check_guidance(self, labels: Labels, is_training: bool) -> None:
         is_told, takes_it = guidance_in(labels) is not None, traits_of(self.network).takes_guidance

@@ -57,6 +57,8 @@ _BLOCKS = {
     "learned_weight": "diffuse.diffusion.objectives:LearnedWeight",
     "velocity_weight": "diffuse.diffusion.objectives:VelocityWeight",
     "balanced_weight": "diffuse.diffusion.objectives:BalancedWeight",
+    "image": "diffuse.kinds:Image",
+    "array": "diffuse.kinds:Array",
     "pixels": "diffuse.diffusion.codecs:Pixels",
     "undecoded": "diffuse.diffusion.codecs:Undecoded",
     "standardised": "diffuse.diffusion.codecs:Standardised",

@@ -116,7 +116,7 @@ def _with_conditions(
     shapes = {condition.name: condition.encoded_shape() for condition in new.conditions}
     if shapes.keys() <= known:
         return stored
-    channels, numbers, texts = conditioning.kept_inputs(new.shape, shapes, known)
+    channels, numbers, texts = conditioning.kept_inputs(new.shape, shapes, new.roles, known)
     if texts.any() and not texts.all():
         raise UserError(f"{name} attends to a text already, and a second would change it at once.")
     module = traits_of(new.network).conditioning

@@ -1,8 +1,9 @@
-"""Routes a model's conditions to the places where a network takes them, by their shapes."""
+"""Routes a model's conditions to the places where a network takes them, by their roles."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import flax.linen as nn
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
-from diffuse.diffusion.network import CLASS, GUIDANCE, Labels
+from diffuse.diffusion.network import CLASS, Labels, Role, roles_in
 from diffuse.nn.attention import is_forward_mode
 from diffuse.nn.layers import Linear, patchify
 from diffuse.nn.text import Context, ContextEmbedding
@@ -53,14 +54,15 @@ class Conditioning(nn.Module):
     ) -> Conditioned:
         if not isinstance(labels, dict):
             return Conditioned(x, labels, None, None)
-        others = [value for name, value in sorted(labels.items()) if name not in (CLASS, GUIDANCE)]
-        images = [_at_size(value, *x.shape[1:3]) for value in others if value.ndim == 4]
+        roles = roles_in(labels, x.ndim - 1)
+        given = {role: [n for n in roles if roles[n] == role] for role in get_args(Role)}
+        images = [_at_size(labels[name], *x.shape[1:3]) for name in given["input"]]
         vector = None
-        if vectors := [value for value in others if value.ndim == 2]:
+        if vectors := [labels[name].reshape(len(x), -1) for name in given["modulation"]]:
             hidden = nn.silu(Linear(self.width, name="first")(jnp.concatenate(vectors, axis=-1)))
             vector = Linear(self.width, nn.initializers.normal(0.02), name="second")(hidden)
         contexts, forward_mode = [], self.forward_mode or is_forward_mode()
-        for name in sorted(name for name, value in labels.items() if value.ndim == 3):
+        for name in given["context"]:
             embedding = ContextEmbedding(
                 self.width, self.text_depth, forward_mode, name=f"tokens_{name}"
             )
@@ -75,7 +77,10 @@ class Conditioning(nn.Module):
 
 
 def kept_inputs(
-    shape: tuple[int, ...], conditions: Mapping[str, tuple[int, ...]], kept: Collection[str]
+    shape: tuple[int, ...],
+    conditions: Mapping[str, tuple[int, ...]],
+    roles: Mapping[str, Role],
+    kept: Collection[str],
 ) -> tuple[
     Bool[np.ndarray, " _channels"], Bool[np.ndarray, " _numbers"], Bool[np.ndarray, " _texts"]
 ]:
@@ -86,13 +91,13 @@ def kept_inputs(
     channels, numbers, texts = [True] * shape[-1], [], []
     at_size = functools.partial(_at_size, rows=shape[0], columns=shape[1])
     for name, encoded in sorted(conditions.items()):
-        if len(encoded) == 3:
+        if roles[name] == "input":
             joined = jax.eval_shape(at_size, jax.ShapeDtypeStruct((1, *encoded), jnp.float32))
             channels += [name in kept] * joined.shape[-1]
-        elif len(encoded) == 2:
+        elif roles[name] == "context":
             texts.append(name in kept)
         else:
-            numbers += [name in kept] * encoded[0]
+            numbers += [name in kept] * math.prod(encoded)
     return np.array(channels), np.array(numbers, bool), np.array(texts, bool)
 
 

@@ -57,6 +57,11 @@ class TrainingData(Protocol):
     def features(self) -> PatchTokens | str | None: ...
 
 
+def network_of(task: object) -> nn.Module:
+    """A task with no `network` is its own."""
+    return cast(nn.Module, getattr(task, "network", task))
+
+
 class Task(Protocol):
     """A Flax module that maps a batch to a loss. Subclass both, to inherit the defaults.
 

@@ -7,6 +7,7 @@ from kauldron import konfig
 
 from diffuse.config.resolving import resolve
 from diffuse.errors import UserError
+from diffuse.tasks.protocol import network_of
 from diffuse.training.trainer import Trainer
 from diffuse.utils import files
 
@@ -26,7 +27,7 @@ def summary(trainer: Trainer) -> str:
         sum(leaf.size for leaf in jax.tree.leaves(tree))
         for tree in (trainer.state_shapes.params, trainer.trainstep.frozen_shapes)
     )
-    network = type(getattr(trainer.model, "network", trainer.model)).__name__
+    network = type(network_of(trainer.model)).__name__
     data = trainer.train_ds
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""

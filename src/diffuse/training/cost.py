@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 
 from diffuse.nn.protocol import traits_of
+from diffuse.tasks.protocol import network_of
 from diffuse.training.base import TrainerBase
 from diffuse.utils import memory
 
@@ -46,7 +47,7 @@ def of_a_step(trainer: TrainerBase) -> Cost:
 
 def _without_loops(trainer: TrainerBase) -> TrainerBase:
     """The compiler counts the body of a loop once."""
-    if (unrolled := traits_of(trainer.task.network).unrolled) is not None:
+    if (unrolled := traits_of(network_of(trainer.task)).unrolled) is not None:
         trainer = trainer.replace(model=trainer.model.clone(network=unrolled))
     return trainer.replace(microbatches=1) if trainer.microbatches > 1 else trainer
 

@@ -20,7 +20,7 @@ from diffuse.nn import matmul
 from diffuse.nn.protocol import traits_of
 from diffuse.optim import averages, optimizers
 from diffuse.optim.averages import Average
-from diffuse.tasks.protocol import FROZEN, Task
+from diffuse.tasks.protocol import FROZEN, Task, network_of
 from diffuse.training.encoding import Examples
 from diffuse.utils.trees import Params
 
@@ -62,8 +62,7 @@ class TrainStep(kd.train.TrainStep):
         return cast(Task, self.model)
 
     def _telling_the_optimiser(self) -> contextlib.AbstractContextManager[None]:
-        network: Any = getattr(self.model, "network", self.model)
-        return optimizers.told_of({NETWORK: traits_of(network).outer_layers})
+        return optimizers.told_of({NETWORK: traits_of(network_of(self.model)).outer_layers})
 
     # It must not donate the state. The outputs differ from the inputs, so buffers would change
     # hands, and on a GPU the optimiser's moments then come back holding weights.

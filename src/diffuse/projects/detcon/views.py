@@ -40,7 +40,7 @@ class View:
                 raise UserError(f"A view's {name} is {value}. It must be from 0 to 1.")
 
     def __call__(
-        self, key: jax.Array, images: jax.Array, masks: jax.Array, size: tuple[int, int]
+        self, key: jax.Array, images: jax.Array, masks: jax.Array, size: tuple[int, ...]
     ) -> tuple[jax.Array, jax.Array]:
         """Maps uint8 NHWC images and their NHW masks to views in [0, 1], and those views' masks."""
         # One draw for everything compiles far sooner than a key for each decision.
@@ -50,7 +50,7 @@ class View:
         return planes.transpose(0, 2, 3, 1), masks
 
     def _one(
-        self, size: tuple[int, int], chances: jax.Array, image: jax.Array, mask: jax.Array
+        self, size: tuple[int, ...], chances: jax.Array, image: jax.Array, mask: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Takes a CHW image, and numbers that are uniform on [0, 1)."""
         flip, jitter, grey, blur, solarise, spread = chances[:6]
@@ -81,7 +81,7 @@ def _crop_extent(
 
 
 def _crop(
-    image: jax.Array, mask: jax.Array, start: jax.Array, extent: jax.Array, size: tuple[int, int]
+    image: jax.Array, mask: jax.Array, start: jax.Array, extent: jax.Array, size: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
     zoom = jnp.array(size) / extent
     image = jax.image.scale_and_translate(
