@@ -84,7 +84,7 @@ def test_shards_and_arrays_keep_captions(prepare, folder, out, capsys):
     assert "(image 6x8x3, 4 captions (1 image without))" in capsys.readouterr().err
     assert captions_in(out) == captions_in(f"{out}.npz") == CAPTIONS
     assert np.load(f"{out}.npz")["texts"][2].tolist() == [LONG, ""]
-    assert json.loads((out / "prepared.json").read_text())["format_version"] == 1
+    assert json.loads((out / "prepared.json").read_text())["format_version"] == 3
     for opened in data.open_dataset, captioned:
         assert opened(out).info.fingerprint == opened(folder).info.fingerprint
     part = captioned(folder).subset([2, 0])

@@ -42,7 +42,7 @@ def test_prepare_keeps_floats_sources_and_vectors(tmp_path, name, capsys):
     with pytest.raises(UserError, match="--cfg=fields"):
         open_dataset(tmp_path / name)
     if name == "shards":
-        assert version(tmp_path / name) == 2
+        assert version(tmp_path / name) == 3
         assert prepared.info.fingerprint == open_dataset(source, **ALL).info.fingerprint
 
 
@@ -51,10 +51,9 @@ def test_shards_of_the_second_format_version_still_open(request, tmp_path):
     assert_holds_the_arrays(open_dataset(tmp_path, **ALL))
 
 
-def test_other_data_stays_at_the_first_version(tmp_path):
+def test_shards_of_bytes_are_not_floats(tmp_path):
     out = tmp_path / "out"
     assert main(["prepare", "scenes:count=4", str(out)]) == 0
-    assert version(out) == 1
     assert open_dataset(out).info.fingerprint == open_dataset("scenes:count=4").info.fingerprint
     with pytest.raises(UserError, match="rounded to 8 bits"):
         open_dataset(out, floats=True)

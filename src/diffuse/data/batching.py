@@ -91,7 +91,8 @@ def transformed(batch: Examples, transform: Transform, seed: int, first: int) ->
                 continue
             new = np.asarray(changed.get(field) if isinstance(changed, dict) else None)
             # Floats in place of bytes would be cut down without a word.
-            is_number = field == "label" and new.dtype.kind in "iu"
+            is_number = values.ndim == 1 and np.can_cast(new.dtype, values.dtype, "same_kind")
+            is_number &= field != "label" or new.dtype.kind in "iu"
             if new.shape != values.shape[1:] or (new.dtype != values.dtype and not is_number):
                 found = "nothing" if new.dtype == object else f"{new.dtype} {new.shape}"
                 raise UserError(

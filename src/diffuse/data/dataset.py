@@ -3,11 +3,13 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
+from diffuse import kinds
 from diffuse.data.account import Account
 from diffuse.errors import UserError
 
@@ -21,8 +23,9 @@ Texts = tuple[str, ...]
 """All the captions of one image."""
 OWN_MASKS = "data"
 """Names the masks that came with the images."""
-EXTRA_FIELDS = ("source", "vector")
-"""Like `text`, they are opened only when they are asked for."""
+ENCODED_FIELDS = ("mean", "std", "features")
+"""What `prepare` stores of an autoencoder and a feature encoder."""
+STANDARD_FIELDS = ("image", "label", "mask", "source", "vector", "text")
 SOURCE_COLUMN = "conditioning_image"
 MIRRORED_FIELDS = frozenset({"image", "mask", "source"})
 KEEP_FLOATS = "To keep the values as they are, train with --cfg=fields, or prepare with --floats"
@@ -41,57 +44,94 @@ class UnreadableError(UserError):
     """One example cannot be read. The others may be fine."""
 
 
+class ArraySpec(NamedTuple):
+    """The shape and dtype of one example's field. `text` is one object, a tuple of strings."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def basic_spec(shape: Sequence[int], *, floats: bool = False) -> dict[str, ArraySpec]:
+    """Returns the spec of `image` and `label`, which every reader gives."""
+    image = ArraySpec(tuple(shape), np.dtype(np.float32 if floats else np.uint8))
+    return {"image": image, "label": ArraySpec((), np.dtype(np.int32))}
+
+
 @dataclasses.dataclass(frozen=True)
 class DatasetInfo:
     """What a data set holds.
 
     Attributes:
         name: For display.
-        image_shape: Height, width and channels of the pixels, even if only latents are stored.
+        spec: The shape and dtype of each field. The example itself is `image`, whatever its kind.
         class_names: Empty when there are no labels.
         fingerprint: Changes with content and preprocessing, but not with place or file times.
+        kind: What an example is.
+        skipped: How many examples were left out as unreadable or unlabelled.
+        masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
+        mask_ids_vary: Whether a mask's ids mean nothing in another, as when colours are numbered.
         codec: The description of the codec that made `mean` and `std`.
+        codec_probe: That codec's latents of a fixed pattern, for `check_codec`.
         features: The name of the encoder that made `features`.
         features_sha256: That encoder's hash, if it is known.
-        fields: The keys of an example.
-        skipped: How many images were left out as unreadable or unlabelled.
-        can_flip: False for latents or features that were prepared without their mirror images.
-        codec_probe: What that codec made of a fixed pattern, for `check_codec`.
-        masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
-        floats: Whether `image` and `source` are float32 in the data's own units, and not uint8.
-        mask_ids_vary: Whether a mask's ids mean nothing in another, as when colours are numbered.
+        encoded_image: The spec of the images, where only their latents are stored.
+        lacks_flips: Whether latents or features were prepared without their mirror images.
         path: The array file or folder of shards that is read, which `prepare` must not replace.
     """
 
     name: str
-    image_shape: tuple[int, int, int]
+    spec: Mapping[str, ArraySpec] = dataclasses.field(hash=False)
     class_names: tuple[str, ...]
     fingerprint: str
-    codec: dict[str, Any] | None = None
-    features: str | None = None
-    fields: tuple[str, ...] = ("image", "label")
+    kind: kinds.Kind = kinds.Image()
     skipped: int = 0
-    can_flip: bool = True
-    codec_probe: tuple[float, ...] = dataclasses.field(default=(), repr=False)
     masks: str | None = None
-    floats: bool = False
     mask_ids_vary: bool = False
+    codec: dict[str, Any] | None = None
+    codec_probe: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    features: str | None = None
     features_sha256: str | None = None
+    encoded_image: ArraySpec | None = None
+    lacks_flips: bool = False
     path: str = dataclasses.field(default="", repr=False, compare=False)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(self.spec)
+
+    @property
+    def image_shape(self) -> tuple[Any, ...]:
+        """The shape of an example, with channels last, even if only its latents are stored."""
+        return (self.encoded_image or self.spec["image"]).shape
+
+    @property
+    def floats(self) -> bool:
+        """Whether `image` and `source` are float32 in the data's own units, and not uint8."""
+        return (self.encoded_image or self.spec["image"]).dtype == np.float32
+
+    @property
+    def can_flip(self) -> bool:
+        return isinstance(self.kind, kinds.Image) and not self.lacks_flips
 
     def masked(self) -> "DatasetInfo":
         """Returns the description of the same data with masks of its own."""
-        return dataclasses.replace(self, fields=(*self.fields, "mask"), masks=OWN_MASKS)
+        spec = {**self.spec, "mask": ArraySpec(self.image_shape[:-1], np.dtype(np.uint16))}
+        return dataclasses.replace(self, spec=spec, masks=OWN_MASKS)
 
-    def with_field(self, field: str, content: object) -> "DatasetInfo":
+    def with_field(
+        self, field: str, shape: Sequence[int], dtype: npt.DTypeLike, content: object
+    ) -> "DatasetInfo":
         """Returns the description with one more field, which `content` identifies."""
+        spec = {**self.spec, field: ArraySpec(tuple(shape), np.dtype(dtype))}
         fingerprint = digest(self.fingerprint, field, content)
-        return dataclasses.replace(self, fields=(*self.fields, field), fingerprint=fingerprint)
+        return dataclasses.replace(self, spec=spec, fingerprint=fingerprint)
 
     def as_floats(self) -> "DatasetInfo":
         """Returns the description of the same data, read as floats."""
-        fingerprint = digest(self.fingerprint, "floats")
-        return dataclasses.replace(self, floats=True, fingerprint=fingerprint)
+        spec = dict(self.spec)
+        for field in spec.keys() & {"image", "source"}:
+            spec[field] = spec[field]._replace(dtype=np.dtype(np.float32))
+        return dataclasses.replace(self, spec=spec, fingerprint=digest(self.fingerprint, "floats"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +157,34 @@ class Query:
     all_images: bool = False
     turn_masks: bool | None = None
     wants_masks: bool = False
+    kind: kinds.Kind = kinds.Image()
+
+    @property
+    def is_image(self) -> bool:
+        return isinstance(self.kind, kinds.Image)
+
+    @property
+    def custom_fields(self) -> list[str]:
+        """The extra fields that the user has named, such as `temperature`."""
+        return sorted(set(self.extra_fields) - set(STANDARD_FIELDS))
+
+    def require_images(self) -> None:
+        """For a source that holds nothing else."""
+        if not self.is_image:
+            raise UserError(
+                f"{self.name} holds only images, and an example must be an array of "
+                f"({', '.join(self.kind.axes)}). Give a .npy, a .npz or a folder of .npy files."
+            )
+
+    def example_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        """Checks the rank of an example that is not an image, and adds a missing channel axis."""
+        axes = self.kind.axes
+        if len(axes) - len(stored) not in (0, 1) or 0 in stored:
+            raise ValueError(
+                f"an example has the shape {stored}, and must be ({', '.join(axes)}). Only a last "
+                "axis of one channel may be left out"
+            )
+        return (*stored, 1)[: len(axes)]
 
     @property
     def label_name(self) -> str | None:
@@ -127,9 +195,8 @@ class Query:
     def reads_label_columns(self) -> bool:
         return self.label_column == self.label_name
 
-    def shape(self, native: tuple[int, int, int]) -> tuple[int, int, int]:
-        height, width = self.size or native[:2]
-        return height, width, self.channels or native[2]
+    def shape(self, native: tuple[int, ...]) -> tuple[Any, ...]:
+        return *(self.size or native[:-1]), self.channels or native[-1]
 
 
 class Source(Protocol):
@@ -155,6 +222,9 @@ class PixelSource:
     masks: Callable[[np.ndarray], np.ndarray] | None = None
     sources: Callable[[np.ndarray], np.ndarray] | None = None
     vectors: np.ndarray | None = None
+    custom: Mapping[str, Callable[[np.ndarray], np.ndarray]] = dataclasses.field(
+        default_factory=dict
+    )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -171,7 +241,7 @@ class PixelSource:
             batch["source"] = mirror(self.sources(indices), flipped)
         if "vector" in fields and self.vectors is not None:
             batch["vector"] = self.vectors[indices]
-        return batch
+        return batch | {name: read(indices) for name, read in self.custom.items() if name in fields}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -219,7 +289,7 @@ class Dataset:
         captions: Captions | None = None,
         names: Sequence[str] | None = None,
     ) -> None:
-        self.info = info.with_field("text", captions.fingerprint) if captions else info
+        self.info = info.with_field("text", (), object, captions.fingerprint) if captions else info
         self.captions, self.names = captions, names
         self._source, self._source_info, self._rows = source, info, rows
 
@@ -244,6 +314,12 @@ class Dataset:
         rows = self._source_rows(indices)
         marks = np.broadcast_to(np.asarray(flipped, bool), rows.shape)
         if not self.info.can_flip and np.any(flipped):
+            if not self.info.lacks_flips:
+                raise UserError(
+                    f"Only images are flipped, and the examples of {self.info.name} are arrays of "
+                    f"({', '.join(self.info.kind.axes)}). Turn flipping off, or flip them in a "
+                    "transform."
+                )
             raise UserError(
                 f"{self.info.name} was prepared without flips. Turn flipping off, or prepare it "
                 "again without --no_flips."
@@ -284,17 +360,18 @@ class Dataset:
                     f"{self.info.name} has no captions, or was opened without 'text' in "
                     f"extra_fields. {WHERE_CAPTIONS_GO}."
                 )
-            if field in EXTRA_FIELDS and field not in self.info.fields:
-                raise UserError(
-                    f"{self.info.name} has no {field!r}, or was opened without it in extra_fields."
-                )
-            if field not in self.info.fields:
-                flags = {"image": "--keep_pixels", "features": "--features", "mask": "--masks"}
-                flag = flags.get(field, "--codec")
+            if field in self.info.fields:
+                continue
+            flags = {"image": "--keep_pixels", "features": "--features", "mask": "--masks"}
+            if flag := (flags | {"mean": "--codec", "std": "--codec"}).get(field):
                 raise UserError(
                     f"{self.info.name} holds {', '.join(self.info.fields)}, but no {field!r}. "
                     f"Run `diffuse prepare` on the original images with {flag}."
                 )
+            raise UserError(
+                f"{self.info.name} has no {field!r}, or was opened without it in extra_fields. "
+                "It is read from an array or a table's column of that name."
+            )
         return self.info.fields if fields is None else fields
 
 

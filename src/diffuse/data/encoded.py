@@ -2,12 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from diffuse.data import decoding, floats, masks, storage, survey, tiff
-from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, UnreadableError, digest
+from diffuse.data.dataset import (
+    Dataset,
+    DatasetInfo,
+    PixelSource,
+    Query,
+    UnreadableError,
+    basic_spec,
+    digest,
+)
 from diffuse.data.survey import ImageFiles, complaint, refusal
 from diffuse.errors import UserError
 
@@ -20,7 +29,8 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
         raise UserError(f"Image files give 1 or 3 channels, not {query.channels}.")
     if (images.left_out or images.faults) and not query.skip_errors:
         raise refusal([*images.left_out, *images.faults.values()])
-    reading = query.floats, images.read_source is not None, "mask" in query.extra_fields
+    reading: tuple = query.floats, images.read_source is not None, "mask" in query.extra_fields
+    reading += () if query.is_image else (len(query.kind.axes),)
     key = "survey", _SURVEY_VERSION, images.stamp, len(images.labels), reading, query.turn_masks
     found = storage.remembered(key, lambda: survey.take(images, query))
     faults = {**dict(found["unreadable"]), **images.faults}
@@ -32,8 +42,8 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
     whites = survey.review(found, query)
 
     fields, name = found["fields"], query.name
-    height, width = query.size or _only_size(fields["image"]["sizes"], name)
-    shape = height, width, _channels(fields["image"], query.channels, query)
+    size = query.size or _only_size(fields["image"]["sizes"], query)
+    shape = *size, _channels(fields["image"], query.channels, query)
 
     def reader(
         field: str, read: Callable[[int], np.ndarray], shape: tuple[int, ...], dtype: type
@@ -53,9 +63,11 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
         return tiff.upright(values, found["turns"].get(field, {}).get(str(row), 1))
 
     def pictures(
-        field: str, read: Callable[[int], bytes], shape: tuple[int, int, int]
+        field: str, read: Callable[[int], bytes], shape: tuple[Any, ...]
     ) -> Callable[[np.ndarray], np.ndarray]:
         def crop(row: int) -> np.ndarray:
+            if not query.is_image:
+                return floats.decode(read(row), query)[0]
             if query.floats:
                 return floats.centre_crop(
                     turned(field, row, floats.decode(read(row))[0]), *shape[:2]
@@ -68,24 +80,35 @@ def open_image_files(images: ImageFiles, query: Query) -> Dataset:
         return reader(field, crop, shape, np.float32 if query.floats else np.uint8)
 
     def crop_mask(row: int) -> np.ndarray:
-        return masks.centre_crop(turned("mask", row, images.mask(row, query).ids), height, width)
+        ids = turned("mask", row, images.mask(row, query).ids)
+        return masks.centre_crop(ids, *size) if query.is_image else ids
 
     labels = images.labels[rows]
     fingerprint = digest(found["content"], labels, images.class_names, shape)
     if any(whites.values()):
         fingerprint = digest(fingerprint, whites)
-    info = DatasetInfo(name, shape, images.class_names, fingerprint, skipped=len(problems))
+    info = DatasetInfo(
+        name, basic_spec(shape), images.class_names, fingerprint, query.kind, skipped=len(problems)
+    )
     source = PixelSource(pictures("image", images.read, shape), labels, decodes=True)
     if images.read_mask:
-        source = dataclasses.replace(source, masks=reader("mask", crop_mask, shape[:2], np.uint16))
+        source = dataclasses.replace(source, masks=reader("mask", crop_mask, size, np.uint16))
         info = dataclasses.replace(info.masked(), mask_ids_vary=found["mask_ids_vary"])
     if images.read_source:
-        own = height, width, _channels(fields["source"], None, query)
+        own = *size, _channels(fields["source"], None, query)
         source = dataclasses.replace(source, sources=pictures("source", images.read_source, own))
-        info = info.with_field("source", own)
+        info = info.with_field("source", own, np.uint8, own)
     if images.vectors is not None:
         source = dataclasses.replace(source, vectors=images.vectors[rows])
-        info = info.with_field("vector", (digest(source.vectors), sorted(faults)))
+        info = info.with_field(
+            "vector", images.vectors.shape[1:], np.float32, (digest(source.vectors), sorted(faults))
+        )
+    custom = {field: values[rows] for field, values in images.custom.items()}
+    source = dataclasses.replace(source, custom={f: v.__getitem__ for f, v in custom.items()})
+    for field, values in custom.items():
+        info = info.with_field(
+            field, values.shape[1:], values.dtype, (digest(values), sorted(faults))
+        )
     captions = images.captions and images.captions.subset(rows)
     names = images.paths and [images.paths[row] for row in rows.tolist()]
     info = info.as_floats() if query.floats else info
@@ -102,12 +125,13 @@ def _channels(pictures: survey.Pictures, wanted: int | None, query: Query) -> in
     return wanted or max(found)
 
 
-def _only_size(sizes: dict[str, str], name: str) -> tuple[int, int]:
+def _only_size(sizes: dict[str, str], query: Query) -> tuple[int, ...]:
     if len(sizes) > 1:
         examples = " and ".join(f"{file} is {size}" for size, file in sizes.items())
+        if not query.is_image:
+            raise UserError(f"The examples differ in shape: {examples}. Crop or pad them to one.")
         raise UserError(
-            f"The images of {name} differ in size: {examples}. Choose one with --image_size, "
+            f"The images of {query.name} differ in size: {examples}. Choose one with --image_size, "
             "or aux.image_size in a config."
         )
-    height, width = next(iter(sizes)).split("x")
-    return int(height), int(width)
+    return tuple(int(side) for side in next(iter(sizes)).split("x") if side)

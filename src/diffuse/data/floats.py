@@ -1,13 +1,14 @@
 """Images as float32 in the data's own units, which nothing rounds to 8 bits."""
 
 import dataclasses
+import io
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from diffuse.data import decoding, ranges
-from diffuse.data.dataset import Dataset, Examples
+from diffuse.data.dataset import Dataset, Examples, Query
 
 
 def are_finite(values: np.ndarray | Sequence[float]) -> np.ndarray:
@@ -15,9 +16,17 @@ def are_finite(values: np.ndarray | Sequence[float]) -> np.ndarray:
     return np.abs(np.asarray(values, np.float64)) <= np.finfo(np.float32).max
 
 
-def decode(data: bytes) -> tuple[np.ndarray, decoding.Facts]:
-    """Returns an image file as float32 HWC, and what it holds."""
-    values, facts = decoding.own_values(data)
+def decode(data: bytes, query: Query | None = None) -> tuple[np.ndarray, decoding.Facts]:
+    """Returns a file as float32 with channels last, and what it holds."""
+    if query is None or query.is_image:
+        values, facts = decoding.own_values(data)
+    else:
+        values = np.load(io.BytesIO(data), allow_pickle=False)
+        if values.dtype.kind not in "buif":
+            raise ValueError(f"its values are {values.dtype}")
+        values = values.reshape(query.example_shape(values.shape))
+        low, high = float(values.min()), float(values.max())
+        facts = decoding.Facts(values.shape[:-1], values.shape[-1], low, high, 1)
     if not are_finite([facts.low, facts.high]).all():
         raise ValueError("it holds NaN or infinite values")
     ranges.check_no_fill_value(facts.low, facts.high)

@@ -173,7 +173,7 @@ def _fields(
     item: Any, size: Size, keeps_floats: bool, modes: dict[str, set[str]]
 ) -> dict[str, np.ndarray]:
     """8-bit Pillow images all become RGB, and `modes` collects what they were."""
-    if isinstance(item, tuple | list) and len(item) in (1, 2):
+    if isinstance(item, tuple | list) and len(item) in (1, 2) and not np.isscalar(item[0]):
         item = dict(zip(("image", "label"), item, strict=False))
     fields = item if isinstance(item, Mapping) else {"image": item}
     named = {_KEYS.get(key, key): value for key, value in fields.items()}

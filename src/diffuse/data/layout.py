@@ -122,8 +122,13 @@ def _with_partners(
         vectors, faults = found.columns.vectors_of(
             [paths[i] for i in rows], len(query.vector_columns)
         )
+    custom = {}
+    for field in found.columns.custom:
+        custom[field], lacking = found.columns.numbers_of(field, [paths[i] for i in rows])
+        faults = lacking | faults
     return dataclasses.replace(
         examples,
+        custom=custom,
         stamp=digest(tree.stamp(used), [paths[i] for i in used], gaps),
         read_mask=(lambda index: read(masks[index])) if masks else None,
         read_source=(lambda index: read(sources[index])) if sources else None,
@@ -134,6 +139,10 @@ def _with_partners(
 
 
 def _pictures(tree: Tree, paths: Sequence[str], visible: list[int], query: Query) -> list[int]:
+    if not query.is_image:
+        if arrays := [i for i in visible if suffix(paths[i]) == "npy"]:
+            return arrays
+        query.require_images()
     pictures = [i for i in visible if _is_image(tree, i)]
     if not query.all_images and are_arrays([paths[i] for i in visible], len(pictures)):
         return [i for i in visible if suffix(paths[i]) == "npy"]

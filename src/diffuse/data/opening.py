@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
+from diffuse import kinds
 from diffuse.data import (
     account,
     captions,
@@ -26,7 +27,7 @@ from diffuse.data import (
     table_files,
 )
 from diffuse.data import floats as float_data
-from diffuse.data.dataset import EXTRA_FIELDS, OWN_MASKS, Dataset, Query
+from diffuse.data.dataset import ENCODED_FIELDS, OWN_MASKS, STANDARD_FIELDS, Dataset, Query
 from diffuse.data.encoded import open_image_files
 from diffuse.data.sources import (
     arrays,
@@ -54,6 +55,7 @@ _KINDS = "a folder, a zip, tar or Parquet files, a .npz or .npy, tfds:NAME, or f
 def open_dataset(
     spec: str,
     *,
+    kind: kinds.Kind | str = kinds.Image(),
     image_size: int | tuple[int, ...] | None = None,
     channels: int | None = None,
     split: str = "train",
@@ -75,6 +77,7 @@ def open_dataset(
     Args:
         spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `random_fields`,
             `captioned_shapes`, `tfds:NAME` or `synthetic:HxWxC:CLASSES`.
+        kind: What an example is. Any but an image is read as it is stored, as float32.
         image_size: A side, or (height, width), for ADM's centre crop. By default the images' own
             size, if they all have the same.
         channels: By default 1 for grey files, 3 if any is in colour, and an array's own count.
@@ -84,7 +87,8 @@ def open_dataset(
             or `auto`, which is the data's own if it has any and else `felzenszwalb`.
         floats: Gives `image` and `source` as float32 in the data's own units, and not as uint8.
         extra_fields: Opens `source` (a paired image), `vector` and `text` (a tuple of captions), if
-            the data has them. With `mask`, the data's masks are read as class maps.
+            the data has them. With `mask`, the data's masks are read as class maps. Any other
+            name opens the array or the numeric column of that name.
         source_column: A table's column of paired images, if it is not `conditioning_image`.
         vector_columns: A table's numeric columns, which make `vector` in this order.
         caption_column: The column of captions, if it is not `text` or `caption`.
@@ -106,8 +110,25 @@ def open_dataset(
         raise UserError(f"white is {white!r}. It must be a positive number.")
     if not isinstance(all_images, bool) or not isinstance(turn_masks, bool | None):
         raise UserError("all_images and turn_masks must be True or False.")
-    if not set(extra_fields) <= {*EXTRA_FIELDS, "mask", "text"}:
-        raise UserError(f"extra_fields is {extra_fields!r}. List source, vector, text or mask.")
+    extra_fields = [extra_fields] if isinstance(extra_fields, str) else extra_fields
+    for field in extra_fields:
+        if not isinstance(field, str) or not field or field in ENCODED_FIELDS:
+            raise UserError(
+                f"A field cannot be called {field!r}. Choose a name other than "
+                f"{', '.join(ENCODED_FIELDS)}, which prepared latents and features have."
+            )
+        if field.endswith("s") and field[:-1] in STANDARD_FIELDS:
+            raise UserError(f"extra_fields has {field!r}. List {field[:-1]}, in the singular.")
+    kind = kinds.named(kind)
+    if not isinstance(kind, kinds.Image):
+        floats, turn_masks = True, False
+        made_masks = None if masks == OWN_MASKS else masks
+        for setting, given in ("image_size", image_size), ("masks", made_masks), ("white", white):
+            if given is not None:
+                raise UserError(
+                    f"{setting} is {given!r}, which is for images. Examples of "
+                    f"({', '.join(kind.axes)}) are read as they are stored, so set it to None."
+                )
     if isinstance(vector_columns, str):
         vector_columns = [column.strip() for column in vector_columns.split(",")]
     query = Query(
@@ -126,6 +147,7 @@ def open_dataset(
         all_images=all_images,
         turn_masks=turn_masks,
         wants_masks=masks in ("auto", OWN_MASKS) or "mask" in extra_fields,
+        kind=kind,
     )
     for setting, value, field, fix in (
         ("source_column", source_column, "source", "train with --cfg=paired"),
@@ -176,6 +198,7 @@ def _check_columns_were_read(dataset: Dataset, query: Query) -> None:
 
 def _summary(dataset: Dataset, found: account.Account) -> str:
     info, names = dataset.info, dataset.info.class_names
+    noun = "image" if isinstance(info.kind, kinds.Image) else "example"
     shape = "×".join(map(str, info.image_shape))
     skipped = f", {info.skipped:,} skipped" if info.skipped else ""
     labels = f"{len(names):,} class{'es' * (len(names) != 1)} ({account.some(names)})"
@@ -188,17 +211,26 @@ def _summary(dataset: Dataset, found: account.Account) -> str:
         *(f"{what} not read" for what in found.unread),
     ]
     return (
-        f"Data      {info.name}: {account.counted(len(dataset), 'image')} of {shape}{skipped}, "
+        f"Data      {info.name}: {account.counted(len(dataset), noun)} of {shape}{skipped}, "
         f"{labels if names else 'no labels'}\n          {'; '.join(details)}"
     )
 
 
 def stored_extra_fields(spec: str) -> tuple[str, ...]:
     """Returns those to ask for to get all that the data has, and none that is made on request."""
-    return () if spec.partition(":")[0] in (scenes.NAME, "synthetic") else (*EXTRA_FIELDS, "text")
+    is_generated = spec.partition(":")[0] in (scenes.NAME, "synthetic")
+    return () if is_generated else ("source", "vector", "text")
 
 
 def _open(spec: str, query: Query) -> Dataset:
+    if spec.partition(":")[0] in (
+        *_EMBEDDED,
+        scenes.NAME,
+        random_fields.NAME,
+        captioned_shapes.NAME,
+        "tfds",
+    ):
+        query.require_images()
     if spec in _EMBEDDED:
         return arrays.open_arrays(epath.Path(__file__).parent / "embedded" / _EMBEDDED[spec], query)
     if spec.partition(":")[0] == scenes.NAME:

@@ -20,7 +20,6 @@ from diffuse.data import (
     writing,
 )
 from diffuse.data.dataset import (
-    EXTRA_FIELDS,
     WHERE_CAPTIONS_GO,
     Captions,
     Dataset,
@@ -103,7 +102,7 @@ def prepare(
     encoder = writing.Encoder(dataset, codec, features, keep_pixels, batch_size)
     is_plain = not (codec or features or info.codec or info.features)
     plan: dict[str, Any] = {
-        "format_version": shards.format_version(info),
+        "format_version": shards.FORMAT_VERSION,
         "count": len(dataset),
         "skipped": info.skipped,
         "class_names": list(info.class_names),
@@ -113,13 +112,25 @@ def prepare(
         "masks": info.masks,
         "flips": flips and not is_plain and info.can_flip,
         "examples_per_shard": max(_FEWEST_PER_SHARD, math.ceil(len(dataset) / _MOST_SHARDS)),
+        "mask_ids_vary": info.mask_ids_vary,
     }
-    plan |= {"floats": True} if info.floats else {}
-    plan |= {"mask_ids_vary": True} if info.mask_ids_vary else {}
     recipe = codec_identity.without_locations(plan["codec"]), plan["features"], plan["flips"]
     plan["recipe"] = digest(info.fingerprint, recipe, encoder.keeps_pixels)
-    fields = EXTRA_FIELDS + ("text",) * bool(captions)
-    query = Query(info.name, None, None, "train", False, floats=info.floats, extra_fields=fields)
+    fields = (
+        "source",
+        "vector",
+        *(f for f in info.fields if f not in ("mask", "mean", "std", "features")),
+    ) + ("text",) * bool(captions)
+    query = Query(
+        info.name,
+        None,
+        None,
+        "train",
+        False,
+        floats=info.floats,
+        extra_fields=fields,
+        kind=info.kind,
+    )
 
     def complete_plan() -> dict[str, Any]:
         probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
@@ -186,7 +197,7 @@ def _record(path: epath.Path) -> dict[str, Any]:
     """Returns a manifest or plan, or nothing if it is absent, garbled or someone else's."""
     with contextlib.suppress(OSError, UserError):
         if isinstance(record := files.read_json(path), dict) and "recipe" in record:
-            return record
+            return shards.upgraded(record)
     return {}
 
 

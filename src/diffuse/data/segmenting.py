@@ -44,10 +44,9 @@ def with_masks(dataset: Dataset, recipe: str) -> Dataset:
     function: Any = _grid if method == "grid" else _felzenszwalb
     segment = functools.partial(function, *map(int, numbers))
     info = dataclasses.replace(
-        info,
+        info.masked(),
         masks=recipe,
         mask_ids_vary=method != "grid",
-        fields=tuple(dict.fromkeys((*info.fields, "mask"))),
         fingerprint=digest(info.fingerprint, recipe),
     )
     source = _Segmented(dataset, segment, method != "grid" or dataset._source.decodes)

@@ -3,8 +3,7 @@
 A record is one view of one example: the raw bytes of its fields, in the manifest's order. With
 `"flips": true` each example has two records, the second made from the mirrored pixels.
 
-Version 2 adds `source`, `vector` and float images. Data with none of them is written as version 1.
-Captions are in a file of their own, which leaves the version as it is.
+Captions are in a file of their own.
 """
 
 import dataclasses
@@ -18,28 +17,31 @@ from etils import epath
 
 from diffuse.data import prepared_captions, storage, threads
 from diffuse.data.dataset import (
-    EXTRA_FIELDS,
+    ENCODED_FIELDS,
     KEEP_FLOATS,
     MIRRORED_FIELDS,
+    ArraySpec,
     Dataset,
     DatasetInfo,
     Examples,
     FloatDataError,
     Query,
     UnreadableError,
+    basic_spec,
     digest,
     mirror,
 )
 from diffuse.errors import UserError
 from diffuse.utils import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "prepared.json"
 
 
-def format_version(info: DatasetInfo) -> int:
-    """The oldest that holds this data, so that earlier releases read all that they can."""
-    return 2 if info.floats or set(EXTRA_FIELDS) & set(info.fields) else 1
+def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Fills in what format versions 1 and 2 left out."""
+    unset = {"masks": None, "mask_ids_vary": False, "features_sha256": None}
+    return unset | manifest
 
 
 def shard_name(number: int) -> str:
@@ -55,7 +57,7 @@ def record_type(fields: Sequence[dict[str, Any]]) -> np.dtype:
 def read_manifest(folder: epath.Path) -> dict[str, Any]:
     manifest = files.read_json(folder / MANIFEST)
     files.check_format_version(manifest, FORMAT_VERSION, folder / MANIFEST)
-    return manifest
+    return upgraded(manifest)
 
 
 def open_shards(folder: epath.Path, query: Query) -> Dataset:
@@ -66,20 +68,25 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
             captions = prepared_captions.read(folder, manifest["captions"])
         elif "captions" in manifest:
             query.account.unread.append("captions")
+        spec = {
+            f["name"]: ArraySpec(tuple(f["shape"]), np.dtype(f["dtype"]))
+            for f in manifest["fields"]
+        }
+        image = basic_spec(manifest["preprocessing"]["image_shape"])["image"]
         info = DatasetInfo(
             name=query.name,
-            image_shape=tuple(manifest["preprocessing"]["image_shape"]),
+            spec=spec,
+            encoded_image=None if "image" in spec else image,
+            kind=query.kind,
             class_names=tuple(manifest["class_names"]),
             fingerprint=manifest["fingerprint"],
             codec=manifest["codec"],
             codec_probe=tuple(manifest["codec_probe"]),
             features=manifest["features"],
             features_sha256=manifest.get("features_sha256"),
-            fields=tuple(field["name"] for field in manifest["fields"]),
             skipped=manifest["skipped"],
-            can_flip=manifest["flips"] or not (manifest["codec"] or manifest["features"]),
+            lacks_flips=bool(manifest["codec"] or manifest["features"]) and not manifest["flips"],
             masks=manifest.get("masks"),
-            floats=manifest.get("floats", False),
             mask_ids_vary=manifest.get("mask_ids_vary", False),
             path=os.fspath(folder),
         )
@@ -87,11 +94,18 @@ def open_shards(folder: epath.Path, query: Query) -> Dataset:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Prepare the data again.") from error
-    height, width, channels = info.image_shape
+    if not info.floats:
+        query.require_images()
+    shape = "x".join(map(str, info.image_shape))
+    if len(info.image_shape) != len(query.kind.axes):
+        raise UserError(
+            f"The examples of {query.name} are {shape}, and must be "
+            f"({', '.join(query.kind.axes)}). Open it as the kind that it was prepared as."
+        )
     wanted = query.shape(info.image_shape)
     if wanted != info.image_shape:
         raise UserError(
-            f"{query.name} was prepared at {height}x{width}x{channels}, and "
+            f"{query.name} was prepared at {shape}, and "
             f"{'x'.join(map(str, wanted))} is asked for. Change the image size or channels to "
             "match, or prepare the images again."
         )
@@ -108,12 +122,12 @@ def _as_asked(info: DatasetInfo, query: Query) -> DatasetInfo:
         )
     if info.floats:
         query.account.values = "as float32"
-    unread = [f for f in EXTRA_FIELDS if f in info.fields and f not in query.extra_fields]
-    if not unread:
+    opened = {"image", "label", "mask", *ENCODED_FIELDS, *query.extra_fields}
+    if not (unread := [field for field in info.fields if field not in opened]):
         return info
     query.account.unread += unread
-    fields = tuple(field for field in info.fields if field not in unread)
-    return dataclasses.replace(info, fields=fields, fingerprint=digest(info.fingerprint, fields))
+    spec = {field: value for field, value in info.spec.items() if field in opened}
+    return dataclasses.replace(info, spec=spec, fingerprint=digest(info.fingerprint, list(spec)))
 
 
 class _ShardSource:

@@ -60,6 +60,12 @@ class Columns:
     source_head: str = ""
     sources: dict[str, int | str] = dataclasses.field(default_factory=dict)
     vectors: dict[str, list[float] | str] = dataclasses.field(default_factory=dict)
+    custom: dict[str, dict[str, float | str]] = dataclasses.field(default_factory=dict)
+
+    def numbers_of(self, field: str, images: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
+        rows = [self.custom[field].get(p, f"No table gives {p} a {field}.") for p in images]
+        faults = {n: row for n, row in enumerate(rows) if isinstance(row, str)}
+        return np.array([0.0 if isinstance(row, str) else row for row in rows]), faults
 
     def vectors_of(self, images: Sequence[str], width: int) -> tuple[np.ndarray, dict[int, str]]:
         """Also returns, by row, why there is none."""
@@ -98,7 +104,12 @@ def find(
     if loose := {stem(path): path for path in candidates if not table_files.is_standard(path)}:
         for path in filter(None, (loose.get(stem(paths[i])) for i in pictures)):
             candidates.pop(path, None)  # It belongs to one image.
-    reserved = (*_source_heads(query), *query.vector_columns, *captions.keys(query))
+    reserved = (
+        *_source_heads(query),
+        *query.vector_columns,
+        *query.custom_fields,
+        *captions.keys(query),
+    )
     tables = table_files.read_all(tree, candidates, [paths[i] for i in images], reserved, query)
     by_path = {paths[i]: i for i in pictures} if tables else {}
     named = {} if query.all_images else mask_names.find(tree, paths, images, query)
@@ -169,7 +180,7 @@ def _in_other_columns(
 
 def _read_columns(tables: Sequence[Table], files: Mapping[str, int], query: Query) -> Columns:
     """`files` are all the pictures, by path."""
-    names = (*_source_heads(query), *query.vector_columns)
+    names, all_tables = (*_source_heads(query), *query.vector_columns), tables
     if query.all_images and "source" not in query.extra_fields and not query.vector_columns:
         tables = [table for table in tables if table_files.is_standard(table.path)]
     # A table of labels may lie beside the one with these columns.
@@ -180,7 +191,25 @@ def _read_columns(tables: Sequence[Table], files: Mapping[str, int], query: Quer
         standard or having or (tables if query.source_column or query.vector_columns else ())
     ):
         _read_table(table, files, query, found)
+    for field in query.custom_fields:
+        for table in all_tables:
+            if (column := table.column(field)) is not None:
+                _read_numbers(table, column, found.custom.setdefault(field, {}))
     return found
+
+
+def _read_numbers(table: Table, column: int, found: dict[str, float | str]) -> None:
+    if message := table.overflow():
+        raise UserError(message)
+    table.read.add(column)
+    numbers = NumberReader(table.cells(column), table.delimiter)
+    for place, image, cells in table.image_rows():
+        try:
+            value: float | str = numbers.read(cells[column])
+        except ValueError as error:
+            value = f"{place}: {table.header[column]} {error}."
+        if found.setdefault(image, value) != value:
+            raise UserError(f"{place} differs from an earlier row for {image}. Keep one of them.")
 
 
 def _read_table(table: Table, files: Mapping[str, int], query: Query, found: Columns) -> None:

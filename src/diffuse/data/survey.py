@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import io
 import math
 import time
 import warnings
@@ -50,9 +51,12 @@ class ImageFiles:
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     captions: Captions | None = None
     paths: Sequence[str] | None = None
+    custom: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def mask(self, row: int, query: Query) -> masks.Mask:
         assert self.read_mask
+        if not query.is_image:
+            return masks.Mask(masks.as_ids(np.load(io.BytesIO(self.read_mask(row)))), False)
         return masks.read(self.read_mask(row), as_classes="mask" in query.extra_fields)
 
     def name_of(self, field: str, row: int) -> str:
@@ -127,7 +131,7 @@ def take(images: ImageFiles, query: Query) -> Survey:
             for field, read in readers.items():
                 data, seen = read(row), fields[field]["depths"].get("255")
                 if query.floats:
-                    facts[field] = floats.decode(data)[1]
+                    facts[field] = floats.decode(data, query)[1]
                 else:
                     is_range_full = seen is not None and (seen["low"], seen["high"]) == (0, 255)
                     facts[field] = decoding.inspect(data, quick=is_range_full)
@@ -139,7 +143,7 @@ def take(images: ImageFiles, query: Query) -> Survey:
             if images.read_mask:
                 field = "mask"
                 data = images.read_mask(row)
-                ids, is_renumbered = masks.read(data, as_classes="mask" in query.extra_fields)
+                ids, is_renumbered = images.mask(row, query)
                 hashed.update(tiff.upright(ids, line_up(field, data, ids.shape)).tobytes())
                 colours = decoding.palette(data)
             return _Finding(hashed.digest(), facts, is_renumbered, colours, turns)
@@ -190,7 +194,7 @@ def _turn(
             "picture, set it to False"
         )
     if (size[::-1] if turn >= 5 else size) != image_size:
-        raise ValueError("it is {}x{}, and the image is {}x{}".format(*size, *image_size))
+        raise ValueError(f"it is {_shown(size)}, and the image is {_shown(image_size)}")
     return turn
 
 
@@ -202,7 +206,7 @@ def _add(found: Pictures, facts: decoding.Facts, name: str) -> None:
 
     found["channels"].setdefault(str(facts.channels), name)
     if len(found["sizes"]) < 2:
-        found["sizes"].setdefault("{}x{}".format(*facts.size), name)
+        found["sizes"].setdefault(_shown(facts.size), name)
     count_in(found["depths"], str(facts.white))
     if ranges.is_dark(facts.high, facts.white):
         count_in(found["dark"], str(facts.white))
@@ -265,6 +269,10 @@ def _whites(found: Survey, field: str, query: Query) -> dict[float, float]:
 
 def _is_any_dark(found: Survey) -> bool:
     return any(each["dark"] == each["depths"] for each in found["fields"].values())
+
+
+def _shown(size: tuple[int, ...]) -> str:
+    return "x".join(map(str, size))
 
 
 def _which(tally: _Tally) -> str:

@@ -156,6 +156,8 @@ def channel_losses(mode: str, channels: int) -> tuple[str, ...]:
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation == 1:
+        return values
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from etils import epath
 
+from diffuse import kinds
 from diffuse.data import shards, storage, threads
-from diffuse.data.dataset import Dataset, Examples
+from diffuse.data.dataset import STANDARD_FIELDS, Dataset, Examples
 from diffuse.data.sources import array_captions, array_pixels
 from diffuse.errors import UserError
 from diffuse.utils import files
@@ -171,12 +172,13 @@ def write_npz(dataset: Dataset, path: epath.Path) -> None:
     first = dataset.read([0], fields=[f for f in info.fields if f not in ("label", "text")])
     if info.mask_ids_vary:
         small["mask_ids_vary"] = np.array(True)
-    if array_pixels.likely_layouts(shape) != {"NHWC"}:
+    if isinstance(info.kind, kinds.Image) and array_pixels.likely_layouts(shape) != {"NHWC"}:
         small["layout"] = np.array("NHWC")
     with _local_then_moved(path) as local, zipfile.ZipFile(local, "w") as archive:
         archive.comment = _NPZ_MARK + info.fingerprint.encode()
         for field, values in first.items():
-            with archive.open(f"{field}s.npy", "w", force_zip64=True) as file:
+            key = f"{field}s" if field in STANDARD_FIELDS else field
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                 sizes = len(dataset), *values.shape[1:]
                 header = {"descr": values.dtype.str, "fortran_order": False, "shape": sizes}
                 npy.write_array_header_1_0(file, header)

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", help="a folder, zip, tar or Parquet files, .npz, .npy, .tfrecords or tfds:NAME")
     add("out", help="a new folder for shards, or a .npz")
+    add("--kind", default="images", help="what an example is (default: images)")
     add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the images' own size)")
     add("--channels", type=_count, help="1 or 3 (default: from the data)")
     add("--split", default="train", help="train, val, test or all (default: train)")
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--floats", action="store_true", help="store float32 in the data's own units, for fields")
     add("--source_column", help="a table's column of paired images (default: conditioning_image)")
     add("--vector_columns", default=(), help="a table's numeric columns to store, as in mass,spin")
+    add("--extra_fields", default="", help="other arrays or numeric columns to store, by name")
     add("--caption_column", help="a table's column of captions (default: text or caption)")
     add("--caption_template", help="for images without a caption, as in 'a photo of {}'")
     add("--no_captions", action="store_true", help="leave out the data's captions")
@@ -54,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if out.suffix.lower() in (".npy", ".zip", ".tar", ".parquet", ".png"):
         raise UserError(f"Cannot write a {out.suffix}. Name a folder for shards, or a .npz.")
     fields = {*stored_extra_fields(args.source), *["mask"] * args.class_maps}
+    fields |= {name.strip() for name in args.extra_fields.split(",")} - {""}
     fields |= {"source"} if args.source_column else set()
     fields |= {"vector"} if args.vector_columns else set()
     if args.caption_column or args.caption_template or args.text_encoder:
@@ -67,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
     networks = _open_networks(args)
     dataset = data.open_dataset(
         args.source,
+        kind=args.kind,
         image_size=args.image_size,
         channels=args.channels,
         split=args.split,
@@ -131,7 +135,7 @@ def _summary(dataset: "Dataset") -> str:
     info = dataset.info
     classes = f"in {len(info.class_names)} classes" if info.class_names else "without labels"
     arrays = [
-        f"{field} {'x'.join(map(str, values.shape))}"
+        f"{field} {'x'.join(map(str, values.shape))}".strip()
         for field, values in dataset[0].items()
         if field not in ("label", "text")
     ]

@@ -15,12 +15,12 @@ from etils import epath
 
 from diffuse.data import account, captions, classes, floats, masks, ranges, splits, storage, survey
 from diffuse.data.dataset import (
-    EXTRA_FIELDS,
     Captions,
     Dataset,
     DatasetInfo,
     PixelSource,
     Query,
+    basic_spec,
     digest,
 )
 from diffuse.data.sources import array_captions, array_files, array_pixels, folders
@@ -50,7 +50,7 @@ def open_arrays(path: epath.Path, query: Query) -> Dataset:
             large = {
                 role: _Array(StoredArray(path, archive, key), path, key)
                 for role, key in keys.items()
-                if role in _READ_IN_PLACE
+                if role in _READ_IN_PLACE or role.startswith("field:")
             }
             small = {role: _load(archive, key) for role, key in keys.items() if role not in large}
             count = next(iter(large["images"].stored.shape), 0)
@@ -104,6 +104,7 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[dict[str, str]
         )
     split = query.split if len(groups) > 1 else "train"  # Or `split` divides the rows later.
     label_keys: tuple[str, ...] = _LABEL_KEYS if query.reads_label_columns else ()
+    label_keys = tuple(key for key in label_keys if key not in query.custom_fields)
     label_keys = (query.label_name.lower(),) if query.label_name else label_keys
     roles = {
         "images": find(split, _IMAGE_KEYS),
@@ -125,7 +126,10 @@ def _choose_keys(archive: zipfile.ZipFile, query: Query) -> tuple[dict[str, str]
         by_name = {key.lower(): key for key in keys}
         for name in filter(by_name.get, (*_SPLIT_KEYS, *filter(splits.named_in, flags))):
             roles[f"split:{name}"] = by_name[name]
-    for field in EXTRA_FIELDS:
+    for field in query.custom_fields:
+        name = field.lower()
+        roles[f"field:{field}"] = find(split, (name, f"{name}s", f"{name}es", f"{name[:-1]}ies"))
+    for field in "source", "vector":
         if field in query.extra_fields:
             roles[f"{field}s"] = find(split, (f"{field}s",))
     chosen = splits.choose(groups, dataclasses.replace(query, split=split))
@@ -154,8 +158,8 @@ class _Pixels(NamedTuple):
     """An array of images, as it is read. `size` is the stored height and width."""
 
     read: Callable[[np.ndarray], np.ndarray]
-    shape: tuple[int, int, int]
-    size: tuple[int, int]
+    shape: tuple[int, ...]
+    size: tuple[int, ...]
     decodes: bool
     content: str
     values: str
@@ -173,7 +177,12 @@ def _dataset(
     if stored.dtype.kind not in "buif":
         raise UserError(f"{name} holds values of type {stored.dtype}. Save real numbers.")
     stated = str(small["layout"]).upper() if "layout" in small else None
-    layout = array_pixels.find_layout(stored.shape, stated, query)
+    if query.is_image:
+        layout = array_pixels.find_layout(stored.shape, stated, query)
+    elif not any(stored.shape[:1]):
+        raise UserError(f"{name} has the shape {stored.shape}. Its first axis must count examples.")
+    else:
+        layout = ""
     count = stored.shape[0]
     for rows in stored.blocks() if "no_data" in small else ():
         with _refusing(name):
@@ -191,11 +200,15 @@ def _dataset(
     source = PixelSource(images.read, labels, images.decodes)
     fingerprint = digest(images.content, stored.shape, layout, labels, class_names, images.shape)
     path = os.fspath(large["images"].path)
-    info = DatasetInfo(name, images.shape, class_names, fingerprint, skipped=skipped, path=path)
+    info = DatasetInfo(
+        name, basic_spec(images.shape), class_names, fingerprint, query.kind, skipped, path=path
+    )
     if "masks" in large:
         ids, content = large["masks"].stored, _check_masks(large["masks"], count, images, name)
 
         def read_masks(indices: np.ndarray) -> np.ndarray:
+            if not query.is_image:
+                return ids.take(indices).astype(np.uint16)
             return masks.centre_crop(ids.take(indices), *images.shape[:2]).astype(np.uint16)
 
         source = dataclasses.replace(source, masks=read_masks)
@@ -205,22 +218,51 @@ def _dataset(
             mask_ids_vary=bool(np.any(small.get("mask_ids_vary", False))),
         )
     if "sources" in large:
-        own_layout = _source_layout(large["sources"].stored, layout, count, images, name)
+        paired_shape = large["sources"].stored.shape
+        if not layout and paired_shape[: len(images.shape)] != (count, *images.size):
+            raise UserError(
+                f"The sources of {name} have the shape {paired_shape}. Save one for each example, "
+                f"with its shape {images.shape} and any number of channels."
+            )
+        own_layout = layout and _source_layout(large["sources"].stored, layout, count, images, name)
         own_query = dataclasses.replace(
             scaling(large["sources"]), name=f"`sources` in {name}", channels=None
         )
         paired = _pixels(large["sources"], own_layout, own_query)
         decodes = images.decodes or paired.decodes
         source = dataclasses.replace(source, sources=paired.read, decodes=decodes)
-        info = info.with_field("source", (paired.content, own_layout, paired.shape))
+        info = info.with_field(
+            "source", paired.shape, np.uint8, (paired.content, own_layout, paired.shape)
+        )
     if "vectors" in small:
         vectors = _vectors(small["vectors"], count, name)
         source = dataclasses.replace(source, vectors=vectors)
-        info = info.with_field("vector", vectors)
+        info = info.with_field("vector", vectors.shape[1:], np.float32, vectors)
+    for role, array in large.items():
+        if (field := role.removeprefix("field:")) != role:
+            info, read = _custom_field(info, field, array, count)
+            source = dataclasses.replace(source, custom={**source.custom, field: read})
     is_named = "names" in small and small["names"].shape == (count,)
     names = small["names"].astype(str).tolist() if is_named else None
     dataset = Dataset(source, info.as_floats() if query.floats else info, None, texts, names)
     return dataset if len(rows) == count else dataset.subset(rows)
+
+
+def _custom_field(
+    info: DatasetInfo, field: str, array: _Array, count: int
+) -> tuple[DatasetInfo, Callable[[np.ndarray], np.ndarray]]:
+    stored, name = array.stored, f"`{array.key}` in {info.name}"
+    if stored.shape[:1] != (count,) or 0 in stored.shape or stored.dtype.kind not in "buif":
+        raise UserError(
+            f"{name} is {stored.dtype} of shape {stored.shape}. Save numbers, with a row for each "
+            f"of the {count} examples."
+        )
+    facts, dtype = array.survey(), stored.dtype.newbyteorder("=")
+    for rows in () if floats.are_finite([facts["low"], facts["high"]]).all() else stored.blocks():
+        _check_finite(stored.take(rows), name, first=rows[0])
+    content = facts["content"], stored.shape, stored.dtype.str
+    info = info.with_field(field, stored.shape[1:], dtype, content)
+    return info, lambda rows: stored.take(rows).astype(dtype, copy=False)
 
 
 @contextlib.contextmanager
@@ -233,9 +275,13 @@ def _refusing(name: str) -> Iterator[None]:
 
 def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
     stored, name = array.stored, query.name
-    height, width, channels = array_pixels.to_nhwc(stored.take(np.arange(1)), layout).shape[1:]
-    shape = query.shape((height, width, channels))
-    array_pixels.check_channels(channels, shape[2], name, floats=query.floats)
+    if query.is_image:
+        native = array_pixels.to_nhwc(stored.take(np.arange(1)), layout).shape[1:]
+    else:
+        with _refusing(f"{name}, whose first axis counts the examples"):
+            native = query.example_shape(stored.shape[1:])
+    shape = query.shape(native)
+    array_pixels.check_channels(native[-1], shape[-1], name, floats=query.floats)
     facts = array.survey()
     low, high, content = facts["low"], facts["high"], facts["content"]
     if not floats.are_finite([low, high]).all():
@@ -254,13 +300,15 @@ def _pixels(array: _Array, layout: str, query: Query) -> _Pixels:
 
     def read(indices: np.ndarray) -> np.ndarray:
         images = array_pixels.to_nhwc(stored.take(indices), layout)
+        if query.floats and shape == native:
+            return np.ascontiguousarray(images, np.float32).reshape(-1, *shape)
         if not query.floats:
             return array_pixels.reshape(array_pixels.to_uint8(images, black, white), shape)
         cropped = [floats.centre_crop(image, *shape[:2]) for image in images]
         return np.array(cropped, np.float32).reshape(-1, *shape)
 
-    decodes = shape != (height, width, channels)
-    found = _Pixels(read, shape, (height, width), decodes, content, values)
+    decodes = shape != native
+    found = _Pixels(read, shape, native[:-1], decodes, content, values)
     size = stored.shape[0] * math.prod(shape) * (4 if query.floats else 1)
     if decodes and size <= array_files.IN_MEMORY_BYTES:
         # Resizing a small data set once is cheaper than doing so in every epoch.

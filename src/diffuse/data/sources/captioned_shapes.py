@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffuse.data.dataset import Captions, Dataset, DatasetInfo, Examples, Query, digest, mirror
+from diffuse.data.dataset import (
+    Captions,
+    Dataset,
+    DatasetInfo,
+    Examples,
+    Query,
+    basic_spec,
+    digest,
+    mirror,
+)
 from diffuse.data.sources import generated
 from diffuse.errors import UserError
 
@@ -102,7 +111,7 @@ def open_captioned_shapes(spec: str, query: Query) -> Dataset:
     if split != "train":
         options = dataclasses.replace(options, count=_HELD_OUT_COUNT)
     fingerprint = digest(NAME, _VERSION, dataclasses.asdict(options), split, shape)
-    info = DatasetInfo(spec, shape, (), fingerprint)
+    info = DatasetInfo(spec, basic_spec(shape), (), fingerprint)
     drawn = combinations(held_out=split != "train")
     dataset = Dataset(shapes := _Shapes(options, shape[0], drawn), info)
     if "text" not in query.extra_fields:

@@ -18,7 +18,7 @@ import numpy as np
 from etils import epath
 
 from diffuse.data import classes, masks, splits, storage
-from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, digest
+from diffuse.data.dataset import Dataset, DatasetInfo, PixelSource, Query, basic_spec, digest
 from diffuse.data.sources import array_pixels
 from diffuse.errors import UserError
 from diffuse.utils.progress import Progress
@@ -32,6 +32,7 @@ _ROOM_SURFACES = 4
 
 
 def open_multi_object(path: epath.Path, query: Query) -> Dataset:
+    query.require_images()
     splits.require_train(query)
     key = "multi_object", storage.stamp([path])
     try:
@@ -58,7 +59,9 @@ def open_multi_object(path: epath.Path, query: Query) -> Dataset:
         decodes=shape != native,
     )
     content = storage.remembered(key, lambda: hashlib.sha256(scenes.data).hexdigest())
-    return Dataset(source, DatasetInfo(query.name, shape, (), digest(content, shape)).masked())
+    return Dataset(
+        source, DatasetInfo(query.name, basic_spec(shape), (), digest(content, shape)).masked()
+    )
 
 
 class _OtherRecords(Exception):

@@ -35,6 +35,7 @@ def image_count(path: epath.Path) -> int:
 
 
 def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
+    query.require_images()
     chosen, others = splits.choose_shards(names, query)
     shards = [_Shard(folder / name, query) for name in chosen]
     starts = np.cumsum([0] + [shard.count for shard in shards])
@@ -91,7 +92,18 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
         for index in np.flatnonzero(~is_sound).tolist():
             faults[index] = f"The vector in {name(index)} has a missing, NaN or infinite value."
         vectors = np.where(is_sound[:, None], vectors, 0).astype(np.float32)
+    custom = {}
+    for field in query.custom_fields:
+        if parts := [shard.custom[field] for shard in shards if field in shard.custom]:
+            if len(parts) < len(shards) or len({part.shape[1:] for part in parts}) > 1:
+                raise UserError(f"The files of {query.name} differ in their column {field!r}.")
+            custom[field] = np.concatenate(parts)[kept]
+            for index in np.argwhere(~np.isfinite(custom[field]))[:, 0].tolist():
+                faults[index] = (
+                    f"The {field} in {name(index)} has a missing, NaN or infinite value."
+                )
     return ImageFiles(
+        custom=custom,
         read=functools.partial(read, "image"),
         name=name,
         labels=labelled.numbers,
@@ -164,6 +176,12 @@ class _Shard:
                 self.vectors = np.hstack([np.zeros((self.count, 0)), *numbers])
                 self.caption_column = _caption_column(table.schema_arrow, path, query)
                 read = *self.columns.values(), column, self.caption_column, *query.vector_columns
+                self.custom = {}
+                for field in query.custom_fields:
+                    if key := captions.find_key(names, [field]):
+                        values, read = _numbers(table, key, path), (*read, key)
+                        is_list = isinstance(table.schema_arrow.field(key).type, _List)
+                        self.custom[field] = values if is_list else values[:, 0]
                 split, self.splits = _splits(table, [n for n in names if n not in read])
                 self.unread_columns = [n for n in names if n not in (*read, split)]
                 kind = table.schema_arrow.field(self.columns["image"]).type
@@ -329,7 +347,9 @@ def _label_column(
                 f"{', '.join(schema.names)}."
             )
     else:
-        free = [name for name in usable if name not in query.vector_columns]
+        free = [
+            name for name in usable if name not in (*query.vector_columns, *query.custom_fields)
+        ]
         usual = [name for head in _LABEL_COLUMNS for name in free if tables.word(name) == head]
         others = [n for n in declared if n in free and not splits.of_column(n, declared[n])]
         column = next(iter(usual + others), None) if query.reads_label_columns else None

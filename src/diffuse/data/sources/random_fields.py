@@ -12,6 +12,7 @@ from diffuse.data.dataset import (
     Examples,
     FloatDataError,
     Query,
+    basic_spec,
     digest,
     mirror,
 )
@@ -62,9 +63,9 @@ def open_random_fields(spec: str, query: Query) -> Dataset:
     if split != "train":
         options = dataclasses.replace(options, count=_HELD_OUT_COUNT)
     fingerprint = digest(NAME, _VERSION, dataclasses.asdict(options), split, shape)
-    info = DatasetInfo(spec, shape, (), fingerprint, floats=True)
+    info = DatasetInfo(spec, basic_spec(shape, floats=True), (), fingerprint)
     if "vector" in query.extra_fields and not options.amplitude:
-        info = info.with_field("vector", "amplitude")
+        info = info.with_field("vector", (1,), np.float32, "amplitude")
     query.account.values = "as float32"
     return Dataset(_Fields(options, split, np.sqrt(spectrum(*shape[:2]))), info)
 

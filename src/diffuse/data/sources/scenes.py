@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, digest, mirror
+from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, basic_spec, digest, mirror
 from diffuse.data.sources import generated
 from diffuse.errors import UserError
 
@@ -59,12 +59,12 @@ def open_scenes(spec: str, query: Query) -> Dataset:
         )
     info = DatasetInfo(
         name=spec,
-        image_shape=shape,
+        spec=basic_spec(shape),
         class_names=tuple(_SHAPES) if options.one_shape else (),
         fingerprint=digest(NAME, _VERSION, dataclasses.asdict(options), split, shape),
     ).masked()
     if "source" in query.extra_fields:
-        info = info.with_field("source", "outlines")
+        info = info.with_field("source", (*shape[:2], 1), np.uint8, "outlines")
     return Dataset(_Scenes(options, split, shape[:2]), info)
 
 

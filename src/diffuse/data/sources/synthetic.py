@@ -14,6 +14,7 @@ from diffuse.data.dataset import (
     PixelSource,
     Query,
     Texts,
+    basic_spec,
     digest,
 )
 from diffuse.errors import UserError
@@ -26,12 +27,12 @@ def open_synthetic(spec: str, query: Query) -> Dataset:
 
     It has each extra field that is asked for, made from the image or the index.
     """
-    match = re.fullmatch(r"synthetic:([1-9]\d*)x([1-9]\d*)x([1-9]\d*)(?::(\d+))?", spec)
-    if not match:
-        raise UserError(f"Cannot read {spec!r}. Write it as in synthetic:32x32x3:10.")
+    match = re.fullmatch(r"synthetic:([1-9]\d*(?:x[1-9]\d*)*)(?::(\d+))?", spec)
+    if not match or match[1].count("x") != len(query.kind.axes) - 1:
+        example = "32x" * (len(query.kind.axes) - 1)
+        raise UserError(f"Cannot read {spec!r}. Write it as in synthetic:{example}3:10.")
     splits.require_train(query)
-    height, width, channels, class_count = (int(number or 0) for number in match.groups())
-    shape = query.shape((height, width, channels))
+    shape, class_count = query.shape(tuple(map(int, match[1].split("x")))), int(match[2] or 0)
     labels = np.arange(max(_COUNT, class_count), dtype=np.int32) % max(class_count, 1)
 
     def read_images(indices: np.ndarray) -> np.ndarray:
@@ -48,9 +49,11 @@ def open_synthetic(spec: str, query: Query) -> Dataset:
         return [(f"noise of shade {label}",) for label in labels[indices].tolist()]
 
     names = tuple(map(str, range(class_count)))
-    info = DatasetInfo(spec, shape, names, digest("synthetic", shape, class_count))
-    for field in sorted(set(query.extra_fields) - {"text"}):
-        info = info.with_field(field, "synthetic")
+    fingerprint = digest("synthetic", shape, class_count)
+    info = DatasetInfo(spec, basic_spec(shape), names, fingerprint, query.kind)
+    made = {"mask": (shape[:-1], "u2"), "source": (shape, "u1"), "vector": ((1,), "f4")}
+    for field in sorted(made.keys() & query.extra_fields):
+        info = info.with_field(field, *made[field], "synthetic")
     source = PixelSource(
         read_images,
         labels,

@@ -17,6 +17,7 @@ from diffuse.errors import UserError
 
 def tfds_images(source: str | epath.Path, query: Query) -> ImageFiles:
     """Opens a data set by its name, building it if need be, or by the folder of one version."""
+    query.require_images()
     try:
         import tensorflow_datasets as tfds
         from tensorflow_datasets.proto import tf_example_pb2
