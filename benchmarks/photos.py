@@ -119,7 +119,7 @@ def train(data: str | None, out: pathlib.Path, end: float, quick: bool) -> Itera
 
 def _start(plan: Recipe) -> jax_side.State:
     params = {NETWORK: plan.task.description.init_params(jax.random.key(0))}
-    with optimizers.told_of({NETWORK: plan.task.network.traits().outer_layers}):
+    with optimizers.with_outer_layers({NETWORK: plan.task.network.traits().outer_layers}):
         return jax_side.start(params, plan.optimizer(0.0))
 
 
@@ -131,5 +131,5 @@ def _update(
     images, flipped = examples["image"][rows], jax.random.bernoulli(flip, shape=rows.shape)
     images = jnp.where(flipped[:, None, None, None], images[:, :, ::-1], images)
     batch = {"image": images, "label": examples["label"][rows]}
-    with optimizers.told_of({NETWORK: plan.task.network.traits().outer_layers}):
+    with optimizers.with_outer_layers({NETWORK: plan.task.network.traits().outer_layers}):
         return jax_side.update(plan.task, state, batch, plan.optimizer(done), plan.average)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from diffuse import UserError, optim
-from diffuse.optim import averages, post_hoc
+from diffuse.optim import averages
 
 
 def averaged(average, trajectory):
@@ -43,7 +43,7 @@ def test_snapshots_rebuild_a_length_that_was_never_tracked():
     walk = jnp.asarray(np.random.default_rng(0).normal(size=(2001, 8)).cumsum(0), jnp.float32)
     tracked = {length: averaged(optim.PowerEMA(length), walk) for length in (0.05, 0.1, 0.15)}
     snapshots = [(step, length) for step in range(100, 2001, 100) for length in (0.05, 0.1)]
-    weights = post_hoc.mixing_weights(*zip(*snapshots, strict=True), 2000, 0.15)
+    weights = averages.mixing_weights(*zip(*snapshots, strict=True), 2000, 0.15)
     rebuilt = sum(w * tracked[s][step - 1] for w, (step, s) in zip(weights, snapshots, strict=True))
     wanted = tracked[0.15][-1]
     assert np.abs(rebuilt - wanted).max() < 0.02 * np.abs(tracked[0.1][-1] - wanted).max()

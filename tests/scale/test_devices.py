@@ -1,5 +1,8 @@
 """Simulated devices, FSDP, microbatches, rematerialisation, and the plan of `--dry_run`."""
 
+import contextlib
+import functools
+import itertools
 import json
 
 import flax.linen as linen
@@ -12,6 +15,7 @@ import pytest
 import reference_run
 import tiny
 from jax._src import compiler
+from jax.experimental import checkify
 from kauldron import kd
 from pretended_gpu import for_cuda, pretended_gpu
 from reference_run import arguments, losses, state
@@ -20,7 +24,7 @@ from diffuse import nn, optim, tasks, training
 from diffuse.errors import UserError
 from diffuse.nn import mesh
 from diffuse.nn.vit_decoder import ViTDecoder
-from diffuse.training import cost
+from diffuse.training import cost, step
 from diffuse.utils import runtime
 
 WIDTH, BATCH = 256, 512
@@ -104,14 +108,61 @@ def test_microbatches_with_fsdp_make_the_same_updates_as_one_batch(on_four_devic
 def test_no_two_microbatches_share_their_noise_and_rows_keep_their_order(tmp_path):
     trainer = layers(tmp_path, batch_size=8, microbatches=4)
     batches = iter(trainer.train_ds)
-    batch, step = next(batches), jax.jit(trainer.trainstep._step)
+    batch, gradients = next(batches), jax.jit(step.gradients, static_argnums=0)
     batches.close()
-    second, first_context = step(trainer.init_state(), batch)
-    noise = [context.preds["noise"] for context in (first_context, step(second, batch)[1])]
+    first = trainer.init_state()
+    first_context, second_context = (
+        gradients(trainer.trainstep, each, batch, {})
+        for each in (first, first.replace(step=first.step + 1))
+    )
+    noise = [context.preds["noise"] for context in (first_context, second_context)]
     assert len(np.unique(noise)) == 16
     rngs = {"default": jax.random.key(0)}
     whole = jax.jit(Layers().apply)({"params": first_context.params}, batch, rngs=rngs)
     np.testing.assert_allclose(first_context.preds["loss"], whole["loss"], rtol=1e-5)
+
+
+def test_a_scan_of_the_pure_update_gives_the_trainers_losses_and_weights(tmp_path):
+    trainer = layers(tmp_path)
+    with contextlib.closing(trainer.train_ds.batches(0)) as batches:
+        stacked = jax.tree.map(lambda *xs: np.stack(xs), *itertools.islice(batches, 3))
+    update = functools.partial(step.update, trainer.trainstep, frozen={})
+    found, logs = jax.lax.scan(update, trainer.init_state(), stacked)
+    expected, _ = trainer.train()
+    each = logs.loss_states["loss"]
+    np.testing.assert_allclose(each.value / each.count, np.array(losses(tmp_path))[:, 1], 1e-5)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
+
+
+def test_a_fresh_state_is_donated_only_to_the_step_which_returns_its_types(tmp_path):
+    seen = []
+
+    class Watching(kd.ckpts.InitTransform):
+        def transform(self, state):
+            seen.extend(jax.tree.leaves(state))
+            return state
+
+    # This optimiser's state starts as the weights themselves, and must not be their buffers.
+    optimizer = optax.contrib.schedule_free(optax.sgd(1e-3), 1e-3)
+    trainer = layers(tmp_path, init_transform=Watching()).replace(optimizer=optimizer)
+    fresh = trainer.init_state()
+    assert seen and not any(array.is_deleted() for array in seen)
+    types = jax.tree.map(jax.typeof, fresh)
+    with contextlib.closing(trainer.train_ds.batches(0)) as batches:
+        after, _ = trainer.trainstep.step(fresh, next(batches))
+    assert jax.tree.map(jax.typeof, after) == types
+    assert all(array.is_deleted() for array in jax.tree.leaves(fresh.params))
+
+
+def test_kauldrons_checks_and_summaries_reach_the_step(tmp_path):
+    summaries = {"noise": kd.metrics.Norm(tensor="preds.noise", axis=None)}
+    checks = checkify.user_checks | checkify.nan_checks
+    trainer = layers(tmp_path, train_summaries=summaries, checkify_error_categories=checks)
+    batch = {"image": np.zeros((BATCH, 16, 16, 1), np.uint8), "label": np.full(BATCH, np.nan)}
+    options = {"return_summaries": True, "checkify_error_categories": checks}
+    _, logs = trainer.trainstep.step(trainer.init_state(), batch, **options)
+    assert "nan" in logs.error.get()
+    assert logs.summary_states["noise"].compute() == pytest.approx((BATCH / 3) ** 0.5, rel=0.1)
 
 
 def test_the_plan_counts_what_can_be_counted_by_hand(on_four_devices):

@@ -1,6 +1,7 @@
-"""Running averages of the weights. They are float32 and start as a copy of the weights."""
+"""Moving averages (EMA) of the weights. They are float32 and start as a copy of the weights."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Protocol
 
 import jax
@@ -13,7 +14,7 @@ from diffuse.utils.trees import Params
 
 class Average(Protocol):
     def rate(self, step: jax.Array) -> jax.Array:
-        """Returns the share that the weights after update `step` get; the first update is 1."""
+        """Returns the fraction that the weights after update `step` get; the first update is 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class PowerEMA:
     Its decay is Equation 127 of arXiv 2312.02696.
 
     Attributes:
-        length: The deviation of the averaging profile over the steps so far (σ_rel).
+        length: The std of the averaging profile over the steps so far (σ_rel).
         snapshots: Keeps a copy at every checkpoint, to rebuild any other length afterwards.
     """
 
@@ -81,3 +82,24 @@ def start(params: Params) -> Params:
 def update(average: Average, averaged: Params, params: Params, step: jax.Array) -> Params:
     rate = average.rate(step)
     return jax.tree.map(lambda a, p: a + rate * (p - a), averaged, params)
+
+
+def mixing_weights(
+    steps: Sequence[int], lengths: Sequence[float], target_step: int, target_length: float
+) -> np.ndarray:
+    """Post-hoc EMA: each snapshot's weight in the fit to another length, EDM2's Algorithm 3."""
+    at = np.asarray(steps, np.float64)
+    exponents = np.array([power_exponent(length) for length in lengths])
+    between = _overlap(at[:, None], exponents[:, None], at, exponents)
+    with_target = _overlap(
+        at, exponents, np.asarray(float(target_step)), np.asarray(power_exponent(target_length))
+    )
+    weights = np.linalg.solve(between, with_target)
+    return weights / weights.sum()
+
+
+def _overlap(a: np.ndarray, gamma_a: np.ndarray, b: np.ndarray, gamma_b: np.ndarray) -> np.ndarray:
+    """The inner product of two averaging profiles that end at steps `a` and `b`: Equation 151."""
+    early, late = np.minimum(a, b), np.maximum(a, b)
+    decay = (early / late) ** np.where(a < b, gamma_b, gamma_a)
+    return (gamma_a + 1) * (gamma_b + 1) * decay / ((gamma_a + gamma_b + 1) * late)

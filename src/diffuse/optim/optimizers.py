@@ -16,7 +16,7 @@ _OUTER_LAYERS: contextvars.ContextVar[Mapping[str, frozenset[str]]] = contextvar
 
 
 @contextlib.contextmanager
-def told_of(outer_layers: Mapping[str, frozenset[str]]) -> Iterator[None]:
+def with_outer_layers(outer_layers: Mapping[str, frozenset[str]]) -> Iterator[None]:
     """Gives Muon the `Traits.outer_layers` of each top-level part of the weights.
 
     Optax has no argument for it that reaches `init`, or passes through every wrapper.
@@ -39,7 +39,7 @@ def muon(
     The rest are vectors, and the network's `Traits.outer_layers`.
     Muon's updates are scaled to the size of Adam's (arXiv 2502.16982), so rates carry over between
     the two. Only Muon's weights decay. With `turbo`, Turbo-Muon's rescaling stands in for two of
-    the five rounds that make an update orthogonal.
+    the five Newton-Schulz iterations.
     """
 
     def layout(
@@ -88,7 +88,7 @@ def lars(
 def trapezoid(
     peak: float, steps: int, warm_up: float = 0.03, cool_down: float = 0.6
 ) -> optax.Schedule:
-    """Rises to `peak`, holds, and falls to 0. The two slopes are given as shares of `steps`."""
+    """Rises to `peak`, holds, and falls to 0. The two slopes last these fractions of `steps`."""
 
     def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         rising = (step + 1) / max(warm_up * steps, 1)

@@ -62,7 +62,7 @@ def check_memory(trainer: TrainerBase) -> None:
     what = f"A training step on {batch:,} images of {'×'.join(map(str, shape))}"
     advice = "Lower aux.batch_size, aux.image_size or the network's size, or raise microbatches."
     step = trainer.trace_step()
-    # Compiling takes a while. A CPU keeps each product's result whole for the backward pass, so
+    # Compiling takes a while. A CPU keeps each matmul's result whole for the backward pass, so
     # one that is far too large settles it. An accelerator may compute it in tiles.
     largest = memory.largest_product(step) // jax.device_count()
     if jax.default_backend() == "cpu" and largest > 4 * memory.device_limit().size:

@@ -1,12 +1,19 @@
-"""Notices updates that were not finite, and ends a run that makes no others."""
+"""The guard against NaN: the step skips updates that are not finite, and the host reports them."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from kauldron import kd
 
 from diffuse.errors import RunFailure
-from diffuse.training.step import CAUSES, MOST_SKIPPED_IN_A_ROW, SKIPPED
 from diffuse.utils.progress import warn
+from diffuse.utils.trees import Params
+
+SKIPPED = "skipped_updates"
+"""The collection that counts skipped updates: `total`, `in_a_row`, and by `causes`."""
+CAUSES = ("loss", "gradient", "update")
+"""What may not be finite. A skipped update counts for the first."""
+MOST_SKIPPED_IN_A_ROW = 5
 
 _RATE = "too high a learning rate (lower aux.learning_rate, or clip the gradients)"
 _BFLOAT16 = "bfloat16 (set model.network.dtype=float32)"
@@ -20,7 +27,28 @@ _LIKELY = {
 }
 
 
+def none_skipped() -> Params:
+    zero = jnp.int32(0)
+    return {"total": zero, "in_a_row": zero, "causes": jnp.zeros(len(CAUSES), int)}
+
+
+def guard(
+    skipped: Params, loss: jax.Array, grad_norm: jax.Array, update_norm: jax.Array
+) -> tuple[jax.Array, Params]:
+    """Within the step, returns whether to keep this update, and the new counts."""
+    is_bad = ~jnp.isfinite(jnp.stack([loss, grad_norm, update_norm]))
+    # The host looks only when it logs or saves. Until then, a run that has diverged stays so.
+    is_kept = ~is_bad.any() & (skipped["in_a_row"] < MOST_SKIPPED_IN_A_ROW)
+    return is_kept, {
+        "total": skipped["total"] + ~is_kept,
+        "in_a_row": jnp.where(is_kept, 0, skipped["in_a_row"] + 1),
+        "causes": skipped["causes"] + (is_bad & (is_bad.cumsum() == 1)),
+    }
+
+
 class SkippedUpdates:
+    """On the host, warns of skipped updates, and ends a run that makes no others."""
+
     def __init__(self, state: kd.train.TrainState) -> None:
         self._reported = np.array(state.collections[SKIPPED]["causes"])
 

@@ -1,4 +1,4 @@
-"""Chooses whether a run's matrix products take bfloat16 inputs."""
+"""Chooses whether a run's matmuls take bfloat16 inputs."""
 
 import flax.linen as nn
 from etils import epath
@@ -13,8 +13,8 @@ KEY = "bfloat16_products"
 
 
 def uses_bfloat16_products(task: nn.Module, run: epath.Path) -> bool:
-    """A run goes on as it began. A new one uses them where they have been measured to pay."""
+    """A resumed run keeps its precision. A new one uses them where they were measured to pay."""
     if contents := checkpoints.newest_contents(run):
         return contents[KEY]
-    is_open = isinstance(task, Generation) and vars(task.network).get("dtype") is None
-    return is_open and is_one_cpu() and has_bfloat16_units()
+    has_default_dtype = isinstance(task, Generation) and vars(task.network).get("dtype") is None
+    return has_default_dtype and is_one_cpu() and has_bfloat16_units()
