@@ -9,6 +9,8 @@ import numpy as np
 from diffuse import pixels
 from diffuse.errors import UserError, suggest
 
+__all__ = ["Array", "Image", "Kind"]
+
 
 class Kind(Protocol):
     """A frozen dataclass of JSON-friendly fields. Subclass it to inherit the defaults."""

@@ -13,7 +13,7 @@ UNIT = jnp.array([[1.0, 1.0], [1.0, -1.0], [-1.0, 1.0], [-1.0, -1.0]])
 
 
 def distance(drawn, real):
-    return diffusion.FeatureMatching()({"f": drawn}, {"f": real}, {})[0]
+    return diffusion.FeatureMatching().distance({"f": drawn}, {"f": real}, {})[0]
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_features_that_never_vary_have_a_finite_gradient():
 
 def test_running_moments_count_each_earlier_batch_by_its_age():
     matching = diffusion.FeatureMatching(decay=0.5)
-    _, running = matching({"f": UNIT + 3}, {"f": UNIT}, {})
-    _, running = matching({"f": 2 * UNIT}, {"f": UNIT}, running)
-    found, _ = matching({"f": UNIT - 9}, {"f": UNIT}, running)
+    _, running = matching.distance({"f": UNIT + 3}, {"f": UNIT}, {})
+    _, running = matching.distance({"f": 2 * UNIT}, {"f": UNIT}, running)
+    found, _ = matching.distance({"f": UNIT - 9}, {"f": UNIT}, running)
     wanted = distance(jnp.vstack([UNIT + 3, 2 * UNIT, 2 * UNIT]), UNIT)
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
@@ -55,7 +55,9 @@ def test_batches_of_fewer_rows_than_features_teach_the_mean_and_covariance():
 
     def update(state, keys):
         def loss(params):
-            return matching(features(*params, keys[0]), features(*wanted, keys[1]), state[1])
+            return matching.distance(
+                features(*params, keys[0]), features(*wanted, keys[1]), state[1]
+            )
 
         gradient, running = jax.grad(loss, has_aux=True)(state[0])
         params = optax.apply_updates(state[0], optimizer.update(gradient, optimizer.init(None))[0])

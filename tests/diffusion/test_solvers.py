@@ -1,6 +1,7 @@
 """Gaussian data has an exact denoiser and an exact flow, which every pairing must follow."""
 
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from diffuse import UserError, diffusion
-from diffuse.diffusion.denoisers import NetworkDenoiser, clipped
+from diffuse.diffusion.denoisers import Autoguidance, ClassifierFree, Clipping, NetworkDenoiser
 from diffuse.diffusion.sampling import SOLVERS
 
 MEAN, DEVIATION = 0.3, 0.6
@@ -171,10 +172,16 @@ def test_churn_adds_the_papers_noise_only_within_its_range():
 def test_guidance_extrapolates_from_weak_to_strong(guidance, t, scales, same_network):
     process, t = diffusion.Process(), jnp.float32(t)
     bind = exact_denoiser(process)
-    strong = bind(jnp.array([1, 2]))
-    weak = (bind if same_network else exact_denoiser(process))(jnp.array([0, 0]))
+    strong, weak = bind(jnp.array([1, 2])), bind(jnp.array([0, 0]))
+    unlabelled = lambda x, t, _, span: weak.network(x, t, weak.labels, span)  # noqa: E731
+    other = types.SimpleNamespace(process=process, bind=lambda params: unlabelled)
+    wrapper = (
+        ClassifierFree(guidance, {"label": 0})
+        if same_network
+        else Autoguidance(guidance, other, {})
+    )
     x = jnp.arange(8.0).reshape(2, 4)
-    guided, good, bad = guidance.wrap(strong, weak)(x, t), strong(x, t), weak(x, t)
+    guided, good, bad = wrapped(strong, wrapper)(x, t), strong(x, t), weak(x, t)
     for part in (0, 1):
         expected = bad[part] + np.array(scales) * (good[part] - bad[part])
         np.testing.assert_allclose(guided[part], expected, atol=1e-5)
@@ -187,15 +194,23 @@ def test_both_branches_of_one_network_run_in_one_batch():
         sizes.append(len(x))
         return diffusion.Output(x)
 
-    strong, weak = (NetworkDenoiser(network, diffusion.Process(), jnp.full(3, k)) for k in (0, 1))
-    diffusion.Guidance(2).wrap(strong, weak)(jnp.ones((3, 1)), jnp.float32(0.5))
+    guidance = ClassifierFree(diffusion.Guidance(2), {"label": 1})
+    denoise = NetworkDenoiser(network, diffusion.Process(), jnp.zeros(3, int), [guidance])
+    denoise(jnp.ones((3, 1)), jnp.float32(0.5))
     assert sizes == [6]
+
+
+def wrapped(plain, wrapper):
+    def network(x, time, labels, span):
+        return plain.network(x, time, labels["label"], span)
+
+    return NetworkDenoiser(network, plain.process, plain.labels, [wrapper])
 
 
 def test_clipping_keeps_the_parts_summing_to_the_input():
     process, x, t = diffusion.Process(), jnp.array([[4.0], [0.1]]), jnp.float32(0.4)
     denoise = exact_denoiser(process)(jnp.zeros(2, int))
-    data, noise, _ = clipped(denoise, process)(x, t)
+    data, noise, *_ = wrapped(denoise, Clipping())(x, t)
     np.testing.assert_allclose(data[:, 0], [1, denoise(x, t).data[1, 0]])
     np.testing.assert_allclose(0.6 * data + 0.4 * noise, x, rtol=1e-6)
 

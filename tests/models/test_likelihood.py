@@ -101,7 +101,10 @@ class Latents(diffuse.diffusion.Pixels):
     [
         (gaussian.model(codec=Latents()), "autoencoder's latents"),
         (gaussian.model(solver="flow_map"), "few-step"),
-        (gaussian.model(conditions=(conditions.KnownPixels(shape=SHAPE),)), "shown a part"),
+        (
+            gaussian.model(conditions=(conditions.KnownPixels(shape=SHAPE),)),
+            "conditioned on a part",
+        ),
         (gaussian.float_model(mean=3.0, std=3e-6), "constant in training"),
         (gaussian.model(), "Give uint8"),
         (gaussian.float_model(), "Image 1, counted from 0, holds NaN"),

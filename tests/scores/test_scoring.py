@@ -327,7 +327,8 @@ def test_bad_samples(real, fake, change, count, message):
 
 def test_latent_shards_ask_for_a_reference(real):
     latents = real.subset(range(10))
-    latents.info = dataclasses.replace(latents.info, fields=("mean", "std", "label"))
+    image = real.info.spec["image"]
+    latents.info = dataclasses.replace(latents.info, spec={"mean": image}, encoded_image=image)
     with pytest.raises(UserError, match="original images as the reference"):
         score(latents, never_drawn(), PIXELS)
 

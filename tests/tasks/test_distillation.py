@@ -74,7 +74,7 @@ def test_a_student_learns_the_spread_that_its_teacher_loses_in_so_few_steps(name
     def loss(changes, key):
         data = STD * jax.random.normal(jax.random.fold_in(key, 7), (256, 1))
         teacher, objective = linear(process, exact_gain), diffusion.Consistency(0.03, 0.0)
-        return objective(student(changes), teacher, process, times, data, key)[0].mean()
+        return objective.loss(student(changes), teacher, process, times, data, key)[0].mean()
 
     def update(state, key):
         updates, moments = optimizer.update(jax.grad(loss)(state[0], key), state[1])
@@ -133,7 +133,8 @@ def test_the_teacher_is_the_base_as_it_samples_at_each_examples_own_time(home):
         "label": jnp.array([0, 1]),
         "vector": jnp.ones((2, *base.description.nulls["vector"].shape)),
     }
-    found = task.apply({}, method=lambda task: task._teacher(labels)(x, t).data)
+    batch = {"image": x, "label": labels["label"], "condition_vector": labels["vector"]}
+    found = task.apply({}, method=lambda task: task.examples(batch).teacher.denoise(x, t).data)
     sampled = inference.guided(base.description, base.params, labels, base.description.sampler)
     np.testing.assert_allclose(found, [sampled(x, t[i]).data[i] for i in (0, 1)], atol=1e-5)
 
@@ -178,7 +179,7 @@ def test_a_network_without_features_is_refused_until_matching_is_off():
     key = jax.random.key(0)
     batch = {"image": jnp.zeros((1, 4, 4, 1), jnp.uint8), "label": jnp.zeros(1, int)}
     assert set(jax.eval_shape(task.init_with_output, key, batch)[0]) == {"loss", "mse"}
-    with pytest.raises(UserError, match=r"Opaque gives none.*model.matching.weight=0"):
+    with pytest.raises(UserError, match=r"network gives none.*model.matching.weight=0"):
         jax.eval_shape(task.clone(matching=diffusion.FeatureMatching()).init, key, batch)
 
 

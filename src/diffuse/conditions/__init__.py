@@ -4,8 +4,17 @@ from diffuse.conditions.class_map import ClassMap
 from diffuse.conditions.inpainting import KnownPixels
 from diffuse.conditions.low_resolution import LowResolution
 from diffuse.conditions.paired import PairedImage
-from diffuse.conditions.protocol import Condition
+from diffuse.conditions.protocol import Condition, Survey
 from diffuse.conditions.text import Text
 from diffuse.conditions.vector import Vector
 
-__all__ = ["ClassMap", "Condition", "KnownPixels", "LowResolution", "PairedImage", "Text", "Vector"]
+__all__ = [
+    "ClassMap",
+    "Condition",
+    "KnownPixels",
+    "LowResolution",
+    "PairedImage",
+    "Survey",
+    "Text",
+    "Vector",
+]

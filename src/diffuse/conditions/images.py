@@ -1,4 +1,4 @@
-"""What the conditions that hold an image share."""
+"""The base of the conditions that join the input."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class ImageCondition(Condition):
     """The trainer fills all but `dropout` from the data.
 
     Attributes:
-        shape: Height, width and channels of the field that it reads.
+        shape: Of the field that it reads.
         mean, std: Of each channel of float data. Both are empty for bytes.
     """
 
@@ -36,6 +36,12 @@ class ImageCondition(Condition):
             fits = len(mean) == example.shape[-1]
             mean, std = fitted_scale(Scale(mean, std) if fits else None, data, field)
         return dataclasses.replace(self, shape=example.shape, mean=mean, std=std)
+
+    def _check_is_image(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 3:
+            raise UserError(
+                f"{type(self).__name__} is for images, and an example's shape is {shape}."
+            )
 
     def parse(self, name: str, values: np.ndarray) -> np.ndarray:
         if self.mean:

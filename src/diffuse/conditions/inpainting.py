@@ -1,12 +1,13 @@
 """Inpainting: the model sees the part of the image that lies outside a mask."""
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from diffuse.conditions.images import ImageCondition, with_presence
-from diffuse.conditions.protocol import Arrays, Randoms
+from diffuse.conditions.protocol import Arrays, Randoms, Survey
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,6 +15,11 @@ class KnownPixels(ImageCondition):
     """It trains on random boxes and strokes. Samples keep the known pixels exactly."""
 
     name, fields, inputs = "source", ("image",), ("source", "mask")
+
+    def for_data(self, data: Survey) -> Self | None:
+        if fitted := super().for_data(data):
+            self._check_is_image(fitted.shape)
+        return fitted
 
     def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
         masks = [random_mask(self.shape[0], self.shape[1], random) for random in randoms]

@@ -1,4 +1,4 @@
-"""Super-resolution: the model sees a smaller copy of the image that it draws."""
+"""Super-resolution: the model sees a smaller copy of its image."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ class LowResolution(ImageCondition):
 
     Attributes:
         factor: How many times smaller each side is.
-        noise: In training, the small image gets Gaussian noise of a std drawn up to this, where
+        noise: In training, the small image gets Gaussian noise of a std sampled up to this, where
             pixels span 2 (arXiv 2106.15282). The model then copes with imperfect inputs. Without
             noise, each block of a sample is shifted to have exactly its small pixel's mean.
     """
@@ -30,6 +30,7 @@ class LowResolution(ImageCondition):
     def for_data(self, data: Survey) -> Self | None:
         fitted = super().for_data(data)
         assert fitted is not None
+        self._check_is_image(fitted.shape)
         height, width, _ = fitted.shape
         if self.factor < 2 or height % self.factor or width % self.factor:
             raise UserError(

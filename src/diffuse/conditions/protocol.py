@@ -73,11 +73,11 @@ class Condition(Protocol):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """What it reads of the data."""
+        """What it reads of the data, such as an array or a numeric column of any name."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """What it takes of `Model.sample`'s `source`, `mask`, `vectors` and `prompt`."""
+        """The names under which `Model.sample` takes it. `prompt` is text, and all else numbers."""
 
     @property
     def dropout(self) -> float:
@@ -101,7 +101,7 @@ class Condition(Protocol):
         """Returns the inputs of these examples."""
 
     def input_shape(self, name: str) -> tuple[int, ...]:
-        """Returns the shape of one example of an input. A text has the shape ()."""
+        """Returns the shape of one example of an input. A text or a number has the shape ()."""
 
     def encode(self, given: Arrays) -> np.ndarray:
         """Returns what the network is given for these inputs."""

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import unicodedata
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -39,9 +38,8 @@ class Text(Condition):
     sha256: str = ""
     config_sha256: str = dataclasses.field(default="", compare=False)
     revision: str = dataclasses.field(default="", compare=False)
-    _stand_in: bool = False
     # They belong to the data, so neither `model.json` nor `dataclasses.replace` keeps them.
-    _stores: tuple[text_cache.Store, ...] = dataclasses.field(
+    stores: tuple[text_cache.Store, ...] = dataclasses.field(
         default=(), init=False, compare=False, repr=False
     )
 
@@ -60,23 +58,20 @@ class Text(Condition):
     def with_stores(self, stores: Iterable[text_cache.Store]) -> Self:
         """Returns a copy that looks in these before it runs the encoder."""
         copy = dataclasses.replace(self)
-        object.__setattr__(copy, "_stores", tuple(stores))
+        object.__setattr__(copy, "stores", tuple(stores))
         return copy
 
     def pinned(self) -> Self:
-        if self.sha256 or self._stand_in:
+        if self.sha256:
             return self
         pin = self._t5.pinned()
         return dataclasses.replace(self, **{key: getattr(pin, key) for key in _PIN})
 
-    def smoke_test(self) -> Self:
-        return dataclasses.replace(self, _stand_in=True)
-
     def review(self, data: Survey) -> None:
         batches = ([text for own in batch for text in own] for batch in data.batches("text"))
         self._warn_of_losses(batches, "captions", "Raise max_tokens to keep them whole.")
-        if self._stores and not self._stand_in:
-            text_cache.warn_of_misfit(self._stores, self.opened(), self.max_tokens)
+        if self.stores:
+            text_cache.warn_of_misfit(self.stores, self.opened(), self.max_tokens)
 
     def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
         pairs = zip(batch["text"], randoms, strict=True)
@@ -96,7 +91,7 @@ class Text(Condition):
     def check_length(self, prompts: Iterable[str]) -> None:
         """Refuses a prompt whose end the model would not read."""
         texts = self.tidied(prompts)
-        tokenized = () if self._stand_in else self.opened().tokenize(texts, self.max_tokens)
+        tokenized = self.opened().tokenize(texts, self.max_tokens)
         for text, found in zip(texts, tokenized, strict=False):
             if found.is_cut:
                 raise UserError(
@@ -136,14 +131,9 @@ class Text(Condition):
 
     def tokens(self, texts: Sequence[str], *, cache: bool = True) -> list[np.ndarray]:
         """Returns an array of (tokens, width) for each tidied text."""
-        if self._stand_in:
-            randoms = (np.random.default_rng(zlib.crc32(text.encode())) for text in texts)
-            return [random.normal(size=(2, self.width)) for random in randoms]
-        return text_cache.encoded(self.opened(), texts, self.max_tokens, self._stores, cache=cache)
+        return text_cache.encoded(self.opened(), texts, self.max_tokens, self.stores, cache=cache)
 
     def _warn_of_losses(self, batches: Iterable[list[str]], noun: str, remedy: str) -> None:
-        if self._stand_in:
-            return
         encoder, total, cut, puzzling, unknown = self.opened(), 0, 0, 0, 0
         first_cut, examples = "", dict[str, None]()
         for texts in map(self.tidied, batches):

@@ -12,7 +12,7 @@ from typing import Any
 from kauldron import konfig
 
 CONSTRUCTOR, CONSTANT = "__qualname__", "__const__"
-PACKAGES = ("conditions", "diffusion", "nn", "optim", "tasks", "training")
+PACKAGES = ("conditions", "diffusion", "kinds", "nn", "optim", "tasks", "training")
 """Those of diffuse that offer the building blocks of a config."""
 _FLAX_FIELDS = ("parent", "name")
 

@@ -4,14 +4,19 @@ from diffuse.diffusion.alignment import Aligned
 from diffuse.diffusion.clocks import Clock, LinearClock, LogNoiseClock
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.consistency import Consistency
-from diffuse.diffusion.denoisers import Denoiser, Guidance
+from diffuse.diffusion.denoisers import (
+    ConditionalDenoiser,
+    Denoiser,
+    Guidance,
+    InternalGuidance,
+    Wrapper,
+)
 from diffuse.diffusion.feature_matching import FeatureMatching
 from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, SpacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
 from diffuse.diffusion.improved_meanflow import ImprovedMeanFlow
-from diffuse.diffusion.internal_guidance import InternalGuidance
 from diffuse.diffusion.meanflow import MeanFlow
-from diffuse.diffusion.network import Network, Output
+from diffuse.diffusion.network import Network, Output, per_example
 from diffuse.diffusion.objectives import (
     BalancedWeight,
     Batch,
@@ -32,7 +37,7 @@ from diffuse.diffusion.parameterizations import (
     Velocity,
 )
 from diffuse.diffusion.paths import CosinePath, DiscretePath, EDMPath, LinearPath, Path, VPPath
-from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
 from diffuse.diffusion.sampling import Sampler, sample
 from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
 from diffuse.diffusion.solvers import (
@@ -64,7 +69,9 @@ __all__ = [
     "Churn",
     "Clock",
     "Codec",
+    "ConditionalDenoiser",
     "Consistency",
+    "CorruptionProcess",
     "CosinePath",
     "DPMSolverPP2M",
     "Data",
@@ -118,6 +125,8 @@ __all__ = [
     "VPPath",
     "Velocity",
     "VelocityWeight",
+    "Wrapper",
     "drop_labels",
+    "per_example",
     "sample",
 ]

@@ -1,4 +1,4 @@
-"""Codecs map pixels to the space that a model works in, and back."""
+"""Codecs map data to the space that a model works in, and back."""
 
 import dataclasses
 from typing import NoReturn, Protocol
@@ -11,7 +11,7 @@ from diffuse.errors import UserError
 
 Shape = tuple[int, ...]
 """Of one example. Channels come last."""
-Latents = Real[Array, "batch rows columns depth"]
+Latents = Real[Array, "batch ..."]
 """As they are stored. Those of `Pixels` are bytes."""
 
 
@@ -19,41 +19,55 @@ class Codec(Protocol):
     """A frozen dataclass of JSON-friendly fields. It loads any weights on first use.
 
     Stored latents stay apart from normalised ones, so prepared data outlives a change of scale.
+    It counts as an autoencoder of bytes, unless it sets `is_latent` or `is_float` otherwise.
     """
 
     def latent_shape(self, image_shape: Shape) -> Shape:
         """Returns the model's shape for such images, or raises `UserError` if they do not fit."""
 
-    def encode(
-        self, images: UInt8[Array, "batch height width channels"]
-    ) -> tuple[Latents, Latents | None]:
-        """Maps uint8 NHWC images to stored latents: a mean, and a deviation if there is one."""
+    def encode(self, images: UInt8[Array, "batch ..."]) -> tuple[Latents, Latents | None]:
+        """Maps uint8 NHWC images to stored latents: a mean, and a std if there is one."""
 
-    def normalise(self, latents: Latents) -> Float[Array, "batch rows columns depth"]:
+    def normalise(self, latents: Latents) -> Float[Array, "batch ..."]:
         """Maps stored latents to the model's space. It is cheap, and can be traced."""
 
-    def decode(
-        self, x: Float[Array, "batch rows columns depth"]
-    ) -> Float[Array, "batch height width channels"]:
+    def decode(self, x: Float[Array, "batch ..."]) -> Float[Array, "batch ..."]:
         """Maps the model's space to float pixels in about [-1, 1]."""
+
+
+def is_latent(codec: Codec) -> bool:
+    """Whether the model's space is another than the data's, beyond a change of scale."""
+    return getattr(codec, "is_latent", True)
+
+
+def is_float(codec: object) -> bool:
+    """Whether it encodes and decodes floats in the data's own units, and not bytes."""
+    return getattr(codec, "is_float", False)
+
+
+def is_pixels(codec: Codec) -> bool:
+    """Whether the model works on bytes as they are, which may be clipped to their range."""
+    return not (is_latent(codec) or is_float(codec))
 
 
 @dataclasses.dataclass(frozen=True)
 class Pixels:
     """The identity codec: the model works on pixels in [-1, 1]."""
 
+    @property
+    def is_latent(self) -> bool:
+        return type(self) is not Pixels  # A subclass has an encoder of its own.
+
     def latent_shape(self, image_shape: Shape) -> Shape:
         return image_shape
 
-    def encode(self, images: UInt8[Array, "batch height width channels"]) -> tuple[Latents, None]:
+    def encode(self, images: UInt8[Array, "batch ..."]) -> tuple[Latents, None]:
         return jnp.asarray(images), None
 
-    def normalise(self, latents: Latents) -> Float[Array, "batch rows columns depth"]:
+    def normalise(self, latents: Latents) -> Float[Array, "batch ..."]:
         return pixels.to_unit_range(latents)
 
-    def decode(
-        self, x: Float[Array, "batch rows columns depth"]
-    ) -> Float[Array, "batch height width channels"]:
+    def decode(self, x: Float[Array, "batch ..."]) -> Float[Array, "batch ..."]:
         return x
 
 
@@ -66,6 +80,7 @@ class Standardised:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    is_latent, is_float = False, True
 
     def latent_shape(self, image_shape: Shape) -> Shape:
         if image_shape[-1] != len(self.mean):
@@ -78,12 +93,10 @@ class Standardised:
     def encode(self, images: Latents) -> tuple[Latents, None]:
         return jnp.asarray(images, jnp.float32), None
 
-    def normalise(self, latents: Latents) -> Float[Array, "batch rows columns depth"]:
+    def normalise(self, latents: Latents) -> Float[Array, "batch ..."]:
         return (latents - jnp.array(self.mean)) / jnp.array(self.std)
 
-    def decode(
-        self, x: Float[Array, "batch rows columns depth"]
-    ) -> Float[Array, "batch height width channels"]:
+    def decode(self, x: Float[Array, "batch ..."]) -> Float[Array, "batch ..."]:
         return x * jnp.array(self.std) + jnp.array(self.mean)
 
 

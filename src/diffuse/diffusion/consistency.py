@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from diffuse.diffusion.denoisers import Denoiser
-from diffuse.diffusion.network import per_example
-from diffuse.diffusion.objectives import example_mean
+from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
+from diffuse.diffusion.network import Network, Output, per_example
+from diffuse.diffusion.objectives import Batch, Losses, example_mean, teacher_of
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.shapes import Batched, Elementwise, PerExample
 from diffuse.errors import UserError
@@ -36,6 +36,7 @@ class Consistency:
 
     stride: float = 0.12
     weight_power: float = 1.0
+    label_dropout = 0.0
 
     def __post_init__(self) -> None:
         if not 0 < self.stride <= 1:
@@ -44,6 +45,14 @@ class Consistency:
             )
 
     def __call__(
+        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
+    ) -> Losses:
+        student, teacher = NetworkDenoiser(network, process, batch.labels), teacher_of(batch)
+        loss, error = self.loss(student, teacher.denoise, process, teacher.times, batch.data, key)
+        # The weighted loss stays near 1, so only the raw error shows progress.
+        return Losses(loss, {"mse": error}, Output(batch.data))
+
+    def loss(
         self,
         student: Denoiser,
         teacher: Denoiser,
@@ -80,8 +89,8 @@ class Consistency:
         first, later = teacher(x, time_at_level(process, level)), time_at_level(process, middle)
         rest = student(process.noised(first.data, first.noise, later), later).data
         # DDIM is linear in α/σ, so each prediction counts by how far that rises in its step.
-        share = jnp.where(middle > end, (level - middle) * end / ((level - end) * middle), 1)
-        return rest + per_example(share, x) * (first.data - rest)
+        weight = jnp.where(middle > end, (level - middle) * end / ((level - end) * middle), 1)
+        return rest + per_example(weight, x) * (first.data - rest)
 
 
 def time_at_level(process: Process, level: Elementwise) -> Elementwise:

@@ -1,33 +1,82 @@
-"""Denoisers take a noisy image apart. Guidance wraps two of them into one."""
+"""Denoisers predict the data in a noisy batch. Guidance is a sequence of wrappers around one."""
 
 import dataclasses
-from typing import Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, PyTree
 
-from diffuse.diffusion.network import Labels, Network, per_example
-from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.network import (
+    Labels,
+    Network,
+    as_mapping,
+    per_example,
+    with_guidance,
+    without,
+)
+from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
 from diffuse.diffusion.shapes import Batched, Times
 from diffuse.errors import UserError
 
+NEGATIVE = "negative_"
+"""Before a condition's name, it names the value that guidance moves away from."""
+_Mapping = dict[str, Array]
+
 
 class Denoiser(Protocol):
+    """What a solver calls."""
+
     def __call__(self, x: Batched, t: Times, end: Times | None = None) -> Prediction:
-        """Takes a batch and one time. Few-step models also take the time to reach."""
+        """Takes a batch and its timestep. Few-step models also take the timestep to reach."""
+
+
+class ConditionalDenoiser(Protocol):
+    """What a wrapper takes and returns. `labels` has each condition, and the class as `label`."""
+
+    def __call__(
+        self, x: Batched, t: Times, labels: _Mapping, end: Times | None = None
+    ) -> Prediction: ...
+
+
+class Wrapper(Protocol):
+    """One kind of guidance: a function, or a pytree, which may then hold weights.
+
+    ```python
+    class Brighter(flax.struct.PyTreeNode):
+        shift: jax.Array
+
+        def __call__(self, denoise, process):
+            def guided(x, t, labels, end=None):
+                prediction = denoise(x, t, labels, end)
+                return process.with_data(prediction, x, t, prediction.data + self.shift)
+
+            return guided
+    ```
+    """
+
+    def __call__(self, denoise: ConditionalDenoiser, process: Any) -> ConditionalDenoiser: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkDenoiser:
-    """A network, asked for the given labels."""
+    """A network with its labels, inside each of the wrappers. The first is the innermost."""
 
     network: Network
-    process: Process
+    process: CorruptionProcess
     labels: Labels
+    wrappers: Sequence[Wrapper] = ()
 
     def __call__(self, x: Batched, t: Times, end: Times | None = None) -> Prediction:
-        return self.process.separate(x, t, self.process.call(self.network, x, t, self.labels, end))
+        denoise: ConditionalDenoiser = functools.partial(self.process.predict, self.network)
+        for wrapper in self.wrappers:
+            denoise = wrapper(denoise, self.process)
+        labels: Any = as_mapping(self.labels) if self.wrappers else self.labels
+        return denoise(x, t, labels, end)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +89,8 @@ class Guidance:
     Attributes:
         scale: 1 is no guidance.
         channels: Guides only this many leading channels. DiT's published figures use 3.
-        interval: Guides only at times within these bounds (arXiv 2404.07724). Elsewhere the weak
-            model is not run.
+        interval: Guides only at timesteps within these bounds (arXiv 2404.07724). Elsewhere the
+            weak model is not run.
         on: The conditions that the weak denoiser lacks, by name; the class is `label`. By default,
             all that were dropped in training.
     """
@@ -59,60 +108,151 @@ class Guidance:
         if self.interval and (len(self.interval) != 2 or self.interval[0] > self.interval[1]):
             raise UserError(f"A guidance interval is (lowest, highest) time, not {self.interval}.")
 
-    def wrap(self, strong: Denoiser, weak: Denoiser) -> Denoiser:
-        def guided(
-            x: Batched, t: Times, end: Times | None = None, where: ArrayLike = True
-        ) -> Prediction:
-            good, bad = run_both(strong, weak, x, t, end)
-            chosen = jnp.arange(x.shape[-1]) < (self.channels or x.shape[-1])
-            extra = jnp.where(chosen & where, self.scale - 1, 0)
-            return good._replace(
-                data=good.data + extra * (good.data - bad.data),
-                noise=good.noise + extra * (good.noise - bad.noise),
+    def predict(
+        self,
+        strong: Callable[[], Prediction],
+        both: Callable[[], tuple[Prediction, Prediction]],
+        t: Times,
+    ) -> Prediction:
+        """`both` gives the strong and the weak prediction, and is not run outside the interval."""
+        if self.interval and not jnp.ndim(t):
+            return jax.lax.cond(self.covers(t), lambda: self.extrapolate(*both(), True), strong)
+        return self.extrapolate(*both(), self.covers(t))
+
+    def covers(self, t: Times) -> Bool[Array, "..."]:
+        lowest, highest = self.interval or (-jnp.inf, jnp.inf)
+        return jnp.asarray((lowest <= t) & (t <= highest))
+
+    def extrapolate(self, strong: Prediction, weak: Prediction, where: ArrayLike) -> Prediction:
+        count = strong.data.shape[-1]
+        is_guided = jnp.arange(count) < (self.channels or count)
+        extra = (self.scale - 1) * (is_guided & per_example(jnp.asarray(where), strong.data))
+        data, noise = jax.tree.map(lambda a, b: a + extra * (a - b), strong[:2], weak[:2])
+        return strong._replace(data=data, noise=noise)
+
+
+class ClassifierFree(flax.struct.PyTreeNode):
+    """Guides away from the same network, with `nulls` in place of those conditions."""
+
+    guidance: Guidance = flax.struct.field(pytree_node=False)
+    nulls: dict[str, ArrayLike]
+
+    def __call__(self, denoise: ConditionalDenoiser, process: Any) -> ConditionalDenoiser:
+        def guided(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
+            labels, negatives = split_off_negatives(labels)
+            null = as_mapping(without(labels, self.nulls, dict.fromkeys(self.nulls, True)))
+            return self.guidance.predict(
+                lambda: denoise(x, t, labels, end),
+                lambda: in_one_batch(denoise, x, t, labels, null | negatives, end),
+                t,
             )
 
-        if not self.interval:
-            return guided
-        lowest, highest = self.interval
-
-        def limited(x: Batched, t: Times, end: Times | None = None) -> Prediction:
-            inside = (lowest <= t) & (t <= highest)
-            if jnp.ndim(t):
-                return guided(x, t, end, per_example(inside, x))
-            # `cond` hashes its branches, and a denoiser that holds labels cannot be hashed.
-            return jax.lax.cond(inside, lambda: guided(x, t, end), lambda: strong(x, t, end))
-
-        return limited
+        return guided
 
 
-def clipped(denoise: Denoiser, process: Process, limit: float = 1.0) -> Denoiser:
-    """Holds the predicted image within ±limit. That of 1 suits pixels, and never latents."""
+class Autoguidance(flax.struct.PyTreeNode):
+    """Guides away from a weaker model, which has a `process` and can `bind` these `params`."""
 
-    def within_range(x: Batched, t: Times, end: Times | None = None) -> Prediction:
-        prediction = denoise(x, t, end)
-        alpha, sigma = process.path.scales(t)
-        data = prediction.data.clip(-limit, limit)
-        # With no noise left, x says nothing of it, and the network's own estimate stands.
-        noise = jnp.where(sigma > 0, (x - alpha * data) / sigma, prediction.noise)
-        return prediction._replace(data=data, noise=noise)
+    guidance: Guidance = flax.struct.field(pytree_node=False)
+    weak: Any = flax.struct.field(pytree_node=False)
+    params: PyTree
 
-    return within_range
+    def __call__(self, denoise: ConditionalDenoiser, process: Any) -> ConditionalDenoiser:
+        weak = functools.partial(self.weak.process.predict, self.weak.bind(self.params))
+
+        def guided(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
+            labels, negatives = split_off_negatives(labels)
+
+            def strong() -> Prediction:
+                return denoise(x, t, labels, end)
+
+            return self.guidance.predict(
+                strong, lambda: (strong(), weak(x, t, labels | negatives, end)), t
+            )
+
+        return guided
 
 
-def run_both(
-    strong: Denoiser, weak: Denoiser, x: Batched, t: Times, end: Times | None
+class LearnedGuidance(flax.struct.PyTreeNode):
+    """Gives the scale and the interval to a network that has learned to guide itself."""
+
+    guidance: Guidance = flax.struct.field(pytree_node=False)
+
+    def __call__(self, denoise: ConditionalDenoiser, process: Process) -> ConditionalDenoiser:
+        last = process.path.end
+
+        def guided(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
+            scale, interval = jnp.full(len(x), float(self.guidance.scale)), self.guidance.interval
+            return denoise(x, t, with_guidance(labels, scale, interval or (0.0, last), last), end)
+
+        return guided
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class InternalGuidance:
+    """auxiliary + scale·(prediction − auxiliary), from one pass of the network (arXiv 2512.24176).
+
+    The weak model is a head on an early block, which `Denoising` trains. Classifier-free guidance
+    comes afterwards, between two predictions that are each guided in this way.
+
+    Attributes:
+        scale: 1 is no guidance.
+        interval: Guides only at timesteps within these bounds.
+    """
+
+    scale: float = 1.0
+    interval: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        Guidance(self.scale, interval=self.interval)  # It checks both.
+
+    def __call__(self, denoise: ConditionalDenoiser, process: Any) -> ConditionalDenoiser:
+        guidance = Guidance(self.scale, interval=self.interval)
+
+        def guided(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
+            prediction = denoise(x, t, labels, end)
+            if prediction.auxiliary is None:
+                raise UserError(
+                    "Internal guidance needs a network with an auxiliary head. Set it to 1, or "
+                    "train a DiT with auxiliary_after, as configs/internal_guidance.py does."
+                )
+            return guidance.extrapolate(prediction, prediction.auxiliary, guidance.covers(t))
+
+        return guided
+
+
+class Clipping(flax.struct.PyTreeNode):
+    """Holds the predicted data within ±limit. That of 1 suits pixels, and never latents."""
+
+    limit: float = 1.0
+
+    def __call__(self, denoise: ConditionalDenoiser, process: Process) -> ConditionalDenoiser:
+        def clipped(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
+            prediction = denoise(x, t, labels, end)
+            data = prediction.data.clip(-self.limit, self.limit)
+            return process.with_data(prediction, x, t, data)
+
+        return clipped
+
+
+def in_one_batch(
+    denoise: ConditionalDenoiser,
+    x: Batched,
+    t: Times,
+    first: _Mapping,
+    second: _Mapping,
+    end: Times | None,
 ) -> tuple[Prediction, Prediction]:
-    """Runs two denoisers, in one batch when they differ only in their labels."""
-    if not (
-        isinstance(strong, NetworkDenoiser)
-        and isinstance(weak, NetworkDenoiser)
-        and strong.network is weak.network
-    ):
-        return strong(x, t, end), weak(x, t, end)
+    """Returns the predictions for two sets of labels."""
     # Interleaving keeps an example's two copies on the device that already holds it.
     labels = jax.tree.map(
-        lambda a, b: jnp.stack([a, b], axis=1).reshape(-1, *a.shape[1:]), strong.labels, weak.labels
+        lambda a, b: jnp.stack([a, b], 1).reshape(-1, *a.shape[1:]), first, second
     )
-    t = jnp.repeat(t, 2) if jnp.ndim(t) else t
-    both = dataclasses.replace(strong, labels=labels)(jnp.repeat(x, 2, axis=0), t, end)
+    both = denoise(jnp.repeat(x, 2, axis=0), jnp.repeat(t, 2) if jnp.ndim(t) else t, labels, end)
     return jax.tree.map(lambda v: v[0::2], both), jax.tree.map(lambda v: v[1::2], both)
+
+
+def split_off_negatives(labels: _Mapping) -> tuple[_Mapping, _Mapping]:
+    negatives = {name: labels[NEGATIVE + name] for name in labels if NEGATIVE + name in labels}
+    return {k: v for k, v in labels.items() if k.removeprefix(NEGATIVE) == k}, negatives

@@ -1,31 +1,37 @@
-"""Draws a student's samples towards real images, as its teacher's hidden layers see them.
+"""Pulls a student's samples towards real images, as its teacher's hidden layers see them.
 
 Regression blurs whatever the student cannot predict, and a loss between distributions does not.
 This one compares running means and covariances, so it needs no critic and no outside encoder.
 """
 
 import dataclasses
+import itertools
 import math
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.consistency import time_at_level
-from diffuse.diffusion.network import Labels, Network
+from diffuse.diffusion.denoisers import NetworkDenoiser
+from diffuse.diffusion.network import Labels, Network, Output
+from diffuse.diffusion.objectives import Batch, Losses, teacher_of
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.shapes import Batched, Scalar
+from diffuse.diffusion.solvers import DDIM, Step
 from diffuse.errors import UserError
 
 Features = dict[str, Float[Array, "_rows _features"]]
 Moments = Float[Array, "2 size size"]
-"""Means of f·fᵀ for drawn and real images, where f is a row of features with a 1 appended.
+"""Means of f·fᵀ for generated and real images, where f is a row of features with a 1 appended.
 
 So the last column holds the mean, and the corner the weight of all batches so far.
 """
 
 _MOST_LAYERS = 3
 _LEVEL = 0.1
+_COLLECTION = "feature_moments"
 # Of the mean variance. Without it, whitening would blow up directions in which nothing varies.
 _RIDGE = 0.01
 
@@ -41,6 +47,7 @@ class FeatureMatching:
 
     weight: float = 20.0
     decay: float = 0.995
+    label_dropout = 0.0
 
     def __post_init__(self) -> None:
         if not (0 <= self.weight < math.inf and 0 <= self.decay < 1):
@@ -48,6 +55,27 @@ class FeatureMatching:
                 "Feature matching needs a weight of 0 or more, and a decay from 0 to below 1, "
                 f"not {self.weight} and {self.decay}."
             )
+
+    def __call__(
+        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
+    ) -> Losses:
+        student, teacher = NetworkDenoiser(network, process, batch.labels), teacher_of(batch)
+        times = jnp.asarray(teacher.times, batch.data.dtype)
+        samples = process.prior(process.noise(key, batch.data.shape), times[0])
+        # Not `sample`: in its scan, a CPU differentiates convolutions many times more slowly.
+        for t, end in itertools.pairwise(times):
+            step = Step(t, end, jnp.zeros_like(samples), len(times) - 1)
+            samples, _ = DDIM().step(student, process, samples, None, step)
+        # What lies beyond black and white is never seen.
+        seen = (x.clip(-1, 1) if teacher.is_clipped else x for x in (samples, batch.data))
+        fake, real = (self.features(teacher.network, process, x, batch.labels) for x in seen)
+        if not real:
+            raise UserError(
+                "Feature matching reads Output.hidden, and this network gives none. Return some, "
+                "or set model.matching.weight=0."
+            )
+        distance = jnp.full(len(samples), _RunningDistance(self, name="layers")(fake, real))
+        return Losses(self.weight * distance, {"feature_distance": distance}, Output(samples))
 
     def features(self, network: Network, process: Process, x: Batched, labels: Labels) -> Features:
         """Returns a few layers' tokens, and their mean in each image. No noise is added to `x`."""
@@ -58,17 +86,17 @@ class FeatureMatching:
             tokens = hidden[layer - 1].astype(jnp.float32)
             tokens *= jax.lax.rsqrt(jnp.square(tokens).mean(-1, keepdims=True) + 1e-12)
             features[f"tokens_{layer}"] = tokens.reshape(-1, tokens.shape[-1])
-            features[f"pooled_{layer}"] = tokens.mean(axis=(1, 2))
+            features[f"pooled_{layer}"] = tokens.mean(axis=range(1, tokens.ndim - 1))
         return features
 
-    def __call__(
-        self, drawn: Features, real: Features, running: dict[str, Moments]
+    def distance(
+        self, fake: Features, real: Features, running: dict[str, Moments]
     ) -> tuple[Scalar, dict[str, Moments]]:
         """Returns the distance and the new running moments. Those start as an empty dict."""
         distances, updated = [], {}
         with jax.default_matmul_precision("highest"):
-            for name in drawn:
-                new = jnp.stack([_second_moments(drawn[name]), _second_moments(real[name])])
+            for name in fake:
+                new = jnp.stack([_second_moments(fake[name]), _second_moments(real[name])])
                 fixed, past = jax.lax.stop_gradient(new), running.get(name, jnp.zeros_like(new))
                 updated[name] = self.decay * past + (1 - self.decay) * fixed
                 # Earlier batches give the value, and this one takes the gradient. If it counted in
@@ -76,6 +104,22 @@ class FeatureMatching:
                 known = jnp.where(past[0, -1, -1] > 0, past, fixed)
                 distances.append(_distance(known / known[0, -1, -1] + (new - fixed)))
         return jnp.mean(jnp.stack(distances)), updated
+
+
+class _RunningDistance(nn.Module):
+    """Keeps the running moments in the train state."""
+
+    matching: FeatureMatching
+
+    @nn.compact
+    def __call__(self, fake: Features, real: Features) -> Scalar:
+        sizes = {name: rows.shape[1] + 1 for name, rows in real.items()}
+        kept = {k: self.variable(_COLLECTION, k, jnp.zeros, (2, n, n)) for k, n in sizes.items()}
+        distance, moments = self.matching.distance(fake, real, {k: kept[k].value for k in kept})
+        if self.is_mutable_collection(_COLLECTION) and not self.is_initializing():
+            for name, variable in kept.items():
+                variable.value = moments[name]
+        return distance
 
 
 def _second_moments(rows: Float[Array, "rows features"]) -> Float[Array, "features+1 features+1"]:

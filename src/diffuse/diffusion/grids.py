@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Integer, Real
 
-from diffuse.diffusion.process import Process
+from diffuse.diffusion.process import CorruptionProcess
 from diffuse.diffusion.times import discrete_path, shifted
 from diffuse.errors import UserError, suggest
 
@@ -16,7 +16,9 @@ SPACINGS = ("leading", "trailing", "linspace")
 
 
 class Grid(Protocol):
-    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]: ...
+    def __call__(
+        self, process: CorruptionProcess, steps: int
+    ) -> Float[np.ndarray, " {steps}+1"]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class UniformGrid:
     last_step: float | None = None
     stop: float = 0.0
 
-    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+    def __call__(self, process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         if self.last_step is None:
             fractions = np.linspace(1, self.stop, steps + 1)
         else:
@@ -46,7 +48,7 @@ class KarrasGrid:
     sigma_max: float = 80.0
     rho: float = 7.0
 
-    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+    def __call__(self, process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         with jax.ensure_compile_time_eval():
             alpha, sigma = process.path.scales(jnp.asarray(process.time_range[1]))
             greatest = min(self.sigma_max, float(sigma / alpha))
@@ -63,7 +65,7 @@ class RespacedGrid:
 
     integer_stride: bool = False
 
-    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+    def __call__(self, process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         total = _chain_length(process, "RespacedGrid", steps)
         kept = _strided(total, steps) if self.integer_stride else _spread(total, steps)
         return np.append(kept[::-1] + 1, 0) / total
@@ -86,7 +88,7 @@ class SpacedGrid:
             hint = suggest(self.spacing, SPACINGS)
             raise UserError(f"There is no spacing {self.spacing!r}. {hint}")
 
-    def __call__(self, process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+    def __call__(self, process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
         total = _chain_length(process, "SpacedGrid", steps)
         kept = {
             "leading": np.arange(steps)[::-1] * (total // steps) + self.offset,
@@ -101,7 +103,7 @@ class SpacedGrid:
         return np.append(kept + 1, 0) / total
 
 
-def _chain_length(process: Process, user: str, steps: int) -> int:
+def _chain_length(process: CorruptionProcess, user: str, steps: int) -> int:
     total = discrete_path(process, user).steps
     if steps > total:
         raise UserError(f"This model's chain has {total} steps. Ask for at most that many.")

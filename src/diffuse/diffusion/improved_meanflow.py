@@ -1,13 +1,14 @@
 """Improved MeanFlow (arXiv 2512.02012): one step, at a guidance that is chosen when sampling."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from diffuse.diffusion.denoisers import NetworkDenoiser, run_both
+from diffuse.diffusion.denoisers import in_one_batch
 from diffuse.diffusion.meanflow import adaptively_weighted, differing, draw_steps, null_labels
 from diffuse.diffusion.network import Labels, Network, Output, per_example, with_guidance
 from diffuse.diffusion.objectives import Batch, Losses, drop_labels, example_mean
@@ -111,13 +112,17 @@ class ImprovedMeanFlow:
         ) -> Output:
             return _auxiliary(network(x, time, labels, span))
 
-        strong = NetworkDenoiser(head, process, with_guidance(batch.labels, scale))
+        denoise, labels = (
+            functools.partial(process.predict, head),
+            with_guidance(batch.labels, scale),
+        )
         if (null := null_labels(batch, self.label_dropout)) is None:
-            return jax.lax.stop_gradient(process.velocity(strong(x, t), t)), jnp.zeros_like(x)
-        weak = dataclasses.replace(strong, labels=with_guidance(null, jnp.ones_like(scale)))
-        told, untold = (process.velocity(each, t) for each in run_both(strong, weak, x, t, None))
+            velocity = process.velocity(denoise(x, t, labels), t)
+            return jax.lax.stop_gradient(velocity), jnp.zeros_like(x)
+        both = in_one_batch(denoise, x, t, labels, with_guidance(null, jnp.ones_like(scale)), None)
+        strong, weak = (process.velocity(each, t) for each in both)
         factor = per_example(jnp.where(differing(batch.labels, null), 1 - 1 / scale, 0), x)
-        return jax.lax.stop_gradient((told, factor * (told - untold)))
+        return jax.lax.stop_gradient((strong, factor * (strong - weak)))
 
 
 def _auxiliary(output: Output) -> Output:

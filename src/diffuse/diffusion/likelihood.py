@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.denoisers import Denoiser
-from diffuse.diffusion.process import Process
+from diffuse.diffusion.process import CorruptionProcess
 from diffuse.diffusion.shapes import Batched, PerExample, Scalar
 
 # Of σ/α. The flow runs between these, or the nearest that the process allows.
@@ -24,7 +24,7 @@ _Flow = tuple[Batched, PerExample]
 
 def log_density(
     denoise: Denoiser,
-    process: Process,
+    process: CorruptionProcess,
     data: Batched,
     steps: int,
     signs: Callable[[Integer[Array, ""]], Batched],
@@ -64,7 +64,7 @@ def log_density(
     return growth - _total(noise**2 + math.log(2 * math.pi)) / 2
 
 
-def _log_ratios(process: Process, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+def _log_ratios(process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
     with jax.ensure_compile_time_eval():
         alpha, sigma = process.path.scales(jnp.asarray(process.time_range))
         ends = np.log(np.clip(sigma / alpha, _LEAST_NOISE, _MOST_NOISE))

@@ -13,7 +13,7 @@ from diffuse.errors import UserError, suggest
 CLASS = "label"
 """The key of the class among a model's several conditions."""
 GUIDANCE = "guidance_input"
-"""The key under which a network that learns its guidance is told which. See `with_guidance`."""
+"""The key under which a network that learns its guidance is given it. See `with_guidance`."""
 Labels = Integer[Array, " batch"] | dict[str, Shaped[Array, "batch ..."]]
 """What each example is conditioned on: its class number alone, or each condition by name."""
 Nulls = int | dict[str, ArrayLike]
@@ -101,6 +101,11 @@ class Network(Protocol):
     ) -> Output: ...
 
 
+def as_mapping(labels: Labels) -> dict[str, Shaped[Array, "batch ..."]]:
+    """Gives a bare array of classes its name."""
+    return labels if isinstance(labels, dict) else {CLASS: labels}
+
+
 def per_example(values: Shaped[Array, "..."], like: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
     """Appends axes so that a scalar, or one value for each example, broadcasts over `like`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
@@ -111,14 +116,14 @@ def with_guidance(
     scale: PerExample,
     interval: tuple[ArrayLike, ArrayLike] = (0.0, 1.0),
     end: float = 1.0,
-) -> Labels:
+) -> dict[str, Shaped[Array, "batch ..."]]:
     """Adds three numbers for each example, from 0 to 1. Zeros are no guidance and no interval.
 
     They are 1 − 1/scale, and the fractions of the times up to `end` below and above the interval.
     """
     lowest, highest = (jnp.clip(jnp.broadcast_to(t, scale.shape) / end, 0, 1) for t in interval)
     numbers = jnp.stack([1 - 1 / scale, lowest, 1 - highest], axis=1)
-    return (labels if isinstance(labels, dict) else {CLASS: labels}) | {GUIDANCE: numbers}
+    return as_mapping(labels) | {GUIDANCE: numbers}
 
 
 def guidance_in(labels: Labels) -> Float[Array, "batch 3"] | None:
@@ -130,9 +135,8 @@ def without(labels: Labels, nulls: Nulls, dropped: Mapping[str, ArrayLike]) -> L
     """Puts null values in place of the named conditions: everywhere, or in the marked examples."""
     if not (isinstance(labels, dict) and isinstance(nulls, dict)):
         return without({CLASS: labels}, {CLASS: nulls}, dropped)[CLASS]  # type: ignore[dict-item]
-    return {
-        name: jnp.where(
-            per_example(jnp.asarray(dropped.get(name, False)), value), nulls[name], value
-        )
+    return labels | {
+        name: jnp.where(per_example(jnp.asarray(dropped[name]), value), nulls[name], value)
         for name, value in labels.items()
+        if name in dropped
     }

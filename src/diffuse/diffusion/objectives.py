@@ -1,13 +1,15 @@
 """Objectives turn a batch into a loss. This file holds the protocol and plain denoising."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from diffuse.diffusion.denoisers import Denoiser
 from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, without
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.shapes import Batched, PerExample, Times
@@ -15,6 +17,21 @@ from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
 _HEAVIEST = 50.0
+
+
+class Teacher(NamedTuple):
+    """What a student learns from.
+
+    Attributes:
+        denoise: The teacher as it samples this batch's labels, with its guidance.
+        times: The grid on which the student takes its steps.
+        is_clipped: Whether samples are clipped to [-1, 1], as pixels are.
+    """
+
+    network: Network
+    denoise: Denoiser
+    times: np.ndarray
+    is_clipped: bool
 
 
 class Batch(NamedTuple):
@@ -27,13 +44,15 @@ class Batch(NamedTuple):
             conditions, a dict of each one's null value.
         features: A frozen encoder's tokens, if the objective asks for them.
         dropout: By name, the dropout of each condition but the class.
+        teacher: Given in distillation.
     """
 
     data: Batched
     labels: Labels
     null_label: Nulls
-    features: Float[Array, "batch feature_rows feature_columns depth"] | None = None
+    features: Float[Array, "batch ..."] | None = None
     dropout: dict[str, float] | None = None
+    teacher: Teacher | None = None
 
 
 class Losses(NamedTuple):
@@ -51,10 +70,14 @@ class Objective(Protocol):
     def label_dropout(self) -> float:
         """The share of labels replaced by the null label. Above 0 the network gets that class."""
 
-    def __call__(
-        self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
-    ) -> Losses:
-        """Draws its own times and noise from `key`."""
+    def __call__(self, network: Network, process: Any, batch: Batch, key: PRNGKeyArray) -> Losses:
+        """Samples its timesteps and noise from `key`. It may need one kind of process."""
+
+
+def teacher_of(batch: Batch) -> Teacher:
+    if batch.teacher is None:
+        raise UserError("This objective learns from a teacher. Use it in tasks.Distillation.")
+    return batch.teacher
 
 
 def example_mean(values: Float[Array, "batch ..."]) -> PerExample:

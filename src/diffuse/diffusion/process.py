@@ -1,34 +1,99 @@
-"""A process joins a path, a parameterization and a clock, for training and sampling both."""
+"""Processes: how data is corrupted, and what a network predicts of it."""
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from diffuse.diffusion.clocks import Clock, LinearClock
 from diffuse.diffusion.network import Labels, Network, Output, per_example
 from diffuse.diffusion.parameterizations import Parameterization, Velocity
 from diffuse.diffusion.paths import LinearPath, Path
 from diffuse.diffusion.shapes import Batched, PerExample, Times
+from diffuse.errors import UserError
 
-# How far to stay from a singular end, as a share of the path's length. They are SiT's margins.
+# How far to stay from a singular end, as a fraction of the path's length. They are SiT's margins.
 _DATA_MARGIN, _NOISE_MARGIN = 1e-5, 1e-3
+_GAUSSIAN_ONLY = (
+    "path",
+    "parameterization",
+    "clock",
+    "noised",
+    "target",
+    "velocity",
+    "call",
+    "separate",
+    "with_data",
+)
 
 
 class Prediction(NamedTuple):
-    """A noisy image taken apart, with the network's learned variance if it has one."""
+    """What a denoiser gives.
+
+    Attributes:
+        data: The predicted data, or the logits of it. Guidance extrapolates this and `noise`.
+        noise: The predicted noise, where the process has any.
+        variance: The network's learned variance, if it has one.
+        auxiliary: The `Prediction` of the network's auxiliary head, if it has one.
+    """
 
     data: Batched
-    noise: Batched
+    noise: Any = None
     variance: Batched | None = None
+    auxiliary: Any = None
+
+
+class _NotGaussianError(UserError, AttributeError):
+    pass
+
+
+class CorruptionProcess(Protocol):
+    """A frozen dataclass of JSON-friendly fields. Subclass it to inherit the defaults.
+
+    Timesteps run from 0, the data, to the end of `time_range`. `Process` is the Gaussian one. Any
+    other needs an objective and a solver of its own.
+    """
+
+    @property
+    def time_range(self) -> tuple[float, float]:
+        """The timesteps at which the network can be called."""
+        return 0.0, 1.0
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Batched:
+        """Samples the random numbers that `corrupt`, `prior` and each solver step are given."""
+        return jax.random.normal(key, shape)
+
+    def corrupt(self, data: Batched, noise: Batched, t: Times) -> Batched:
+        """Returns the data as it is at timestep `t`."""
+
+    def prior(self, noise: Batched, t: Times) -> Batched:
+        """Returns what sampling starts from, at the noisiest timestep `t`."""
+
+    def predict(
+        self, network: Network, x: Batched, t: Times, labels: Labels, end: Times | None = None
+    ) -> Prediction:
+        """Calls the network. Few-step models are also given the `end` of their step."""
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of the network's prediction for an input of this shape."""
+        return shape
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _GAUSSIAN_ONLY:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        raise _NotGaussianError(
+            f"{type(self).__name__} is not Gaussian, and has no `{name}`. The shipped objectives "
+            "and solvers, editing, inversion and likelihoods need diffusion.Process. Use an "
+            "objective and a solver that are made for this process."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
-class Process:
-    """How images are noised, and what the network is shown and predicts.
+class Process(CorruptionProcess):
+    """Gaussian noise along a path, and what the network is fed and predicts.
 
     Attributes:
         velocity_floor: Below this time, velocities shrink in proportion to it. JiT divides by
@@ -39,6 +104,28 @@ class Process:
     parameterization: Parameterization = Velocity()
     clock: Clock = LinearClock()
     velocity_floor: float = 0.0
+
+    def corrupt(self, data: Batched, noise: Batched, t: Times) -> Batched:
+        return self.noised(data, noise, t)
+
+    def prior(self, noise: Batched, t: Times) -> Batched:
+        return noise * self.path.start_deviation(t)
+
+    def predict(
+        self, network: Network, x: Batched, t: Times, labels: Labels, end: Times | None = None
+    ) -> Prediction:
+        output = self.call(network, x, t, labels, end)
+        auxiliary = (
+            None if output.auxiliary is None else self.separate(x, t, Output(output.auxiliary))
+        )
+        return self.separate(x, t, output)._replace(auxiliary=auxiliary)
+
+    def with_data(self, prediction: Prediction, x: Batched, t: Times, data: Batched) -> Prediction:
+        """Returns the prediction with other data, and the noise that then adds up to `x`."""
+        alpha, sigma = self.path.scales(per_example(t, x))
+        # With no noise left, x says nothing of it, and the network's own estimate stands.
+        noise = jnp.where(sigma > 0, (x - alpha * data) / sigma, prediction.noise)
+        return prediction._replace(data=data, noise=noise)
 
     def noised(self, data: Batched, noise: Batched, t: Times) -> Batched:
         alpha, sigma = self.path.scales(per_example(t, data))
@@ -62,7 +149,7 @@ class Process:
         labels: Labels,
         end: Times | None = None,
     ) -> Output:
-        """Calls the network in its own units. Few-step models are told the `end` of their step."""
+        """Calls the network in its own units. Few-step models are given the `end` of their step."""
         t = jnp.broadcast_to(t, x.shape[:1])
         scaled = x * per_example(self.parameterization.input_scale(self.path, t), x)
         span = None if end is None else t - end
@@ -93,3 +180,9 @@ class Process:
         probe = jnp.ones_like(t)
         velocity = self.velocity(self.separate(probe, t, Output(probe / 2)), t)
         return jnp.isfinite(velocity) & jnp.isfinite(self.clock(self.path, t))
+
+
+def gaussian(process: CorruptionProcess) -> Process:
+    """Returns the process, or refuses one that is not Gaussian."""
+    _ = process.path
+    return cast(Process, process)

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from diffuse.diffusion.denoisers import Denoiser, Guidance
+from diffuse.diffusion.denoisers import Denoiser, Guidance, InternalGuidance
 from diffuse.diffusion.grids import Grid, UniformGrid
-from diffuse.diffusion.internal_guidance import InternalGuidance
-from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
 from diffuse.diffusion.shapes import Batched, Times
 from diffuse.diffusion.solvers import (
     DDIM,
@@ -81,13 +80,13 @@ class Sampler:
 
 def sample(
     denoise: Denoiser,
-    process: Process,
+    process: CorruptionProcess,
     solver: Solver,
-    times: Float[np.ndarray, " times"],
+    times: Float[np.ndarray, " times"] | Float[Array, " times"],
     noise: Batched,
     step_noise: Callable[[Integer[Array, ""]], Batched],
 ) -> Batched:
-    """Carries unit Gaussian `noise` through the falling `times`.
+    """Carries the process's `noise` through the falling `times`.
 
     `step_noise(index)` gives the fresh noise of a step. The compiler drops the call for solvers
     that use none.
@@ -99,7 +98,7 @@ def sample(
         step = Step(grid[index], grid[index + 1], step_noise(index), count)
         return solver.step(denoise, process, *carry, step), None
 
-    start = noise * process.path.start_deviation(grid[0])
+    start = process.prior(noise, grid[0])
     (x, _), _ = jax.lax.scan(advance, (start, solver.init(start)), jnp.arange(count))
     return x
 
@@ -132,9 +131,14 @@ def invert(
     return x / process.path.start_deviation(grid[0])
 
 
+def adds_noise(sampler: Sampler, process: CorruptionProcess) -> bool:
+    """Says whether the result may depend on more than the start noise."""
+    return not isinstance(process, Process) or _is_stochastic(sampler, process)
+
+
 @functools.cache
-def adds_noise(sampler: Sampler, process: Process) -> bool:
-    """Says whether the result depends on more than the start noise, by trying it on a number."""
+def _is_stochastic(sampler: Sampler, process: Process) -> bool:
+    """Tries the solver on one number."""
 
     def halves(x: Batched, t: Times, end: Times | None = None) -> Prediction:
         return Prediction(x / 2, x / 2)

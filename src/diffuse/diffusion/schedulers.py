@@ -5,7 +5,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from diffuse.diffusion.denoisers import Denoiser, clipped
+from diffuse.diffusion.denoisers import Denoiser
 from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.shapes import Batched, Times
 from diffuse.diffusion.solvers import DDIM, DDPM, Memory, Solver, Step
@@ -58,11 +58,13 @@ class SchedulerDDPM(Solver):
     def step(
         self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
     ) -> tuple[Batched, Memory]:
-        limited = clipped(denoise, process, self.clip) if self.clip else denoise
-        if (variance := self.variance) is None:
-            return DDPM().step(limited, process, x, memory, step)
+        def adjusted(x: Batched, t: Times, end: Times | None = None) -> Prediction:
+            prediction = denoise(x, t, end)
+            if self.clip:
+                data = prediction.data.clip(-self.clip, self.clip)
+                prediction = process.with_data(prediction, x, t, data)
+            if self.variance is None:
+                return prediction
+            return prediction._replace(variance=jnp.full_like(x, self.variance))
 
-        def fixed(x: Batched, t: Times, end: Times | None = None) -> Prediction:
-            return limited(x, t, end)._replace(variance=jnp.full_like(x, variance))
-
-        return DDPM().step(fixed, process, x, memory, step)
+        return DDPM().step(adjusted, process, x, memory, step)

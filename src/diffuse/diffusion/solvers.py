@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ Memory: TypeAlias = PyTree[Array]
 
 
 class Step(NamedTuple):
-    """One of `total` steps, from `t` down to `end`, with fresh unit Gaussian `noise`."""
+    """One of `total` steps, from `t` down to `end`, with fresh `noise` of the process's kind."""
 
     t: Scalar
     end: Scalar
@@ -33,9 +33,9 @@ class Solver(Protocol):
         return None
 
     def step(
-        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+        self, denoise: Denoiser, process: Any, x: Batched, memory: Memory, step: Step
     ) -> tuple[Batched, Memory]:
-        """Returns the batch at `step.end`, and the new memory."""
+        """Returns the batch at `step.end`, and the new memory. It may need one kind of process."""
 
 
 def _euler(denoise: Denoiser, process: Process, x: Batched, step: Step) -> tuple[Batched, Batched]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.paths import DiscretePath
-from diffuse.diffusion.process import Process
+from diffuse.diffusion.process import CorruptionProcess
 from diffuse.diffusion.shapes import Elementwise
 from diffuse.errors import UserError
 
@@ -25,11 +25,13 @@ def shifted(fraction: _Array, shift: float) -> _Array:
 
 
 class TimeDensity(Protocol):
-    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
+    def __call__(
+        self, process: CorruptionProcess, key: PRNGKeyArray, count: int
+    ) -> Float[Array, " {count}"]:
         """Draws times at which the process is valid."""
 
 
-def _within_range(process: Process, fraction: Elementwise) -> Elementwise:
+def _within_range(process: CorruptionProcess, fraction: Elementwise) -> Elementwise:
     first, last = process.time_range
     return first + (last - first) * fraction
 
@@ -38,7 +40,9 @@ def _within_range(process: Process, fraction: Elementwise) -> Elementwise:
 class UniformTimes:
     shift: float = 1.0
 
-    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
+    def __call__(
+        self, process: CorruptionProcess, key: PRNGKeyArray, count: int
+    ) -> Float[Array, " {count}"]:
         return _within_range(process, shifted(jax.random.uniform(key, (count,)), self.shift))
 
 
@@ -50,7 +54,9 @@ class LogitNormalTimes:
     deviation: float = 1.0
     shift: float = 1.0
 
-    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
+    def __call__(
+        self, process: CorruptionProcess, key: PRNGKeyArray, count: int
+    ) -> Float[Array, " {count}"]:
         logits = self.mean + self.deviation * jax.random.normal(key, (count,))
         return _within_range(process, shifted(jax.nn.sigmoid(logits), self.shift))
 
@@ -62,7 +68,9 @@ class LogNormalNoise:
     mean: float = -1.2
     deviation: float = 1.2
 
-    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
+    def __call__(
+        self, process: CorruptionProcess, key: PRNGKeyArray, count: int
+    ) -> Float[Array, " {count}"]:
         ratio = jnp.exp(self.mean + self.deviation * jax.random.normal(key, (count,)))
         return jnp.clip(process.path.time_at(ratio), *process.time_range)
 
@@ -71,12 +79,14 @@ class LogNormalNoise:
 class DiscreteTimes:
     """Each step of a discrete path, equally often."""
 
-    def __call__(self, process: Process, key: PRNGKeyArray, count: int) -> Float[Array, " {count}"]:
+    def __call__(
+        self, process: CorruptionProcess, key: PRNGKeyArray, count: int
+    ) -> Float[Array, " {count}"]:
         steps = discrete_path(process, "DiscreteTimes").steps
         return jax.random.randint(key, (count,), 1, steps + 1) / steps
 
 
-def discrete_path(process: Process, user: str) -> DiscretePath:
+def discrete_path(process: CorruptionProcess, user: str) -> DiscretePath:
     """Returns the path of a process that must be discrete for `user` to work."""
     if not isinstance(process.path, DiscretePath):
         raise UserError(

@@ -14,20 +14,19 @@ from etils import epath
 from diffuse import kinds, migrations
 from diffuse.conditions.protocol import Condition, null_of, role_of
 from diffuse.conditions.text import BUNDLED_ENCODER
-from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised
+from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised, is_float, is_latent
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.network import (
     CLASS,
     Conditions,
     Labels,
     Network,
-    Nulls,
     Output,
     Role,
     guidance_in,
 )
 from diffuse.diffusion.objectives import Objective
-from diffuse.diffusion.process import Process
+from diffuse.diffusion.process import CorruptionProcess
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
 from diffuse.models import serialising
@@ -62,14 +61,14 @@ class Description:
         class_names: Empty if the model is unconditional.
         sampler: The defaults for sampling.
         pixel_margin: How far outside [-1, 1] black and white lay in training.
-        conditions: What the model is told besides its class.
+        conditions: What it is conditioned on besides its class.
         any_size: Whether `image_shape` is only a default, which start noise may overrule. So it is
             for an imported checkpoint that does not record its size.
         objective: What trained it, if that is known.
     """
 
     network: nn.Module
-    process: Process
+    process: CorruptionProcess
     image_shape: Shape
     class_names: tuple[str, ...] = ()
     codec: Codec = Pixels()
@@ -77,9 +76,7 @@ class Description:
     pixel_margin: float = 0.0
     conditions: tuple[Condition, ...] = ()
     any_size: bool = False
-    objective: Objective | Consistency | OwnObjective | None = dataclasses.field(
-        default=None, compare=False
-    )
+    objective: Objective | OwnObjective | None = dataclasses.field(default=None, compare=False)
     kind: kinds.Kind = kinds.Image()
 
     @property
@@ -102,8 +99,16 @@ class Description:
 
     @property
     def is_float(self) -> bool:
-        """Whether its images are float32 in the data's own units, and not bytes."""
-        return isinstance(self.codec, Standardised)
+        """Whether its examples are float32 in the data's own units, and not bytes."""
+        return is_float(self.codec)
+
+    @property
+    def is_latent(self) -> bool:
+        return is_latent(self.codec)
+
+    @property
+    def is_image(self) -> bool:
+        return isinstance(self.kind, kinds.Image)
 
     @property
     def scale(self) -> Scale | None:
@@ -112,7 +117,7 @@ class Description:
         return Scale(codec.mean, codec.std) if isinstance(codec, Standardised) else None
 
     @property
-    def nulls(self) -> Nulls:
+    def nulls(self) -> dict[str, Any]:
         """What stands for no label, or for each condition when it is left out."""
         return self.labels(len(self.class_names), {c.name: null_of(c) for c in self.conditions})
 
@@ -143,22 +148,18 @@ class Description:
         image_shape = rows * factor, columns * factor, self.channels
         return dataclasses.replace(self, image_shape=image_shape)
 
-    def labels(self, classes: Any, encoded: Mapping[str, Any]) -> Any:
-        """Joins classes and encoded conditions as the network takes them."""
-        if not self.conditions:
-            return classes
-        return {**encoded, CLASS: classes} if self.class_names else dict(encoded)
+    def labels(self, classes: Any, encoded: Mapping[str, Any]) -> dict[str, Any]:
+        """Joins classes and encoded conditions. With neither, the classes are zeros."""
+        return {**encoded, CLASS: classes} if self.class_names or not encoded else dict(encoded)
 
-    def blank_labels(self) -> Labels:
+    def blank_labels(self) -> dict[str, Any]:
         """Returns the labels of one example, for tracing."""
-        blank = {
-            condition.name: jnp.asarray(null_of(condition))[None] for condition in self.conditions
-        }
+        blank = {c.name: jnp.asarray(null_of(c))[None] for c in self.conditions}
         return self.labels(jnp.zeros(1, jnp.int32), blank)
 
     def init_params(self, key: jax.Array) -> Params:
         """Returns new weights. Under `jax.eval_shape` it gives their shapes at no cost."""
-        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), self._told(self.blank_labels())
+        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), self._for_network(self.blank_labels())
         return self.network.init(key, *inputs)["params"]
 
     def bind(self, params: Params, dropout_key: jax.Array | None = None) -> Network:
@@ -174,35 +175,36 @@ class Description:
                     "objective, or train a DiT with few_step=True."
                 )
             self._check_guidance(labels, is_training=dropout_key is not None)
-            labels = self._told(labels)
+            labels = self._for_network(labels)
             inputs = (x, time, labels) if span is None else (x, time, labels, span)
             rngs = None if dropout_key is None else {"dropout": dropout_key}
             output: Any = self.network.apply(
                 {"params": params}, *inputs, train=bool(rngs), rngs=rngs
             )
-            if isinstance(output, jax.Array) or output.prediction.shape != x.shape:
+            shape = self.process.output_shape(x.shape)
+            if isinstance(output, jax.Array) or output.prediction.shape != shape:
                 raise UserError(
                     f"The network {type(self.network).__name__} must return "
-                    f"diffusion.Output(prediction), shaped as its input is, {x.shape}."
+                    f"diffusion.Output(prediction), of shape {shape}."
                 )
             return output
 
         return network
 
-    def _told(self, labels: Labels) -> Labels:
+    def _for_network(self, labels: Labels) -> Labels:
         """A network that takes only a class gets a bare array."""
         if not isinstance(labels, dict):
             return labels
         return labels[CLASS] if labels.keys() == {CLASS} else Conditions(labels, self.roles)
 
     def _check_guidance(self, labels: Labels, is_training: bool) -> None:
-        is_told, takes_it = guidance_in(labels) is not None, traits_of(self.network).takes_guidance
-        if is_told and not takes_it:
+        is_given, takes_it = guidance_in(labels) is not None, traits_of(self.network).takes_guidance
+        if is_given and not takes_it:
             raise UserError(
-                "ImprovedMeanFlow tells the network its guidance, and this one does not take it. "
+                "ImprovedMeanFlow gives the network its guidance, and this one does not take it. "
                 "Choose another objective, or train a DiT with guidance_input=True."
             )
-        if is_training and takes_it and not is_told:
+        if is_training and takes_it and not is_given:
             raise UserError(
                 "This network takes its guidance as an input, and this objective would not train "
                 "that. Use ImprovedMeanFlow; to fine-tune, --cfg=finetune:imf."

@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jaxtyping import PyTree
 
 from diffuse.conditions.images import as_dtype_of
+from diffuse.diffusion.denoisers import Wrapper
+from diffuse.diffusion.editing import Inpainting, times_from
+from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError
-from diffuse.models import batching, inference, validation
+from diffuse.models import inference, validation
 from diffuse.models.description import Description
 from diffuse.models.labels import GivenLabels
 from diffuse.models.sample_request import Inputs, SampleRequest, ask, routed
@@ -30,17 +33,20 @@ def plan(
 ) -> "Edit":
     """Checks a request. The arguments are those of `Model.edit`."""
     model.refuse_if_distilled("editing")
+    gaussian(model.process)
     check_request(mask is not None, strength, upscale)
     values = validation.checked_images(model, images, upscale)
     validation.check_finite(values)
-    height, width, _ = values.shape[1:]
+    sides = values.shape[1:-1]
     if mask is None:
-        masks = np.full((1, height, width, 1), upscale == 1)
+        masks = np.full((1, *sides, 1), upscale == 1)
+    elif model.is_image:
+        marked = validation.checked_masks(mask, sides, model.image_size)
+        masks = touched(marked[..., None], *sides)
     else:
-        marked = validation.checked_masks(mask, (height, width), model.image_size)
-        masks = touched(marked[..., None], height, width)
-        if upscale == 1:
-            validation.warn_if_empty(masks)
+        masks = validation.checked_array_masks(mask, model.image_shape)
+    if upscale == 1:
+        validation.warn_if_empty(masks)
     return Edit(model, values, masks, 1.0 if strength is None else float(strength), int(upscale))
 
 
@@ -57,7 +63,7 @@ class Edit:
 
     Attributes:
         images: `upscale` times smaller than the model's.
-        masks: Of the images' size, with one channel. True marks the pixels that are not kept.
+        masks: Of the images' size, with one channel or all. True marks what is not kept.
     """
 
     model: Description
@@ -72,7 +78,7 @@ class Edit:
             return max(self.model.sampler.steps, _DEFAULT_STEPS)
         if 0 < asked_for < _FEWEST_STEPS and not self.masks.all():
             say(
-                f"note: This edit takes {_FEWEST_STEPS} steps. With fewer, what is drawn would not "
+                f"note: This edit takes {_FEWEST_STEPS} steps. With fewer, what is new would not "
                 "agree with what is kept."
             )
             return _FEWEST_STEPS
@@ -109,33 +115,27 @@ class Edit:
         seed: int,
         noise: np.ndarray | None,
         batch_size: int | None,
+        wrappers: Sequence[Wrapper] = (),
     ) -> Iterator[tuple[jax.Array, np.ndarray]]:
         """Returns a stream of the solver's output, each batch with its rows."""
         num = len(self.images) if num is None else num
-        weak = guide.description if guide else None
-        inference.check_sampler(self.model, sampler, weak)
-        batching.check(num, seed, batch_size)
-        inference.check_noise(self.model, sampler, noise, num)
+        sampling = inference.Sampling(
+            model, asked, sampler, num, seed, guide, wrappers, noise, batch_size
+        )
         if len(self.masks) > num:
             say(
                 f"note: Only {num:,} of the {len(self.masks):,} masks are used, one for each image."
             )
-        keeps_any, is_latent = not self.masks.all(), validation.is_latent(self.model)
-        block = self._latent_block() if is_latent else self.upscale
+        whole = sampler.grid(self.model.process, sampler.steps)
+        times = times_from(self.model.process, whole, self.strength)
+        keeps_any, is_noised = not self.masks.all(), times[0] < whole[0]
 
-        def inputs_at(rows: np.ndarray) -> tuple[PyTree, ...]:
-            start = values = model.encode(self._enlarged_at(rows))
-            if self.upscale > 1 and not is_latent:
-                values = model.encode(_repeated(self._images_at(rows), self.upscale))
-            height, width, _ = self.model.shape
-            free = touched(self._masks_at(rows), height // block, width // block)
-            kept = (values, ~_repeated(free, block)) if keeps_any else None
-            start_noise = None if noise is None else np.asarray(noise[rows], np.float32)
-            return asked.labels_at(rows), start_noise, start, kept
+        def edit_at(rows: np.ndarray) -> tuple[jax.Array | None, Inpainting | None]:
+            start = model.encode(self._enlarged_at(rows))
+            inpainting = self._inpainting(model, start, rows) if keeps_any else None
+            return start if is_noised else None, inpainting
 
-        settings = self.model, sampler, weak, self.strength, block
-        weights = model.params, guide and guide.params
-        return batching.run(inference.redraw, settings, weights, inputs_at, num, seed, batch_size)
+        return sampling.batches(times, edit_at)
 
     def imposed(self, drawn: np.ndarray, rows: np.ndarray, asked: SampleRequest) -> np.ndarray:
         """Gives decoded samples exactly the pixels, or the blocks' means, that are kept."""
@@ -145,6 +145,16 @@ class Edit:
         elif not self.strength:
             return kept  # An autoencoder would not return quite what it was given.
         return np.where(self._masks_at(rows, self.upscale), drawn, kept)
+
+    def _inpainting(
+        self, model: validation.Trained, start: jax.Array, rows: np.ndarray
+    ) -> Inpainting:
+        side, values = self._latent_block() if self.model.is_latent else self.upscale, start
+        if self.upscale > 1 and not self.model.is_latent:
+            values = model.encode(_repeated(self._images_at(rows), self.upscale))
+        free = touched(self._masks_at(rows), *(size // side for size in self.model.shape[:-1]))
+        limit = 1.0 if side > 1 and self.model.pixel_margin else np.inf
+        return Inpainting(values, jnp.asarray(~_repeated(free, side)), side, limit)
 
     def _latent_block(self) -> int:
         """Returns the side of the blocks of latents whose means a small image decides.
@@ -174,9 +184,9 @@ class Edit:
         return _with_block_means(smooth, small)
 
 
-def touched(masks: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Lays a grid over NHW or NHW1 masks, and marks each cell that overlaps a marked pixel."""
-    for axis, cells in ((1, rows), (2, columns)):
+def touched(masks: np.ndarray, *grid: int) -> np.ndarray:
+    """Lays a grid over a batch of masks, and marks each cell that overlaps a marked value."""
+    for axis, cells in enumerate(grid, 1):
         edges = np.arange(cells + 1) * masks.shape[axis]
         before = np.insert(masks.cumsum(axis, np.int32), 0, 0, axis)
         masks = before.take(-(-edges[1:] // cells), axis) > before.take(edges[:-1] // cells, axis)
@@ -184,7 +194,7 @@ def touched(masks: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 def _repeated(images: np.ndarray, factor: int) -> np.ndarray:
-    return images.repeat(factor, axis=1).repeat(factor, axis=2)
+    return images if factor == 1 else images.repeat(factor, axis=1).repeat(factor, axis=2)
 
 
 def _with_block_means(images: np.ndarray, means: np.ndarray) -> np.ndarray:

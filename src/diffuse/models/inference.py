@@ -1,9 +1,11 @@
-"""The compiled programs that run a model: drawing, redrawing, inverting and denoising."""
+"""The compiled programs that run a model: sampling, inverting and denoising."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,15 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse.diffusion import editing, sampling
-from diffuse.diffusion.codecs import Pixels
-from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, clipped
-from diffuse.diffusion.network import Labels, with_guidance, without
+from diffuse.diffusion import codecs, denoisers, sampling
+from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, Wrapper
+from diffuse.diffusion.editing import Inpainting
+from diffuse.diffusion.network import Labels, as_mapping
+from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
+from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError, suggest
 from diffuse.models import batching
 from diffuse.models.description import Description
-from diffuse.models.sample_request import NEGATIVE
+from diffuse.models.sample_request import SampleRequest
+from diffuse.models.validation import Trained
 from diffuse.nn.attention import in_forward_mode
 from diffuse.nn.matmul import in_bfloat16
 from diffuse.nn.protocol import traits_of
@@ -30,8 +35,8 @@ from diffuse.utils.trees import Params
 def check_sampler(model: Description, sampler: Sampler, guide: Description | None = None) -> None:
     """Refuses guidance or a grid that cannot work with the model."""
     sampler.grid(model.process, sampler.steps)
-    if sampler.clip and model.codec != Pixels():
-        raise UserError("Latents do not lie within [-1, 1]. Set model.sampler.clip=False.")
+    if sampler.clip and not codecs.is_pixels(model.codec):
+        raise UserError("Only pixels lie within [-1, 1]. Set model.sampler.clip=False.")
     if sampler.internal_guidance.scale != 1 and traits_of(model.network).few_step:
         raise UserError(
             "No head of a few-step model is a weak copy of it. Set the internal guidance to 1."
@@ -40,7 +45,8 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
     if guide is not None:
         if guidance.scale == 1:
             raise UserError("A guide does nothing at guidance 1. Ask for more, such as 2.")
-        if (guide.shape, guide.process.path) != (model.shape, model.process.path):
+        paths = [getattr(each.process, "path", each.process) for each in (guide, model)]
+        if guide.shape != model.shape or paths[0] != paths[1]:
             raise UserError("A guide must have the model's path and input shape. Choose another.")
         if guide.class_names not in (model.class_names, ()):
             raise UserError("A guide must have the model's classes, or none. Choose another.")
@@ -60,94 +66,134 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
         )
 
 
-def check_noise(model: Description, sampler: Sampler, noise: np.ndarray | None, num: int) -> None:
-    if noise is not None and noise.shape != (num, *model.shape):
-        raise UserError(
-            f"The noise has shape {noise.shape}, and this model needs {(num, *model.shape)} (NHWC)."
-        )
-    if noise is not None and sampling.adds_noise(sampler, model.process):
-        warn(
-            "This solver adds fresh noise as it goes, so the start noise does not fix "
-            "the picture: the seed decides it too. heun, euler and ddim add none."
-        )
-
-
 def check_by_shape(model: Description) -> None:
     """Traces the model's own sampler, so that it raises whatever sampling would."""
-    check_sampler(model, model.sampler)
+    sampler, first = model.sampler, np.zeros(1, np.uint32)
+    check_sampler(model, sampler)
+    settings = model, sampling.as_solver(sampler.solver), sampler.clip
     params = jax.eval_shape(model.init_params, jax.random.key(0))
-    first = np.zeros(1, np.uint32)
-    draw.eval_shape(
-        model, model.sampler, None, params, None, first[0], first, model.blank_labels(), None
-    )
+    weights = params, guidance_of(model, sampler), sampler.grid(model.process, sampler.steps)
+    _sample.eval_shape(*settings, *weights, first[0], first, model.blank_labels(), None, None, None)
+
+
+def guidance_of(
+    model: Description,
+    sampler: Sampler,
+    guide: Trained | None = None,
+    negatives: Collection[str] = (),
+) -> tuple[Wrapper, ...]:
+    """Returns the wrappers that a sampler's settings stand for, from the innermost on."""
+    guidance = sampler.guidance
+    guided_on = () if guidance.scale == 1 else guidance.on or (*model.droppable, *negatives)
+    if set(negatives) - set(guided_on):
+        raise UserError("A negative prompt needs guidance on the text. Ask for some, such as 2.")
+    internal = (sampler.internal_guidance,) if sampler.internal_guidance.scale != 1 else ()
+    if guidance.scale == 1:
+        return internal
+    if guide is not None:
+        return (*internal, denoisers.Autoguidance(guidance, guide.description, guide.params))
+    if _has_learned(model, guidance) and not negatives:
+        return (*internal, denoisers.LearnedGuidance(guidance))
+    nulls = {name: model.nulls[name] for name in guided_on}
+    return (*internal, denoisers.ClassifierFree(guidance, nulls))
+
+
+def guided(model: Description, params: Params, labels: Labels, sampler: Sampler) -> Denoiser:
+    negatives = denoisers.split_off_negatives(as_mapping(labels))[1]
+    wrappers = guidance_of(model, sampler, negatives=negatives)
+    wrappers += (denoisers.Clipping(),) * sampler.clip
+    return NetworkDenoiser(model.bind(params), model.process, labels, wrappers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """A checked request for samples. Its fields are the arguments of `Model.batches`."""
+
+    model: Trained
+    request: SampleRequest
+    sampler: Sampler
+    num: int
+    seed: int
+    guide: Trained | None = None
+    wrappers: Sequence[Wrapper] = ()
+    noise: np.ndarray | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        model = self.description
+        check_sampler(model, self.sampler, self.guide.description if self.guide else None)
+        batching.check(self.num, self.seed, self.batch_size)
+        if self.noise is not None and self.noise.shape != (self.num, *model.shape):
+            raise UserError(
+                f"The noise has shape {self.noise.shape}, and this model needs "
+                f"{(self.num, *model.shape)} (NHWC for images: channels come last)."
+            )
+        if self.noise is not None and sampling.adds_noise(self.sampler, model.process):
+            warn(
+                "This solver adds fresh noise as it goes, so the start noise does not fix the "
+                "sample: the seed decides it too. heun, euler and ddim add none."
+            )
+
+    @property
+    def description(self) -> Description:
+        own = self.model.description
+        return own if self.noise is None else own.sized_for(self.noise.shape)
+
+    def batches(
+        self,
+        times: np.ndarray | None = None,
+        edit_at: Callable[[np.ndarray], tuple[Any, Any]] = lambda rows: (None, None),
+        part: tuple[int, int] = (0, 1),
+    ) -> Iterator[tuple[jax.Array, np.ndarray]]:
+        """Returns a stream of the solver's output, each batch with its rows.
+
+        Args:
+            times: In place of the sampler's grid.
+            edit_at: Gives some rows the data to start from, and their `Inpainting`, or None.
+            part: `(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
+        """
+        model, sampler = self.description, self.sampler
+        times = sampler.grid(model.process, sampler.steps) if times is None else times
+        wrappers = guidance_of(model, sampler, self.guide, self.request.negative_conditions)
+        weights = self.model.params, (*wrappers, *map(_as_pytree, self.wrappers)), times
+
+        def inputs_at(rows: np.ndarray) -> tuple[Any, ...]:
+            noise = None if self.noise is None else np.asarray(self.noise[rows], np.float32)
+            return self.request.labels_at(rows), noise, *edit_at(rows)
+
+        settings = model, sampling.as_solver(sampler.solver), sampler.clip
+        counts = self.num, self.seed, self.batch_size, part
+        return batching.run(_sample, settings, weights, inputs_at, *counts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def draw(
+def _sample(
     model: Description,
-    sampler: Sampler,
-    guide: Description | None,
+    solver: Solver,
+    clip: bool,
     params: Params,
-    guide_params: Params | None,
+    wrappers: tuple[Wrapper, ...],
+    times: jax.Array,
     seed: jax.Array,
-    indices: jax.Array,
+    rows: jax.Array,
     labels: Labels,
     noise: jax.Array | None,
+    start: jax.Array | None,
+    inpainting: Inpainting | None,
 ) -> jax.Array:
-    draw_noise = _noise_by_turn(model, seed, indices)
-    denoise = guided(model, params, labels, sampler, guide, guide_params)
-    return sampling.sample(
-        clipped(denoise, model.process) if sampler.clip else denoise,
-        model.process,
-        sampling.as_solver(sampler.solver),
-        sampler.grid(model.process, sampler.steps),
-        draw_noise(0) if noise is None else noise,
-        lambda index: draw_noise(index + 1),
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
-def redraw(
-    model: Description,
-    sampler: Sampler,
-    guide: Description | None,
-    strength: float,
-    block: int,
-    params: Params,
-    guide_params: Params | None,
-    seed: jax.Array,
-    indices: jax.Array,
-    labels: Labels,
-    noise: jax.Array | None,
-    start: jax.Array,
-    kept: tuple[jax.Array, jax.Array] | None,
-) -> jax.Array:
-    """Draws from `start` with noise on it. `kept` is the values and places of known blocks."""
-    process, draw_noise = model.process, _noise_by_turn(model, seed, indices)
-    whole = sampler.grid(process, sampler.steps)
-    times = editing.times_from(process, whole, strength)
-    if len(times) == 1:
+    """Samples from noise, or from `start` with noise on it."""
+    if start is not None and len(times) == 1:
         return start
-    noise = draw_noise(0) if noise is None else noise
-    if times[0] < whole[0]:
-        t = jnp.asarray(times[0], start.dtype)
-        noise = process.noised(start, noise, t) / process.path.start_deviation(t)
-
-    denoise = guided(model, params, labels, sampler, guide, guide_params)
-    limit = 1.0 if block > 1 and model.pixel_margin else np.inf
-    known = None if kept is None else editing.Known(*kept, block, limit)
-    denoise = editing.posterior_guidance(denoise, process, known) if known else denoise
-    x = sampling.sample(
-        clipped(denoise, process) if sampler.clip else denoise,
-        process,
-        sampling.as_solver(sampler.solver),
-        times,
-        noise,
-        lambda index: draw_noise(index + 1),
-    )
-    if known and block == 1:
-        return jnp.where(known.where, known.values, x)
-    return x + known.error(x) if known else x
+    process = model.process
+    of_one = functools.partial(process.noise, shape=model.shape)
+    noise_at = functools.partial(batching.per_row, of_one, seed, rows)
+    noise = noise_at(0) if noise is None else noise
+    if start is not None:
+        noise = process.noised(start, noise, times[0]) / process.path.start_deviation(times[0])
+    wrappers += ((inpainting,) if inpainting else ()) + (denoisers.Clipping(),) * clip
+    denoise = NetworkDenoiser(model.bind(params), process, labels, wrappers)
+    x = sampling.sample(denoise, process, solver, times, noise, lambda index: noise_at(index + 1))
+    return inpainting.imposed(x) if inpainting else x
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -157,8 +203,7 @@ def invert(
     times, solver = sampler.grid(model.process, sampler.steps), sampling.as_solver(sampler.solver)
     with in_float32(model) as exact:
         denoise = guided(exact, params, labels, sampler)
-        denoise = clipped(denoise, model.process) if sampler.clip else denoise
-        return sampling.invert(denoise, model.process, solver, times, x)
+        return sampling.invert(denoise, gaussian(model.process), solver, times, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -179,7 +224,7 @@ def predict_data(
 
 @contextlib.contextmanager
 def in_float32(model: Description) -> Iterator[Description]:
-    """Yields the model as measurements trace it: in float32, with no product rounded."""
+    """Yields the model as measurements trace it: in float32, with no matmul rounded."""
     with jax.default_matmul_precision("highest"), in_bfloat16(False):
         yield dataclasses.replace(model, network=_with_float32(model.network))
 
@@ -196,37 +241,6 @@ def _with_float32(network: nn.Module) -> nn.Module:
     return network.clone(**changes)
 
 
-def guided(
-    model: Description,
-    params: Params,
-    labels: Labels,
-    sampler: Sampler,
-    guide: Description | None = None,
-    guide_params: Params | None = None,
-) -> Denoiser:
-    labels, negatives = _split_off_negatives(labels)
-    guidance, internal = sampler.guidance, sampler.internal_guidance
-    guided_on = () if guidance.scale == 1 else guidance.on or (*model.droppable, *negatives)
-    if negatives.keys() - set(guided_on):
-        raise UserError("A negative prompt needs guidance on the text. Ask for some, such as 2.")
-    strong = internal.wrap(NetworkDenoiser(model.bind(params), model.process, labels))
-    if guidance.scale == 1:
-        return strong
-    if guide is not None and guide_params is not None:
-        weak = NetworkDenoiser(guide.bind(guide_params), guide.process, labels)
-    elif _has_learned(model, guidance) and not negatives:
-        scale = jnp.full(len(jax.tree.leaves(labels)[0]), float(guidance.scale))
-        end = model.process.path.end
-        told = with_guidance(labels, scale, guidance.interval or (0.0, end), end)
-        return dataclasses.replace(strong, labels=told)
-    else:
-        null = without(labels, model.nulls, dict.fromkeys(guided_on, True))
-        weak = dataclasses.replace(strong, labels=null)
-    if isinstance(weak.labels, dict):
-        weak = dataclasses.replace(weak, labels=weak.labels | negatives)
-    return guidance.wrap(strong, weak)
-
-
 def _has_learned(model: Description, guidance: Guidance) -> bool:
     """A network that takes its guidance knows only that on every channel and condition."""
     on_all = set(guidance.on or model.droppable) == set(model.droppable)
@@ -234,15 +248,16 @@ def _has_learned(model: Description, guidance: Guidance) -> bool:
     return is_plain and traits_of(model.network).takes_guidance
 
 
-def _split_off_negatives(labels: Labels) -> tuple[Labels, dict[str, jax.Array]]:
-    if not isinstance(labels, dict):
-        return labels, {}
-    negatives = {name: labels[NEGATIVE + name] for name in labels if NEGATIVE + name in labels}
-    return {k: v for k, v in labels.items() if k.removeprefix(NEGATIVE) == k}, negatives
-
-
-def _noise_by_turn(
-    model: Description, seed: jax.Array, indices: jax.Array
-) -> Callable[[jax.Array | int], jax.Array]:
-    normal = functools.partial(jax.random.normal, shape=model.shape)
-    return functools.partial(batching.per_row, normal, seed, indices)
+def _as_pytree(wrapper: Wrapper) -> Wrapper:
+    if inspect.isfunction(wrapper):
+        return jax.tree_util.Partial(wrapper)
+    are_arrays = (
+        isinstance(x, jax.Array | np.ndarray | numbers.Number) for x in jax.tree.leaves(wrapper)
+    )
+    if not (callable(wrapper) and all(are_arrays)):
+        raise UserError(
+            f"The wrapper {type(wrapper).__name__} is neither a function nor a callable pytree of "
+            "arrays. Subclass flax.struct.PyTreeNode, and give each field that is no array "
+            "flax.struct.field(pytree_node=False)."
+        )
+    return wrapper

@@ -1,4 +1,4 @@
-"""The likelihood of images under a model, in the images' own units."""
+"""The likelihood of examples under a model, in their own units."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ from diffuse.diffusion.codecs import Standardised
 from diffuse.diffusion.denoisers import NetworkDenoiser
 from diffuse.diffusion.likelihood import log_density
 from diffuse.diffusion.network import Labels
+from diffuse.diffusion.process import gaussian
 from diffuse.errors import UserError
 from diffuse.models import batching, inference, validation
 from diffuse.models.description import Description
@@ -28,14 +29,15 @@ _GREY_LEVEL = 2 / 255
 def check_request(model: Description, steps: int) -> None:
     """Refuses a model whose flow gives no density of images, and too few steps to follow it."""
     model.refuse_if_distilled("a likelihood")
+    gaussian(model.process)
     if steps < _FEWEST_STEPS:
         raise UserError(
             f"--steps={steps} is too few: the ODE's error would swamp the likelihood. Give at "
             f"least {_FEWEST_STEPS} steps, or leave that out for {STEPS}."
         )
-    if validation.is_latent(model):
+    if model.is_latent:
         raise UserError(
-            "This model draws an autoencoder's latents, and their density is not that of the "
+            "This model samples an autoencoder's latents, and their density is not that of the "
             "images. Use a model of pixels or of float data."
         )
     if traits_of(model.network).few_step:
@@ -45,7 +47,7 @@ def check_request(model: Description, steps: int) -> None:
         )
     if any("image" in condition.fields for condition in model.conditions):
         raise UserError(
-            "This model is shown a part or a smaller copy of the image that it draws, so the "
+            "This model is conditioned on a part or a smaller copy of its image, so the "
             "whole image has no density under it. Use a model without that condition."
         )
     if model.scale and (constant := np.flatnonzero(model.scale.is_constant)).size:

@@ -1,6 +1,7 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,10 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from diffuse import pixels
-from diffuse.diffusion import network, sampling
-from diffuse.diffusion.codecs import Pixels
-from diffuse.diffusion.denoisers import Guidance
-from diffuse.diffusion.internal_guidance import InternalGuidance
+from diffuse.diffusion import codecs, sampling
+from diffuse.diffusion.denoisers import Guidance, InternalGuidance, Wrapper
+from diffuse.diffusion.process import Process, gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
@@ -63,10 +63,11 @@ class Model:
         guidance_on: Sequence[str] | None = None,
         internal_guidance: float | None = None,
         internal_guidance_interval: tuple[float, float] | None = None,
+        wrappers: Sequence[Wrapper] = (),
         cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> np.ndarray:
-        """Returns `num` NHWC images: uint8, or float32 in the data's own units.
+        """Returns `num` examples, such as NHWC images: uint8, or float32 in the data's own units.
 
         Settings left out are the model's own.
 
@@ -81,6 +82,7 @@ class Model:
             seed: With its index, it alone decides an image's noise.
             guide: A weaker model to guide away from, in place of this one without its label.
             internal_guidance: The scale of guidance away from the network's auxiliary head.
+            wrappers: Guidance of your own, around the model's. The first is the innermost.
             cut_prompts: Cuts a prompt that is too long for the model, which is otherwise refused.
         """
         sampler = self.sampler(
@@ -98,7 +100,14 @@ class Model:
         if num is None:
             num = (asked.count or 16) if start is None else len(start)
         batches = self.batches(
-            num, asked, seed, sampler=sampler, guide=guide, noise=start, batch_size=batch_size
+            num,
+            asked,
+            seed,
+            sampler=sampler,
+            guide=guide,
+            noise=start,
+            batch_size=batch_size,
+            wrappers=wrappers,
         )
         return np.concatenate([self.finished(batch) for batch in batches])
 
@@ -115,10 +124,7 @@ class Model:
         guide: "Model | None" = None,
         batch_size: int | None = None,
         noise: npt.ArrayLike | None = None,
-        source: Inputs = None,
-        vectors: Inputs = None,
-        prompt: Inputs = None,
-        negative_prompt: Inputs = None,
+        wrappers: Sequence[Wrapper] = (),
         cut_prompts: bool = False,
         **settings: Any,
     ) -> np.ndarray:
@@ -130,15 +136,15 @@ class Model:
             strength: The fraction of noise to start from: 0 changes nothing, and 1 is pure noise.
             upscale: How many times smaller the images are than the model's.
             num: By default one for each image. The images repeat in turn.
-            settings: Those of `sampler`. The other arguments are as for `sample`.
+            settings: The inputs and the other arguments of `sample`.
         """
         edit = editing.plan(self.description, images, mask, strength, upscale)
-        texts = {"prompt": prompt, "negative_prompt": negative_prompt}
-        inputs = {"source": source, "vectors": vectors, **texts}
+        of_sampler = inspect.signature(self.sampler).parameters
+        inputs = {name: settings.pop(name) for name in list(settings) if name not in of_sampler}
         asked = edit.ask(labels, inputs, cut_prompts=cut_prompts)
         sampler = self.sampler(steps=edit.steps(settings.pop("steps", None)), **settings)
         start = None if noise is None else np.atleast_1d(noise)
-        batches = edit.batches(self, asked, sampler, guide, num, seed, start, batch_size)
+        batches = edit.batches(self, asked, sampler, guide, num, seed, start, batch_size, wrappers)
         return np.concatenate([edit.imposed(self.to_images(x), rows, asked) for x, rows in batches])
 
     def log_likelihood(
@@ -176,7 +182,7 @@ class Model:
         """Returns the predicted data. It works under `jax.jit`, `jax.grad` and `jax.jvp`.
 
         Args:
-            x: A noisy NHWC batch in the model's space, such as `add_noise` gives.
+            x: A noisy batch in the model's space, such as `add_noise` gives.
             t: A time, or one for each example. 0 is the data.
             labels: Repeated in turn. By default the null class, if the model has one.
             inputs: As for `sample`. They cannot be traced.
@@ -204,9 +210,9 @@ class Model:
         """Returns α(t)·data + σ(t)·noise, in the model's space. `images` are as for `encode`."""
         data = self.encode(images)
         if noise is None:
-            noise = jax.random.normal(jax.random.key(seed), data.shape)
+            noise = self.description.process.noise(jax.random.key(seed), data.shape)
         times = self._checked_times(t, len(data))
-        return self.description.process.noised(data, self._checked_input(noise), times)
+        return self.description.process.corrupt(data, self._checked_input(noise), times)
 
     def invert(
         self,
@@ -230,6 +236,7 @@ class Model:
         )
         inference.check_sampler(self.description, sampler)
         self.description.refuse_if_distilled("inverting")
+        gaussian(self.description.process)
         has_memory = sampling.as_solver(sampler.solver).init(jnp.zeros(1)) is not None
         if has_memory or sampling.adds_noise(sampler, self.description.process):
             raise UserError(
@@ -248,19 +255,19 @@ class Model:
         return np.concatenate(found)[: len(given)]
 
     def encode(self, images: npt.ArrayLike) -> jax.Array:
-        """Maps NHWC images to the model's space.
+        """Maps examples to the model's space.
 
         A model of bytes takes floats to be there already. A model of floats takes the data's units.
         """
         batch, description = jnp.asarray(images), self.description
-        batch = batch[..., None] if batch.ndim == 3 and description.channels == 1 else batch
+        batch = batch[..., None] if (*batch.shape[1:], 1) == description.image_shape else batch
         if scale := description.scale:
             batch = self._checked_input(batch.astype(jnp.float32))
             if scale.is_constant.any() and not isinstance(batch, jax.core.Tracer):
                 scale.check_constants(np.asarray(batch), "Channel")
             return description.codec.normalise(batch)
         if jnp.issubdtype(batch.dtype, jnp.floating):
-            if not isinstance(batch, jax.core.Tracer) and description.codec == Pixels():
+            if not isinstance(batch, jax.core.Tracer) and not description.is_latent:
                 _check_unit_range(batch)
             return self._checked_input(batch)
         if batch.dtype != np.uint8 or batch.shape[1:] != description.image_shape:
@@ -268,7 +275,7 @@ class Model:
                 f"The images are {batch.dtype} {batch.shape}. This model takes a uint8 batch of "
                 f"{description.image_shape} images (NHWC)."
             )
-        if description.codec == Pixels():
+        if codecs.is_pixels(description.codec):
             return pixels.to_unit_range(batch, description.pixel_margin)
         return description.codec.normalise(description.codec.encode(batch)[0].astype(jnp.float32))
 
@@ -324,6 +331,7 @@ class Model:
         guide: "Model | None" = None,
         noise: np.ndarray | None = None,
         batch_size: int | None = None,
+        wrappers: Sequence[Wrapper] = (),
         share: tuple[int, int] = (0, 1),
     ) -> Iterator[Drawn]:
         """Checks the request, and returns exactly `num` samples as a stream.
@@ -332,19 +340,11 @@ class Model:
         `share=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
         """
         sampler = sampler or self.description.sampler
-        weak = guide.description if guide else None
-        inference.check_sampler(self.description, sampler, weak)
         asked = labels if isinstance(labels, SampleRequest) else ask(self.description, labels, {})
-        batching.check(num, seed, batch_size)
-        model = self.description if noise is None else self.description.sized_for(noise.shape)
-        inference.check_noise(model, sampler, noise, num)
-
-        def inputs_at(rows: np.ndarray) -> tuple[network.Labels, np.ndarray | None]:
-            given = None if noise is None else np.asarray(noise[rows], np.float32)
-            return asked.labels_at(rows), given
-
-        fixed = (model, sampler, weak), (self.params, guide and guide.params)
-        drawn = batching.run(inference.draw, *fixed, inputs_at, num, seed, batch_size, share)
+        request = inference.Sampling(
+            self, asked, sampler, num, seed, guide, wrappers, noise, batch_size
+        )
+        drawn = request.batches(part=share)
         return (Drawn(x, np.asarray(asked.classes_at(rows)), asked, rows) for x, rows in drawn)
 
     def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:
@@ -352,12 +352,13 @@ class Model:
         if x.shape[1:] != shape or not jnp.issubdtype(x.dtype, jnp.floating):
             raise UserError(
                 f"The input is {x.dtype} {x.shape}. The model's space is a batch of {shape} "
-                "floats (NHWC), which `encode` and `add_noise` make from images."
+                "floats, which `encode` and `add_noise` make from images."
             )
         return x.astype(jnp.float32)
 
     def _checked_times(self, t: Any, count: int) -> jax.Array:
-        times, end = jnp.asarray(t, jnp.float32), self.description.process.path.end
+        times, process = jnp.asarray(t, jnp.float32), self.description.process
+        end = process.path.end if isinstance(process, Process) else process.time_range[1]
         if times.shape not in ((), (1,), (count,)):
             raise UserError(
                 f"t has shape {times.shape}. Give one time, or one for each of {count}."

@@ -1,4 +1,4 @@
-"""From what a user gives a model, to what its network is told of each example."""
+"""From what a user gives a model, to the labels of each example."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ import numpy.typing as npt
 from diffuse.conditions import KnownPixels, Text, Vector
 from diffuse.conditions.protocol import Arrays, Condition
 from diffuse.diffusion import network
+from diffuse.diffusion.denoisers import NEGATIVE
 from diffuse.errors import UserError
 from diffuse.models.description import Description
 from diffuse.models.labels import GivenLabels, label_numbers
@@ -19,9 +20,8 @@ from diffuse.utils.progress import say
 
 Inputs = npt.ArrayLike | Mapping[str, npt.ArrayLike] | None
 """One condition's value, or several along a first axis. A vector's numbers may come by name."""
-NEGATIVE = "negative_"
-"""Before an input's name or a condition's, it names what guidance moves away from."""
 _NEGATIVE_PROMPT = NEGATIVE + "prompt"
+_FLAGS = ("mask", "prompt", "source", "vectors")
 _Given = TypeVar("_Given")
 
 
@@ -39,6 +39,11 @@ class SampleRequest:
         """The length of the longest input."""
         return max(map(len, self.inputs.values()), default=None)
 
+    @property
+    def negative_conditions(self) -> list[str]:
+        """Those that have a value for guidance to move away from."""
+        return [c.name for c in self.model.conditions if self.negatives.keys() & set(c.inputs)]
+
     def classes_at(self, rows: np.ndarray) -> np.ndarray | jax.Array:
         return self.classes[rows % len(self.classes)]
 
@@ -50,7 +55,7 @@ class SampleRequest:
         encoded = {c.name: c.encode(inputs).astype(np.float32) for c in self.model.conditions}
         negatives = {name: values[rows % len(values)] for name, values in self.negatives.items()}
         for condition in self.model.conditions:
-            if negatives.keys() & set(condition.inputs):
+            if condition.name in self.negative_conditions:
                 encoded[NEGATIVE + condition.name] = condition.encode(negatives)
         return self.model.labels(self.classes_at(rows), encoded)
 
@@ -117,9 +122,14 @@ def routed(
     return {name: (takers[name], values) for name, values in given.items()}
 
 
+def flag_for(name: str) -> str:
+    """Returns how a command is given this input."""
+    return f"--{name}" if name in _FLAGS else f"--input {name}"
+
+
 def what_it_takes(model: Description) -> str:
     parts = [
-        f"`{name}` {_form(condition, name)} (--{name})"
+        f"`{name}` {_form(condition, name)} ({flag_for(name)})"
         for condition in model.conditions
         for name in condition.inputs
     ]
@@ -131,8 +141,9 @@ def what_it_takes(model: Description) -> str:
 def _form(condition: Condition, name: str) -> str:
     if isinstance(condition, Vector) and condition.columns:
         return f"of {','.join(condition.columns)}"
-    shape = condition.input_shape(name)
-    return f"of shape {'×'.join(map(str, shape))}" if shape else "as text"
+    if shape := condition.input_shape(name):
+        return f"of shape {'×'.join(map(str, shape))}"
+    return "as text" if name == "prompt" else "as a number"
 
 
 def _texts(name: str, given: object) -> np.ndarray:
@@ -162,8 +173,9 @@ def _in_models_order(vector: Vector, given: Any) -> Any:
 
 
 def _parsed(model: Description, taker: Condition, name: str, given: Any) -> np.ndarray:
-    if not (shape := taker.input_shape(name)):
+    if name in ("prompt", _NEGATIVE_PROMPT):
         return taker.parse(name, _texts(name, given))
+    shape = taker.input_shape(name)
     if isinstance(taker, KnownPixels) and name == "mask":
         warn_if_empty(given := checked_masks(given, shape))
     elif isinstance(taker, Vector):
@@ -172,7 +184,7 @@ def _parsed(model: Description, taker: Condition, name: str, given: Any) -> np.n
     read = np.asarray if name == "mask" else lambda picture: colours(picture, shape[-1])
     values = as_array(given, name, read)
     # One example needs no batch axis, and one channel needs no axis, but may have one.
-    forms = [shape, shape[:-1] if shape[-1] == 1 else (*shape, 1)]
+    forms = [shape, shape[:-1] if shape[-1:] == (1,) else (*shape, 1)]
     if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
         raise UserError(
             f"`{name}` has shape {values.shape}. This model takes {what_it_takes(model)}, with "

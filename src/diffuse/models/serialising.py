@@ -28,7 +28,7 @@ _BLOCKS = {
     "log_noise_clock": "diffuse.diffusion.clocks:LogNoiseClock",
     "sampler": "diffuse.diffusion.sampling:Sampler",
     "guidance": "diffuse.diffusion.denoisers:Guidance",
-    "internal_guidance": "diffuse.diffusion.internal_guidance:InternalGuidance",
+    "internal_guidance": "diffuse.diffusion.denoisers:InternalGuidance",
     "uniform_grid": "diffuse.diffusion.grids:UniformGrid",
     "karras_grid": "diffuse.diffusion.grids:KarrasGrid",
     "respaced_grid": "diffuse.diffusion.grids:RespacedGrid",

@@ -1,4 +1,4 @@
-"""Checks the images and masks that a trained model is given."""
+"""Checks the examples and masks that a trained model is given."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -8,7 +8,6 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from diffuse.diffusion.codecs import Pixels
 from diffuse.errors import UserError
 from diffuse.models.description import Description
 from diffuse.models.masks import marked_pixels
@@ -29,7 +28,7 @@ class Trained(Protocol):
 
 
 def is_latent(model: Description) -> bool:
-    return not (model.is_float or model.codec == Pixels())
+    return model.is_latent
 
 
 def as_array(given: Any, name: str, read: Callable[[Image.Image], npt.ArrayLike]) -> np.ndarray:
@@ -51,10 +50,8 @@ def colours(picture: Image.Image, channels: int) -> np.ndarray:
 
 
 def checked_masks(mask: npt.ArrayLike, *sizes: tuple[int, ...]) -> np.ndarray:
-    """Returns what to draw, as NHW booleans of one of those sizes."""
-    values = as_array(mask, "mask", _marked)
-    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
-        raise UserError("`mask` must hold finite numbers. Remove any NaN, infinity or text.")
+    """Returns the pixels to sample anew, as NHW booleans of one of those sizes."""
+    values = _finite_mask(as_array(mask, "mask", _marked))
     for size in sizes:
         if values.size and size in (values.shape, values.shape[1:]):
             values = values.reshape(-1, *size, 1)
@@ -66,6 +63,24 @@ def checked_masks(mask: npt.ArrayLike, *sizes: tuple[int, ...]) -> np.ndarray:
         f"`mask` has shape {values.shape}, and the images are {sizes[0][0]}×{sizes[0][1]}. Give it "
         "that size, with a first axis for several."
     )
+
+
+def checked_array_masks(mask: npt.ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """For examples that are no images. A mask has their shape, or leaves out the channels."""
+    values = _finite_mask(as_array(mask, "mask", np.asarray))
+    for form in (shape, (*shape[:-1], 1), shape[:-1]):
+        if values.size and form and form in (values.shape, values.shape[1:]):
+            return values.reshape(-1, *form, *[1] * (len(shape) - len(form))) != 0
+    raise UserError(
+        f"`mask` has shape {values.shape}, and an example {shape}. Give it that shape, with or "
+        "without the channels, and with a first axis for several."
+    )
+
+
+def _finite_mask(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
+        raise UserError("`mask` must hold finite numbers. Remove any NaN, infinity or text.")
+    return values
 
 
 def warn_if_empty(masks: np.ndarray) -> None:
@@ -80,11 +95,15 @@ def _marked(mask: Image.Image | np.ndarray) -> np.ndarray:
         raise UserError(f"The mask is unclear: {error}. Give True where to draw.") from None
 
 
-def image_shape(model: Description, upscale: int = 1) -> tuple[int, int, int]:
-    """Returns the shape of images that are `upscale` times smaller than the model's."""
-    height, width, channels = model.image_shape
+def image_shape(model: Description, upscale: int = 1) -> tuple[int, ...]:
+    """Returns the shape of examples that are `upscale` times smaller than the model's."""
     if not isinstance(upscale, int | np.integer) or upscale < 1:
         raise UserError(f"`upscale` must be a whole number of 2 or more, not {upscale}.")
+    if upscale == 1:
+        return model.image_shape
+    if not model.is_image:
+        raise UserError("`upscale` enlarges images, and this model's examples are none.")
+    height, width, channels = model.image_shape
     if height % upscale or width % upscale:
         raise UserError(
             f"`upscale` must divide both sides of the model's {height}×{width} images, and "
@@ -94,15 +113,17 @@ def image_shape(model: Description, upscale: int = 1) -> tuple[int, int, int]:
 
 
 def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) -> np.ndarray:
-    """Returns them as NHWC uint8 or float32. One image, or one channel, needs no axis."""
+    """Returns them as uint8 or float32. One example, or one channel, needs no axis."""
     shape = image_shape(model, upscale)
     values = as_array(images, "images", lambda picture: colours(picture, model.channels))
-    forms = [shape, shape[:2]] if shape[-1] == 1 else [shape]
+    forms = [shape, shape[:-1]] if shape[-1] == 1 else [shape]
     if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
+        noun = "images" if model.is_image else "examples"
         scaled = f" to enlarge {upscale} times" if upscale > 1 else ""
         raise UserError(
             f"The images have shape {values.shape}. This model takes "
-            f"{'×'.join(map(str, shape))} images{scaled}, with a first axis for several (NHWC)."
+            f"{'×'.join(map(str, shape))} {noun}{scaled}, with "
+            "a first axis for several, and channels last."
         )
     values = values.reshape(-1, *shape)
     if not model.is_float:
@@ -118,7 +139,10 @@ def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) 
 
 
 def check_finite(images: np.ndarray) -> None:
-    if images.dtype.kind == "f" and not (fine := np.isfinite(images).all(axis=(1, 2, 3))).all():
+    if (
+        images.dtype.kind == "f"
+        and not (fine := np.isfinite(images).reshape(len(images), -1).all(1)).all()
+    ):
         raise UserError(
             f"Image {fine.argmin()}, counted from 0, holds NaN or infinity. Replace those values."
         )

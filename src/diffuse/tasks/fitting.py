@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from diffuse import diffusion
 from diffuse.diffusion.objectives import BalancedWeight
+from diffuse.errors import UserError
 from diffuse.models.description import Description, OwnObjective
 from diffuse.models.weight_transfer import shapes_of
 from diffuse.nn.protocol import traits_of
@@ -17,6 +18,8 @@ def objective_for(model: Description) -> diffusion.Objective:
         own = own.objective
     if own is not None and not isinstance(own, OwnObjective | diffusion.Consistency):
         return own
+    if not isinstance(model.process, diffusion.Process):
+        raise UserError("The base's process needs its own objective. Set model.objective to that.")
     process, grid = model.process, model.sampler.grid
     if (traits := traits_of(model.network)).few_step:
         kind = diffusion.ImprovedMeanFlow if traits.takes_guidance else diffusion.MeanFlow

@@ -6,12 +6,23 @@ from typing import Self
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from etils import epath
 
-from diffuse import pixels
+from diffuse import kinds, pixels
 from diffuse.conditions import Condition
-from diffuse.diffusion import Batch, Codec, Denoising, Guidance, Objective, Pixels, Process, Sampler
-from diffuse.diffusion.internal_guidance import InternalGuidance
+from diffuse.diffusion import (
+    Batch,
+    Codec,
+    CorruptionProcess,
+    Denoising,
+    Guidance,
+    Objective,
+    Pixels,
+    Process,
+    Sampler,
+)
+from diffuse.diffusion.denoisers import InternalGuidance
 from diffuse.diffusion.network import CLASS, Network, Output
 from diffuse.diffusion.objectives import Losses, example_mean
 from diffuse.errors import UserError
@@ -36,33 +47,41 @@ def _can_guide_itself(network: nn.Module) -> bool:
 class Generation(nn.Module, Task):
     """Maps a batch to each example's `loss`, and other values to log.
 
-    The trainer fills `image_shape`, `class_names` and `codec` from the data.
+    The trainer fills `kind`, `image_shape`, `class_names` and `codec` from the data.
 
     Attributes:
         pixel_margin: Trains with values of 0 and 255 this far outside [-1, 1]. A sample that misses
             them by less is then clipped to exactly black or white. Latents are left as they are.
-        conditions: What the network is told besides the class, such as a paired image.
+        conditions: What the network is conditioned on besides the class, such as a paired image.
     """
 
     network: nn.Module
-    process: Process = Process()
+    process: CorruptionProcess = Process()
     objective: Objective = Denoising()
     sampler: Sampler = Sampler()
-    image_shape: tuple[int, int, int] = (0, 0, 0)
+    image_shape: tuple[int, ...] = (0, 0, 0)
     class_names: tuple[str, ...] = ()
     codec: Codec = Pixels()
     pixel_margin: float = 0.0
     conditions: tuple[Condition, ...] = ()
+    kind: kinds.Kind = kinds.Image()
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        losses = self.objective(
-            self.bound_network(), self.process, self.examples(batch), self.make_rng("default")
-        )
-        return {"loss": losses.loss + self._imitation(losses), **losses.logs}
+        network, examples = self.bound_network(), self.examples(batch)
+        total, logs = jnp.zeros(()), dict[str, jax.Array]()
+        for objective in self.objectives():
+            losses = objective(network, self.process, examples, self.make_rng("default"))
+            total, logs = total + losses.loss + self.imitation(losses), logs | losses.logs
+        return {"loss": total, **logs}
 
     @nn.nowrap
-    def _imitation(self, losses: Losses) -> jax.Array | float:
+    def objectives(self) -> tuple[Objective, ...]:
+        """Their losses are summed. The first is the one that `model.json` records."""
+        return (self.objective,)
+
+    @nn.nowrap
+    def imitation(self, losses: Losses) -> jax.Array | float:
         """An auxiliary head that the objective ignores learns to follow the main one."""
         if not _can_guide_itself(self.network) or "auxiliary_mse" in losses.logs:
             return 0.0
@@ -93,6 +112,8 @@ class Generation(nn.Module, Task):
             data = pixels.to_unit_range(batch["image"], self.pixel_margin)
         encoded = {c.name: batch[f"condition_{c.name}"] for c in self.conditions}
         labels, nulls = self.description.labels(batch["label"], encoded), self.description.nulls
+        if not self.conditions:  # An objective that takes only a class gets a bare array.
+            return Batch(data, labels[CLASS], nulls[CLASS], batch.get("features"))
         dropout = {condition.name: condition.dropout for condition in self.conditions}
         return Batch(data, labels, nulls, batch.get("features"), dropout)
 
@@ -101,7 +122,12 @@ class Generation(nn.Module, Task):
         network = self.network.clone(parent=None, name=None)
         parts = self.process, self.image_shape, self.class_names, self.codec, self.sampler
         return Description(
-            network, *parts, self.pixel_margin, self.conditions, objective=self.objective
+            network,
+            *parts,
+            self.pixel_margin,
+            self.conditions,
+            objective=self.objectives()[0],
+            kind=self.kind,
         )
 
     @nn.nowrap
@@ -134,12 +160,12 @@ class Generation(nn.Module, Task):
         fitted = self.clone(
             sampler=sampler,
             network=self.network.clone(num_classes=len(names), null_class=null_class),
+            kind=data.model_kind,
             image_shape=data.info.image_shape,
             class_names=names,
             codec=data.model_codec,
             conditions=conditions,
         )
-        # With no conditions, stored runs have no such row, and must still resume.
         return fitted.with_null_row_of(self.network) if conditions else fitted
 
     @nn.nowrap

@@ -11,6 +11,7 @@ from etils import epath
 from diffuse.conditions import Condition
 from diffuse.data import DatasetInfo
 from diffuse.diffusion.codecs import Codec
+from diffuse.kinds import Kind
 from diffuse.models import cards, export, folders, weights
 from diffuse.models.description import read_record
 from diffuse.pretrained.dinov2 import PatchTokens
@@ -47,6 +48,8 @@ class TrainingData(Protocol):
     def info(self) -> DatasetInfo: ...
     @property
     def codec(self) -> Codec | str: ...
+    @property
+    def model_kind(self) -> Kind: ...
     @property
     def model_codec(self) -> Codec: ...
     @property
@@ -102,9 +105,8 @@ class Task(Protocol):
             return module.get_variable(FROZEN, name)
         if module.is_initializing():
             return jax.tree.map(jnp.zeros_like, self.frozen_sources()[name].shapes())
-        return self.frozen_sources()[
-            name
-        ].read()  # Outside the step, as in Kauldron's own evaluators.
+        # Outside the step, as in Kauldron's own evaluators.
+        return self.frozen_sources()[name].read()
 
     def for_data(self, data: TrainingData) -> Self:
         """Returns a copy that fits the data's shape and classes."""

@@ -17,9 +17,8 @@ from diffuse.models import weights
 from diffuse.optim.averages import Average
 from diffuse.runs import checkpoints, layout, record
 from diffuse.tasks.protocol import Task
-from diffuse.training import precision, resuming
+from diffuse.training import precision, resuming, smoke_test
 from diffuse.training.checkpointer import Checkpointer
-from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.finetuning import FromModel
 from diffuse.training.pipeline import Images
 from diffuse.training.step import TrainStep
@@ -218,16 +217,7 @@ class TrainerBase(kd.train.Trainer):
 
     def smoke_test(self, workdir: str) -> Self:
         """Returns a copy that makes one small step, with small evaluators and no downloads."""
-        evals = {
-            k: e.smoke_test() if isinstance(e, Evaluator) else e for k, e in self.evals.items()
-        }
-        return self.replace(
-            workdir=workdir,
-            stop_after_steps=1,
-            train_ds=self.train_ds.smoke_test(),
-            microbatches=min(self.microbatches, 2),
-            evals=evals,
-        )
+        return self.replace(**smoke_test.changes(self, workdir))
 
 
 def _split_matrices(tree: Params) -> Params:

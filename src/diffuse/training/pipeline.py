@@ -14,38 +14,32 @@ import numpy as np
 from etils import enp
 from kauldron import kd
 
-from diffuse import data
-from diffuse.conditions import Condition, Text
+from diffuse import data, kinds
+from diffuse.conditions import Condition
 from diffuse.data.batching import Transform, transformed
-from diffuse.data.codec_identity import as_prepared, check_codec
 from diffuse.data.dataset import (
     MIRRORED_FIELDS,
     WHERE_CAPTIONS_GO,
-    digest,
     evenly_spaced,
     stratified,
 )
 from diffuse.data.field_statistics import FieldSurvey
-from diffuse.data.segmenting import segments_as_it_reads
-from diffuse.diffusion.codecs import Codec, Pixels, Standardised
+from diffuse.diffusion.codecs import Codec, Pixels, Standardised, is_float, is_latent, is_pixels
 from diffuse.errors import UserError, suggest
-from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
 from diffuse.pictures import Scale
-from diffuse.pretrained import pinning
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.training.encoding import Encoding, Examples, ResizedPixels
+from diffuse.training.encoding import Encoding, Examples, at_version
 from diffuse.utils import files
 from diffuse.utils.trees import Json
 
 _Found = TypeVar("_Found")
 _PICKERS = {"stratified": stratified, "even": evenly_spaced}
-AUTOENCODER, FEATURE_ENCODER = "autoencoder", "feature encoder"
-SETTINGS = (
-    *("flip", "on_error", "hold_out", "limit", "picking", "masks", "source_column"),
-    *("vector_columns", "caption_column", "caption_template", "label_column"),
-    *("split", "white", "all_images", "turn_masks"),
+_READER_OPTIONS = (
+    *("on_error", "masks", "source_column", "vector_columns", "caption_column", "caption_template"),
+    *("label_column", "split", "white", "all_images", "turn_masks"),
 )
+SETTINGS = ("flip", "hold_out", "limit", "picking", *_READER_OPTIONS)
 """The fields that choose and read the examples, besides those that a model's shape fixes."""
 
 
@@ -55,6 +49,7 @@ class Images(kd.data.Pipeline):
 
     Attributes:
         source: A path, or the name of a data set.
+        kind: What an example is: `images`, or a `kinds.Kind`. Any other than images is floats.
         image_size: A side, or (height, width). `None` keeps the data's own.
         channels: By default the data's own.
         flip: Mirrors each example with probability one half. `None` does, unless the data is
@@ -84,6 +79,7 @@ class Images(kd.data.Pipeline):
 
     source: str
     batch_size: int
+    kind: kinds.Kind | str = "images"
     image_size: int | tuple[int, int] | None = None
     channels: int | None = None
     flip: bool | None = False
@@ -116,7 +112,7 @@ class Images(kd.data.Pipeline):
     _fitted: dict[object, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     _kept: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     _run: Json = dataclasses.field(default_factory=dict, compare=False, repr=False)
-    _stand_ins: bool = dataclasses.field(default=False, repr=False)
+    is_smoke_test = False
 
     @functools.cached_property
     def dataset(self) -> data.Dataset:
@@ -154,17 +150,9 @@ class Images(kd.data.Pipeline):
         """Sums of what `transform` makes of some examples. It is empty if they do not repeat."""
         if self.transform is None:
             return []
-        rows = stratified(min(len(self.dataset), 32), len(self.dataset))
         fields = self.encoding.stored_fields(self.info)
-        first, second = (
-            _sums(transformed(self.dataset.read(rows, fields=fields), self.transform, 0, 0))
-            for _ in range(2)
-        )
+        first, second = (_sums(transformed(self._some(fields), self.transform, 0, 0)) for _ in "12")
         return first if first == second else []
-
-    @property
-    def is_smoke_test(self) -> bool:
-        return self._stand_ins
 
     def record(self) -> Json:
         """Returns what a run stores of its data."""
@@ -182,6 +170,10 @@ class Images(kd.data.Pipeline):
         }
 
     @property
+    def model_kind(self) -> kinds.Kind:
+        return kinds.named(self.kind)
+
+    @property
     def model_codec(self) -> Codec:
         """The codec, as an object."""
         return self.encoding.codec
@@ -193,8 +185,7 @@ class Images(kd.data.Pipeline):
         fitted = [self._once(c, functools.partial(c.for_data, survey)) for c in self._conditions]
         for condition in filter(None, fitted):  # A trainer's copies start from these.
             self._once(condition, lambda own=condition: own)  # type: ignore[misc]
-        own = (self._as_pinned(f"{c.name} encoder", c) for c in filter(None, fitted))
-        return tuple(c.smoke_test() if self._stand_ins else c for c in own)
+        return tuple(at_version(c, f"{c.name} encoder", self._run) for c in filter(None, fitted))
 
     def with_conditions(self, conditions: tuple[Condition, ...]) -> Self:
         return dataclasses.replace(self, _conditions=conditions)
@@ -215,40 +206,25 @@ class Images(kd.data.Pipeline):
     @functools.cached_property
     def frozen_record(self) -> Json:
         """The source and the hashes of each network that encodes the data."""
-        # Data that is encoded already needs no download.
-        parts: dict[str, object] = {
-            AUTOENCODER: pinning.pinned(self.encoding.codec, download=not self.info.codec),
-            FEATURE_ENCODER: pinning.pinned(self.encoding.teacher, download=not self.info.features),
-        }
-        parts |= {f"{c.name} encoder": c.pinned() for c in self.model_conditions}
-        return {
-            name: {"source": _source_of(part), **_pin_of(part)}
-            for name, part in parts.items()
-            if getattr(part, "sha256", "")
-        }
+        return self.encoding.frozen_record(self.info)
 
     @functools.cached_property
     def encoding(self) -> Encoding:
         codec = open_codec(self.codec) if isinstance(self.codec, str) else self.codec or Pixels()
-        if self._reads_floats and (self.features or not isinstance(codec, Pixels | Standardised)):
+        if self._reads_floats and (self.features or is_latent(codec)):
             raise UserError(
                 "Autoencoders and DINOv2 read 8-bit images, and this data is read as floats. "
                 "Leave train_ds.codec and train_ds.features unset."
             )
-        if self.floats and codec == Pixels():
+        if self._reads_floats and is_pixels(codec):
             codec = self._once(
                 "codec", lambda: Standardised(*FieldSurvey(self.dataset).moments("image"))
             )
         teacher: Any = (
             PatchTokens(self.features) if isinstance(self.features, str) else self.features
         )
-        codec = self._as_pinned(AUTOENCODER, as_prepared(self.info, codec))
-        teacher = self._as_pinned(FEATURE_ENCODER, self._as_stored(teacher))
-        if self._stand_ins and not self._reads_floats:
-            shape = self.info.image_shape
-            codec = codec if codec == Pixels() else ResizedPixels(codec.latent_shape(shape), shape)
-            teacher = teacher and ResizedPixels(teacher.shape, shape)
-        return Encoding(codec, teacher, self.masks is not None, self.model_conditions)
+        encoding = Encoding(codec, teacher, self.masks is not None, self.model_conditions)
+        return encoding.as_before(self.info, self._run)
 
     @functools.cached_property
     def element_spec(self) -> dict[str, enp.ArraySpec]:
@@ -269,20 +245,14 @@ class Images(kd.data.Pipeline):
                 f"{self.source}, as it is read here, is not the data that the base was trained on. "
                 "To train on it all the same, or to say where the original is, set aux.data."
             )
-        if not self._stand_ins:
-            codec = self.model_codec
-            check_codec(
-                self.info, None if codec == Pixels() else serialising.describe(codec), codec
-            )
-            self._check_stored_features()
+        self.encoding.check(self.info)
         if isinstance(base := self.codec, Standardised):  # A base's, which has other data.
-            rows = stratified(min(len(self.dataset), 32), len(self.dataset))
-            images = self.dataset.read(rows, fields=["image"])["image"]
+            images = self._some(["image"])["image"]
             Scale(base.mean, base.std).check_constants(images, "Channel")
         fields = self.encoding.stored_fields(self.info)
         self.dataset.read([], fields=fields, flipped=self.flips)
         if self.transform is not None:
-            is_encoded = self.features or not isinstance(self.model_codec, Pixels | Standardised)
+            is_encoded = self.features or is_latent(self.model_codec)
             if (self.cache and is_encoded) or not {"mean", "features"}.isdisjoint(fields):
                 raise UserError(
                     "Stored latents and features cannot follow a transform of the pixels. Train "
@@ -290,21 +260,15 @@ class Images(kd.data.Pipeline):
                 )
             transformed(self.dataset.read([0], fields=fields), self.transform, 0, 0)
 
-    def smoke_test(self) -> Self:
-        """Returns a copy with a small batch, and no frozen network to download."""
-        return dataclasses.replace(
-            self, batch_size=2 * jax.device_count(), cache=False, _stand_ins=True
-        )
-
     def __iter__(self) -> Generator[Examples, None, None]:
         return self.batches(0)
 
     def batches(self, start: int) -> Generator[Examples, None, None]:
-        """Yields this process's share of each batch, from the one after that many updates on."""
+        """Yields this process's part of each batch, from the one after that many updates on."""
         if jax.process_index() == 0:
             for condition in self.model_conditions:
                 condition.review(FieldSurvey(self.dataset))
-        dataset = self._cached() if self.cache else self.dataset
+        dataset = self.encoding.cached(self.dataset, self.flips) if self.cache else self.dataset
         stream = data.batches(
             dataset,
             batch_size=self.batch_size,
@@ -323,7 +287,12 @@ class Images(kd.data.Pipeline):
 
     @property
     def _reads_floats(self) -> bool:
-        return self.floats or isinstance(self.codec, Standardised)
+        is_image = isinstance(self.model_kind, kinds.Image)
+        return self.floats or is_float(self.codec) or not is_image
+
+    def _some(self, fields: list[str]) -> dict[str, np.ndarray]:
+        count = len(self.dataset)
+        return self.dataset.read(stratified(min(count, 32), count), fields=fields)
 
     def _once(self, key: object, find: Callable[[], _Found]) -> _Found:
         if (key, self.info.fingerprint) not in self._fitted:
@@ -333,27 +302,13 @@ class Images(kd.data.Pipeline):
     def _open(self, split: str) -> data.Dataset:
         if split == "val" and self.split != "train":
             raise data.MissingSplitError(f"The split {self.split} may hold the validation rows.")
-        options: dict[str, Any] = {
-            "image_size": self.image_size,
-            "channels": self.channels,
-            "split": self.split if split == "train" else split,
-            **{
-                name: getattr(self, name)
-                for name in ("label_column", "white", "all_images", "turn_masks")
-            },
-            "on_error": self.on_error,
-            "masks": self.masks,
-        }
         read = {field for condition in self._conditions for field in condition.fields}
-        more = {
-            "floats": self._reads_floats,
-            "source_column": self.source_column,
-            "vector_columns": tuple(self.vector_columns),
-            "caption_column": self.caption_column,
-            "caption_template": self.caption_template,
-            "extra_fields": tuple(sorted(read & {"mask", "source", "text", "vector"})),
+        options = {
+            name: getattr(self, name) for name in ("image_size", "channels", *_READER_OPTIONS)
         }
-        options |= {name: value for name, value in more.items() if value}
+        options |= {"kind": self.model_kind, "floats": self._reads_floats}
+        options |= {"extra_fields": sorted(read - {"image", "label"})}
+        options |= {"split": split} if split != "train" else {}
         key = (self.source, repr(options))
         if key not in self._opened:
             self._opened[key] = data.open_dataset(self.source, **options)
@@ -382,67 +337,11 @@ class Images(kd.data.Pipeline):
         kept_out = self._pick(count, len(whole))
         return whole.subset(np.delete(np.arange(len(whole)), kept_out)), whole.subset(kept_out)
 
-    def _check_stored_features(self) -> None:
-        stored, teacher = self.info.features_sha256, self.encoding.teacher
-        is_used = stored and teacher and teacher.name == self.info.features
-        if teacher and is_used and teacher.pinned(download=False).sha256 not in ("", stored):
-            raise UserError(
-                f"{self.source} holds the features of other weights than {teacher.spec} has. Use "
-                "those, or prepare the images again."
-            )
-
-    def _as_stored(self, teacher: Any) -> Any:
-        """Unless the config says, the run or the stored features decide on antialiasing."""
-        if not isinstance(teacher, PatchTokens) or teacher.antialias is not None:
-            return teacher
-        plain = dataclasses.replace(teacher, antialias=False)
-        is_plain = (
-            not self._run["data"]["antialiased"] if self._run else self.info.features == plain.name
-        )
-        return plain if is_plain and teacher.affine else teacher
-
-    def _as_pinned(self, name: str, part: Any) -> Any:
-        then = self._run.get("frozen", {}).get(name, {})
-        versions = then.keys() & {"revision", "encoder_revision", "saved_step"}
-        if not versions or then["source"] != _source_of(part):
-            return part
-        pinned = dataclasses.replace(part, **{key: then[key] for key in versions})
-        return pinned.with_stores(part._stores) if isinstance(part, Text) else pinned
-
     def _pick(self, count: int, total: int) -> np.ndarray:
         """Each class of sorted data gives its part, whatever the seed."""
         if (picking := self.picking or "stratified") not in _PICKERS:
             raise UserError(f"train_ds.picking is {picking!r}. {suggest(picking, _PICKERS)}")
         return _PICKERS[picking](count, total)
-
-    def _cached(self) -> data.Dataset:
-        codec, teacher = self.encoding.codec, self.encoding.teacher
-        options: dict[str, Any] = {}
-        if not (isinstance(codec, Pixels | Standardised) or self.info.codec):
-            options |= {"codec": codec, "codec_description": serialising.describe(codec)}
-            if any("image" in condition.fields for condition in self._conditions):
-                options["keep_pixels"] = True
-        if teacher and self.info.features != teacher.name:
-            options |= {"features": teacher, "features_name": teacher.name}
-        if not options and not segments_as_it_reads(self.dataset):
-            return self.dataset
-        probe = self.encoding.identity(self.info.image_shape)
-        pictures = self.dataset.with_captions(None)  # A changed caption needs no new latents.
-        folder = files.cache_dir("prepared") / digest(
-            pictures.info.fingerprint, self.flips, probe + ["pixels"] * ("keep_pixels" in options)
-        )
-        prepared = data.prepare(pictures, folder, flips=self.flips, **options)
-        return prepared.with_captions(self.dataset.captions)
-
-
-def _pin_of(part: object) -> Json:
-    return {key: value for key, value in vars(part).items() if key in pinning.KEYS and value}
-
-
-def _source_of(part: object) -> str | None:
-    return next(
-        filter(None, (getattr(part, key, None) for key in ("source", "spec", "encoder"))), None
-    )
 
 
 def _sums(batch: dict[str, np.ndarray]) -> list[float]:

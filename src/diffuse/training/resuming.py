@@ -17,7 +17,8 @@ from diffuse.config import changes, trust
 from diffuse.errors import UserError
 from diffuse.models import adapters
 from diffuse.runs import checkpoints, descriptions, layout, live_values, modules, record
-from diffuse.training.pipeline import AUTOENCODER, FEATURE_ENCODER, SETTINGS, Images
+from diffuse.training.encoding import AUTOENCODER, FEATURE_ENCODER
+from diffuse.training.pipeline import SETTINGS, Images
 from diffuse.utils import files
 from diffuse.utils.progress import say
 from diffuse.utils.trees import Json
