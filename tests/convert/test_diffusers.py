@@ -17,11 +17,10 @@ from etils import epath
 
 import diffuse
 from diffuse.cli.main import main
-from diffuse.convert import diffusers_export
-from diffuse.convert.diffusers_import import import_pipeline
-from diffuse.diffusion import Guidance, LinearClock, RespacedGrid
+from diffuse.convert import diffusers_pipelines
+from diffuse.convert.diffusers_pipelines import import_pipeline
+from diffuse.diffusion import LinearClock, RespacedGrid
 from diffuse.diffusion.schedulers import SchedulerDDIM
-from diffuse.errors import UserError
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.model import Model
 from diffuse.nn import DiT, UNet
@@ -116,12 +115,13 @@ def changed(model, params=None, **parts):
 
 
 def written(diffusers, model, folder):
+    assert diffusers_pipelines.fits(model.description)
     folder.mkdir()
-    stock = diffusers_export.write(model, epath.Path(folder))
+    arguments = diffusers_pipelines.write(model, epath.Path(folder))
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
-    assert type(pipeline).__name__ == stock.pipeline
+    assert type(pipeline).__module__.startswith("diffusers.pipelines.")
     pipeline.set_progress_bar_config(disable=True)
-    return pipeline, stock.arguments
+    return pipeline, arguments
 
 
 def test_the_released_model_gives_the_pictures_of_diffusers(torch, diffusers, released, tmp_path):
@@ -179,9 +179,9 @@ def test_a_latent_pipeline_keeps_its_pictures_without_its_folder(
 def test_a_quantised_autoencoder_encodes_as_diffusers_does(torch, saved):
     pipeline, folder = saved["ldm"]
     images = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
-    latents, deviation = open_codec(str(folder)).encode(images)
+    latents, std = open_codec(str(folder)).encode(images)
     expected = pipeline.vqvae.encode(torch.tensor(images / 127.5 - 1).float().movedim(-1, 1))
-    assert deviation is None
+    assert std is None
     np.testing.assert_allclose(latents, nhwc(expected.latents), rtol=0, atol=1e-4)
 
 
@@ -255,8 +255,8 @@ def test_a_flat_folder_with_old_attention_names_is_read(saved, models, tmp_path)
             {"trained_betas": [0.01] * 999 + [1]},
             "no sig",
         ),
-        ("ddpm", "unet/config.json", {"layers_per_block": 2}, "lack down_blocks.0.resnets.1"),
-        ("ddpm", "unet/config.json", {"add_attention": False}, "also have mid_block.attentions"),
+        ("ddpm", "unet/config.json", {"layers_per_block": 2}, "lacks down_blocks.0.resnets.1"),
+        ("ddpm", "unet/config.json", {"add_attention": False}, "also has mid_block.attentions"),
         ("ddpm", "unet/config.json", {"attention_head_dim": 5}, "size 5 do not divide"),
         ("ddpm", "scheduler/scheduler_config.json", {"thresholding": True}, "thresholding"),
         ("ddpm", "scheduler/scheduler_config.json", {"trained_betas": [0.1]}, "trained_betas"),
@@ -437,7 +437,7 @@ def test_a_unet_that_lost_its_classes_goes_back(torch, diffusers, saved, models,
     torch.testing.assert_close(back.unet(x, 5).sample, expected)
 
 
-def test_what_fits_no_stock_pipeline_says_why(models, tmp_path):
+def test_a_change_that_no_stock_pipeline_can_follow_is_noticed(models):
     pixel, learned, latent = models["ddpm"], models["unusual"], models["dit"]
     process, sampler = pixel.description.process, pixel.description.sampler
     for model, cause in [
@@ -452,8 +452,8 @@ def test_what_fits_no_stock_pipeline_says_why(models, tmp_path):
         (changed(pixel, sampler=dataclasses.replace(sampler, clip=True)), "sampler.clip"),
         (changed(pixel, sampler=pixel.sampler(solver=SchedulerDDIM(whole_stride=True))), "stride"),
         (changed(learned, sampler=learned.sampler(solver="ddim")), "learned variance"),
-        (changed(latent, sampler=dataclasses.replace(sampler, guidance=Guidance(2, 3))), "limited"),
+        (changed(latent, sampler=latent.sampler(guidance_channels=3)), "limited"),
+        (changed(latent, image_shape=(8, 16, 3)), "not square"),
     ]:
-        with pytest.raises(UserError, match=cause):
-            diffusers_export.write(model, epath.Path(tmp_path))
-    assert not list(tmp_path.iterdir())
+        assert not diffusers_pipelines.fits(model.description), cause
+    assert all(diffusers_pipelines.fits(model.description) for model in (pixel, learned, latent))

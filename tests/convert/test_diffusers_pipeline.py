@@ -22,9 +22,10 @@ from PIL import Image
 
 import diffuse
 from diffuse import diffusion as d
+from diffuse import kinds
 from diffuse.cli.main import main
 from diffuse.conditions import Vector
-from diffuse.convert.exporting import write_for_diffusers
+from diffuse.convert.pipeline_export import write_for_diffusers
 from diffuse.diffusion import Process, Sampler
 from diffuse.diffusion.denoisers import NetworkDenoiser
 from diffuse.diffusion.grids import SpacedGrid
@@ -287,7 +288,7 @@ def test_a_call_refuses_by_name(name, asked, message, case, load):
 
 
 class LaterDiT(DiT):
-    sparkle: bool = dataclasses.field(default=False, metadata={"stored_if_set": True})
+    sparkle: bool = False
 
 
 def test_an_option_added_later_is_refused_until_it_is_ported(case, tmp_path, monkeypatch):
@@ -317,6 +318,38 @@ def own(kind, *fields, **named):
 def test_an_export_refuses_by_name(role, changes, case, tmp_path):
     with pytest.raises(UserError, match=f"lacks the {role} '.*:Mine'"):
         write_for_diffusers(changed(case("classes").model, **changes), tmp_path / "out")
+    assert not os.listdir(tmp_path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Masking:
+    rate: float = 0.5
+
+
+class NullOfOnes(Vector):
+    def null(self):
+        return np.ones(self.encoded_shape(), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kind": kinds.Array(("x", "y", "channels"))}, "the kind of example 'Array'"),
+        ({"image_shape": (8, 3)}, "examples of shape (8, 3)"),
+        ({"image_shape": (4, 4, 4, 3)}, "examples of shape (4, 4, 4, 3)"),
+        ({"network": DiT(patch=(2, 4))}, "a patch with a size for each axis, (2, 4)"),
+        ({"network": DiT(patch=3)}, "padding, which a patch of 3 needs on a"),
+        ({"process": Masking()}, "the process 'Masking'"),
+        (
+            {"conditions": (NullOfOnes(mean=(0.0,), std=(1.0,)),)},
+            "a null that is not zeros, which the condition 'vector' has",
+        ),
+    ],
+)
+def test_what_the_pipeline_lacks_is_refused(changes, message, case, imported, tmp_path):
+    for model in (case("classes").model, imported.model):
+        with pytest.raises(UserError, match=re.escape(f"The diffusers pipeline lacks {message}")):
+            write_for_diffusers(changed(model, **changes), tmp_path / "out")
     assert not os.listdir(tmp_path)
 
 

@@ -16,7 +16,7 @@ import diffuse
 from diffuse import diffusion, nn
 from diffuse.cli.main import main
 from diffuse.convert import official_dit
-from diffuse.convert.importing import import_checkpoint
+from diffuse.convert.papers import import_checkpoint
 from diffuse.models import inference, rae
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.description import Description
@@ -222,7 +222,7 @@ def check_rae(values, monkeypatch):
 
     folder = diffuse.utils.files.absolute("model/codec")
     decoder, params = rae.DecoderDescription.read(folder), rae.read_weights(folder)["params"]
-    drawn = (rae.draw(decoder.network, params, values["decoder_tokens"]) + 1) / 2
+    drawn = (rae.decode_tokens(decoder.network, params, values["decoder_tokens"]) + 1) / 2
     values.check(decoder_out=(drawn - IMAGENET_MEAN) / IMAGENET_STD)
     values.check(decoded=(model.description.codec.decode(values["latent"]) + 1) / 2)
     with pytest.raises(diffuse.UserError, match="its own --encoder"):

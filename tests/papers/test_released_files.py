@@ -13,9 +13,9 @@ import diffuse
 from diffuse import diffusion
 from diffuse.cli.main import main
 from diffuse.convert import official_dit
-from diffuse.convert.importing import import_checkpoint
+from diffuse.convert.papers import import_checkpoint
 from diffuse.nn.embeddings import position_table, rope_angles
-from diffuse.pretrained.va_vae import VAVAE
+from diffuse.pretrained.vae.va_vae import VAVAE
 
 
 @pytest.fixture

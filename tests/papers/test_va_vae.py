@@ -11,7 +11,8 @@ from tiny_vae import write_tiny_vae
 import diffuse
 from diffuse.cli.main import main
 from diffuse.models.autoencoders import open_codec
-from diffuse.pretrained import hub, va_vae
+from diffuse.pretrained import hub
+from diffuse.pretrained.vae import va_vae
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
 MEAN, STD = np.linspace(-1, 1, 8, dtype="f4"), np.linspace(0.5, 3, 8, dtype="f4")

@@ -9,7 +9,7 @@ import pytest
 from diffuse.errors import UserError
 from diffuse.pretrained import hub
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.pretrained.extractors import open_extractor
+from diffuse.pretrained.features.extractors import open_extractor
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 

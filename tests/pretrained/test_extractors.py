@@ -1,14 +1,16 @@
 import functools
 import hashlib
 import http.server
+import pathlib
 import threading
 
 import numpy as np
 import pytest
 
 from diffuse.errors import UserError
-from diffuse.pretrained import download, extractors, inception
-from diffuse.pretrained.extractors import open_extractor
+from diffuse.pretrained import hub
+from diffuse.pretrained.features import extractors, inception
+from diffuse.pretrained.features.extractors import open_extractor
 from diffuse.utils import files
 
 CONTENT = bytes(range(256)) * 5000
@@ -29,11 +31,13 @@ def server(tmp_path, monkeypatch):
 
 
 def test_a_download_is_cached_and_a_damaged_copy_replaced(server, tmp_path):
-    path = download.fetch(server, SHA256, otherwise="")
-    path.write_bytes(CONTENT[:100])
-    assert download.fetch(server, SHA256, otherwise="").read_bytes() == CONTENT
+    def fetched():
+        return pathlib.Path(hub.fetch(server, SHA256, otherwise=""))
+
+    fetched().write_bytes(CONTENT[:100])
+    assert fetched().read_bytes() == CONTENT
     (tmp_path / "weights.pth").unlink()
-    assert download.fetch(server, SHA256, otherwise="").read_bytes() == CONTENT
+    assert fetched().read_bytes() == CONTENT
 
 
 @pytest.mark.parametrize(("suffix", "cause"), [("", "wrong SHA-256"), (".absent", "404")])

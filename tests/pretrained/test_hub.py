@@ -15,9 +15,10 @@ from safetensors.numpy import load_file, save_file
 from tiny_vae import write_tiny_vae
 
 from diffuse.errors import UserError
-from diffuse.pretrained import hub, t5
+from diffuse.pretrained import hub
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.pretrained.siglip import Siglip
+from diffuse.pretrained.features.siglip import Siglip
+from diffuse.pretrained.text import t5
 from diffuse.pretrained.vae import StableDiffusionVAE
 
 NAME = "owner/model"

@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 
 from diffuse.errors import UserError
-from diffuse.pretrained import inception
-from diffuse.pretrained.extractors import frechet_name, open_extractor
+from diffuse.pretrained.features import inception
+from diffuse.pretrained.features.extractors import frechet_name, open_extractor
 
 
 def units(block, names):

@@ -19,7 +19,7 @@ from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.rae import RepresentationAutoencoder
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.pretrained.t5 import T5
+from diffuse.pretrained.text.t5 import T5
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.runs import layout
 from diffuse.utils import files
@@ -196,6 +196,11 @@ def test_both_halves_of_an_rae_are_pinned(decoder, stand_in, tmp_path):
     stand_in.use_cache("elsewhere")
     shutil.rmtree(tmp_path / "dino")
     np.testing.assert_array_equal(reloaded(shared).decode(tokens), expected)
+
+
+def test_an_rae_takes_only_images(decoder):
+    with pytest.raises(UserError, match=r"is for images, and these examples have the shape \(9, 2"):
+        open_codec(str(decoder)).latent_shape((9, 2))
 
 
 def test_a_decoders_run_may_train_on(tmp_path):

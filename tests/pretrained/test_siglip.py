@@ -6,7 +6,7 @@ import tiny_siglip
 from PIL import Image
 
 from diffuse.errors import UserError
-from diffuse.pretrained.siglip import Siglip
+from diffuse.pretrained.features.siglip import Siglip
 
 AWKWARD = [
     *("", "?!", "  A Red/blue <b>square</b>,\tit's “fine”…", "Ünï café ΣΟΦΟΣ e\u0301 ﬁ ２"),

@@ -7,7 +7,7 @@ import tiny_t5
 from safetensors.numpy import load_file, save_file
 
 from diffuse import UserError
-from diffuse.pretrained import t5, text_cache
+from diffuse.pretrained.text import t5, text_cache
 
 TEXTS = ["a red circle", "Ein Bär, 猫 and 🙂!", "x", "one word after another, " * 30]
 

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from diffuse.errors import UserError
 from diffuse.pretrained import torch_file
+from diffuse.utils import files
 
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -66,6 +67,13 @@ def test_bfloat16_safetensors(tmp_path):
     values = np.array([[1.5, -2.25, 3e20]], jax.dtypes.bfloat16)
     safetensors.numpy.save_file({"a": values}, tmp_path / "a.safetensors")
     np.testing.assert_array_equal(torch_file.read(tmp_path / "a.safetensors")["a"], values)
+
+
+@pytest.mark.parametrize("name", ["dit_tiny.pt", "dit_tiny.safetensors"])
+def test_a_remote_file_is_read_from_a_copy(references, monkeypatch, name):
+    expected = torch_file.read(references / name)
+    monkeypatch.setattr(files, "is_remote", lambda path: not isinstance(path, pathlib.PosixPath))
+    np.testing.assert_equal(torch_file.read(references / name), expected)
 
 
 def test_a_function_named_in_the_file_is_not_called(tmp_path):

@@ -24,11 +24,11 @@ def assert_equals_diffusers(torch, peer, codec, shift, scale):
         return tensor.detach().movedim(1, -1).numpy()
 
     posterior = peer.encode(torch.tensor(IMAGES / 127.5 - 1).float().movedim(-1, 1)).latent_dist
-    mean, deviation = codec.encode(IMAGES)
+    mean, std = codec.encode(IMAGES)
     assert mean.shape[1:] == codec.latent_shape(IMAGES.shape[1:])
     for found, expected in [
         (mean, nhwc(posterior.mean)),
-        (deviation, nhwc(posterior.std)),
+        (std, nhwc(posterior.std)),
         (codec.normalise(mean), (nhwc(posterior.mean) - shift) * scale),
         (codec.decode(codec.normalise(mean)), nhwc(peer.decode(posterior.mean).sample)),
     ]:
@@ -101,6 +101,7 @@ def test_a_pickled_codec_leaves_its_weights_behind(tmp_path):
     [
         ({}, IMAGES[:, :7], "multiples of 2, not 7×12"),
         ({}, IMAGES[..., :1], "--channels=3"),
+        ({}, IMAGES[:, 0], r"takes images, and these examples have the shape \(12, 3\)"),
         ({"_class_name": "VQModel"}, IMAGES, "VQModel, not diffusers' AutoencoderKL"),
         ({"act_fn": "relu"}, IMAGES, "asks for relu"),
         ({"layers_per_block": 2}, IMAGES, "lacks 'encoder.down_blocks.0.resnets.1"),

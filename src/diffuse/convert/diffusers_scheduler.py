@@ -54,7 +54,7 @@ def read(config: Config, solver: str, steps: int, has_variance: bool) -> tuple[P
     # What is left is that of the schedulers that this one was made from, which it keeps unread.
     steps = max(min(steps, path.steps - grid.offset), 1)
     sampler = Sampler(solver, steps, grid, variants=(("ddim", ddim), ("ddpm", ddpm)))
-    return Process(path, prediction, _step_index(path)), sampler
+    return Process(path, prediction, _timestep_clock(path)), sampler
 
 
 def check_start(process: Process, sampler: Sampler, where: str) -> None:
@@ -63,42 +63,38 @@ def check_start(process: Process, sampler: Sampler, where: str) -> None:
     predicts_noise = process.parameterization == _PREDICTIONS["epsilon"]
     if has_no_signal and predicts_noise and sampler.grid(process, sampler.steps)[0] == 1:
         raise UserError(
-            f"{where} starts from a step with no signal (rescale_betas_zero_snr, or a last β of "
-            '1), where prediction_type "epsilon" divides by zero. In a copy of the folder, set '
+            f"{where} starts from a timestep with no signal (rescale_betas_zero_snr, or a last β "
+            'of 1), where prediction_type "epsilon" divides by zero. In a copy of the folder, set '
             'what the model was trained with: prediction_type "v_prediction", or '
             "rescale_betas_zero_snr false. If it was both as they are, set timestep_spacing "
             '"leading" in a DDIMPipeline.'
         )
 
 
-def misfit(process: Process, sampler: Sampler, passes_variance: bool) -> str | None:
-    """Says what of these the two schedulers lack, if anything.
+def fits(process: Process, sampler: Sampler, passes_variance: bool) -> bool:
+    """Whether one of the two schedulers takes the same steps.
 
     `passes_variance` is whether the pipeline would hand its scheduler a learned variance.
     """
-    if not isinstance(path := process.path, DiscretePath):
-        return f"its path is a {type(path).__name__}"
-    if process.parameterization not in _PREDICTIONS.values():
-        return f"its target is {type(process.parameterization).__name__}"
-    if process != Process(path, process.parameterization, _step_index(path)):
-        return "its network is not told the number of the step"
-    if not isinstance(sampler.grid, SpacedGrid):
-        return f"its grid is a {type(sampler.grid).__name__}"
-    solver = sampler.solver
-    if not isinstance(solver, SchedulerDDIM | SchedulerDDPM) or sampler.clip:
-        return f"its solver is {solver}" + ", with sampler.clip" * sampler.clip
+    path, prediction, solver = process.path, process.parameterization, sampler.solver
+    if not isinstance(path, DiscretePath) or prediction not in _PREDICTIONS.values():
+        return False
+    if not isinstance(sampler.grid, SpacedGrid) or sampler.clip:
+        return False
+    if not isinstance(solver, SchedulerDDIM | SchedulerDDPM):
+        return False
     if passes_variance != (isinstance(solver, SchedulerDDPM) and solver.variance is None):
-        return "the pipeline and the solver disagree on a learned variance"
+        return False
     name, config = to_config(process, sampler)
     again = read(Config(config, name), SOLVERS[name], sampler.steps, has_variance=True)[1]
-    return None if again.solver == solver else f"its solver is {solver}"
+    return again.solver == solver and process == Process(path, prediction, _timestep_clock(path))
 
 
 def to_config(process: Process, sampler: Sampler) -> tuple[str, Json]:
     """Returns the class and the config. A key that only one class reads is left out by default."""
     grid: Any = sampler.grid
-    own: Any = sampler.solver
-    known = [SchedulerDDIM(), SchedulerDDPM(), *(solver for _, solver in sampler.variants), own]
+    chosen: Any = sampler.solver
+    known = [SchedulerDDIM(), SchedulerDDPM(), *(solver for _, solver in sampler.variants), chosen]
     ddim = [solver for solver in known if isinstance(solver, SchedulerDDIM)][-1]
     ddpm = [solver for solver in known if isinstance(solver, SchedulerDDPM)][-1]
     path = discrete_path(process, "A scheduler")
@@ -111,21 +107,21 @@ def to_config(process: Process, sampler: Sampler) -> tuple[str, Json]:
         "prediction_type": _key_of(process.parameterization, _PREDICTIONS),
         "timestep_spacing": grid.spacing,
         "steps_offset": grid.offset,
-        "clip_sample": own.clip is not None,
-        "clip_sample_range": own.clip or 1.0,
+        "clip_sample": chosen.clip is not None,
+        "clip_sample_range": chosen.clip or 1.0,
     }
     if not ddim.ends_at_data:
         config["set_alpha_to_one"] = False
     if ddpm.variance != SchedulerDDPM().variance:
         config["variance_type"] = _key_of(ddpm.variance, _VARIANCES)
-    return "DDIMScheduler" if own is ddim else "DDPMScheduler", config
+    return "DDIMScheduler" if chosen is ddim else "DDPMScheduler", config
 
 
 def _key_of(value: object, table: Mapping[str, object]) -> str:
     return next(key for key in table if table[key] == value)
 
 
-def _step_index(path: DiscretePath) -> LinearClock:
+def _timestep_clock(path: DiscretePath) -> LinearClock:
     return LinearClock(float(path.steps), -1.0)
 
 

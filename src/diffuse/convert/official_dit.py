@@ -1,22 +1,32 @@
-"""Turns the tensors of an official DiT, or of a paper's variant, into our `DiT` and its weights."""
+"""Reads a checkpoint of DiT's code, or of a paper built on it, as our `DiT` and its weights."""
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+import zipfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import flax.linen as nn
+import flax.serialization
 import jax
 import numpy as np
-from flax import traverse_util
+from etils import epath
 
-from diffuse.convert.checkpoint_files import Tensors
+from diffuse.convert import tensor_names
+from diffuse.convert.tensor_names import Layer, Table, Tensors
 from diffuse.errors import UserError
 from diffuse.nn.dit import DiT
 from diffuse.nn.dit_options import SIZES
 from diffuse.nn.embeddings import position_table, rope_angles
+from diffuse.pretrained import torch_file
+from diffuse.utils import files
 from diffuse.utils.trees import Params
 
+# For each value of --weights, the keys that the papers' training scripts use.
+_KEYS = {
+    "ema": ("ema", "model_ema1", "ema_params"),
+    "model": ("model", "params", "state_dict"),
+    "ema2": ("model_ema2",),
+}
 _POSITIONS = "pos_embed"
 _LAYERS = {
     "time.first": "t_embedder.mlp.0",
@@ -24,8 +34,8 @@ _LAYERS = {
     "span.first": "h_embedder.mlp.0",
     "span.second": "h_embedder.mlp.2",
     "label": "y_embedder.embedding_table",
-    "bottleneck": "x_embedder.proj1",
-    "head_patches": "x_embedder.proj",
+    "time.frequencies": "t_embedder.W",
+    "prefix": "in_context_posemb",
     "head_condition": "s_projector",
     "final.norm": "final_layer.norm_final",
     "final.modulation": "final_layer.adaLN_modulation.1",
@@ -43,9 +53,72 @@ _BLOCK_LAYERS = {
     "modulation": "adaLN_modulation.1",
 }
 _SWIGLU_LAYERS = _BLOCK_LAYERS | {"mlp.first": "mlp.w12", "mlp.second": "mlp.w3"}
-_OTHER_WEIGHTS = {"time.frequencies": "t_embedder.W", "prefix": "in_context_posemb"}
 # It lets a fixed table that was saved in bfloat16 pass.
 _TOLERANCE = 5e-3
+
+
+class Checkpoint(NamedTuple):
+    """One set of weights under dotted names, and the arguments of the script that saved them."""
+
+    tensors: Tensors
+    saved: Mapping[str, Any]
+
+
+def read_checkpoint(path: epath.PathLike, weights: str | None = None) -> Checkpoint:
+    """Takes the `weights` named, or else the EMA, the trained ones, or those at the top."""
+    content = _content(files.absolute(path))
+    flat = dict(_flattened({key: value for key, value in content.items() if key != "args"}))
+    keys = _KEYS[weights] if weights else (*_KEYS["ema"], *_KEYS["model"])
+    present = {name.partition(".")[0] for name in flat}
+    key = next((f"{key}." for key in keys if key in present), "")
+    if weights and not key:
+        raise UserError(f"The checkpoint has no weights under {weights!r}. Leave out --weights.")
+    # DistributedDataParallel, torch.compile and JiT's and MeanFlow's wrappers each add a prefix.
+    tensors = {
+        re.sub(r"^(module\.|_orig_mod\.|params\.|net\.)+", "", name.removeprefix(key)): tensor
+        for name, tensor in flat.items()
+        if name.startswith(key) and not name.startswith(("opt.", "optimizer."))
+    }
+    return Checkpoint(tensors, content["args"] if isinstance(content.get("args"), dict) else {})
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    for key, value in tree.items():
+        name = prefix + str(key).replace("/", ".")
+        if isinstance(value, np.ndarray):
+            yield name, value
+        elif isinstance(value, dict):
+            yield from _flattened(value, f"{name}.")
+
+
+def _content(path: epath.Path) -> Mapping[str, Any]:
+    is_flax = path.is_dir() or re.fullmatch(r"checkpoint(_\d+)?|.*\.msgpack", path.name)
+    if not (path.exists() and (is_flax or path.suffix.lower() == ".npz")):
+        return torch_file.read(path)
+    try:
+        if path.is_dir():
+            return _restored(path)
+        if is_flax:
+            return dict(flax.serialization.msgpack_restore(path.read_bytes()))
+        with path.open("rb") as stream, np.load(stream) as archive:
+            return dict(archive)
+    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        kind = "a Flax checkpoint" if is_flax else "an archive of named arrays"
+        raise UserError(
+            f"{path} is damaged, or is not {kind} ({str(error)[:200]}). Give the checkpoint's "
+            "file, or for MeanFlow its folder checkpoint_STEP."
+        ) from error
+
+
+def _restored(folder: epath.Path) -> Mapping[str, Any]:
+    """Reads an Orbax tree into NumPy, since the devices that it was saved from are not here."""
+    import orbax.checkpoint as ocp  # It takes seconds to load.
+
+    checkpointer = ocp.PyTreeCheckpointer()
+    if (stored := checkpointer.metadata(folder).item_metadata) is None:
+        raise ValueError("it holds no tree of arrays")
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored.tree)
+    return dict(checkpointer.restore(folder, restore_args=as_numpy))
 
 
 class Converted(NamedTuple):
@@ -73,16 +146,12 @@ def convert(
             the official size of the same width and depth.
         num_classes: By default, all rows of the label table but the last, the null class.
     """
-
-    def sizes(ours: str, axes: int = 2) -> tuple[int, ...]:
-        return shape_of(tensors, _official_name(ours, variant), axes)
-
     variant = variant.clone(depth=count_blocks(tensors) - variant.head_depth)
-    _, channels, patch, _ = sizes(
-        "bottleneck.kernel" if variant.bottleneck else "patches.kernel", 4
-    )
-    labels, width = sizes("label.embedding")
-    outputs, last_width = sizes("final.out.kernel")
+    embedder = "x_embedder.proj1" if variant.bottleneck else _patch_embedder(variant)
+    _, channels, patch, _ = shape_of(tensors, f"{embedder}.weight", 4)
+    labels, width = shape_of(tensors, "y_embedder.embedding_table.weight", 2)
+    outputs, last_width = shape_of(tensors, "final_layer.linear.weight", 2)
+    _, hidden = shape_of(tensors, f"blocks.0.mlp.{'w3' if variant.swiglu else 'fc2'}.weight", 2)
     if num_classes not in (None, labels - 1, labels):
         raise UserError(
             f"The label table has {labels} rows, so it cannot hold {num_classes} classes. "
@@ -103,7 +172,7 @@ def convert(
         width=width,
         heads=heads[0],
         patch=patch,
-        mlp_ratio=mlp_ratio(width, sizes("block_0.mlp.second.kernel")[1], swiglu=variant.swiglu),
+        mlp_ratio=mlp_ratio(width, hidden, swiglu=variant.swiglu),
         learn_variance=outputs == 2 * patch**2 * channels,
         num_classes=num_classes,
         null_class=labels > num_classes,
@@ -130,43 +199,36 @@ def arranged(tensors: Tensors, network: DiT, channels: int, fixed: Collection[st
     """Returns the network's weights. The tensors hold just those, and perhaps `fixed` tables."""
     x = np.zeros((1, network.patch, network.patch, channels), np.float32)
     inputs = x, np.zeros(1, np.float32), np.zeros(1, np.int32)
-    return renamed(tensors, network, inputs, lambda ours: _official_name(ours, network), fixed)
+    shapes = jax.eval_shape(network.init, jax.random.key(0), *inputs)["params"]
+    learned = {name: tensor for name, tensor in tensors.items() if name not in fixed}
+    return tensor_names.to_ours(learned, _table(network), shapes, not_official)
 
 
-def renamed(
-    tensors: Tensors,
-    network: nn.Module,
-    inputs: Sequence[np.ndarray],
-    their_name: Callable[[str], str],
-    fixed: Collection[str],
-) -> Params:
-    """Fills each of a network's weights from PyTorch's tensor, and refuses any that are left."""
-    expected = jax.eval_shape(network.init, jax.random.key(0), *inputs)["params"]
-    flat = traverse_util.flatten_dict(expected, sep=".")
-    if unknown := sorted(set(tensors) - {*fixed, *map(their_name, flat)}):
-        raise not_official(f"it also has {unknown[0]}")
-    params = {}
-    for ours, wanted in flat.items():
-        theirs = their_name(ours)
-        if theirs not in tensors:
-            raise not_official(f"it lacks {theirs}")
-        array = np.asarray(tensors[theirs], np.float32)
-        if array.ndim == 4:
-            array = array.transpose(0, 2, 3, 1).reshape(len(array), -1)
-        elif array.ndim == 3 and len(array) == 1:  # Tokens have an axis for the batch.
-            array = array[0]
-        params[ours] = array.T if ours.endswith(".kernel") else array
-        if params[ours].shape != wanted.shape:
-            raise not_official(f"{theirs} has the unexpected shape {tensors[theirs].shape}")
-        if not np.isfinite(array).all():
-            raise UserError(f"The tensor {theirs} holds NaN or infinity. Use another checkpoint.")
-    return traverse_util.unflatten_dict(params, sep=".")
+def _table(network: DiT) -> Table:
+    table: dict[str, str | Layer] = {
+        **_LAYERS,
+        "bottleneck": Layer(("x_embedder.proj1",), network.patch),
+        "patches": Layer((_patch_embedder(network),), 1 if network.bottleneck else network.patch),
+        "head_patches": Layer(("x_embedder.proj",), network.patch),
+    }
+    blocks = [f"block_{index}" for index in range(network.depth or 0)]
+    blocks += [f"head_block_{index}" for index in range(network.head_depth)]
+    for index, block in enumerate(blocks):
+        for ours, theirs in (_SWIGLU_LAYERS if network.swiglu else _BLOCK_LAYERS).items():
+            table[f"{block}.{ours}"] = f"blocks.{index}.{theirs}"
+    return table
+
+
+def _patch_embedder(network: DiT) -> str:
+    if network.bottleneck:
+        return "x_embedder.proj2"
+    return "s_embedder.proj" if network.head_depth else "x_embedder.proj"
 
 
 def not_official(cause: str) -> UserError:
     return UserError(
         f"This is not an official DiT or other checkpoint of that format: {cause}. Check --format. "
-        "Only the networks of the papers' own code can be imported."
+        "Only the networks of the papers' code can be imported."
     )
 
 
@@ -243,19 +305,3 @@ def _heads(tensors: Tensors, width: int, variant: DiT, rope: str, given: int | N
             f"The tensors show {shown} heads at width {width}, not {given}. Leave out --num_heads."
         )
     return shown
-
-
-def _official_name(ours: str, network: DiT) -> str:
-    if ours in _OTHER_WEIGHTS:
-        return _OTHER_WEIGHTS[ours]
-    layer, _, kind = ours.rpartition(".")
-    if block := re.fullmatch(r"(head_)?block_(\d+)\.(.+)", layer):
-        index = int(block[2]) + ((network.depth or 0) if block[1] else 0)
-        theirs = f"blocks.{index}.{(_SWIGLU_LAYERS if network.swiglu else _BLOCK_LAYERS)[block[3]]}"
-    elif layer == "patches":
-        theirs = (
-            f"{'s' if network.head_depth else 'x'}_embedder.proj{'2' * bool(network.bottleneck)}"
-        )
-    else:
-        theirs = _LAYERS[layer]
-    return f"{theirs}.{'bias' if kind == 'bias' else 'weight'}"

@@ -5,8 +5,7 @@ import os
 from diffuse.diffusion.codecs import Codec, Pixels
 from diffuse.models.description import FILENAME
 from diffuse.models.rae import DecoderDescription, RepresentationAutoencoder
-from diffuse.pretrained import va_vae
-from diffuse.pretrained.vq import autoencoder_at
+from diffuse.pretrained.vae import open_autoencoder, va_vae
 from diffuse.utils import files
 
 
@@ -19,6 +18,6 @@ def open_codec(spec: str) -> Codec:
     source = os.fspath(folder) if folder.exists() else spec
     if folder.is_dir() and (folder / FILENAME).exists():
         return RepresentationAutoencoder(source, DecoderDescription.read(folder).encoder)
-    codec = va_vae.VAVAE(source) if va_vae.is_named_by(source) else autoencoder_at(source)
-    codec.check()
+    codec = va_vae.VAVAE(source) if va_vae.is_named_by(source) else open_autoencoder(source)
+    _ = codec.config  # A wrong source is reported before any work.
     return codec

@@ -12,6 +12,7 @@ from diffuse.runs import modules
 from diffuse.utils.trees import Json, Params
 
 _CLASSES_SHOWN = 100
+_IMAGE = {"type": "image"}
 _CARD = """\
 ---
 library_name: {library.name}
@@ -40,28 +41,19 @@ Not recorded here. {advice}
 """
 _SAMPLE = """\
 ```sh
-diffuse sample MODEL --num=16 --out=samples.png
+diffuse sample MODEL {flag}--num=16 --out=samples.{ending}
 ```
 
 ```python
 import diffuse
 
-images = diffuse.load("MODEL").sample(num=16, seed=0)  # uint8, NHWC
+samples = diffuse.load("MODEL").sample(num=16, {argument}seed=0)  # {result}
 ```"""
-_PROMPTED = """\
-```sh
-diffuse sample MODEL --prompt="a photo" --num=16 --out=samples.png
-```
-
-```python
-import diffuse
-
-images = diffuse.load("MODEL").sample(num=16, prompt="a photo", seed=0)  # uint8, NHWC
-```"""
+_LATENTS = "It has no decoder. `diffuse sample MODEL --num=16 --out=samples.npy` writes latents."
 _CONDITIONAL = """\
-`diffuse sample MODEL --out=grid.png` says which of `--prompt`, `--source`, `--mask` and `--vectors`
+`diffuse sample MODEL --out=samples` says which of `--prompt`, `--source`, `--mask` and `--vectors`
 it needs. In Python they are arguments of `diffuse.load("MODEL").sample`."""
-_OWN_CODE = """
+_CUSTOM_CODE = """
 
 This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
 or `allow_imports=True` in Python."""
@@ -71,12 +63,12 @@ from diffusers import DiffusionPipeline
 pipe = DiffusionPipeline.from_pretrained("."{trust})
 images = pipe({arguments}).images
 ```"""
-_OWN_PIPELINE = """
+_CUSTOM_PIPELINE = """
 
 It needs only {needs}.
 It runs `pipeline.py` and the code in `network/` and `scheduler/`, so read those first. The call
 also takes `batch_size`, `generator`, `solver`, `num_inference_steps` and `guidance_scale`."""
-_OWN_ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
+_ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
 IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
 
 
@@ -90,13 +82,13 @@ class _Library(NamedTuple):
 _DIFFUSE = _Library(
     "diffuse",
     "jax",
-    "It is stored for `diffuse`, a trainer for image diffusion models on JAX.",
+    "It is stored for `diffuse`, a trainer for diffusion and flow models on JAX.",
     "`MODEL` is this folder, or the name of this repository.",
 )
 _DIFFUSERS = _Library(
     "diffusers",
     "pytorch",
-    "It was exported from `diffuse`, a trainer for image diffusion models on JAX.",
+    "It was exported from `diffuse`, a trainer for diffusion and flow models on JAX.",
     'Run this in this folder, or replace `"."` with its path or the name of this repository.',
 )
 
@@ -108,7 +100,7 @@ class Card(NamedTuple):
     summary: str
     facts: Mapping[str, str]
     use: str
-    advice: str = _OWN_ADVICE
+    advice: str = _ADVICE
     library: _Library = _DIFFUSE
 
     def text(self, name: str) -> str:
@@ -118,28 +110,54 @@ class Card(NamedTuple):
 
 def for_generator(record: Json, params: Params, *, imported: bool = False) -> Card:
     """Returns the card of the generative model whose `model.json` is `record`."""
-    process, sampler, classes = record["process"], record["sampler"], record["class_names"]
+    sampler, classes, conditions = record["sampler"], record["class_names"], record["conditions"]
     listed = ", ".join(map(str, classes[:_CLASSES_SHOWN]))
     listed += ", …" if len(classes) > _CLASSES_SHOWN else ""
     facts = {
         **common_facts(record, params),
-        "Path": process["path"]["type"],
-        "Prediction": process["parameterization"]["type"],
+        **_process_facts(record["process"]),
         "Codec": record["codec"].get("source", record["codec"]["type"]),
         "Sampler": f"{sampler['solver']['type']}, {sampler['steps']} steps, "
         f"guidance {sampler['guidance']['scale']}",
         "Classes": f"{len(classes)} ({listed})" if classes else "none",
     }
-    summary = f"{'A class-conditional' if classes else 'An unconditional'} image generator."
-    if kinds := [condition["type"].replace("_", " ") for condition in record.get("conditions", ())]:
-        facts["Conditions"] = ", ".join(kinds)
-        summary = "A conditional image generator."
-    for condition in record.get("conditions", ()):
+    opening = "A class-conditional" if classes else "An unconditional"
+    if conditions:
+        facts["Conditions"] = ", ".join(each["type"].replace("_", " ") for each in conditions)
+        opening = "A conditional"
+    for condition in conditions:
         if condition["type"] == "text":
             facts["Text encoder"] = condition["encoder"]
-    use = _PROMPTED if kinds == ["text"] else _CONDITIONAL if kinds else _SAMPLE
-    use += _OWN_CODE * bool(modules.named_in(record))
-    return Card("diffusion", summary, facts, use, IMPORTED_ADVICE if imported else _OWN_ADVICE)
+    summary = f"{opening} {'image generator' if _is_of_images(record) else 'generative model'}."
+    use = _how_to_sample(record) + _CUSTOM_CODE * bool(modules.named_in(record))
+    return Card("diffusion", summary, facts, use, IMPORTED_ADVICE if imported else _ADVICE)
+
+
+def _process_facts(process: Json) -> dict[str, str]:
+    """Only the Gaussian process is sure to have a path and a parameterization."""
+    if process["type"] != "process":
+        return {"Process": process["type"]}
+    return {"Path": process["path"]["type"], "Prediction": process["parameterization"]["type"]}
+
+
+def _how_to_sample(record: Json) -> str:
+    codec, conditions = record["codec"]["type"], [each["type"] for each in record["conditions"]]
+    if conditions not in ([], ["text"]):
+        return _CONDITIONAL
+    if codec == "undecoded":
+        return _LATENTS
+    dtype = "float32, " if codec == "standardised" else "uint8, " if _is_of_images(record) else ""
+    return _SAMPLE.format(
+        flag='--prompt="a photo" ' if conditions else "",
+        argument='prompt="a photo", ' if conditions else "",
+        ending="png" if _is_of_images(record) else "npz",
+        result=f"{dtype}shape {(16, *map(int, record['image_shape']))}",
+    )
+
+
+def _is_of_images(record: Json) -> bool:
+    """Only a generative model records its kind of example. The others take images."""
+    return len(record["image_shape"]) == 3 and record.get("kind", _IMAGE) == _IMAGE
 
 
 def for_stock_pipeline(record: Json, params: Params, arguments: Json) -> Card:
@@ -148,11 +166,11 @@ def for_stock_pipeline(record: Json, params: Params, arguments: Json) -> Card:
     return card._replace(use=_pipeline_call(arguments, trust=False), library=_DIFFUSERS)
 
 
-def for_own_pipeline(record: Json, params: Params, model: Description) -> Card:
+def for_custom_pipeline(record: Json, params: Params, model: Description) -> Card:
     """Its code holds nothing that a user wrote: a class is given by number."""
     arguments: Json = {"labels": [0]} if model.class_names else {}
     shapes = []
-    for condition, stored in zip(model.conditions, record.get("conditions", ()), strict=True):
+    for condition, stored in zip(model.conditions, record["conditions"], strict=True):
         mean = stored.get("mean")
         source = "source.npy" if mean else "source.png"
         examples = {"prompt": "a photo", "source": source, "mask": "mask.png", "vectors": mean}
@@ -163,7 +181,7 @@ def for_own_pipeline(record: Json, params: Params, model: Description) -> Card:
     needs += ", and transformers 4.55 or later for the text" * ("prompt" in arguments)
     card = for_generator(record, params)
     facts = {**card.facts, "Inputs": ", ".join(shapes)} if shapes else card.facts
-    use = _pipeline_call(arguments, trust=True) + _OWN_PIPELINE.format(needs=needs)
+    use = _pipeline_call(arguments, trust=True) + _CUSTOM_PIPELINE.format(needs=needs)
     return card._replace(facts=facts, use=use, library=_DIFFUSERS)
 
 
@@ -173,10 +191,13 @@ def _pipeline_call(arguments: Json, *, trust: bool) -> str:
 
 
 def common_facts(record: Json, params: Params) -> dict[str, str]:
+    shape = " × ".join(map(str, record["image_shape"]))
+    if axes := record.get("kind", _IMAGE).get("axes"):
+        shape += f" ({', '.join(map(str, axes))})"
     return {
         "Network": record["network"]["type"],
         "Parameters": f"{sum(leaf.size for leaf in jax.tree.leaves(params)):,}",
-        "Images": " × ".join(map(str, record["image_shape"])),
+        "Images" if _is_of_images(record) else "Examples": shape,
     }
 
 

@@ -15,7 +15,7 @@ from flax import traverse_util
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.models import description, loading, weights
-from diffuse.pretrained import frozen, hub, pinning
+from diffuse.pretrained import frozen_weights, hub, pinning
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.runs import layout
 from diffuse.utils import files
@@ -25,7 +25,7 @@ TASK = "reconstruction"
 STATISTICS = "statistics"
 """The Flax collection, and the part of an export, with the tokens' `mean` and `variance`."""
 _EPSILON = 1e-5
-# The decoder's options that change its pictures, and that no weight's shape shows.
+# The decoder's options that change its output, and that no weight's shape shows.
 _HASHED_OPTIONS = ("heads", "exact_gelu", "norm_epsilon")
 
 
@@ -35,7 +35,7 @@ class DecoderDescription:
 
     Attributes:
         encoder: The DINOv2 whose tokens it reads, as `NAME_OR_FOLDER[@PIXELS]`. It is empty
-            for an import that was not told.
+            for an import without `--encoder`.
         token_shape: Rows, columns and width of those tokens. Decoding needs no more of DINOv2.
         encoder_sha256, encoder_revision: The pin of that DINOv2.
     """
@@ -111,6 +111,11 @@ class RepresentationAutoencoder(pinning.Pinnable):
             object.__setattr__(self, "source", os.fspath(files.absolute(self.source)))
 
     def latent_shape(self, image_shape: Shape) -> Shape:
+        if len(image_shape) != 3:
+            raise UserError(
+                f"The decoder {self.source} is for images, and these examples have the shape "
+                f"{tuple(image_shape)}. Leave out the codec."
+            )
         if self.encoder and not self._is_local:
             return PatchTokens(self.encoder).shape
         return self._checked_token_shape(image_shape)
@@ -127,22 +132,21 @@ class RepresentationAutoencoder(pinning.Pinnable):
         return self._description.token_shape
 
     def encode(self, images: jax.Array) -> tuple[jax.Array, None]:
-        _, height, width, channels = images.shape
-        shape = self._checked_token_shape((height, width, channels))
+        shape = self._checked_token_shape(images.shape[1:])
         if self._encoder.shape != shape:
             raise UserError(
                 f"The decoder {self.source} reads {shape} tokens, and {self._encoder.spec} gives "
-                f"{self._encoder.shape}. Import the decoder again, with its own --encoder."
+                f"{self._encoder.shape}. Import the decoder again, with its --encoder."
             )
         return self._encoder(images), None
 
     def normalise(self, latents: jax.Array) -> jax.Array:
-        mean, deviation = self._mean_and_deviation
-        return (latents.astype(np.float32) - mean) / deviation
+        mean, std = self._mean_and_std
+        return (latents.astype(np.float32) - mean) / std
 
     def decode(self, x: jax.Array) -> jax.Array:
-        mean, deviation = self._mean_and_deviation
-        return draw(self._description.network, self._params.beside(x), x * deviation + mean)
+        mean, std = self._mean_and_std
+        return decode_tokens(self._description.network, self._params.beside(x), x * std + mean)
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder so that it can serve as the source."""
@@ -171,7 +175,7 @@ class RepresentationAutoencoder(pinning.Pinnable):
     def _hash(self, stored: Params) -> str:
         network = self._description.network
         return pinning.digest(
-            frozen.digest(traverse_util.flatten_dict(stored, sep=".")),
+            pinning.digest_tensors(traverse_util.flatten_dict(stored, sep=".")),
             [getattr(network, name, None) for name in _HASHED_OPTIONS],
             self._description.image_shape,
         )
@@ -223,16 +227,19 @@ class RepresentationAutoencoder(pinning.Pinnable):
         return stored
 
     @functools.cached_property
-    def _params(self) -> frozen.Weights:
-        return frozen.Weights(self._stored["params"])
+    def _params(self) -> frozen_weights.Replicated:
+        return frozen_weights.Replicated(self._stored["params"])
 
     @property
-    def _mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
+    def _mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
         statistics = self._stored[STATISTICS]
         return statistics["mean"], np.sqrt(statistics["variance"] + _EPSILON)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def draw(network: nn.Module, params: Params, tokens: jax.Array) -> Any:
+def decode_tokens(network: nn.Module, params: Params, tokens: jax.Array) -> Any:
     """Runs a decoder on tokens as DINOv2 gives them."""
     return network.apply({"params": params}, tokens)
+
+
+draw = decode_tokens

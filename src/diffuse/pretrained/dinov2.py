@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import pathlib
 import re
 from typing import ClassVar
 
@@ -12,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen, hub, layers, pinning, resizing, weight_files
-from diffuse.utils import files
+from diffuse.pretrained import frozen_weights, pinning, resizing, transformer
+from diffuse.pretrained.transformer import Folder, Layer
 from diffuse.utils.trees import Json, Params
 
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
@@ -22,6 +21,11 @@ _OFFICIAL = re.compile(rf"(?:facebook/)?(dinov2(?:-with-registers)?-({'|'.join(_
 PATCH = 14
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+_GELU = functools.partial(jax.nn.gelu, approximate=False)
+_BLOCK_LAYERS = {
+    **{name: f"attention.attention.{name}" for name in ("query", "key", "value")},
+    **{"out": "attention.output.dense", "norm1": "norm1", "norm2": "norm2"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +54,25 @@ class Spec:
 
     @property
     def name(self) -> str:
-        """A name for metrics and records, such as `dinov2_small_56`."""
-        model = re.sub(r"\W+", "_", files.absolute(self.source).name.lower()).strip("_")
-        family = "" if model.startswith("dinov2") else "dinov2_"
-        return f"{family}{model}_{self.pixels}"
+        return f"{transformer.short_name(self.source, 'dinov2')}_{self.pixels}"
 
-    def locate(self) -> pathlib.Path:
-        """Returns the folder of its config."""
-        return hub.locate(self.source, ["config.json"], self.revision)
+    def open(self) -> tuple[Folder, Json]:
+        """Returns its folder and its config."""
+        folder = Folder.open(self.source, self.revision)
+        config = {"layer_norm_eps": 1e-6, "hidden_act": "gelu"} | folder.json()
+        if config.get("model_type") not in ("dinov2", "dinov2_with_registers"):
+            raise UserError(
+                f"{folder.path} has no config.json of a DINOv2 model. Give a folder in the "
+                "`transformers` layout, such as a copy of facebook/dinov2-small."
+            )
+        if (config.get("patch_size"), config["hidden_act"]) != (PATCH, "gelu"):
+            raise UserError(
+                f"{folder.path} is not supported: it must use GELU and {PATCH}-pixel patches."
+            )
+        return folder, config
 
     def width(self) -> int:
-        return self.known_width or _read_config(self.locate())["hidden_size"]
+        return self.known_width or self.open()[1]["hidden_size"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,155 +100,113 @@ class PatchTokens(pinning.Pinnable):
 
     @property
     def name(self) -> str:
-        """Shards and caches tell tokens apart by it."""
+        """Identifies these tokens in shards and caches."""
         endings = "_no_affine" * (not self.affine) + "_antialiased" * self.is_antialiased
-        return Spec.parse(self.spec).name + endings
+        return self._spec.name + endings
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Rows, columns and width. The official models need no download for this."""
-        spec = Spec.parse(self.spec, self.revision)
-        return spec.pixels // PATCH, spec.pixels // PATCH, spec.width()
+        side = self._spec.pixels // PATCH
+        return side, side, self._spec.width()
 
     def __call__(self, images: jax.Array | np.ndarray) -> jax.Array:
         resizing.check_colour_or_grey(images)
         return self._network(images, affine=self.affine)[1]
 
     def _pin(self) -> Json:
-        spec = Spec.parse(self.spec, self.revision)
-        folder = spec.locate()
-        config, paths = _read_config(folder), weight_files.of_transformers(spec.source, folder)
-        sha256 = pinning.digest(
-            _digest(paths, pinning.stamp(paths)),
-            config["num_hidden_layers"],
-            config["num_attention_heads"],
-            config["layer_norm_eps"],
-        )
-        return {"sha256": sha256, "revision": hub.revision_of(spec.source, folder)}
+        folder, config = self._spec.open()
+        settings = ("num_hidden_layers", "num_attention_heads", "layer_norm_eps")
+        sha256 = pinning.digest(_digest(folder.weight_files()), *(config[key] for key in settings))
+        return {"sha256": sha256, "revision": folder.revision}
+
+    @property
+    def _spec(self) -> Spec:
+        return Spec.parse(self.spec, self.revision)
 
     @functools.cached_property
     def _network(self) -> "Dinov2":
-        spec = Spec.parse(self.spec, self.revision)
         if self.sha256:
-            self._check_hash(self._pin()["sha256"], self.sha256, spec.source)
-        return Dinov2(spec, antialias=self.is_antialiased)
+            self._check_hash(self._pin()["sha256"], self.sha256, self._spec.source)
+        return Dinov2(self._spec, antialias=self.is_antialiased)
 
 
 class Dinov2:
     """The network, with its position table fitted to one input size."""
 
     def __init__(self, spec: Spec, *, antialias: bool = False) -> None:
-        folder = spec.locate()
-        config = _read_config(folder)
-        self._tensors = _read_tensors(weight_files.of_transformers(spec.source, folder))
-        self._settings = {
-            "pixels": spec.pixels,
-            "heads": config["num_attention_heads"],
-            "eps": config["layer_norm_eps"],
-        }
-        try:
-            depth = config["num_hidden_layers"]
-            tree = _arrange(self._tensors, depth, spec.pixels // PATCH, antialias)
-        except KeyError as error:
-            raise UserError(f"{folder} lacks the tensor {error}. Download it again.") from error
-        self._weights = frozen.Weights(tree)
+        folder, config = spec.open()
+        self._tensors = transformer.Tensors(_read(folder.weight_files()), folder)
+        tree = _arrange(self._tensors, config["num_hidden_layers"], spec.pixels // PATCH, antialias)
+        activation = jax.nn.silu if any("gated" in block for block in tree["blocks"]) else _GELU
+        heads, epsilon = config["num_attention_heads"], config["layer_norm_eps"]
+        self._settings = spec.pixels, transformer.Design(heads, epsilon, activation)
+        self._weights = frozen_weights.Replicated(tree)
 
     @functools.cached_property
     def digest(self) -> str:
-        return frozen.digest(self._tensors)
+        return pinning.digest_tensors(self._tensors)
 
     def __call__(
         self, images: jax.Array | np.ndarray, *, affine: bool = True
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the class token and the grid of patch tokens, both after the final norm."""
-        return _forward(self._weights.beside(images), images, affine=affine, **self._settings)
+        return _forward(self._weights.beside(images), images, *self._settings, affine)
 
 
-@functools.partial(jax.jit, static_argnames=("pixels", "heads", "eps", "affine"))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _forward(
-    weights: Params, images: jax.Array, *, pixels: int, heads: int, eps: float, affine: bool
+    weights: Params, images: jax.Array, pixels: int, design: transformer.Design, affine: bool
 ) -> tuple[jax.Array, jax.Array]:
     count, side = len(images), pixels // PATCH
     x = images.astype(jnp.float32) / 255
     if x.shape[1:3] != (pixels, pixels):
         x = resizing.resize(x, pixels, resizing.cubic)
     x = (x - IMAGENET_MEAN) / IMAGENET_STD  # Broadcasting also turns grey into colour.
-    x = layers.embed_patches(x, weights["patches"], PATCH) + weights["positions"]
+    x = transformer.embed_patches(x, weights["patches"], PATCH) + weights["positions"]
     x = jnp.concatenate([jnp.tile(weights["prefix"], (count, 1, 1)), x], axis=1)
     x = x.reshape(-1, x.shape[-1])
     for block in weights["blocks"]:
-        normed = layers.norm(x, block["norm1"], eps)
-        x += block["scale1"] * layers.attend(normed, normed, block, count, heads)
-        x += block["scale2"] * _feed_forward(layers.norm(x, block["norm2"], eps), block)
-    x = layers.norm(x, weights["norm"] if affine else (1.0, 0.0), eps)
-    x = x.reshape(count, -1, x.shape[-1])
+        x = transformer.block(x, block, count, design)
+    last_norm = weights["norm"] if affine else Layer(jnp.ones(()), jnp.zeros(()))
+    x = transformer.norm(x, last_norm, design.epsilon).reshape(count, -1, x.shape[-1])
     return x[:, 0], x[:, len(weights["prefix"]) :].reshape(count, side, side, -1)
 
 
-def _feed_forward(x: jax.Array, block: Params) -> jax.Array:
-    if "gelu" in block:
-        hidden = jax.nn.gelu(layers.dense(x, block["gelu"]), approximate=False)
-        return layers.dense(hidden, block["down"])
-    gate, value = jnp.split(layers.dense(x, block["swiglu"]), 2, axis=-1)
-    return layers.dense(jax.nn.silu(gate) * value, block["down"])
-
-
-def _arrange(tensors: dict[str, np.ndarray], depth: int, side: int, antialias: bool) -> Params:
+def _arrange(tensors: transformer.Tensors, depth: int, side: int, antialias: bool) -> Params:
     """Turns the checkpoint's named tensors into the tree that `_forward` reads."""
-    dense = functools.partial(layers.read_dense, tensors)
-    norm = functools.partial(layers.read_norm, tensors)
-
-    def block(at: str) -> Params:
-        names = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
-        names["mix"] = "attention.output.dense"
-        if f"{at}.mlp.weights_in.weight" in tensors:
-            names |= {"swiglu": "mlp.weights_in", "down": "mlp.weights_out"}
-        else:
-            names |= {"gelu": "mlp.fc1", "down": "mlp.fc2"}
-        return {
-            **{name: dense(f"{at}.{stored}") for name, stored in names.items()},
-            **{f"norm{n}": norm(f"{at}.norm{n}") for n in (1, 2)},
-            **{f"scale{n}": tensors[f"{at}.layer_scale{n}.lambda1"] for n in (1, 2)},
-        }
-
     table = tensors["embeddings.position_embeddings"][0]
     prefix = tensors["embeddings.cls_token"][0] + table[:1]
     rule = resizing.antialiased_cubic if antialias else resizing.cubic
     if (registers := tensors.get("embeddings.register_tokens")) is not None:
-        # Left to themselves, only the models with registers antialias their position table.
+        # In `transformers`, only the models with registers antialias their position table.
         prefix, rule = np.concatenate([prefix, registers[0]]), resizing.antialiased_cubic
     old = math.isqrt(len(table) - 1)
     matrix, grid = rule(old, side), table[1:].reshape(old, old, -1)
     positions = np.einsum("yh,xw,hwc->yxc", matrix, matrix, grid, optimize=True)
     return {
-        "patches": dense("embeddings.patch_embeddings.projection"),
+        "patches": tensors.layer("embeddings.patch_embeddings.projection"),
         "positions": positions.reshape(side * side, -1).astype(np.float32),
         "prefix": prefix,
-        "blocks": [block(f"encoder.layer.{index}") for index in range(depth)],
-        "norm": norm("layernorm"),
+        "blocks": [_block(tensors, f"encoder.layer.{index}") for index in range(depth)],
+        "norm": tensors.layer("layernorm"),
     }
 
 
-def _read_config(folder: pathlib.Path) -> Json:
-    path = folder / "config.json"
-    config = files.read_json(path) if path.is_file() else {}
-    if config.get("model_type") not in ("dinov2", "dinov2_with_registers"):
-        raise UserError(
-            f"{folder} has no config.json of a DINOv2 model. Give a folder in the "
-            "`transformers` layout, such as a copy of facebook/dinov2-small."
-        )
-    if (config.get("patch_size"), config.get("hidden_act", "gelu")) != (PATCH, "gelu"):
-        raise UserError(f"{folder} is not supported: it must use GELU and {PATCH}-pixel patches.")
-    return {"layer_norm_eps": 1e-6} | config
+def _block(tensors: transformer.Tensors, at: str) -> Params:
+    block = tensors.layers(at, _BLOCK_LAYERS)
+    block |= {f"scale{n}": tensors[f"{at}.layer_scale{n}.lambda1"] for n in (1, 2)}
+    if f"{at}.mlp.weights_in.weight" not in tensors:
+        return block | tensors.layers(at, {"up": "mlp.fc1", "down": "mlp.fc2"})
+    up, gated = tensors.split(f"{at}.mlp.weights_in.", 2)
+    return block | {"up": up, "gated": gated, "down": tensors.layer(f"{at}.mlp.weights_out")}
 
 
-def _read_tensors(paths: weight_files.Paths) -> dict[str, np.ndarray]:
-    tensors = weight_files.read_float32(paths)
+def _read(weights: frozen_weights.Files) -> dict[str, np.ndarray]:
     # A classifier's checkpoint keeps the same network under a prefix.
-    return {re.sub(r"^dinov2\w*\.", "", name): tensor for name, tensor in tensors.items()}
+    return {re.sub(r"^dinov2\w*\.", "", name): x for name, x in weights.read_float32().items()}
 
 
 @functools.lru_cache(maxsize=8)
-def _digest(paths: weight_files.Paths, stamp: object) -> str:
-    """A process hashes the same files only once."""
-    return frozen.digest(_read_tensors(paths))
+def _digest(weights: frozen_weights.Files) -> str:
+    return pinning.digest_tensors(_read(weights))

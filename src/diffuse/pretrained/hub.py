@@ -1,4 +1,4 @@
-"""Finds a model's files, in a local folder or on the Hugging Face hub.
+"""Finds a model's files: in a local folder, on the Hugging Face hub, or at an address.
 
 A `source` is a folder, or a name such as `owner/model`. A folder that exists wins over a name with
 the same spelling. A `revision` is a commit on the hub. Without one it is the commit that is cached,
@@ -10,9 +10,11 @@ import contextvars
 import fnmatch
 import pathlib
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from diffuse.errors import UserError
+from diffuse.utils import files
 from diffuse.utils.progress import say
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -53,7 +55,7 @@ def revision_of(source: str, folder: pathlib.Path) -> str:
 
 @contextlib.contextmanager
 def allow_downloads(allowed: bool) -> Iterator[None]:
-    """If not allowed, leaves the block with no error at the point where it would ask the hub."""
+    """If not allowed, leaves the block with no error at the point where it would reach the hub."""
     if allowed:
         yield
         return
@@ -63,6 +65,22 @@ def allow_downloads(allowed: bool) -> Iterator[None]:
             yield
     finally:
         _MAY_DOWNLOAD.reset(before)
+
+
+def fetch(url: str, sha256: str, *, otherwise: str) -> str:
+    """Returns the path of a cached copy of `url`. `otherwise` says what to do if this fails."""
+    import pooch
+
+    downloader = pooch.HTTPDownloader(sys.stderr.isatty(), timeout=2 * _SECONDS_TO_ANSWER)
+    folder, name = files.cache_dir("weights"), url.rpartition("/")[2]
+    try:
+        return pooch.retrieve(url, sha256, name, folder, downloader=downloader)
+    except OSError as error:
+        raise UserError(f"Could not download {url} ({error}). {otherwise}") from error
+    except ValueError as error:
+        raise UserError(
+            f"The download of {url} has the wrong SHA-256 and was discarded. {otherwise}"
+        ) from error
 
 
 def _local(source: str) -> pathlib.Path | None:

@@ -1,11 +1,13 @@
-"""Knows a frozen network by its hash, and one from the hub by its revision too."""
+"""Identifies a frozen network by its hash, and one from the hub by its revision too."""
 
 import dataclasses
 import hashlib
 import json
-import pathlib
-from collections.abc import Sequence
-from typing import ClassVar, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+from etils import epath
 
 from diffuse.errors import UserError
 from diffuse.pretrained import hub
@@ -67,6 +69,16 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def stamp(paths: Sequence[pathlib.Path]) -> tuple[object, ...]:
-    """Returns a key that changes whenever one of the files is written or replaced."""
-    return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(pathlib.Path.stat, paths))
+def digest_tensors(tensors: Mapping[str, np.ndarray]) -> str:
+    """Hashes named tensors, whatever their dtype or their file's format."""
+    total = hashlib.sha256()
+    for name in sorted(tensors):
+        total.update(f"{name}{tensors[name].shape}".encode())
+        total.update(np.ascontiguousarray(tensors[name], "<f4").data)
+    return total.hexdigest()
+
+
+def digest_file(path: epath.Path) -> str:
+    stream: Any
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -8,7 +8,9 @@ import io
 import mmap
 import os
 import pickle
+import shutil
 import struct
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from typing import IO, Any, NamedTuple
@@ -30,29 +32,31 @@ _STORAGE_DTYPES: dict[str, npt.DTypeLike] = {
     "ShortStorage": "i2", "CharStorage": "i1", "ByteStorage": "u1", "BoolStorage": "?",
     "ComplexFloatStorage": "c8", "ComplexDoubleStorage": "c16",
 }  # fmt: skip
-_SAFETENSORS_DTYPES: dict[str, npt.DTypeLike] = {
-    "F64": "f8", "F32": "f4", "F16": "f2", "BF16": jax.dtypes.bfloat16, "I64": "i8", "I32": "i4",
-    "I16": "i2", "I8": "i1", "U64": "u8", "U32": "u4", "U16": "u2", "U8": "u1", "BOOL": "?",
-}  # fmt: skip
 
 
 def read(path: epath.PathLike) -> dict[str, Any]:
     """Returns the dictionary saved in a `.pt`, `.pth`, `.bin` or `.safetensors` file.
 
-    Tensors become read-only arrays of their own dtype. A saved object, such as an
-    `argparse.Namespace`, becomes a dictionary of its attributes. Local PyTorch files are mapped,
+    Tensors become read-only arrays of their stored dtype. A saved object, such as an
+    `argparse.Namespace`, becomes a dictionary of its attributes. PyTorch files are mapped,
     so the parts that go unused, such as an optimiser's state, take no memory.
     """
     file = files.absolute(path)
     if not file.exists() or file.is_dir():
         raise UserError(f"There is no weight file at {path}. Check the path.")
-    stream: IO[bytes]
-    remote = "://" in os.fspath(file)
-    with io.BytesIO(file.read_bytes()) if remote else open(file, "rb") as stream:
+    if not files.is_remote(file):
+        return _read_local(os.fspath(file), path)
+    with tempfile.NamedTemporaryFile() as copy, file.open("rb") as remote:
+        shutil.copyfileobj(remote, copy)
+        copy.flush()
+        return _read_local(copy.name, path)
+
+
+def _read_local(file: str, path: object) -> dict[str, Any]:
+    with open(file, "rb") as stream:
         reader = _reader_for(stream.read(32), path)
         stream.seek(0)
-        whole = stream.read() if remote else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        stream.seek(0)
+        whole = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         try:
             content = reader(stream, memoryview(whole))
         except OSError:
@@ -72,22 +76,10 @@ def _reader_for(start: bytes, path: object) -> Callable[[IO[bytes], memoryview],
     if start.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in start:
         return _read_legacy
     if start[8:9] == b"{":
-        return _read_safetensors
+        return lambda stream, _: safetensors.numpy.load_file(stream.name)
     if start.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     raise UserError(f"{path} is neither a PyTorch nor a safetensors file. Check the download.")
-
-
-def _read_safetensors(stream: IO[bytes], whole: memoryview) -> dict[str, np.ndarray]:
-    if not isinstance(stream, io.BytesIO):
-        return safetensors.numpy.load_file(stream.name)
-    # From bytes it reads no bfloat16, so the library gives the data and we name their type.
-    return {
-        name: np.frombuffer(entry["data"], _SAFETENSORS_DTYPES[entry["dtype"]]).reshape(
-            entry["shape"]
-        )
-        for name, entry in sorted(safetensors.deserialize(stream.read()))
-    }
 
 
 def _read_zip(stream: IO[bytes], whole: memoryview) -> object:

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     folders.check_unused(args.out)
 
     # JAX loads here, so that --help is quick.
-    from diffuse.convert.exporting import write_for_diffusers
+    from diffuse.convert.pipeline_export import write_for_diffusers
     from diffuse.models import loading
     from diffuse.tasks import exporting
 

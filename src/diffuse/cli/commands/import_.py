@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import dataclasses
 import math
+import re
 
-from diffuse.cli.commands import import_diffusers
 from diffuse.errors import UserError
 from diffuse.models import folders
 from diffuse.utils import files
@@ -13,6 +13,8 @@ from diffuse.utils.progress import say
 
 _FORMATS = ("dit", "sit", "repa", "lightningdit", "rae", "meanflow", "jit")
 _DECODER = "rae_decoder"
+_CHECKPOINT = re.compile(r".*\.(pt|pth|bin|ckpt|pkl|npz|safetensors)")
+_MANY_STEPS = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,14 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--weights",
         choices=["ema", "model", "ema2"],
-        help="of a training checkpoint (default: ema); ema2 is JiT's second average",
+        help="of a training checkpoint (default: ema); ema2 is JiT's second EMA",
     )
     add(
         "--codec",
         help="`pixels`, an autoencoder's folder or hub name, or VA-VAE's file (default: the "
-        "paper's autoencoder, if the channels are its own)",
+        "paper's autoencoder, if the channels fit it)",
     )
-    add("--scaling_factor", type=_positive, help="of a pipeline's latents (default: its own)")
+    add("--scaling_factor", type=_positive, help="of a pipeline's latents (default: its config's)")
     add("--statistics", metavar="FILE", help="of the latents of VA-VAE, or of RAE's decoder")
 
     add = parser.add_argument_group("by default, as saved in FILE or as in the paper").add_argument
@@ -68,23 +70,49 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             f"A folder {args.out} would hide the model of that name. Choose another OUT."
         )
-    if import_diffusers.is_meant(args):
-        import_diffusers.run(args)
+    if _is_pipeline(args):
+        _import_pipeline(args)
     elif args.format == _DECODER:
         _import_decoder(args)
     else:
-        _import_model(args)
+        _import_checkpoint(args)
 
 
-def _import_model(args: argparse.Namespace) -> None:
+def _is_pipeline(args: argparse.Namespace) -> bool:
+    """Takes a folder for a pipeline, and what may be a hub name, unless a --format is given."""
+    path = files.absolute(args.file)
+    if args.format is not None:
+        return path.is_dir() and (path / "model_index.json").exists()
+    return path.is_dir() or not (path.exists() or _CHECKPOINT.fullmatch(args.file))
+
+
+def _import_pipeline(args: argparse.Namespace) -> None:
+    if flag := _other_flag(args, "scaling_factor"):
+        raise UserError(f"A diffusers pipeline states its settings, so leave out --{flag}.")
+
+    # JAX loads here, so that --help is quick.
+    from diffuse.convert.diffusers_pipelines import import_pipeline
+    from diffuse.models import export
+
+    model = import_pipeline(args.file, args.scaling_factor)
+    export.write(model, args.out, {}, imported=True)
+    description, steps = model.description, model.description.sampler.steps
+    say(
+        f"Wrote {args.out}: a {type(description.network).__name__} for "
+        f"{'×'.join(map(str, description.image_shape))} images, with "
+        f"{len(description.class_names) or 'no'} classes. It samples as its pipeline does, in "
+        f"{steps} steps." + " --solver=ddim --steps=20 is quicker." * (steps > _MANY_STEPS)
+    )
+
+
+def _import_checkpoint(args: argparse.Namespace) -> None:
     if args.encoder:
         raise UserError(f"--encoder is for --format={_DECODER}. Leave it out.")
     if args.scaling_factor:
         raise UserError("--scaling_factor is for a diffusers pipeline. Leave it out.")
 
     # JAX loads here, so that --help is quick.
-    from diffuse.convert.importing import import_checkpoint
-    from diffuse.convert.papers import Settings
+    from diffuse.convert.papers import Settings, import_checkpoint
     from diffuse.diffusion.codecs import Undecoded
     from diffuse.models import export
     from diffuse.models.autoencoders import open_codec
@@ -107,15 +135,14 @@ def _import_model(args: argparse.Namespace) -> None:
     )
     if model.description.codec == Undecoded():
         say(
-            "It has no decoder, so it samples only its latents, to a .npy file. For pictures, "
+            "It has no decoder, so it samples only its latents, to a .npy file. For images, "
             "import it with its autoencoder, or RAE's imported decoder, as --codec."
         )
 
 
 def _import_decoder(args: argparse.Namespace) -> None:
-    own = {"file", "out", "format", "weights", "num_heads", "statistics", "encoder"}
-    if unread := {name for name, value in vars(args).items() if value is not None} - own:
-        raise UserError(f"--{min(unread)} is not for a decoder. Leave it out.")
+    if flag := _other_flag(args, "format", "weights", "num_heads", "statistics", "encoder"):
+        raise UserError(f"--{flag} is not for a decoder. Leave it out.")
     if not args.statistics or len(args.num_heads or ()) > 1:
         raise UserError(
             "A decoder needs the statistics of its latents, as --statistics=stat.pt, and at most "
@@ -138,7 +165,12 @@ def _import_decoder(args: argparse.Namespace) -> None:
     with folders.filling(args.out) as partial:
         export.store(partial, record, tree, card.text(files.absolute(args.out).name), {})
     tokens, images = ("×".join(map(str, record[key])) for key in ("token_shape", "image_shape"))
-    say(f"Wrote {args.out}: it draws {tokens} tokens as {images} images. Give it as --codec.")
+    say(f"Wrote {args.out}: it decodes {tokens} tokens to {images} images. Give it as --codec.")
+
+
+def _other_flag(args: argparse.Namespace, *allowed: str) -> str | None:
+    given = {name for name, value in vars(args).items() if value is not None}
+    return min(given - {"file", "out", *allowed}, default=None)
 
 
 def _positive(text: str) -> float:

@@ -1,25 +1,36 @@
-"""The layers of the Stable Diffusion autoencoder, as functions of diffusers' named tensors."""
+"""The network of diffusers' `AutoencoderKL` and `VQModel`, as functions of its named tensors.
+
+Both are from latent diffusion (arXiv 2112.10752, Section 3.1), and differ only at the latents.
+"""
 
 import dataclasses
 import functools
+import pathlib
 from collections.abc import Mapping
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from diffuse import pixels
+from diffuse.errors import UserError
+from diffuse.utils import files
+from diffuse.utils.trees import Json
 
 Tensors = Mapping[str, jax.Array]
 
+KL, VQ = "AutoencoderKL", "VQModel"
 PLAIN_BLOCKS = "DownEncoderBlock2D", "UpDecoderBlock2D"
 ATTENDING_BLOCKS = "AttnDownEncoderBlock2D", "AttnUpDecoderBlock2D"
+_CODEBOOK = "quantize.embedding.weight"
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields of diffusers' `AutoencoderKL` that matter here, with its defaults."""
+    """The fields of diffusers' config.json that matter here, with its defaults."""
 
+    _class_name: str = KL
     block_out_channels: tuple[int, ...] = (64,)
     layers_per_block: int = 1
     in_channels: int = 3
@@ -40,27 +51,54 @@ class Config:
         """Pixels to a latent, along each side."""
         return 2 ** (len(self.block_out_channels) - 1)
 
+    @classmethod
+    def read(cls, path: pathlib.Path, class_name: str) -> Self:
+        stored = files.read_json(path)
+        kind = stored.get("_class_name") if isinstance(stored, dict) else None
+        if kind not in (class_name, f"Flax{class_name}"):
+            raise UserError(
+                f"{path} describes {kind or 'something else'}, not diffusers' {class_name}. "
+                "Give a Stable Diffusion autoencoder, such as stabilityai/sd-vae-ft-ema."
+            )
+        blocks = {*stored.get("down_block_types", ()), *stored.get("up_block_types", ())}
+        unusual = blocks - {*PLAIN_BLOCKS, *ATTENDING_BLOCKS}
+        unusual |= {stored.get("act_fn", "silu")} - {"silu", "swish"}
+        unusual |= {stored.get("norm_type", "group")} - {"group"}
+        if unusual:
+            raise UserError(
+                f"{path} asks for {', '.join(sorted(unusual))}. Only the blocks and the activation "
+                "of Stable Diffusion's autoencoder, and those blocks with attention, are supported."
+            )
+        values: Json = {
+            field.name: tuple(value) if isinstance(value, list) else value
+            for field in dataclasses.fields(cls)
+            if (value := stored.get(field.name)) is not None
+        }
+        if class_name == VQ:
+            channels = stored.get("vq_embed_dim") or stored.get("latent_channels", 3)
+            values["latent_channels"] = channels
+        values["_class_name"] = class_name
+        return cls(**values)
 
-def arrange(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Gives a checkpoint's tensors float32 and JAX's order of axes."""
+
+def arrange(config: Config, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Gives a checkpoint's tensors float32 and JAX's order of axes, and traces them as a check."""
     arranged = {}
     for name, tensor in tensors.items():
-        if tensor.ndim == 2:  # A dense layer is a 1×1 convolution.
+        if tensor.ndim == 2 and name != _CODEBOOK:  # A dense layer is a 1×1 convolution.
             tensor = tensor[..., None, None]
         tensor = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor
         arranged[name] = np.ascontiguousarray(tensor, np.float32)
+    image = np.zeros((1, config.reduction, config.reduction, config.in_channels), np.uint8)
+    jax.eval_shape(lambda w: decode(config, w, encode(config, w, image)[0]), arranged)
     return arranged
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def encode(config: Config, tensors: Tensors, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Maps uint8 images to the mean and deviation of their unscaled latents."""
-    mean, log_variance = jnp.split(encoder_output(config, tensors, images), 2, axis=-1)
-    return mean, jnp.exp(jnp.clip(log_variance, -30, 20) / 2)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def encoder_output(config: Config, tensors: Tensors, images: jax.Array) -> jax.Array:
+def encode(
+    config: Config, tensors: Tensors, images: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """Maps uint8 images to the mean of their unscaled latents, and the std if there is one."""
     layers, levels = _Layers(config, tensors), len(config.block_out_channels)
     x = layers.convolve("encoder.conv_in", pixels.to_unit_range(images))
     for level in range(levels):
@@ -73,14 +111,19 @@ def encoder_output(config: Config, tensors: Tensors, images: jax.Array) -> jax.A
             # On even sides "SAME" pads only the bottom and the right, as the original does.
             x = layers.convolve(f"{at}.downsamplers.0.conv", x, stride=2)
     x = layers.finish("encoder", layers.middle("encoder.mid_block", x))
-    return layers.convolve("quant_conv", x) if config.use_quant_conv else x
+    x = layers.convolve("quant_conv", x) if config.use_quant_conv else x
+    if config._class_name == VQ:
+        return x, None
+    mean, log_variance = jnp.split(x, 2, axis=-1)
+    return mean, jnp.exp(jnp.clip(log_variance, -30, 20) / 2)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def decode(config: Config, tensors: Tensors, latents: jax.Array) -> jax.Array:
     """Maps unscaled latents to pixels in about [-1, 1]."""
     layers, levels = _Layers(config, tensors), len(config.block_out_channels)
-    x = layers.convolve("post_quant_conv", latents) if config.use_post_quant_conv else latents
+    x = _quantise(latents, tensors[_CODEBOOK]) if config._class_name == VQ else latents
+    x = layers.convolve("post_quant_conv", x) if config.use_post_quant_conv else x
     x = layers.middle("decoder.mid_block", layers.convolve("decoder.conv_in", x))
     for level in range(levels):
         at = f"decoder.up_blocks.{level}"
@@ -91,6 +134,15 @@ def decode(config: Config, tensors: Tensors, latents: jax.Array) -> jax.Array:
         if level < levels - 1:
             x = layers.convolve(f"{at}.upsamplers.0.conv", x.repeat(2, axis=1).repeat(2, axis=2))
     return layers.finish("decoder", x)
+
+
+def _quantise(latents: jax.Array, codes: jax.Array) -> jax.Array:
+    """One row of each image at a time: all distances at once would take gigabytes."""
+
+    def nearest(row: jax.Array) -> jax.Array:
+        return codes[jnp.sum((row[..., None, :] - codes) ** 2, axis=-1).argmin(axis=-1)]
+
+    return jax.lax.map(nearest, latents.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 @dataclasses.dataclass(frozen=True)

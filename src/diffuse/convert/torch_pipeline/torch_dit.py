@@ -10,8 +10,16 @@ from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import Conditioning, Context, ContextAttention, attend, norm, patchify, split_heads
-from .saving import SavesItsCode
+from .torch_layers import (
+    Conditioning,
+    Context,
+    ContextAttention,
+    attend,
+    norm,
+    patchify,
+    split_heads,
+)
+from .torch_saving import SavesItsCode
 
 
 def make_norm(width: int, rms: bool, epsilon: float = 1e-6) -> nn.Module:
@@ -61,11 +69,11 @@ class Attention(nn.Module):
         self.k_norm = make_norm(width // heads, rms=True) if options.qk_norm else nn.Identity()
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, turns: list[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, rope: list[Tensor]) -> Tensor:
         q, k, v = (split_heads(part, self.heads) for part in self.qkv(x).chunk(3, dim=-1))
         q, k = self.q_norm(q), self.k_norm(k)
-        if turns:
-            q, k = (rotate(part, *(wave[-x.shape[1] :] for wave in turns)) for part in (q, k))
+        if rope:
+            q, k = (rotate(part, *(wave[-x.shape[1] :] for wave in rope)) for part in (q, k))
         return self.out(attend(q, k, v))
 
 
@@ -97,13 +105,13 @@ class Block(nn.Module):
         self.mlp = MLP(options, width)
 
     def forward(
-        self, x: Tensor, condition: Tensor, turns: list[Tensor], context: Context | None = None
+        self, x: Tensor, condition: Tensor, rope: list[Tensor], context: Context | None = None
     ) -> Tensor:
         if self.context is not None:
             x = x + self.context(norm(x), context)
         values = self.modulation(F.silu(condition)).chunk(6, dim=-1)
         shift, scale, gate = values[:3]
-        x = x + gate * self.attention(self.attention_norm(x) * (1 + scale) + shift, turns)
+        x = x + gate * self.attention(self.attention_norm(x) * (1 + scale) + shift, rope)
         shift, scale, gate = values[3:]
         return x + gate * self.mlp(self.mlp_norm(x) * (1 + scale) + shift)
 
@@ -192,14 +200,14 @@ class DiT(ModelMixin, SavesItsCode):
             row, column = grid_angles(grid, o.width // 4)
             table = torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=-1)
             tokens = tokens + table.to(tokens)
-        turns = self.turns(grid, o.width // o.heads, tokens)
+        rope = self.rope_waves(grid, o.width // o.heads, tokens)
         for index in range(o.depth):
             if o.prefix_tokens and index == o.prefix_from:
                 tokens = torch.cat([self.prefix + subject[:, :1], tokens], dim=1)
             block = getattr(self, f"block_{index}")
-            tokens = block(tokens, conditions[index % len(conditions)], turns, context)
+            tokens = block(tokens, conditions[index % len(conditions)], rope, context)
             if index + 1 == o.auxiliary_after:
-                early, early_turns = tokens[:, -patches.shape[1] :], turns
+                early, early_rope = tokens[:, -patches.shape[1] :], rope
         tokens, condition = tokens[:, o.prefix_tokens :], conditions[0]
 
         if o.head_depth:
@@ -207,23 +215,23 @@ class DiT(ModelMixin, SavesItsCode):
             if o.head_projection:
                 condition = self.head_condition(F.silu(condition))
             tokens = self.head_patches(patches)
-            turns = self.turns(grid, o.head_width // o.head_heads, tokens)
+            rope = self.rope_waves(grid, o.head_width // o.head_heads, tokens)
         for index in range(o.head_depth):
-            tokens = getattr(self, f"head_block_{index}")(tokens, condition, turns)
+            tokens = getattr(self, f"head_block_{index}")(tokens, condition, rope)
 
         layout = len(x), *grid, o.patch, o.patch, -1
         squares = self.final(tokens, condition).reshape(layout)
         if internal_scale != 1:
             for index in range(o.auxiliary_depth):
                 block = getattr(self, f"auxiliary_block_{index}")
-                early = block(early, conditions[0], early_turns, context)
+                early = block(early, conditions[0], early_rope, context)
             weak = self.auxiliary_final(early, conditions[0]).reshape(layout)
             squares[..., : weak.shape[-1]] = weak.lerp(
                 squares[..., : weak.shape[-1]], internal_scale
             )
         return squares.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *x.shape[2:])
 
-    def turns(self, grid: tuple[int, ...], head_size: int, like: Tensor) -> list[Tensor]:
+    def rope_waves(self, grid: tuple[int, ...], head_size: int, like: Tensor) -> list[Tensor]:
         """Returns RoPE's cosines and sines, which leave the prefix tokens alone."""
         if not self.o.rope:
             return []

@@ -10,9 +10,8 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from .conditions import CONDITIONS, Arrays
-from .inputs import PICTURE_MODES, class_numbers
-from .saving import SavesItsCode
+from .torch_inputs import CONDITIONS, IMAGE_MODES, Arrays, class_numbers
+from .torch_saving import SavesItsCode
 
 Labels = dict[str, Tensor]
 
@@ -69,14 +68,14 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         output_type: str | None = None,
         return_dict: bool = True,
     ) -> ImagePipelineOutput | tuple:
-        """Draws images. Conditions repeat in turn, and settings left out are the model's own.
+        """Samples images. Conditions repeat cyclically, and settings default to the model's.
 
         Args:
-            labels: Class numbers or names. By default each class in turn, or beside other
+            labels: Class numbers or names. By default all classes, or beside other
                 conditions the null class.
             cut_prompts: Cuts a prompt that is too long for the model, which is otherwise refused.
-            source: Pictures, files, arrays (channels last) or tensors (channels first).
-            mask: In the same forms: a class map, or for inpainting, white where to draw.
+            source: PIL images, files, arrays (channels last) or tensors (channels first).
+            mask: In the same forms: a class map, or for inpainting, white where to inpaint.
             vectors: One vector or several, in the data's own units.
             batch_size: By default one image for each row of `noise`, or of the longest condition.
             noise: Unit Gaussian start noise, NCHW.
@@ -109,8 +108,8 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
             self.conditions["text"].check_length(given[name], self.tokenizer)
 
         if batch_size is None:
-            asked = [v for name, v in given.items() if name != "labels" or labels is not None]
-            batch_size = max(map(len, asked), default=1) if noise is None else len(noise)
+            lists = [v for name, v in given.items() if name != "labels" or labels is not None]
+            batch_size = max(map(len, lists), default=1) if noise is None else len(noise)
         if batch_size < 1:
             raise ValueError(f"`batch_size` must be at least 1, not {batch_size}.")
         if isinstance(generator, list) and len(generator) != batch_size:
@@ -140,8 +139,8 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
 
     def checked_output_type(self, name: str | None) -> str:
         model = self.config.model
-        is_picture = "mean" not in model["codec"] and model["image_shape"][2] in PICTURE_MODES
-        choices = ["pil"] * is_picture + ["np", "pt", "latent"]
+        is_bytes = "mean" not in model["codec"] and model["image_shape"][2] in IMAGE_MODES
+        choices = ["pil"] * is_bytes + ["np", "pt", "latent"]
         if name not in (None, *choices):
             raise ValueError(f"This model has no output_type {name!r}. Choose from {choices}.")
         return name or choices[0]
@@ -159,7 +158,7 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         takers = {i: name for name, c in model["conditions"].items() for i in c["inputs"]}
         given = {name: value for name, value in inputs.items() if value is not None}
         if "source" not in takers and "mask" in takers.keys() - given.keys() and "source" in given:
-            given["mask"] = given.pop("source")  # A class map is the source of its picture.
+            given["mask"] = given.pop("source")  # A class map is the source of its image.
         takes = [*takers, *["labels"] * bool(self.class_names)]
         for name in {*given, *["labels"] * (labels is not None)} - {*takes}:
             raise ValueError(f"This model has no use for `{name}`. It takes {takes or 'none'}.")
@@ -178,12 +177,12 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         return given
 
     def encoded(self, given: Arrays) -> Labels:
-        labels = {name: self.told(name, given) for name in self.conditions}
+        labels = {name: self.encoded_condition(name, given) for name in self.conditions}
         if self.class_names:
             labels["label"] = torch.tensor(given["labels"], dtype=torch.long, device=self.device)
         return labels
 
-    def told(self, name: str, given: Arrays) -> Tensor:
+    def encoded_condition(self, name: str, given: Arrays) -> Tensor:
         values = self.conditions[name].encode(given, self).astype(np.float32)
         return torch.from_numpy(values).to(self.device)
 
@@ -202,7 +201,7 @@ class DiffusePipeline(SavesItsCode, DiffusionPipeline):
         for name in sampler.on or droppable:
             weak[name] = torch.full_like(weak[name], len(self.class_names) * (name == "label"))
         if has_negative:
-            weak["text"] = self.told("text", {"prompt": given["negative_prompt"]})
+            weak["text"] = self.encoded_condition("text", {"prompt": given["negative_prompt"]})
         return weak
 
     def decoded(self, x: Tensor) -> Tensor:

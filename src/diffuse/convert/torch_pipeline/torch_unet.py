@@ -9,8 +9,8 @@ from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import Conditioning, Context, ContextAttention, attend, norm, split_heads
-from .saving import SavesItsCode
+from .torch_layers import Conditioning, Context, ContextAttention, attend, norm, split_heads
+from .torch_saving import SavesItsCode
 
 RESAMPLE = {
     None: lambda x: x,

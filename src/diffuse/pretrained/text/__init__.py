@@ -1,0 +1,1 @@
+"""The text encoder, and the cache of its output."""
