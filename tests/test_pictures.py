@@ -38,6 +38,6 @@ def test_bytes_keep_their_colours_beside_floats():
 
 def test_the_null_class_is_named():
     images = np.zeros((2, 8, 8, 1), np.uint8)
-    null, named = pixels.with_class_names(images, [1, 0], ["(no class)"])
+    null, named = pictures.with_class_names(images, [1, 0], ["(no class)"])
     np.testing.assert_array_equal(null, named)
     assert null.max() == 255

@@ -1,15 +1,20 @@
-"""What an example is: an image, or any other array. A kind draws examples and writes them."""
+"""What an example is: an image, or any other array. A kind plots examples and writes them."""
 
 import dataclasses
 import io
+import json
 from typing import Protocol
 
 import numpy as np
 
-from diffuse import pixels
+from diffuse import pictures, pixels
 from diffuse.errors import UserError, suggest
 
 __all__ = ["Array", "Image", "Kind"]
+
+SAMPLE_MARK = b"diffuse sample"
+"""In a file, it says that the values are samples in the data's own units."""
+_AXES_MARK = SAMPLE_MARK + b" with axes "
 
 
 class Kind(Protocol):
@@ -21,18 +26,35 @@ class Kind(Protocol):
 
     @property
     def features(self) -> str | None:
-        """What scores compare examples by, whatever `aux.features` says. `pixels` is the values."""
-        return "pixels"
+        """What scores compare examples by. With None, `aux.features` or `--features` chooses."""
+        return "values"
 
-    def picture(self, examples: np.ndarray) -> np.ndarray:
-        """Returns a uint8 NHWC tile for each example, which is in the data's own units."""
-        raise NotImplementedError
+    def picture(self, examples: np.ndarray) -> np.ndarray | None:
+        """Returns a uint8 NHWC tile for each example, which is in the data's own units.
+
+        With None, each is shown as a heat map.
+        """
+        return None
+
+    def columns(
+        self, title: str, examples: np.ndarray, scale: pictures.Scale | None
+    ) -> list[pictures.Column]:
+        """Returns what a grid shows. Override it for several views, or to use the data's scale."""
+        if (tiles := self.picture(examples)) is None:
+            return [pictures.heat_map(title, examples, scale)]
+        tiles = np.asarray(tiles)
+        if tiles.dtype != np.uint8 or tiles.ndim != 4 or len(tiles) != len(examples):
+            raise UserError(
+                f"{type(self).__name__}.picture returned {tiles.dtype} {tiles.shape} for "
+                f"{len(examples)} examples. Return a uint8 tile for each, as NHWC."
+            )
+        return [pictures.Column(title, tiles)]
 
     def file(self, example: np.ndarray) -> tuple[str, bytes]:
-        """Returns the ending and the content of the file that holds one example."""
+        """Returns the suffix and the content of the file that holds one example."""
         content = io.BytesIO()
         np.save(content, example)
-        return ".npy", content.getvalue()
+        return ".npy", content.getvalue() + mark(self)  # NumPy ignores what follows the array.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +65,24 @@ class Image(Kind):
     features = None
 
     def picture(self, examples: np.ndarray) -> np.ndarray:
-        return pixels.displayable(examples)
+        return pictures.cards_of(self.columns("sample", examples, None)).images
+
+    def columns(
+        self, title: str, examples: np.ndarray, scale: pictures.Scale | None
+    ) -> list[pictures.Column]:
+        return pictures.columns(title, examples, scale)
+
+    def file(self, example: np.ndarray) -> tuple[str, bytes]:
+        if example.dtype == np.uint8 and example.shape[-1] <= pixels.PNG_CHANNELS:
+            return ".png", pixels.as_png(example)
+        import tifffile  # Only what no PNG holds needs it.
+
+        content, is_grey = io.BytesIO(), example.shape[-1] == 1
+        values, planes = (example[..., 0], None) if is_grey else (example, "contig")
+        tifffile.imwrite(
+            content, values, photometric="minisblack", planarconfig=planes, software=SAMPLE_MARK
+        )
+        return ".tif", content.getvalue()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +95,39 @@ class Array(Kind):
         object.__setattr__(self, "axes", tuple(self.axes))
 
 
-_BY_NAME: dict[str, Kind] = {"images": Image()}
+BY_NAME: dict[str, Kind] = {
+    "images": Image(),
+    "points": Array(("channels",)),
+    "series": Array(("time", "channels")),
+    "volumes": Array(("depth", "height", "width", "channels")),
+}
 
 
 def named(kind: Kind | str) -> Kind:
     if not isinstance(kind, str):
+        if Kind not in type(kind).__mro__:
+            raise UserError(f"{kind!r} is no kind of example. Subclass diffuse.kinds.Kind.")
         return kind
-    if kind not in _BY_NAME:
-        raise UserError(f"There is no kind of example {kind!r}. {suggest(kind, _BY_NAME)}")
-    return _BY_NAME[kind]
+    if kind not in BY_NAME:
+        raise UserError(f"There is no kind of example {kind!r}. {suggest(kind, BY_NAME)}")
+    return BY_NAME[kind]
+
+
+def require_images(kind: Kind, what: str, fix: str = "Leave it out") -> None:
+    """Refuses, by name, what has a meaning only for images."""
+    if not isinstance(kind, Image):
+        raise UserError(
+            f"{what} is for images, and these examples are {type(kind).__name__}"
+            f"({', '.join(kind.axes)}). {fix}."
+        )
+
+
+def mark(kind: Kind) -> bytes:
+    """Returns what follows the samples in a file. It names no class, so reading imports nothing."""
+    return SAMPLE_MARK if isinstance(kind, Image) else _AXES_MARK + json.dumps(kind.axes).encode()
+
+
+def from_mark(data: bytes) -> Array | None:
+    """Returns the kind that a mark in these bytes states, unless they are images."""
+    _, found, rest = data.rpartition(_AXES_MARK)
+    return Array(json.JSONDecoder().raw_decode(rest.decode("latin-1"))[0]) if found else None

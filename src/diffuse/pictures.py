@@ -1,17 +1,25 @@
-"""Grids with titled columns, in which each channel of float data has a colour map and one scale."""
+"""Grids of examples, with titled columns, colour maps for floats, class names and captions."""
 
+import functools
+import importlib.resources
 import math
+import textwrap
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
+from PIL import Image, ImageDraw, ImageFont
 
 from diffuse import pixels
 from diffuse.errors import UserError
 
 _STDS_SHOWN = 3
 _CONSTANT_STD = 1e-6
-_NARROWEST_TILE, _BAR_HEIGHT, _SPACE_BETWEEN_CARDS = 56, 6, 4
+_NARROWEST_TILE, _WIDEST_HEAT_MAP, _BAR_HEIGHT, _SPACE_BETWEEN_CARDS = 56, 512, 6, 4
+_NAME_WIDTH, _NAME_LINES = 12 * pixels.LETTER_WIDTH, 2
+_CAPTION_WIDTH, _CAPTION_LINES, _CAPTION_LINE_HEIGHT = 120, 3, 13
 
 
 class Scale(NamedTuple):
@@ -52,7 +60,7 @@ def std_of_constant(mean: np.ndarray) -> np.ndarray:
 
 
 class Column(NamedTuple):
-    """A uint8 RGB tile for each example, and for floats the values at the colour map's ends."""
+    """A uint8 NHWC tile for each example, and for floats the values at the colour map's ends."""
 
     title: str
     tiles: np.ndarray
@@ -60,41 +68,59 @@ class Column(NamedTuple):
 
 
 class Cards(NamedTuple):
-    """Each example's tiles side by side, as uint8 NHWC, and the heading that goes above them."""
+    """Each example's tiles side by side, as uint8 NHWC, and any heading that goes above them."""
 
-    heading: np.ndarray
+    heading: np.ndarray | None
     images: np.ndarray
 
     def per_row(self, count: int) -> int:
         """Returns how many of `count` cards to put in a row, for a near square."""
-        height, width = self.images.shape[1:3]
-        return min(math.ceil(math.sqrt(count * height / width)), count)
+        aspect = 1 if self.heading is None else self.images.shape[1] / self.images.shape[2]
+        return min(math.ceil(math.sqrt(count * aspect)), count)
 
-    def headings(self, per_row: int) -> np.ndarray:
-        """Returns the strip that goes above a grid."""
-        return pixels.grid(np.stack([self.heading] * per_row), per_row)[:-1]
+    def named(self, labels: npt.ArrayLike, class_names: Sequence[str]) -> Self:
+        return self._replace(images=with_class_names(self.images, labels, class_names))
 
-    def named(self, labels: np.ndarray, class_names: Sequence[str]) -> Self:
-        return self._replace(images=pixels.with_class_names(self.images, labels, class_names))
+    def captioned(self, captions: Sequence[str]) -> Self:
+        return self._replace(images=with_captions(self.images, captions))
 
     def grid(self, per_row: int | None = None) -> np.ndarray:
         per_row = min(per_row or self.per_row(len(self.images)), len(self.images))
-        return np.concatenate([self.headings(per_row), pixels.grid(self.images, per_row)])
+        body = pixels.grid(self.images, per_row)
+        if self.heading is None:
+            return body
+        return np.concatenate([pixels.grid(np.stack([self.heading] * per_row), per_row)[:-1], body])
 
 
 def columns(title: str, images: np.ndarray, scale: Scale | None = None) -> list[Column]:
     """Returns one column for NHWC bytes, or one for each channel of floats.
 
-    Floats span 3 stds on each side of the mean. These are the images' own, unless given.
+    Floats span 3 stds on each side of the mean. Without a scale, those of the images are used.
     """
     if images.dtype == np.uint8:
-        return [Column(title, np.broadcast_to(pixels.displayable(images), (*images.shape[:3], 3)))]
+        return [Column(title, images)]
     scale = scale or Scale.of(images)
-    tiles = _coloured(scale.standardised(images) / (2 * _STDS_SHOWN) + 0.5)
+    tiles = _coloured(scale.standardised(images))
     return [
         Column(f"{title} {n}" if len(scale.mean) > 1 else title, tiles[..., n, :], _ends(*moments))
         for n, moments in enumerate(zip(*scale, strict=True))
     ]
+
+
+def heat_map(title: str, examples: np.ndarray, scale: Scale | None = None) -> Column:
+    """Shows the standardised values of examples of any rank, with channels one below another.
+
+    Past two axes it takes the middle slice. An example with no axis but channels is one row.
+    """
+    values = examples
+    while values.ndim > 4:
+        values = values[:, values.shape[1] // 2]
+    values = np.moveaxis((scale or Scale.of(examples)).standardised(values), -1, 1)
+    rows = values.reshape(len(values), -1, values.shape[-1])
+    rows = rows[..., :: math.ceil(rows.shape[2] / _WIDEST_HEAT_MAP)]
+    # A long series would be a line of one pixel.
+    rows = rows.repeat(math.ceil(rows.shape[2] / (8 * rows.shape[1])), axis=1)
+    return Column(title, _coloured(rows), (f"-{_STDS_SHOWN} std", f"+{_STDS_SHOWN} std"))
 
 
 def by_channel(*groups: Sequence[Column]) -> list[Column]:
@@ -102,18 +128,87 @@ def by_channel(*groups: Sequence[Column]) -> list[Column]:
     return [column for alike in zip(*groups, strict=True) for column in alike]
 
 
-def cards(shown: Sequence[Column], narrowest: int = pixels.NAME_WIDTH) -> Cards:
-    """Joins columns whose tiles have one size. Small tiles are enlarged to fit their titles."""
+def cards(shown: Sequence[Column], *, for_captions: bool = False) -> Cards:
+    """Joins columns below their titles. Small tiles are enlarged to fit the text."""
     letters = max(len(text) for column in shown for text in (column.title, *column.ends))
+    narrowest = _CAPTION_WIDTH if for_captions else _NAME_WIDTH
     room = max(_NARROWEST_TILE, letters * pixels.LETTER_WIDTH, narrowest / len(shown))
-    zoom = math.ceil(room / shown[0].tiles.shape[2])
-    tiles = [column.tiles.repeat(zoom, axis=1).repeat(zoom, axis=2) for column in shown]
+    tiles = [_rgb(_enlarged(column.tiles, room)) for column in shown]
     has_bars = any(column.ends for column in shown)
-    headings = [_heading(column, tiles[0].shape[2], has_bars)[None] for column in shown]
+    headings = [
+        _heading(column, tile.shape[2], has_bars)[None]
+        for column, tile in zip(shown, tiles, strict=True)
+    ]
     return Cards(_side_by_side(headings)[0], _side_by_side(tiles))
 
 
-def _coloured(fractions: np.ndarray) -> np.ndarray:
+def cards_of(shown: Sequence[Column], *, for_captions: bool = False) -> Cards:
+    """As `cards`, but a lone column with no colour bar needs no title, and stays as it is."""
+    if len(shown) == 1 and not shown[0].ends:
+        return Cards(None, shown[0].tiles)
+    return cards(shown, for_captions=for_captions)
+
+
+def with_class_names(
+    images: np.ndarray, labels: npt.ArrayLike, class_names: Sequence[str]
+) -> np.ndarray:
+    """Writes its class below each uint8 NHWC image. Small ones are enlarged to make room.
+
+    The label after the last class is the null class.
+    """
+    images = _enlarged(images, _NAME_WIDTH)
+    width = images.shape[2]
+    zoom = max(width // 128, 1)  # On large images, the letters are enlarged.
+    letters = width // zoom // pixels.LETTER_WIDTH
+    # The longest of all names sets the height, so that every batch gets the same.
+    names = [*class_names, "(no class)"]
+    wrapped = [_name_lines(label, name, letters) for label, name in enumerate(names)]
+    height, strips = max(map(len, wrapped)), []
+    for label in np.asarray(labels):
+        lines = wrapped[label] + [""] * (height - len(wrapped[label]))
+        strip = pixels.lettering(lines, math.ceil(width / zoom))
+        strips.append(strip.repeat(zoom, axis=0).repeat(zoom, axis=1)[:, :width])
+    return _above(images, strips)
+
+
+def with_captions(images: np.ndarray, captions: Sequence[str]) -> np.ndarray:
+    """Writes its caption below each uint8 NHWC image. Small ones are enlarged to make room.
+
+    The font has Latin, Greek and Cyrillic letters. It shows a box for one that it lacks.
+    """
+    images, strips = _enlarged(images, _CAPTION_WIDTH), []
+    size = images.shape[2], _CAPTION_LINE_HEIGHT * _CAPTION_LINES + 4
+    for caption in captions:
+        strip = Image.new("L", size, pixels.BACKGROUND)
+        for row, line in enumerate(_caption_lines(on_one_line(caption), strip.width - 4)):
+            ImageDraw.Draw(strip).text((2, 1 + _CAPTION_LINE_HEIGHT * row), line, 255, _font())
+        strips.append(np.asarray(strip)[..., None])
+    return _above(images, strips)
+
+
+def on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _enlarged(tiles: np.ndarray, width: float) -> np.ndarray:
+    zoom = math.ceil(width / tiles.shape[2])
+    return pixels.displayable(tiles).repeat(zoom, axis=1).repeat(zoom, axis=2)
+
+
+def _rgb(images: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(images, (*images.shape[:-1], 3))
+
+
+def _above(images: np.ndarray, grey_strips: Sequence[np.ndarray]) -> np.ndarray:
+    strips = np.stack(grey_strips).repeat(images.shape[-1], axis=-1)
+    return np.concatenate([images, strips], axis=1)
+
+
+def _coloured(standardised: np.ndarray) -> np.ndarray:
+    return _viridis(standardised / (2 * _STDS_SHOWN) + 0.5)
+
+
+def _viridis(fractions: np.ndarray) -> np.ndarray:
     import matplotlib  # It is slow to load, and only floats need it.
 
     return matplotlib.colormaps["viridis"](fractions.clip(0, 1), bytes=True)[..., :3]
@@ -130,19 +225,54 @@ def _heading(column: Column, width: int, has_bars: bool) -> np.ndarray:
     parts = [pixels.lettering([column.title], width)]
     if has_bars:
         low, high = column.ends or ("", "")
-        bar = _coloured(np.linspace(0, 1, width)) if column.ends else pixels.BACKGROUND
+        bar = _viridis(np.linspace(0, 1, width)) if column.ends else pixels.BACKGROUND
         parts += [
             pixels.lettering([low], width, align=0),
             np.full((_BAR_HEIGHT, width, 3), bar, np.uint8),
             pixels.lettering([high], width, align=1),
         ]
-    return np.concatenate([np.broadcast_to(part, (len(part), width, 3)) for part in parts])
+    return np.concatenate([_rgb(part) for part in parts])
 
 
 def _side_by_side(tiles: Sequence[np.ndarray]) -> np.ndarray:
+    height = max(tile.shape[1] for tile in tiles)
     gaps = [1] * (len(tiles) - 1) + [_SPACE_BETWEEN_CARDS * (len(tiles) > 1)]
-    padded = [
-        np.pad(tile, ((0, 0), (0, 0), (0, gap), (0, 0)), constant_values=pixels.BACKGROUND)
-        for tile, gap in zip(tiles, gaps, strict=True)
-    ]
+    padded = []
+    for tile, gap in zip(tiles, gaps, strict=True):
+        margins = (0, 0), (0, height - tile.shape[1]), (0, gap), (0, 0)
+        padded.append(np.pad(tile, margins, constant_values=pixels.BACKGROUND))
     return np.concatenate(padded, axis=2)
+
+
+def _name_lines(label: int, name: str, letters: int) -> list[str]:
+    """Drops accents that the font lacks. A name that it still cannot spell gets its number."""
+    text = ""
+    for letter in " ".join(unicodedata.normalize("NFC", name).split()):
+        plain = letter if letter <= "\xff" else unicodedata.normalize("NFKD", letter)[0]
+        text += plain if plain <= "\xff" and plain.isprintable() else "?"
+    if not text.strip() or text.count("?") > name.count("?"):
+        text = f"#{label} {text}"
+    lines = textwrap.wrap(text, letters)
+    if len(lines) > _NAME_LINES:  # Long names may differ only in the part that is cut.
+        text = f"#{label} {text.removeprefix(f'#{label} ')}"
+        lines = [text[:letters], text[letters : 2 * letters - 2] + ".."]
+    return lines
+
+
+def _caption_lines(rest: str, width: int) -> list[str]:
+    lines: list[str] = []
+    while rest and len(lines) < _CAPTION_LINES:
+        end = min(len(rest), width // 3)
+        while end > 1 and _font().getlength(rest[:end]) > width:
+            end -= 1
+        if end < len(rest) and " " in rest[1 : end + 1]:
+            end = rest.rindex(" ", 1, end + 1)
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines[:-1], lines[-1][:-1] + "…"] if rest else lines
+
+
+@functools.cache
+def _font() -> ImageFont.FreeTypeFont:
+    path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"
+    return ImageFont.truetype(str(path), 10)

@@ -1,9 +1,7 @@
-"""Conversions between bytes and the [-1, 1] range, and picture grids."""
+"""8-bit images: conversion to and from [-1, 1], grids, lettering and PNG files."""
 
 import io
 import math
-import textwrap
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +12,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from diffuse.utils import files
 
-SAMPLE_MARK = b"diffuse sample"
-"""In a `.npz` or TIFF file, it says that floats are in the data's own units and are no pictures."""
 BACKGROUND = 64
+PNG_CHANNELS = 4
 # Pillow's bitmap font needs no FreeType, and has all of Latin-1. Its other one has only ASCII.
 LETTER_WIDTH, _LINE_HEIGHT = 6, 11
-NAME_WIDTH, _MOST_LINES = 12 * LETTER_WIDTH, 2
 
 
 def to_unit_range(images: Any, margin: float = 0.0) -> Any:
@@ -50,29 +46,6 @@ def grid(images: np.ndarray, columns: int | None = None, gap: int = 1) -> np.nda
     return canvas
 
 
-def with_class_names(
-    images: np.ndarray, labels: npt.ArrayLike, class_names: Sequence[str]
-) -> np.ndarray:
-    """Writes its class below each uint8 NHWC image. Small ones are enlarged to make room.
-
-    The label after the last class is the null class.
-    """
-    zoom = math.ceil(NAME_WIDTH / images.shape[2])
-    images = displayable(images).repeat(zoom, axis=1).repeat(zoom, axis=2)
-    width = images.shape[2]
-    scale = max(width // 128, 1)  # On large images, the letters are enlarged.
-    letters = width // scale // LETTER_WIDTH
-    # The longest of all names sets the height, so that every batch gets the same.
-    names = [*class_names, "(no class)"]
-    wrapped = [_wrapped(label, name, letters) for label, name in enumerate(names)]
-    height, strips = max(map(len, wrapped)), []
-    for label in np.asarray(labels):
-        lines = wrapped[label] + [""] * (height - len(wrapped[label]))
-        strip = lettering(lines, math.ceil(width / scale))
-        strips.append(strip.repeat(scale, axis=0).repeat(scale, axis=1)[:, :width])
-    return np.concatenate([images, np.stack(strips).repeat(images.shape[-1], axis=-1)], axis=1)
-
-
 def lettering(lines: Sequence[str], width: int, align: float = 0.5) -> np.ndarray:
     """Returns Latin-1 text as a grey HWC strip. `align` runs from 0, the left, to 1."""
     strip = Image.new("L", (width, _LINE_HEIGHT * len(lines) + 2), BACKGROUND)
@@ -83,21 +56,6 @@ def lettering(lines: Sequence[str], width: int, align: float = 0.5) -> np.ndarra
     return np.asarray(strip)[..., None]
 
 
-def _wrapped(label: int, name: str, letters: int) -> list[str]:
-    """Drops accents that the font lacks. A name that it still cannot spell gets its number."""
-    text = ""
-    for letter in " ".join(unicodedata.normalize("NFC", name).split()):
-        plain = letter if letter <= "\xff" else unicodedata.normalize("NFKD", letter)[0]
-        text += plain if plain <= "\xff" and plain.isprintable() else "?"
-    if not text.strip() or text.count("?") > name.count("?"):
-        text = f"#{label} {text}"
-    lines = textwrap.wrap(text, letters)
-    if len(lines) > _MOST_LINES:  # Long names may differ only in the part that is cut.
-        text = f"#{label} {text.removeprefix(f'#{label} ')}"
-        lines = [text[:letters], text[letters : 2 * letters - 2] + ".."]
-    return lines
-
-
 def displayable(images: np.ndarray) -> np.ndarray:
     """Keeps the channels that a screen can show: the first three, or else the first."""
     return images[..., :3] if images.shape[-1] >= 3 else images[..., :1]
@@ -105,7 +63,7 @@ def displayable(images: np.ndarray) -> np.ndarray:
 
 def as_png(image: np.ndarray) -> bytes:
     """Encodes one uint8 HWC image. Past four channels, only the first three are kept."""
-    image = image if image.shape[-1] <= 4 else displayable(image)
+    image = image if image.shape[-1] <= PNG_CHANNELS else displayable(image)
     encoded = io.BytesIO()
     Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(encoded, "PNG")
     return encoded.getvalue()

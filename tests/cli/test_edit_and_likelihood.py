@@ -11,8 +11,8 @@ from official_checkpoints import import_micro_model
 from PIL import Image
 
 import diffuse
-from diffuse import conditions, pixels
-from diffuse.cli import input_files, pairing
+from diffuse import conditions, pictures, pixels
+from diffuse.cli import input_files
 from diffuse.cli.main import main
 from diffuse.models import export
 
@@ -193,8 +193,8 @@ def test_one_picture_finds_its_mask_and_masks_beside_images_are_no_images(tmp_pa
 
 
 def test_no_two_results_share_a_name_or_leave_their_folder():
-    assert pairing.result_stems(["a.png", "A.jpg"], 2) == ["a_0", "A_1"]
-    assert pairing.result_stems(["a.png", "../b.png"], 2) == []
+    assert input_files.result_stems(["a.png", "A.jpg"], 2) == ["a_0", "A_1"]
+    assert input_files.result_stems(["a.png", "../b.png"], 2) == []
 
 
 def test_no_spelling_or_link_lets_an_input_be_overwritten(folder, tmp_path, capsys):
@@ -243,7 +243,7 @@ def test_edit_upscales(tmp_path):
 def test_a_grid_of_edits_names_the_null_class(tmp_path):
     command = "edit bytes images.npy --strength=0 --show_classes --allow_imports"
     assert main([*command.split(), f"--out={tmp_path}/grid.png"]) == 0
-    tiles = pixels.with_class_names(IMAGES, [2, 2, 2], ("a", "b"))
+    tiles = pictures.with_class_names(IMAGES, [2, 2, 2], ("a", "b"))
     np.testing.assert_array_equal(Image.open(tmp_path / "grid.png"), pixels.grid(tiles)[..., 0])
 
 

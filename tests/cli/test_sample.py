@@ -10,7 +10,7 @@ from official_checkpoints import import_micro_model
 from PIL import Image
 
 import diffuse
-from diffuse import pixels
+from diffuse import pictures, pixels
 from diffuse.cli import sample_files
 from diffuse.cli.main import main
 from diffuse.models.model import Model
@@ -45,8 +45,8 @@ def test_every_kind_of_output_holds_the_same_samples(model, tmp_path):
     np.testing.assert_array_equal(pixels.to_bytes(x), expected)
     assert np.abs(x).max() > 1
     np.testing.assert_array_equal(Image.open(tmp_path / "a.png"), pixels.grid(expected))
-    pictures = [np.asarray(Image.open(path)) for path in sorted((tmp_path / "folder").iterdir())]
-    np.testing.assert_array_equal(pictures, expected)
+    found = [np.asarray(Image.open(path)) for path in sorted((tmp_path / "folder").iterdir())]
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_grid_can_carry_class_names(model, tmp_path, capsys):
@@ -54,7 +54,7 @@ def test_a_grid_can_carry_class_names(model, tmp_path, capsys):
     assert sample(model, tmp_path / "a.png", *flags) == 0
     loaded = diffuse.load(model)
     images = loaded.sample(5, [2, 0], batch_size=3, **SOLVER)
-    tiles = pixels.with_class_names(images, [2, 0, 2, 0, 2], loaded.class_names)
+    tiles = pictures.with_class_names(images, [2, 0, 2, 0, 2], loaded.class_names)
     np.testing.assert_array_equal(Image.open(tmp_path / "a.png"), pixels.grid(tiles))
     assert sample(model, tmp_path / "a.npz", *flags) == 2
     assert "labels a grid" in capsys.readouterr().err
@@ -64,10 +64,10 @@ def test_a_grid_can_carry_class_names(model, tmp_path, capsys):
 def test_any_class_names_can_be_told_apart_below_untouched_images(side, zoom, channels):
     names = ["Käse", "Kase", "猫", "犬", "", "\udcff", "a\nb\0", "x" * 99 + "1", "x" * 99 + "2"]
     images = np.random.default_rng(0).integers(256, size=(9, side, side, channels), dtype=np.uint8)
-    tiles = pixels.with_class_names(images, range(9), names)
+    tiles = pictures.with_class_names(images, range(9), names)
     np.testing.assert_array_equal(tiles[:, : side * zoom : zoom, ::zoom], images[..., :3])
     assert len(np.unique(tiles[:, side * zoom :], axis=0)) == len(names)
-    same = pixels.with_class_names(images[[0, 0]], [0, 1], ["čaj", "caj"])
+    same = pictures.with_class_names(images[[0, 0]], [0, 1], ["čaj", "caj"])
     np.testing.assert_array_equal(*same)
 
 

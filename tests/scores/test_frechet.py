@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from diffuse.scores.frechet import Frechet
-from diffuse.scores.moments import Moments, MomentStream
+from diffuse.scores.frechet import Frechet, Moments, MomentStream
 
 
 def streamed(features, parts=10, batch=700):
@@ -66,7 +65,7 @@ def test_a_stream_does_not_keep_its_features():
 
 
 @pytest.mark.parametrize(("count", "width"), [(1000, 8), (60, 48)])
-def test_the_spread_predicts_the_deviation_over_fresh_samples(count, width):
+def test_the_spread_predicts_the_std_over_fresh_samples(count, width):
     generator = np.random.default_rng(0)
     frechet = Frechet(Moments.of(generator.normal(size=(2000, width))))
     draws = [0.3 + 1.2 * generator.normal(size=(count, width)) for _ in range(60)]

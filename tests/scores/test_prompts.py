@@ -26,7 +26,7 @@ def pairs(images, captions, fingerprint=None):
 
 
 def test_the_streamed_scores_are_those_of_the_whole_matrix(network):
-    found = prompts.score(pairs(~IMAGES, CAPTIONS), pairs(IMAGES, CAPTIONS), network)
+    found = prompts.score_prompts(pairs(~IMAGES, CAPTIONS), pairs(IMAGES, CAPTIONS), network)
     expected = {}
     for side, images in ("", IMAGES), ("_real", ~IMAGES):
         matrix = tiny_siglip.similarities(network, images, CAPTIONS)
@@ -41,33 +41,33 @@ def test_a_caption_is_embedded_once_for_both_sides_however_it_is_spelt(network, 
     batches, embed = [], network.embed_tokens
     monkeypatch.setattr(network, "embed_tokens", lambda ids: batches.append(ids) or embed(ids))
     shouted = [f"{caption.upper()}!" for caption in CAPTIONS]
-    found = prompts.score(pairs(IMAGES, shouted), pairs(IMAGES, CAPTIONS), network).values
+    found = prompts.score_prompts(pairs(IMAGES, shouted), pairs(IMAGES, CAPTIONS), network).values
     assert sum(len(np.unique(ids, axis=0)) for ids in batches) == len(set(CAPTIONS)) == 19
     assert found["siglip"] == found["siglip_real"]
 
 
 def test_blank_captions_are_left_out_and_long_ones_counted(network):
     captions = [" ", "a " * 8, "a " * 7, "", *CAPTIONS[4:]]
-    found, kept = prompts.score(None, pairs(IMAGES, captions), network), np.r_[1:3, 4:40]
+    found, kept = prompts.score_prompts(None, pairs(IMAGES, captions), network), np.r_[1:3, 4:40]
     assert (
         found.values
-        == prompts.score(None, pairs(IMAGES[kept], np.take(captions, kept)), network).values
+        == prompts.score_prompts(None, pairs(IMAGES[kept], np.take(captions, kept)), network).values
     )
     assert found.counts == {"fake_pairs": 38, "fake_captions_cut": 1}
     for words in "no siglip_real", "captions of 1 of the 38", "leaves out 2 of the samples":
         assert words in " ".join(found.warnings)
     with pytest.raises(UserError, match="needs 2 samples with captions"):
-        prompts.score(None, pairs(IMAGES, ["a", *[""] * 39]), network)
+        prompts.score_prompts(None, pairs(IMAGES, ["a", *[""] * 39]), network)
 
 
 def test_one_prompt_has_no_shuffled_score(network):
-    found = prompts.score(None, pairs(IMAGES, ["a red circle"] * 40), network)
+    found = prompts.score_prompts(None, pairs(IMAGES, ["a red circle"] * 40), network)
     assert set(found.values) == {"siglip", "siglip_spread"}
 
 
 def test_real_pairs_are_cached_by_images_captions_and_weights(network, tmp_path):
     def real_score(real, network=network):
-        return prompts.score(real, pairs(IMAGES, CAPTIONS), network).values["siglip_real"]
+        return prompts.score_prompts(real, pairs(IMAGES, CAPTIONS), network).values["siglip_real"]
 
     real = pairs(~IMAGES, CAPTIONS, "these")
     first = real_score(real)
@@ -84,7 +84,7 @@ def test_memory_holds_no_embedding_for_each_caption(network, monkeypatch):
     samples = Pairs([IMAGES] * (count // 40), [str(number) for number in range(count)])
     _ = network.provenance
     tracemalloc.start()
-    prompts.score(None, samples, network)
+    prompts.score_prompts(None, samples, network)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < count * width  # A quarter of their size as float32.

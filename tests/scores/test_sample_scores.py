@@ -5,9 +5,8 @@ import pytest
 import scipy.special
 from scipy.spatial.distance import cdist
 
-from diffuse.scores.inception_score import InceptionScoreStream
-from diffuse.scores.kernel import kernel_distance
-from diffuse.scores.manifolds import manifold_scores
+from diffuse.scores.extraction import InceptionScoreStream
+from diffuse.scores.manifolds import kernel_distance, manifold_scores
 
 
 def inception_score(logits, **options):

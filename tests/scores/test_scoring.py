@@ -16,8 +16,7 @@ from diffuse.pretrained import inception
 from diffuse.pretrained.extractors import Inception, PixelFeatures, open_extractor
 from diffuse.scores import reference, scoring
 from diffuse.scores.extraction import ImageStream, choose
-from diffuse.scores.kernel import kernel_distance
-from diffuse.scores.manifolds import manifold_scores
+from diffuse.scores.manifolds import kernel_distance, manifold_scores
 from diffuse.scores.reference import Reference
 from diffuse.scores.statistics import Statistics, read_statistics
 from diffuse.utils import files
@@ -353,7 +352,7 @@ def test_kid_is_never_negative_and_says_when_its_estimate_is():
 
 def test_scoring_loads_neither_kauldron_nor_tensorflow():
     code = (
-        "import sys, diffuse.scores.scoring, diffuse.scores.neighbours;"
+        "import sys, diffuse.scores.compare, diffuse.scores.neighbours;"
         "print(sorted({'kauldron', 'tensorflow', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -14,7 +14,7 @@ from PIL import Image
 from released_runs import unpack
 
 import diffuse
-from diffuse import pixels, training
+from diffuse import pictures, pixels, training
 from diffuse.cli.main import main
 from diffuse.runs import metrics
 from diffuse.utils import files
@@ -65,7 +65,7 @@ def test_a_grid_carries_class_names_only_when_asked(trained):
     images = np.concatenate(list(plain.images(model)))
     np.testing.assert_array_equal(plain.measure(state, STEP).picture, pixels.grid(images, 10))
     named = plain.replace(show_classes=True)
-    tiles = pixels.with_class_names(images, np.arange(60) % 10, model.class_names)
+    tiles = pictures.with_class_names(images, np.arange(60) % 10, model.class_names)
     np.testing.assert_array_equal(named.measure(state, STEP).picture, pixels.grid(tiles, 10))
     assert "show_classes" not in plain.settings() and named.recorded(STEP) is None
 

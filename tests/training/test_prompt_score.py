@@ -11,7 +11,7 @@ from kauldron import konfig
 import diffuse
 from diffuse.data.dataset import stratified
 from diffuse.pretrained.siglip import Siglip
-from diffuse.training.evaluators import prompt_score
+from diffuse.training.evaluators import sample_scores
 
 with konfig.imports(lazy=True):
     from diffuse import conditions, training
@@ -52,8 +52,9 @@ def test_it_scores_held_out_captions_and_again_only_with_other_weights(tmp_path,
     tiny_siglip.write(tmp_path / "siglip", seed=1)
     assert evaluator.replace().recorded(0) is None
 
-    monkeypatch.delattr(prompt_score, "Siglip")
-    assert evaluator.smoke_test().measure(state, 0).scalars == {"fake_pairs": 8}
+    monkeypatch.delattr(sample_scores, "Siglip")
+    small = evaluator.base_cfg.smoke_test(str(tmp_path / "small")).evals["siglip"]
+    assert small.measure(state, 0).scalars == {"fake_pairs": 8}
 
 
 def test_a_model_that_takes_no_prompt_is_refused(tmp_path):

@@ -10,8 +10,8 @@ from diffuse.errors import UserError
 from diffuse.runs import layout
 from diffuse.utils import files
 
-# Users keep their samples in a run's folder. Its own pictures are named by their step.
-_USERS_OWN = re.compile(r"(?!\d{9}\.png$).*\.(png|npz|npy)", re.IGNORECASE)
+# Users keep their samples in a run's folder. The run's grids are named by their step.
+_USERS_FILES = re.compile(r"(?!\d{9}\.png$).*\.(png|npz|npy)", re.IGNORECASE)
 
 
 def check(
@@ -28,8 +28,8 @@ def check(
             )
     for text in filter(None, models):
         folder = _resolved(text)
-        is_own = is_file and not _USERS_OWN.fullmatch(target.name) and _holds(folder, target)
-        if is_own or folder / layout.CHECKPOINTS in (target, *target.parents):
+        is_models = is_file and not _USERS_FILES.fullmatch(target.name) and _holds(folder, target)
+        if is_models or folder / layout.CHECKPOINTS in (target, *target.parents):
             raise UserError(
                 f"{flag}={out} would overwrite files of the model {text}. Choose another path."
             )

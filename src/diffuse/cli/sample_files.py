@@ -1,25 +1,29 @@
 """Writes a stream of samples to a folder, a grid or an array file, a batch at a time."""
 
-import io
+import argparse
 import itertools
 import math
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 from etils import epath
 
-from diffuse import captioning, pictures, pixels
+from diffuse import kinds, pictures, pixels
+from diffuse.cli import overwriting
+from diffuse.data.sources import solver_output
 from diffuse.errors import UserError
 from diffuse.models import folders
+from diffuse.models.description import Description
 from diffuse.utils import files
-from diffuse.utils.progress import say
+from diffuse.utils.progress import Progress, say
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]
-"""Pairs of NHWC samples and their labels."""
+"""Pairs of samples and their labels."""
 NULL_CLASS = "no class"
 
 _FORMATS = {".npy", ".npz", ".png"}
@@ -32,9 +36,9 @@ class Contents(NamedTuple):
 
     Attributes:
         scale: The statistics of a float model's channels.
-        show_classes: Whether a grid has its class below each image.
-        prompts: In turn, they go beside the images of a folder or a .npz, or into a grid.
-        stems: Each sample's path in a folder, with no ending. By default they are numbered.
+        show_classes: Whether a grid has its class below each tile.
+        prompts: They repeat, and go beside the samples of a folder or a .npz, or into a grid.
+        stems: Each sample's path in a folder, with no suffix. By default they are numbered.
     """
 
     scale: pictures.Scale | None = None
@@ -43,100 +47,123 @@ class Contents(NamedTuple):
     show_classes: bool = False
     prompts: Sequence[str] = ()
     stems: Sequence[str] = ()
+    kind: kinds.Kind = kinds.Image()
+
+    @classmethod
+    def of(
+        cls, model: Description, show_classes: bool, prompts: Iterable[str], stems: Sequence[str]
+    ) -> Self:
+        if show_classes and not model.class_names:
+            raise UserError("This model has no classes. Leave out --show_classes.")
+        names, texts = model.class_names, list(prompts)
+        return cls(model.scale, model.is_latent, names, show_classes, texts, stems, model.kind)
 
 
-def takes_floats(path: epath.Path) -> bool:
-    """Whether the path stores the solver's output, and not pixels."""
-    return path.suffix.lower() == ".npy"
-
-
-def check(path: epath.Path) -> None:
-    """Refuses a path that cannot take the samples."""
+def out_path(args: argparse.Namespace, inputs: Iterable[str | None]) -> epath.Path:
+    """Returns `--out`, unless it cannot take the samples."""
+    overwriting.check("--out", args.out, [*inputs, args.noise], models=(args.model, args.guide))
+    path = files.absolute(args.out)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"Samples cannot be {path.suffix}. Give a folder, .png, .npz or .npy.")
     if path.suffix.lower() not in _FORMATS:
         folders.check_unused(path)
     elif path.is_dir():
         raise UserError(f"{path} is a folder, but its name asks for a file. Choose another path.")
+    if args.show_classes and not is_grid(path):
+        raise UserError("--show_classes labels a grid. Give --out=FILE.png, or leave it out.")
+    return path
+
+
+def is_grid(path: epath.Path) -> bool:
+    return path.suffix.lower() == ".png"
+
+
+def is_decoded(path: epath.Path) -> bool:
+    """A `.npy` stores the solver's output as it is."""
+    return path.suffix.lower() != ".npy"
+
+
+def check_finite(x: npt.ArrayLike) -> None:
+    if not np.isfinite(x).all():
+        raise UserError(
+            "The samples hold NaN or infinity, so nothing was written. Try less guidance, more "
+            "steps or an earlier checkpoint, and check any --noise."
+        )
 
 
 def write(path: epath.Path, batches: Batches, count: int, contents: Contents = Contents()) -> None:
-    """Writes the `count` samples in the form that the path's ending asks for."""
-    from diffuse.data.sources import solver_output
+    """Writes the `count` samples in the form that the path's suffix asks for."""
+    labels: list[int] = []
 
-    suffix = path.suffix.lower()
-    if suffix not in _FORMATS:
-        with folders.filling(path) as folder:
-            _write_folder(folder, batches, count, contents)
-        return
-    with files.replacing(path) as partial, partial.open("wb") as stream:
-        if suffix == ".png":
-            _write_grid(stream, _strips(batches, count, contents))
-        elif suffix == ".npy":
-            _write_npy(stream, batches, count)
-            solver_output.write_record(stream, contents.scale, contents.is_latent)
-        else:
-            _write_npz(stream, batches, count, contents)
-    if contents.scale and takes_floats(path):
+    def counted(progress: Progress) -> Iterator[tuple[np.ndarray, int]]:
+        for samples, classes in batches:
+            labels.extend(classes.tolist())
+            progress.update(len(labels))
+            yield from zip(samples, classes, strict=False)
+
+    with Progress("Sampling", count) as progress:
+        pairs = counted(progress)
+        samples = (sample for sample, _ in pairs)
+        if path.suffix.lower() not in _FORMATS:
+            with folders.filling(path) as folder:
+                _write_folder(folder, samples, count, contents)
+            return
+        with files.replacing(path) as partial, partial.open("wb") as stream:
+            if is_grid(path):
+                _write_png(stream, _grid_strips(pairs, count, contents))
+            elif is_decoded(path):
+                _write_npz(stream, samples, labels, count, contents)
+            else:
+                _write_npy(stream, samples, count)
+                if not isinstance(contents.kind, kinds.Image):
+                    stream.write(kinds.mark(contents.kind))
+                solver_output.write_record(stream, contents.scale, contents.is_latent)
+    if contents.scale and not is_decoded(path):
         say(
             "note: A .npy holds the solver's output, in which each channel is standardised. For "
             "the data's own units, give --out a .npz or a folder."
         )
 
 
-def _write_folder(folder: epath.Path, batches: Batches, count: int, contents: Contents) -> None:
+def _write_folder(
+    folder: epath.Path, samples: Iterable[np.ndarray], count: int, contents: Contents
+) -> None:
     digits, prompts = max(6, len(str(count - 1))), contents.prompts
-    for index, image in enumerate(_one_by_one(batches)):
+    for index, sample in enumerate(samples):
         stem = contents.stems[index] if contents.stems else f"{index:0{digits}d}"
+        suffix, data = contents.kind.file(sample)
         (folder / stem).parent.mkdir(parents=True, exist_ok=True)
-        _write_image(folder, stem, image)
+        (folder / f"{stem}{suffix}").write_bytes(data)
         if prompts:
-            line = captioning.on_one_line(prompts[index % len(prompts)]) + "\n"
+            line = pictures.on_one_line(prompts[index % len(prompts)]) + "\n"
             (folder / f"{stem}.txt").write_bytes(line.encode())
 
 
-def _write_image(folder: epath.Path, stem: str, image: np.ndarray) -> None:
-    if image.dtype == np.uint8 and image.shape[-1] in _PNG_COLOUR_TYPES:
-        (folder / f"{stem}.png").write_bytes(pixels.as_png(image))
-        return
-    import tifffile  # Only what no PNG holds needs it.
-
-    encoded, is_grey = io.BytesIO(), image.shape[-1] == 1
-    values, planes = (image[..., 0], None) if is_grey else (image, "contig")
-    tifffile.imwrite(
-        encoded, values, photometric="minisblack", planarconfig=planes, software=pixels.SAMPLE_MARK
-    )
-    (folder / f"{stem}.tif").write_bytes(encoded.getvalue())
-
-
-def _one_by_one(batches: Batches) -> Iterator[np.ndarray]:
-    return itertools.chain.from_iterable(samples for samples, _ in batches)
-
-
-def _write_npy(stream: IO[bytes], batches: Batches, count: int) -> None:
-    for index, (samples, _) in enumerate(batches):
+def _write_npy(stream: IO[bytes], samples: Iterable[np.ndarray], count: int) -> None:
+    for index, sample in enumerate(samples):
         if index == 0:
-            shape = (count, *samples.shape[1:])
-            header = {"descr": samples.dtype.str, "fortran_order": False, "shape": shape}
+            shape = (count, *sample.shape)
+            header = {"descr": sample.dtype.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(stream, header)
-        stream.write(samples.tobytes())
+        stream.write(sample.tobytes())
 
 
-def _write_npz(stream: IO[bytes], batches: Batches, count: int, contents: Contents) -> None:
-    all_labels: list[int] = []
-
-    def keeping_labels() -> Batches:
-        for samples, labels in batches:
-            all_labels.extend(labels.tolist())
-            yield samples, labels
-
+def _write_npz(
+    stream: IO[bytes],
+    samples: Iterable[np.ndarray],
+    labels: list[int],
+    count: int,
+    contents: Contents,
+) -> None:
+    """`labels` is whole once the samples have been read."""
     with zipfile.ZipFile(stream, "w") as archive:
-        archive.comment = pixels.SAMPLE_MARK
+        archive.comment = kinds.mark(contents.kind)
         with archive.open("arr_0.npy", "w", force_zip64=True) as entry:
-            _write_npy(entry, keeping_labels(), count)
+            _write_npy(entry, samples, count)
         names = list(contents.class_names)
-        names += [NULL_CLASS] if names and len(names) in all_labels else []
-        small = {"arr_1": np.array(all_labels, np.int64), "layout": np.array("NHWC")}
+        names += [NULL_CLASS] if names and len(names) in labels else []
+        small: dict[str, np.ndarray] = {"arr_1": np.array(labels, np.int64)}
+        small |= {"layout": np.array("NHWC")} if isinstance(contents.kind, kinds.Image) else {}
         small["class_names"] = np.array(names, str)
         for key, texts in ("texts", contents.prompts), ("names", contents.stems):
             small |= {key: np.resize(np.array(texts, str), count)} if texts else {}
@@ -145,37 +172,32 @@ def _write_npz(stream: IO[bytes], batches: Batches, count: int, contents: Conten
                 np.save(entry, values)
 
 
-def _strips(batches: Batches, count: int, contents: Contents) -> Iterator[tuple[np.ndarray, int]]:
-    """Yields a grid from the top down, a row of pictures at a time, with the whole's height."""
-    scale, prompts = contents.scale, contents.prompts
-    examples = itertools.chain.from_iterable(zip(*batch, strict=False) for batch in batches)
-    first = next(examples)
-    examples = itertools.chain([first], examples)
-    columns, headings = math.ceil(math.sqrt(count)), None
-    narrowest = captioning.NARROWEST if prompts else pixels.NAME_WIDTH
-    if first[0].dtype != np.uint8:
-        scale = scale or pictures.Scale.of(first[0])
-        cards = pictures.cards(pictures.columns("sample", first[0][None], scale), narrowest)
-        columns = cards.per_row(count)
-        headings = cards.headings(columns)
-    rows, captions = math.ceil(count / columns), itertools.cycle(prompts)
+def _grid_strips(
+    pairs: Iterator[tuple[np.ndarray, int]], count: int, contents: Contents
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Yields a grid from the top down, a row of tiles at a time, with the whole's height."""
+
+    def cards_of(samples: np.ndarray) -> pictures.Cards:
+        shown = contents.kind.columns("sample", samples, contents.scale)
+        return pictures.cards_of(shown, for_captions=bool(contents.prompts))
+
+    first = next(pairs)
+    pairs, per_row = itertools.chain([first], pairs), cards_of(first[0][None]).per_row(count)
+    rows, captions = math.ceil(count / per_row), itertools.cycle(contents.prompts)
     for row in range(rows):
-        images, labels = map(np.stack, zip(*itertools.islice(examples, columns), strict=True))
-        if headings is not None:
-            images = pictures.cards(pictures.columns("sample", images, scale), narrowest).images
+        samples, labels = map(np.stack, zip(*itertools.islice(pairs, per_row), strict=True))
+        cards = cards_of(samples)
         if contents.show_classes:
-            images = pixels.with_class_names(images, labels, contents.class_names)
-        if prompts:
-            images = captioning.with_captions(images, [next(captions) for _ in images])
-        strip = pixels.grid(images, columns)
-        strip = strip if strip.shape[-1] <= 4 else pixels.displayable(strip)
-        height = rows * (len(strip) - 1) + 1 + (0 if headings is None else len(headings))
-        if headings is not None and not row:
-            yield headings, height
-        yield strip[min(row, 1) :], height  # Strips share their borders.
+            cards = cards.named(labels, contents.class_names)
+        if contents.prompts:
+            cards = cards.captioned([next(captions) for _ in samples])
+        # Only the first row has the heading, and each later one shares its upper border.
+        strip, pitch = cards.grid(per_row), cards.images.shape[1] + 1
+        strip = strip if strip.shape[-1] <= pixels.PNG_CHANNELS else pixels.displayable(strip)
+        yield strip[-pitch:] if row else strip, len(strip) + (rows - 1) * pitch
 
 
-def _write_grid(stream: IO[bytes], strips: Iterable[tuple[np.ndarray, int]]) -> None:
+def _write_png(stream: IO[bytes], strips: Iterable[tuple[np.ndarray, int]]) -> None:
     """Encodes the PNG a strip at a time. Pillow would need the whole grid at once."""
 
     def chunk(kind: bytes, data: bytes) -> None:

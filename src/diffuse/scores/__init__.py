@@ -1,1 +1,1 @@
-"""The scores' maths, and the comparison of two sets of images."""
+"""Scores of samples against real examples, and the maths behind them."""

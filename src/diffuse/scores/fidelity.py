@@ -6,7 +6,7 @@ _SSIM_WINDOW = 7
 
 
 class FidelityStream:
-    """Takes NHWC samples and their truths in batches.
+    """Takes samples and their ground truths in batches.
 
     Args:
         low, high: The range of the values, for all channels or for each.
@@ -22,10 +22,11 @@ class FidelityStream:
     def add(
         self, samples: np.ndarray, truths: np.ndarray, hidden: np.ndarray | None = None
     ) -> None:
-        """`hidden` marks the NHW pixels that the model was not given."""
+        """`hidden` marks the pixels that the model was not given."""
         from skimage.metrics import structural_similarity  # It is slow to load.
 
-        window = min(_SSIM_WINDOW, *(side - 1 + side % 2 for side in truths.shape[1:3]))
+        odd_sides = [side - 1 + side % 2 for side in truths.shape[1:-1]]
+        window = min(_SSIM_WINDOW, min(odd_sides, default=1))
         for row, pair in enumerate(zip(samples, truths, strict=True)):
             sample, truth = ((image - self._low) / self._range for image in pair)
             error = np.square(sample - truth).mean(axis=-1)

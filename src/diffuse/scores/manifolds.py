@@ -1,7 +1,7 @@
-"""Precision and recall (arXiv 1904.06991, Equations 1 and 2), density and coverage (2002.09797).
+"""Scores that compare the two sets' features pair by pair: precision, recall and KID.
 
-Each point's ball reaches its k-th nearest neighbour in its own set. Distances are worked out
-one square block at a time, so memory does not grow with the product of the two counts.
+Pairs are taken a block at a time, in float64. scikit-learn's neighbours would need a float64 copy
+of each whole set to decide ties as exactly.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jaxtyping import Float, Real
 
-_BLOCK = 2048
+_BLOCK, _KERNEL_BLOCK = 2048, 1000
 # Squared distances this close to a radius, relative to the squared norms, are on the boundary.
 # Otherwise rounding would decide the ties that repeated images make.
 _TIE = 1e-12
@@ -23,8 +23,9 @@ def manifold_scores(
     block: int = _BLOCK,
     on_progress: Callable[[int], None] = lambda done: None,
 ) -> dict[str, float]:
-    """Returns `precision`, `recall`, `density` and `coverage`. Each set needs over `k` rows.
+    """Returns `precision` and `recall` (arXiv 1904.06991), `density` and `coverage` (2002.09797).
 
+    Each point's ball reaches its k-th nearest neighbour in its own set, which needs over `k` rows.
     As in the papers, a boundary is inside the ball for the first two and outside for the others.
     `on_progress` receives the rows finished, out of `len(real) + 2 * len(fake)`.
     """
@@ -81,3 +82,46 @@ def _blocks(
         for left in range(0, len(b), size):
             columns = slice(left, left + size)
             yield rows, columns, squared_distances(a[rows], b[columns])
+
+
+def kernel_distance(
+    real: Real[np.ndarray, "real width"],
+    fake: Real[np.ndarray, "fake width"],
+    *,
+    subsets: int = 100,
+    subset_size: int = 1000,
+) -> float:
+    """Returns KID (arXiv 1801.01401), the unbiased squared MMD under (a·b/width + 1)³.
+
+    It can fall below zero. The usual average over subsets only approximates the estimate on the
+    whole sets, so those are used wherever that costs no more: by default, up to 10,000 rows each.
+    """
+    if max(len(real), len(fake)) ** 2 <= subsets * subset_size**2:
+        return _squared_mmd(real, fake)
+    generator = np.random.default_rng(0)
+    pairs = (
+        [side[generator.permutation(len(side))[:subset_size]] for side in (real, fake)]
+        for _ in range(subsets)
+    )
+    return float(np.mean([_squared_mmd(*pair) for pair in pairs]))
+
+
+def _squared_mmd(x: Real[np.ndarray, "rows width"], y: Real[np.ndarray, "others width"]) -> float:
+    """Equation 3 of Gretton et al., A Kernel Two-Sample Test (2012)."""
+    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+    return float(_mean_within(x) + _mean_within(y) - 2 * _kernel_sum(x, y) / (len(x) * len(y)))
+
+
+def _mean_within(x: Real[np.ndarray, "rows width"]) -> float:
+    diagonal = _kernel(np.einsum("ij,ij->i", x, x), x.shape[1]).sum()
+    return (_kernel_sum(x, x) - diagonal) / (len(x) * (len(x) - 1))
+
+
+def _kernel_sum(x: Real[np.ndarray, "rows width"], y: Real[np.ndarray, "others width"]) -> float:
+    blocks = np.split(x, range(_KERNEL_BLOCK, len(x), _KERNEL_BLOCK))
+    return sum(_kernel(block @ y.T, x.shape[1]).sum() for block in blocks)
+
+
+def _kernel(products: Float[np.ndarray, "*shape"], width: int) -> Float[np.ndarray, "*shape"]:
+    base = products / width + 1
+    return base * base * base  # Many times faster than scikit-learn's general power.

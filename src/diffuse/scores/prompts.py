@@ -6,18 +6,19 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, NamedTuple, Self
+from typing import IO, Self
 
 import jax
 import numpy as np
 
+from diffuse import kinds
 from diffuse.data import Dataset, DatasetInfo
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.siglip import Siglip
-from diffuse.scores import cache
-from diffuse.scores.extraction import ImageStream, choose, rebatched
+from diffuse.scores.extraction import ImageStream, choose, padded
 from diffuse.scores.scoring import Comparison
+from diffuse.scores.statistics import cached_numbers
 from diffuse.utils.progress import Progress
 
 _BATCH_PER_DEVICE = 16
@@ -47,8 +48,7 @@ class Pairs:
         rows = np.arange(len(dataset)) if count is None else rows[choose(len(rows), count, seed)]
         chosen = dataset.subset(rows)
         fingerprint = digest(chosen.info.fingerprint, chosen.info.image_shape)
-        own = [captions[row] for row in rows.tolist()]
-        return cls(ImageStream.of(chosen).batches, own, fingerprint)
+        return cls(ImageStream.of(chosen).batches, [captions[row] for row in rows], fingerprint)
 
     @property
     def count(self) -> int:
@@ -61,24 +61,16 @@ class Pairs:
             done += len(batch)
 
 
-class _Summary(NamedTuple):
-    """`shuffled` is NaN if all the captions are the same."""
-
-    mean: float
-    spread: float
-    shuffled: float
-    cut: float
-
-
 def first_captions(dataset: Dataset) -> list[str]:
     """Returns a caption for each image, which is blank where it has none."""
     if "text" not in dataset.info.fields:
         return [""] * len(dataset)
     texts = dataset.read(range(len(dataset)), fields=["text"])["text"]
-    return [own[0] if own else "" for own in texts]
+    return [captions[0] if captions else "" for captions in texts]
 
 
-def check_pictures(info: DatasetInfo) -> None:
+def check_images(info: DatasetInfo) -> None:
+    kinds.require_images(info.kind, "The siglip score")
     channels = info.image_shape[-1]
     if info.floats or channels not in (1, 3):
         found = "is float data" if info.floats else f"has {channels} channels"
@@ -88,7 +80,7 @@ def check_pictures(info: DatasetInfo) -> None:
         )
 
 
-def score(real: Pairs | None, fake: Pairs, network: Siglip) -> Comparison:
+def score_prompts(real: Pairs | None, fake: Pairs, network: Siglip) -> Comparison:
     """Gives `siglip`, its standard error and `siglip_shuffled`, for samples and for real pairs."""
     if fake.count < _FEWEST:
         raise UserError(f"siglip needs {_FEWEST} samples with captions, and got {fake.count}.")
@@ -105,15 +97,15 @@ def score(real: Pairs | None, fake: Pairs, network: Siglip) -> Comparison:
     with tempfile.TemporaryFile() as file:
         table = _CaptionTable(network, file)
         for side, title, suffix, pairs in sides:
-            found = _cached_summary(pairs, network, table, title)
-            values |= {f"siglip{suffix}": found.mean, f"siglip{suffix}_spread": found.spread}
-            if not math.isnan(found.shuffled):
-                values[f"siglip_shuffled{suffix}"] = found.shuffled
-            counts |= {f"{side}_pairs": pairs.count, f"{side}_captions_cut": int(found.cut)}
-            if found.cut:
+            mean, spread, shuffled, cut = _cached_summary(pairs, network, table, title)
+            values |= {f"siglip{suffix}": mean, f"siglip{suffix}_spread": spread}
+            if not math.isnan(shuffled):
+                values[f"siglip_shuffled{suffix}"] = shuffled
+            counts |= {f"{side}_pairs": pairs.count, f"{side}_captions_cut": int(cut)}
+            if cut:
                 warnings.append(
                     f"SigLIP reads {network.length} tokens, so it cut the captions of "
-                    f"{found.cut:.0f} of the {pairs.count} {title}."
+                    f"{cut:.0f} of the {pairs.count} {title}."
                 )
             if blank := len(pairs.captions) - pairs.count:
                 warnings.append(f"siglip leaves out {blank} of the {title}, which have no caption.")
@@ -152,48 +144,41 @@ class _CaptionTable:
         return np.frombuffer(self._file.read(self._row_bytes), np.float32)
 
     def _append(self, ids: np.ndarray, size: int) -> None:
-        vectors = self._network.embed_tokens(_padded(ids, size))[: len(ids)]
+        vectors = self._network.embed_tokens(padded(ids, size))[: len(ids)]
         self._row_bytes = vectors[0].nbytes
         self._file.seek(0, os.SEEK_END)
         self._file.write(vectors.tobytes())
 
 
-def _cached_summary(pairs: Pairs, network: Siglip, table: _CaptionTable, title: str) -> _Summary:
-    def compute() -> list[float]:
-        return list(_summary(pairs, network, table, title))
-
+def _cached_summary(pairs: Pairs, network: Siglip, table: _CaptionTable, title: str) -> list[float]:
     if pairs.fingerprint is None:
-        return _Summary(*compute())
+        return _summary(pairs, network, table, title)
     made = network.provenance
     key = digest(pairs.fingerprint, list(pairs.captions), made.weights_sha256, made.preprocessing)
-    return _Summary(*cache.cached_numbers(key, compute))
+    return cached_numbers(key, lambda: _summary(pairs, network, table, title))
 
 
-def _summary(pairs: Pairs, network: Siglip, table: _CaptionTable, title: str) -> _Summary:
+def _summary(pairs: Pairs, network: Siglip, table: _CaptionTable, title: str) -> list[float]:
+    """Returns the mean, its standard error, the shuffled mean or NaN, and the captions cut."""
     count = pairs.count
     size = min(_BATCH_PER_DEVICE * jax.local_device_count(), count)
     places, cut = table.add([caption for caption in pairs.captions if caption.strip()], size)
-    own, totals, done = np.empty(count), np.zeros((2, 1)), 0
+    cosines, totals, done = np.empty(count), np.zeros((2, 1)), 0
     with Progress(f"SigLIP of {title}", count) as progress:
-        for batch in rebatched(ImageStream(pairs.captioned(), count), size, floats=False):
+        for batch in ImageStream(pairs.captioned(), count).rebatched(size, floats=False):
             rows, done = slice(done, done + len(batch)), done + len(batch)
-            images = network.embed_images(_padded(batch, size))[: len(batch)]
+            images = network.embed_images(padded(batch, size))[: len(batch)]
             both = np.array([images, [table.read(place) for place in places[rows]]], np.float64)
-            own[rows], totals = both.prod(axis=0).sum(axis=-1), totals + both.sum(axis=1)
+            cosines[rows], totals = both.prod(axis=0).sum(axis=-1), totals + both.sum(axis=1)
             progress.update(done)
-    if not np.isfinite(own).all():
+    if not np.isfinite(cosines).all():
         raise UserError(f"{network.provenance} gave NaN embeddings. Check its weights.")
     # The sum over every image and every caption is the product of the two totals. Each image's
     # own caption is taken out of it as often as that caption occurs.
     repeats = np.bincount(places)[places]
     mismatched = count**2 - repeats.sum()
-    shuffled = (totals[0] @ totals[1] - repeats @ own) / mismatched if mismatched else math.nan
-    return _Summary(float(own.mean()), float(own.std(ddof=1)) / count**0.5, float(shuffled), cut)
-
-
-def _padded(batch: np.ndarray, size: int) -> np.ndarray:
-    """Fills up the last batch, so that the network compiles only once."""
-    return np.resize(batch, (size, *batch.shape[1:]))
+    shuffled = (totals[0] @ totals[1] - repeats @ cosines) / mismatched if mismatched else math.nan
+    return [float(cosines.mean()), float(cosines.std(ddof=1)) / count**0.5, float(shuffled), cut]
 
 
 def _has_caption(captions: Sequence[str]) -> np.ndarray:

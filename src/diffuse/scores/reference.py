@@ -1,37 +1,24 @@
-"""The real side of a comparison: opened from what the user names, and cached."""
+"""The real side of a comparison: its cached statistics, and real stand-ins for the samples."""
 
 import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from typing import TypedDict, Unpack
+from typing import Any
 
-from etils import epath
+import numpy as np
 
-from diffuse.data import Dataset, MissingSplitError, open_dataset
+from diffuse import kinds
+from diffuse.data import Dataset, DatasetInfo, MissingSplitError, open_dataset
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor
-from diffuse.scores import cache
-from diffuse.scores.extraction import ImageStream, extract
-from diffuse.scores.statistics import FORMAT_VERSION, Statistics, read_statistics
+from diffuse.scores.extraction import ImageStream, Side, choose, extract
+from diffuse.scores.statistics import FORMAT_VERSION, Statistics, cached, read_statistics
 from diffuse.utils.progress import warn
 
 # The moments cover every image. The scores that need single rows get at most this many, so that
 # memory stays flat on a set as large as ImageNet.
 MOST_KEPT_FEATURES = 50_000
-
-
-class Reading(TypedDict, total=False):
-    """Options of `open_dataset`."""
-
-    image_size: int | tuple[int, int] | None
-    channels: int | None
-    on_error: str
-    floats: bool
-    extra_fields: tuple[str, ...]
-    label_column: str | None
-    white: float | None
-    all_images: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +28,12 @@ class Reference:
     Attributes:
         images: A data set, whose statistics are cached, or what `read_statistics` returned.
         split: The part of their source that they are. It is `all` if the source has only one.
-        other_splits: The rest of that source by name, from which the floor may take images.
-        count: Limits a data set to this many images.
-        seed: Chooses those images.
+        other_splits: The rest of that source by name, from which the floor may take examples.
+        count: Limits a data set to this many examples.
+        seed: Chooses those examples.
     """
 
-    images: Dataset | Statistics
+    images: Side
     split: str = "all"
     other_splits: Mapping[str, Dataset] = dataclasses.field(default_factory=dict)
     count: int | None = None
@@ -54,17 +41,39 @@ class Reference:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the content of the images or statistics."""
+        """Changes with the content of the examples or statistics."""
         images = self.images
         return images.info.fingerprint if isinstance(images, Dataset) else images.fingerprint
 
+    def spare_examples(self) -> dict[str, Dataset]:
+        """Returns the real examples that it leaves out, by name, with the most alike first."""
+        images = self.images
+        if not isinstance(images, Dataset):
+            return {}
+        unused = np.delete(np.arange(len(images)), choose(len(images), self.count, self.seed))
+        others = {
+            name: other
+            for name, other in self.other_splits.items()
+            if "image" in other.info.fields and other.info.fingerprint != images.info.fingerprint
+        }
+        return {"unused": images.subset(unused)} | others
 
-def open_side(spec: str, split: str = "train", **options: Unpack[Reading]) -> Statistics | Dataset:
-    """Opens saved statistics or features, or else images."""
-    return read_statistics(spec) or open_dataset(spec, split=split, **options)
+
+def options_like(info: DatasetInfo) -> dict[str, Any]:
+    """Returns the options of `open_dataset` that read other data in this one's shape."""
+    if not isinstance(info.kind, kinds.Image):
+        return {"kind": info.kind}
+    return {"image_size": info.image_shape[:2], "channels": info.image_shape[2]}
 
 
-def open_reference(spec: str, split: str = "train", **options: Unpack[Reading]) -> Reference:
+def open_side(spec: str, split: str = "train", **options: Any) -> Side:
+    """Opens saved statistics or features, or else a data set. `options` go to `open_dataset`."""
+    # A 2-D array holds features, unless each example is one row.
+    is_flat = len(options.get("kind", kinds.Image()).axes) == 1
+    return read_statistics(spec, features=not is_flat) or open_dataset(spec, split=split, **options)
+
+
+def open_reference(spec: str, split: str = "train", **options: Any) -> Reference:
     images = open_side(spec, split, **options)
     if isinstance(images, Statistics):
         return Reference(images, images.split or "unrecorded")
@@ -87,7 +96,7 @@ def optional_split(name: str, opened: Callable[[], Dataset]) -> dict[str, Datase
 def real_statistics(
     dataset: Dataset, extractor: Extractor, count: int | None = None, seed: int = 0
 ) -> Statistics:
-    """Returns the statistics of a data set, or of a seeded `count` of its images."""
+    """Returns the statistics of a data set, or of a seeded `count` of its examples."""
     images, provenance = ImageStream.of(dataset, count, seed), extractor.provenance
     key = {
         "format_version": FORMAT_VERSION,
@@ -97,25 +106,50 @@ def real_statistics(
         "weights": provenance.weights_sha256,
         "preprocessing": provenance.preprocessing,
     } | ({"scale": provenance.scale} if provenance.scale else {})
-
-    def read(path: epath.Path) -> Statistics:
-        found = read_statistics(path)
-        if not found or found.features is None or found.pooled.count != images.count:
-            raise ValueError("It lacks arrays, or is another entry.")
-        # The same weights may have gone by another name when the entry was made.
-        return dataclasses.replace(found, provenance=provenance, origin="the real images")
-
-    return cache.cached(
+    arrays = cached(
         hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32],
-        lambda: extract(images, extractor, "real images", keep=MOST_KEPT_FEATURES, parts=1),
-        read,
-        Statistics.save,
+        lambda: extract(
+            images, extractor, "real images", keep=MOST_KEPT_FEATURES, parts=1
+        ).to_arrays(),
+        ("diffuse", "mu", "sigma", "features"),
     )
+    # The same weights may have gone by another name when the entry was made.
+    found = Statistics.from_arrays(arrays, "the real images")
+    return dataclasses.replace(found, provenance=provenance)
 
 
-def with_features(statistics: Statistics, extractor: Extractor | None) -> Statistics:
-    """Adds the features of an ADM reference batch's images. Its moments are never recomputed."""
-    if statistics.features is not None or statistics.images_file is None or extractor is None:
-        return statistics
-    of_images = real_statistics(open_dataset(statistics.images_file), extractor)
-    return dataclasses.replace(statistics, features=of_images.features)
+def floor_sides(
+    reference: Reference, used: Statistics, extractor: Extractor | None, count: int, fewest: int
+) -> tuple[tuple[Statistics, Statistics] | None, str]:
+    """Returns a reference, real stand-ins for `count` samples, and words for what they are.
+
+    What they score is about a perfect model's. They are never among the examples that they are
+    compared with, which would flatter them.
+
+    Args:
+        used: The statistics that the samples were compared with.
+        fewest: The least number of examples on a side that the metrics can work with.
+    """
+    spare, noun = reference.spare_examples(), used.noun
+    name = max(spare, key=lambda name: min(len(spare[name]), count), default="")
+    others = min(len(spare[name]), count) if spare else 0
+    rows = 0 if used.features is None else len(used.features)
+    taken = min(count, rows // 2)
+
+    # The Fréchet distance's bias grows as 1/n + 1/m, so the lesser is nearer.
+    by_others = 1 / others + 1 / (used.pooled.count or rows) if others >= fewest else np.inf
+    by_parting = 1 / taken + 1 / (rows - taken) if taken >= fewest else np.inf
+    if by_others == by_parting == np.inf:
+        cause = f"there are too few real {noun}" if rows else "the reference holds only moments"
+        return None, f"none, since {cause}"
+    if by_others <= by_parting:
+        assert extractor is not None
+        sides = used, real_statistics(spare[name], extractor, others, reference.seed)
+        note = f"{others} {name} {noun} against the same reference"
+        return sides, note if others == count else f"only {note}, which inflates FD"
+    assert used.features is not None
+    chosen = choose(rows, taken, reference.seed)
+    parts = np.delete(used.features, chosen, axis=0), used.features[chosen]
+    rest, stand_ins = map(Statistics.of_features, parts)
+    note = f"{taken} of the reference's {noun} against {rows - taken} others of them"
+    return (rest, stand_ins), f"{note}, for want of unused ones, which inflates FD"

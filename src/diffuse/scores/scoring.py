@@ -1,34 +1,25 @@
-"""Compares samples with real images. `diffuse score` and the evaluators both come here."""
+"""Scores samples against a reference. `diffuse score` and the evaluators both come here."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from diffuse.data import open_dataset
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
-from diffuse.scores import cache, comparability, floor, spectra
-from diffuse.scores.extraction import ImageStream, extract
-from diffuse.scores.frechet import Frechet
-from diffuse.scores.kernel import kernel_distance
-from diffuse.scores.manifolds import manifold_scores
-from diffuse.scores.moments import Moments, MomentStream
-from diffuse.scores.reference import Reference, real_statistics, with_features
-from diffuse.scores.requirements import (
-    FROM_ROWS,
-    MANIFOLD,
-    METRICS,
-    SIGLIP,
-    check_extractor,
-    check_neighbours,
-    check_request,
-    check_saved,
-)
-from diffuse.scores.statistics import Statistics
+from diffuse.scores import requirements, spectra
+from diffuse.scores.extraction import ImageStream, extract, fitted
+from diffuse.scores.frechet import Frechet, Moments, MomentStream
+from diffuse.scores.manifolds import kernel_distance, manifold_scores
+from diffuse.scores.reference import Reference, floor_sides, real_statistics
+from diffuse.scores.requirements import FROM_ROWS, MANIFOLD, SIGLIP
+from diffuse.scores.statistics import Statistics, cached_numbers
 from diffuse.utils.progress import Progress
+from diffuse.utils.trees import Json
 
-_SHOWN = (*METRICS, *spectra.METRICS, SIGLIP, f"{SIGLIP}_shuffled")
+METRICS = (*requirements.METRICS, *spectra.METRICS, SIGLIP)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +27,7 @@ class Comparison:
     """The result of a comparison.
 
     Attributes:
-        values: Each metric by the name that asked for it, with `fd_spread` and `sfid_spread`.
+        values: Each metric by its name in the request, with `fd_spread` and `sfid_spread`.
             `fd_real` and the like are what real images score in the samples' place.
         counts: `real_count` and `fake_count` where known, `k` where used, and `real_rows` or
             `fake_rows` where KID and the neighbour scores saw fewer images than the moments.
@@ -76,9 +67,19 @@ class Comparison:
         names = {"fd": frechet, "sfid": "sfid" if frechet == "fid" else f"{frechet}_spatial"}
         return names.get(metric, metric) + mark + suffix
 
+    def to_json(self) -> Json:
+        record: Json = {**self.values, "features": self.features, **self.counts, **self.notes}
+        if "fd" in self.values:
+            record["fd_name"] = self.name_of("fd")
+        if made := self.provenance:
+            record |= {"preprocessing": made.preprocessing, "weights_sha256": made.weights_sha256}
+            if made.scale:
+                record |= {"channel_mean": made.scale.mean, "channel_std": made.scale.std}
+        return record | {"warnings": list(self.warnings)}
+
     def __str__(self) -> str:
         lines = []
-        for metric in (key for key in self.values if key in _SHOWN):
+        for metric in (key for key in self.values if key in (*METRICS, f"{SIGLIP}_shuffled")):
             for key in (key for key in (metric, f"{metric}_real") if key in self.values):
                 spread = self.values.get(f"{key}_spread")
                 margin = "" if spread is None else f" ± {spread:.2g}"
@@ -96,33 +97,32 @@ def score(
     metrics: Sequence[str] = ("fd",),
     k: int = 3,
 ) -> Comparison:
-    """Scores `fake`. Whatever can be refused is, before the first sample is drawn.
+    """Scores `fake` by its features. Whatever can be refused is, before the first sample is made.
 
     Args:
         fake: The samples, or their statistics.
-        extractor: It may be `None` when neither side is images.
-        metrics: Names from `METRICS`.
+        extractor: It may be `None` when both sides are statistics.
+        metrics: Names from `requirements.METRICS`.
         k: The neighbour that sets the radii of precision, recall, density and coverage.
     """
-    check_request(metrics, k)
+    requirements.check_request(metrics, k)
     real = reference.images
     saved = [side for side in (real, fake) if isinstance(side, Statistics)]
     provenance = next((side.provenance for side in saved if side.provenance), None)
     if extractor is not None:
-        extractor = comparability.follow_convention(extractor, saved)
-        extractor = comparability.follow_scale(extractor, real)
+        extractor = fitted(extractor, real, fake)
         provenance = extractor.provenance
     warnings = []
     for side in saved:
-        warnings += comparability.check_provenance(side, provenance) if provenance else []
-        check_saved(side, metrics, is_fake=side is fake)
+        warnings += requirements.check_provenance(side, provenance) if provenance else []
+        requirements.check_saved(side, metrics, is_fake=side is fake)
     if isinstance(fake, ImageStream):
-        check_extractor(extractor, metrics)
-        check_neighbours(fake.count, metrics, k)
+        requirements.check_extractor(extractor, metrics)
+        requirements.check_neighbours(fake.count, metrics, k)
 
     needs_rows = any(name in FROM_ROWS for name in metrics)
     if not isinstance(real, Statistics):
-        usable = check_extractor(extractor, [name for name in metrics if name != "is"])
+        usable = requirements.check_extractor(extractor, [name for name in metrics if name != "is"])
         real = real_statistics(real, usable, reference.count, reference.seed)
     if needs_rows:
         real = _with_rows(real, extractor, metrics, k)
@@ -131,36 +131,36 @@ def score(
         checked = ImageStream(_matching(fake, real, extractor), fake.count)
         keep = fake.count if needs_rows else 0
         fake = extract(checked, extractor, "samples", keep=keep, spatial="sfid" in metrics)
-    elif needs_rows:
-        fake = _with_rows(fake, extractor, metrics, k)
-    comparability.check_image_size(real, fake.image_size)
-    comparability.check_width(real, len(fake.pooled.mean))
+    else:
+        requirements.check_shapes(real, fake.image_size, len(fake.pooled.mean))
+        fake = _with_rows(fake, extractor, metrics, k) if needs_rows else fake
 
     values = _values(real, fake, metrics, k)
     if values.get("kid", 0) < 0:
         warnings.append(f"KID's unbiased estimate is {values['kid']:.3g}, and is reported as 0.")
         values["kid"] = 0.0
-    of_real, note = _real_values(reference, real, fake, extractor, metrics, k)
-    width = len(real.pooled.mean) if {"fd", "sfid"} & set(metrics) else None
-    warnings += comparability.sample_size_warnings([real.pooled.count, fake.pooled.count], width)
+    floor, note = _floor(reference, real, fake, extractor, metrics, k)
+    warnings += requirements.sample_size_warnings(real, fake, metrics)
     counts = _counts("real", real, needs_rows) | _counts("fake", fake, needs_rows)
     counts |= {"k": k} if set(MANIFOLD) & set(metrics) else {}
     notes = {"split": reference.split, "floor": note}
     if provenance and provenance.scale:
         notes["floats"] = "each channel is standardised by the real side's mean and std"
-    return Comparison(values | of_real, counts, provenance, tuple(warnings), notes)
+    return Comparison(values | floor, counts, provenance, tuple(warnings), notes)
 
 
 def score_values(
     reference: Reference, fake: ImageStream | Statistics, metrics: Sequence[str]
 ) -> Comparison:
-    """Gives some of `spectra.METRICS`, which read the images' values and no features."""
+    """Gives some of `spectra.METRICS`, which read the examples' values and no features."""
     images = reference.images
     if isinstance(images, Statistics) or isinstance(fake, Statistics):
         raise UserError(
             f"Statistics and features do not hold what is needed for {', '.join(metrics)}. Give "
             "the images themselves, or leave that out of the metrics."
         )
+    if "spectrum_error" in metrics:
+        spectra.check_has_spectrum(images.info.image_shape, "spectrum_error")
     real, scale = ImageStream.of(images, reference.count, reference.seed), spectra.scale_of(images)
     errors = spectra.errors(*(spectra.Summary.of(side.batches, scale) for side in (real, fake)))
     values = {name: float(errors[name].mean()) for name in metrics}
@@ -168,7 +168,7 @@ def score_values(
     return Comparison(values, counts, None, (), {"split": reference.split})
 
 
-def _real_values(
+def _floor(
     reference: Reference,
     real: Statistics,
     fake: Statistics,
@@ -176,11 +176,11 @@ def _real_values(
     metrics: Sequence[str],
     k: int,
 ) -> tuple[dict[str, float], str]:
-    """Returns what real images score in the samples' place, and words for which they were."""
+    """Returns what real examples score in the samples' place, and words for which they were."""
     if fake.pooled.count is None:
         return {}, "none, since the number of samples is not recorded"
     fewest = k + 1 if set(MANIFOLD) & set(metrics) else 2
-    sides, note = floor.find(reference, real, extractor, fake.pooled.count, fewest)
+    sides, note = floor_sides(reference, real, extractor, fake.pooled.count, fewest)
     if sides is None:
         return {}, note
     against, stand_ins = sides
@@ -192,53 +192,37 @@ def _real_values(
         values = _values(against, stand_ins, names, k)
         return [max(values[name], 0.0) for name in names]
 
-    found = cache.cached_numbers(digest(*(side.fingerprint for side in sides), names, k), compute)
+    found = cached_numbers(digest(*(side.fingerprint for side in sides), names, k), compute)
     note += f"; none for {' or '.join(lacking)}" if lacking else ""
     return {f"{name}_real": value for name, value in zip(names, found, strict=True)}, note
 
 
 def _values(real: Statistics, fake: Statistics, metrics: Sequence[str], k: int) -> dict[str, float]:
-    values: dict[str, float] = {}
-    manifold: dict[str, float] = {}
-    for name in dict.fromkeys(metrics):
-        if name == "fd":
-            values |= _frechet(name, real.pooled, _resamplable(fake))
-        elif name == "sfid":
-            assert real.spatial and fake.spatial
-            values |= _frechet(name, real.spatial, fake.spatial)
-        elif name == "is":
-            assert fake.inception_score is not None
-            values[name] = fake.inception_score
-        else:
-            assert real.features is not None and fake.features is not None
-            if name == "kid":
-                values[name] = kernel_distance(real.features, fake.features)
-            else:
-                manifold = manifold or _manifold(real.features, fake.features, k)
-                values[name] = manifold[name]
-    return values
+    """Returns the metrics in the order given, each followed by any spread."""
+    found: dict[str, float] = {}
+    if "fd" in metrics:
+        # A file keeps no parts to resample, but they can be made again if it has every row.
+        moments, rows = fake.pooled, fake.features
+        if not moments.parts and rows is not None and len(rows) == moments.count:
+            moments = MomentStream.over(rows)
+        found |= _frechet("fd", real.pooled, moments)
+    if "sfid" in metrics and real.spatial and fake.spatial:
+        found |= _frechet("sfid", real.spatial, fake.spatial)
+    if fake.inception_score is not None:
+        found["is"] = fake.inception_score
+    if real.features is not None and fake.features is not None:
+        if "kid" in metrics:
+            found["kid"] = kernel_distance(real.features, fake.features)
+        if set(MANIFOLD) & set(metrics):
+            with Progress("Nearest neighbours", len(real.features) + 2 * len(fake.features)) as bar:
+                found |= manifold_scores(real.features, fake.features, k, on_progress=bar.update)
+    return {key: found[key] for name in metrics for key in (name, f"{name}_spread") if key in found}
 
 
 def _frechet(name: str, real: Moments, fake: Moments) -> dict[str, float]:
     frechet = Frechet(real)
     spread = frechet.spread(fake)
     return {name: frechet.distance(fake)} | ({} if spread is None else {f"{name}_spread": spread})
-
-
-def _resamplable(side: Statistics) -> Moments:
-    """A file keeps no parts, but they can be made again if it has every row."""
-    if (
-        not side.pooled.parts
-        and side.features is not None
-        and len(side.features) == side.pooled.count
-    ):
-        return MomentStream.over(side.features)
-    return side.pooled
-
-
-def _manifold(real: np.ndarray, fake: np.ndarray, k: int) -> dict[str, float]:
-    with Progress("Nearest neighbours", len(real) + 2 * len(fake)) as progress:
-        return manifold_scores(real, fake, k, on_progress=progress.update)
 
 
 def _counts(name: str, side: Statistics, used_rows: bool) -> dict[str, int]:
@@ -250,18 +234,19 @@ def _counts(name: str, side: Statistics, used_rows: bool) -> dict[str, int]:
 
 def _matching(samples: ImageStream, real: Statistics, extractor: Extractor) -> Iterator[np.ndarray]:
     """Passes the samples on, and refuses a mismatch at the first batch, not after the last."""
-    for index, batch in enumerate(samples.batches):
-        if index == 0 and batch.ndim == 4:
-            comparability.check_image_size(real, batch.shape[1:3])
-            comparability.check_width(real, extractor.width(batch.shape[-1]))
+    for batch in samples.batches:
+        requirements.check_shapes(real, batch.shape[1:-1], extractor.width(batch.shape[-1]))
         yield batch
 
 
 def _with_rows(
     side: Statistics, extractor: Extractor | None, metrics: Sequence[str], k: int
 ) -> Statistics:
-    side = with_features(side, extractor)
-    if side.features is None:
+    """Adds the features of an ADM reference batch's images. Its moments are never recomputed."""
+    rows = side.features
+    if rows is None and side.images_file and extractor:
+        rows = real_statistics(open_dataset(side.images_file), extractor).features
+    if rows is None:
         raise UserError(f"{side.origin} holds images. Name the features to take from them.")
-    check_neighbours(len(side.features), metrics, k)
-    return side
+    requirements.check_neighbours(len(rows), metrics, k)
+    return dataclasses.replace(side, features=rows)

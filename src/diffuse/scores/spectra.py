@@ -1,6 +1,7 @@
 """Each channel's value histogram and radial power spectrum, and how far two sets differ in them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import Self
@@ -14,7 +15,7 @@ from diffuse.pictures import Scale
 
 METRICS = ("histogram_error", "spectrum_error")
 # In stds. Bins are 0.004 wide at the mean and widen outwards, to hold heavy tails of 1,490.
-_REACH, _BINS, _BINS_DRAWN_AS_ONE = 8, 4096, 32
+_REACH, _BINS, _BINS_PLOTTED_AS_ONE = 8, 4096, 32
 _EDGES = np.sinh(np.linspace(-_REACH, _REACH, _BINS + 1))
 # As a fraction of the variance. It lies above float32's rounding, and keeps a ratio finite.
 _LEAST_POWER = 1e-10
@@ -32,12 +33,12 @@ def _for_comparing(scale: Scale) -> Scale:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """A set of images, with each channel standardised. Arrays have a last axis of channels.
+    """A set of examples, with each channel standardised. Arrays have a last axis of channels.
 
     Attributes:
         fractions: Of the values, in each bin.
         power: The mean of |FFT|² over the number of pixels, in each ring of wavenumbers from 1 to
-            half the longer side. White noise has its variance in every ring.
+            half the longest side. White noise has its variance in every ring.
     """
 
     scale: Scale
@@ -47,17 +48,17 @@ class Summary:
 
     @classmethod
     def of(cls, batches: Iterable[np.ndarray], scale: Scale) -> Self:
-        """Reads a stream of NHWC batches."""
         scale, channels, count = _for_comparing(scale), len(scale.mean), 0
         counts, sums, power = np.zeros(_BINS * channels), np.zeros((2, channels)), np.zeros(())
         for batch in batches:
-            for image in batch:
-                x = scale.standardised(image)
+            axes = tuple(range(batch.ndim - 2))
+            for example in batch:
+                x = scale.standardised(example)
                 bins = ((np.arcsinh(x) + _REACH) * _BINS / (2 * _REACH)).clip(0, _BINS - 1)
                 places = bins.astype(int) * channels + np.arange(channels)
                 counts += np.bincount(places.ravel(), minlength=len(counts))
-                sums += x.mean(axis=(0, 1)), np.square(x).mean(axis=(0, 1))
-                power = power + np.abs(np.fft.fft2(x, axes=(0, 1), norm="ortho")) ** 2
+                sums += x.mean(axis=axes), np.square(x).mean(axis=axes)
+                power = power + np.abs(np.fft.fftn(x, axes=axes, norm="ortho")) ** 2
             count += len(batch)
         mean, square = sums / count
         return cls(
@@ -68,21 +69,30 @@ class Summary:
         )
 
 
+def check_has_spectrum(shape: tuple[int, ...], what: str) -> None:
+    if max(shape[:-1], default=1) < 2:
+        raise UserError(
+            f"{what} needs a spectrum, and examples with one value in each channel have none. "
+            "Leave it out."
+        )
+
+
 def _by_ring(power: np.ndarray) -> np.ndarray:
-    height, width, _ = power.shape
-    if (side := max(height, width)) < 2:
-        raise UserError("Images of one pixel have no spectrum. Leave it out.")
-    rings = np.rint(side * np.hypot(np.fft.fftfreq(height)[:, None], np.fft.fftfreq(width)))
-    return np.stack([power[rings == ring].mean(axis=0) for ring in range(1, side // 2 + 1)])
+    *size, channels = power.shape
+    side = max(size, default=1)
+    frequencies = np.meshgrid(*map(np.fft.fftfreq, size), indexing="ij")
+    rings = np.rint(side * functools.reduce(np.hypot, frequencies, 0.0))
+    means = [power[rings == ring].mean(axis=0) for ring in range(1, side // 2 + 1)]
+    return np.reshape(means, (-1, channels))
 
 
 def errors(real: Summary, fake: Summary) -> dict[str, np.ndarray]:
     """Returns each channel's Wasserstein distance in stds, and mean |ln| of its power ratio."""
     moved = np.abs(np.cumsum(real.fractions - fake.fractions, axis=0))
-    return {
-        "histogram_error": np.diff(_EDGES) @ moved,
-        "spectrum_error": np.abs(np.log(fake.power / real.power)).mean(axis=0),
-    }
+    found = {"histogram_error": np.diff(_EDGES) @ moved}
+    if len(real.power):
+        found["spectrum_error"] = np.abs(np.log(fake.power / real.power)).mean(axis=0)
+    return found
 
 
 def picture(real: Summary, fake: Summary) -> np.ndarray:
@@ -94,15 +104,15 @@ def picture(real: Summary, fake: Summary) -> np.ndarray:
     across = math.ceil(math.sqrt(channels / 4))
     down = math.ceil(channels / across)
     figure = Figure((9 * across, 2.8 * down), dpi=100, layout="constrained")
-    edges = _EDGES[::_BINS_DRAWN_AS_ONE]
+    edges = _EDGES[::_BINS_PLOTTED_AS_ONE]
     for channel, (mean, std) in enumerate(zip(*real.scale, strict=True)):
         values, waves = (figure.add_subplot(down, 2 * across, 2 * channel + n) for n in (1, 2))
         for label, side, style in ("data", real, "k-"), ("samples", fake, "C1--"):
-            fractions = side.fractions[:, channel].reshape(-1, _BINS_DRAWN_AS_ONE).sum(axis=1)
+            fractions = side.fractions[:, channel].reshape(-1, _BINS_PLOTTED_AS_ONE).sum(axis=1)
             first, last = np.flatnonzero(fractions)[[0, -1]]
-            own = mean + std * edges[first : last + 2]
-            density = fractions[first : last + 1] / np.diff(own)
-            values.semilogy(own.repeat(2)[1:-1], density.repeat(2), style, label=label)
+            shown = mean + std * edges[first : last + 2]
+            density = fractions[first : last + 1] / np.diff(shown)
+            values.semilogy(shown.repeat(2)[1:-1], density.repeat(2), style, label=label)
             power = side.power[:, channel] * std**2
             waves.loglog(np.arange(1, len(power) + 1), power, style, marker=".", label=label)
         values.set(title=f"Channel {channel}: histogram", xlabel="value", ylabel="density")

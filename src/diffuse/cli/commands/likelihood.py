@@ -2,56 +2,49 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import numpy as np
 
-from diffuse.cli.commands import condition_flags, image_flags, model_flags
+from diffuse.cli.commands import model_flags
 from diffuse.errors import UserError
 from diffuse.utils.progress import Progress
 from diffuse.utils.trees import Json
-
-if TYPE_CHECKING:
-    from diffuse.models.sample_request import SampleRequest
 
 _MOST_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Labels are by default the data's own, or else the null class."
+    parser.epilog = "Labels are by default the data's, or else the null class."
     model_flags.add_to(parser)
-    image_flags.add_to(parser)
+    model_flags.add_examples(parser)
     add = parser.add_argument
-    add("--json", action="store_true", help="print one JSON object, with each image's value")
-    add("--num", type=int, help="use only the first this many images")
-    add(
-        "--steps",
-        type=int,
-        help="Runge-Kutta steps, of four gradients each (default: 32; 8 or more)",
-    )
+    add("--json", action="store_true", help="print one JSON object, with each example's value")
+    add("--num", type=int, help="use only the first this many examples")
+    add("--steps", type=int, help="8 or more Runge-Kutta steps, of 4 gradients each (default: 32)")
     add("--seed", type=int, default=0, help="decides the dequantisation and the trace's probes")
-    condition_flags.add_to(parser)
+    model_flags.add_conditions(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
+    from diffuse.cli import model_inputs
     from diffuse.models import likelihood
-    from diffuse.models.loading import load
     from diffuse.models.sample_request import ask
     from diffuse.models.validation import checked_images
 
-    model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
+    model = model_flags.model(args)
     description, steps = model.description, likelihood.STEPS if args.steps is None else args.steps
     likelihood.check_request(description, steps)
-    given = image_flags.read(args, model)
+    given = model_inputs.examples(args, description)
     images = checked_images(description, given.images.values)
-    asked = ask(
+    request = ask(
         description, given.labels, given.inputs, every_class=False, cut_prompts=given.cut_prompts
     )
-    _check_counts(args, asked, len(images))
+    _check_counts(args, request.inputs, len(images))
     nats: list[float] = []
     with Progress("Integrating", len(images)) as progress:
-        for batch in likelihood.batches(model, images, asked, steps, args.seed, args.batch_size):
+        for batch in likelihood.batches(model, images, request, steps, args.seed, args.batch_size):
             nats.extend(batch)
             progress.update(len(nats))
 
@@ -66,23 +59,24 @@ def run(args: argparse.Namespace) -> None:
         "per_image": bits.tolist(),
         "files": list(given.images.names[: len(bits)]) or None,
     }
-    print(json.dumps(record) if args.json else _as_text(record))
+    noun = "image" if description.is_image else "example"
+    print(json.dumps(record) if args.json else _as_text(record, noun))
 
 
-def _check_counts(args: argparse.Namespace, asked: "SampleRequest", count: int) -> None:
+def _check_counts(args: argparse.Namespace, inputs: Mapping[str, np.ndarray], count: int) -> None:
     """One row too few or too many may give every later image another's condition."""
-    for name, values in asked.inputs.items():
+    for name, values in inputs.items():
         is_cut_short = args.num is not None and len(values) > count
         if count % len(values) and not is_cut_short and args.pair_by != "order":
             raise UserError(
                 f"`{name}` has {len(values):,} rows, for {count:,} images. Give one for each, or "
-                "add --pair_by=order to repeat them in turn."
+                "add --pair_by=order to repeat them."
             )
 
 
-def _as_text(record: Json) -> str:
+def _as_text(record: Json, noun: str) -> str:
     bits, error = record["per_image"], record["standard_error"]
-    spread = f" ± {error:.4f} (standard error, {len(bits):,} images)" if len(bits) > 1 else ""
+    spread = f" ± {error:.4f} (standard error, {len(bits):,} {noun}s)" if len(bits) > 1 else ""
     meaning = (
         "An upper bound for 8-bit data" if record["dequantised"] else "In the data's own units"
     )
@@ -91,7 +85,7 @@ def _as_text(record: Json) -> str:
         f"{meaning}{', given the labels' * record['labelled']}.",
     ]
     if len(bits) > 1:
-        names = record["files"] or [f"image {index}" for index in range(len(bits))]
+        names = record["files"] or [f"{noun} {index}" for index in range(len(bits))]
         lines.append("The least likely (--json lists all):")
         lines += [f"  {bits[i]:.4f}  {names[i]}" for i in np.argsort(bits)[::-1][:_MOST_SHOWN]]
     return "\n".join(lines)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffuse.cli import pairing, sample_files
-from diffuse.cli.commands import condition_flags, model_flags, output_flags, sampling_flags
+from diffuse.cli.commands import model_flags
 from diffuse.errors import UserError
-from diffuse.utils.progress import Progress, say
+from diffuse.utils.progress import say
 
 _DEFAULT_COUNT = 64
 
@@ -17,81 +16,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_to(parser)
     add = parser.add_argument
     add(
-        "--out",
-        required=True,
-        metavar="PATH",
-        help="a new folder (PNG files, or TIFF for floats), .png (a grid), .npz (images in arr_0, "
-        "labels in arr_1, prompts in texts) or .npy (the solver's float output, not decoded)",
-    )
-    add(
         "--num",
         type=int,
-        help=f"number of images (default: one for each input, or {_DEFAULT_COUNT})",
+        help=f"how many (default: one for each row of a file, or {_DEFAULT_COUNT})",
     )
-    add("--show_classes", action="store_true", help="write its class below each image of a grid")
-    add("--show_prompts", action="store_true", help="write its prompt below each image of a grid")
-    add("--seed", type=int, default=0, help="decides each image's noise, with its index")
-    add("--noise", metavar="FILE.npy", help="unit Gaussian start noise, NHWC; it sets the count")
-    add("--batch_size", type=int, help="images drawn at once (default: 32 for each device)")
-
-    sampling_flags.add_to(parser)
-    condition_flags.add_to(parser)
+    add("--show_prompts", action="store_true", help="write its prompt below each tile of a grid")
+    add("--batch_size", type=int, help="samples at once (default: 32 for each device)")
+    model_flags.add_sampling(parser)
+    model_flags.add_conditions(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    out = output_flags.path(args)
-    noise = None if args.noise is None else _open_noise(args)
+    # JAX loads here, so that --help is quick.
+    from diffuse.cli import input_files, model_inputs, sample_files
 
-    from diffuse.models.loading import load  # JAX loads here, so that --help is quick.
+    paths = model_flags.input_paths(args)
+    out = sample_files.out_path(args, paths)
+    noise = None if args.noise is None else input_files.noise(args.noise)
+    if noise is not None and args.num not in (None, len(noise)):
+        raise UserError(f"{args.noise} has noise for {len(noise)} samples, so leave out --num.")
+    model = model_flags.model(args)
+    sampler, guide = model_flags.sampler(args, model), model_flags.guide(args)
+    request, names = model_inputs.request(args, model.description)
+    prompts = request.inputs.get("prompt", ())
+    if args.show_prompts and not (len(prompts) and sample_files.is_grid(out)):
+        raise UserError("--show_prompts needs prompts and --out=FILE.png. Give both, or drop it.")
 
-    model = load(args.model, step=args.step, ema=args.ema, allow_imports=args.allow_imports)
-    sampler, guide = sampling_flags.sampler(args, model), sampling_flags.guide(args)
-    asked, pictures = condition_flags.asked(args, model)
-    prompts = asked.inputs.get("prompt", ())
-    if args.show_prompts and not (len(prompts) and out.suffix.lower() == ".png"):
-        raise UserError(
-            "--show_prompts needs prompts and --out=FILE.png. Give both, or leave it out."
-        )
-    count = len(noise) if noise is not None else args.num
+    count = args.num if noise is None else len(noise)
     if count is None:
-        count = condition_flags.count(args, asked) or max(_DEFAULT_COUNT, len(prompts))
-    shown = prompts if args.show_prompts or out.suffix.lower() != ".png" else ()
-    stems = pairing.result_stems(pictures.names if pictures else (), count)
-    contents = output_flags.contents(args, model, shown, stems)
-    batches = model.batches(
-        count,
-        asked,
-        args.seed,
-        sampler=sampler,
-        guide=guide,
-        noise=noise,
-        batch_size=args.batch_size,
-    )
-    decode = not sample_files.takes_floats(out)
-    if decode:
-        # A missing autoencoder should be reported now, not after a batch has been drawn.
+        count = max(request.count or 0, 1 if paths else _DEFAULT_COUNT)
+    shown = prompts if args.show_prompts or not sample_files.is_grid(out) else ()
+    stems = input_files.result_stems(names, count)
+    contents = sample_files.Contents.of(model.description, args.show_classes, shown, stems)
+    options = {"sampler": sampler, "guide": guide, "noise": noise, "batch_size": args.batch_size}
+    batches = model.batches(count, request, args.seed, **options)
+    if is_decoded := sample_files.is_decoded(out):
+        # A missing autoencoder should be reported now, not after a batch has been sampled.
         model.to_images(np.zeros((1, *model.description.shape), np.float32))  # type: ignore[arg-type]
 
-    def finished(progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        done = 0
+    def finished() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for batch in batches:
-            x, labels = batch.x, batch.labels
-            output_flags.check_finite(x, "samples")
-            done += len(labels)
-            progress.update(done)
-            yield model.finished(batch) if decode else np.asarray(x), labels
+            sample_files.check_finite(batch.x)
+            yield model.finished(batch) if is_decoded else np.asarray(batch.x), batch.labels
 
-    with Progress("Sampling", count) as progress:
-        sample_files.write(out, finished(progress), count, contents)
+    sample_files.write(out, finished(), count, contents)
     say(f"Wrote {count} {'sample' if count == 1 else 'samples'} to {args.out}.")
-
-
-def _open_noise(args: argparse.Namespace) -> np.ndarray:
-    from diffuse.cli import input_files
-
-    noise = input_files.array(args.noise)
-    if noise.ndim != 4 or noise.dtype.kind != "f":
-        raise UserError(f"{args.noise} must be a .npy file of one float array with 4 axes (NHWC).")
-    if args.num not in (None, len(noise)):
-        raise UserError(f"{args.noise} has noise for {len(noise)} images, so leave out --num.")
-    return noise

@@ -1,9 +1,9 @@
-"""What diffuse's evaluators share: when they run, which weights they see, and how they report."""
+"""The base of diffuse's evaluators: when they run, which weights they see, and how they report."""
 
 import dataclasses
 import functools
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -29,7 +29,7 @@ class OnRequest(run_strategies.RunStrategy):
 
 
 class Result(NamedTuple):
-    """Numbers by name, a uint8 HWC picture, and text to store beside the numbers."""
+    """Scalars by name, a uint8 HWC picture, and text to store beside the numbers."""
 
     scalars: dict[str, float]
     picture: np.ndarray | None = None
@@ -67,7 +67,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         raise NotImplementedError
 
     def settings(self) -> Json:
-        """Returns what was asked for. A run keeps a row for each step and settings."""
+        """Returns the evaluator's fields. A run keeps a row for each step and settings."""
         inherited = {field.name for field in dataclasses.fields(Evaluator)} - {"ema"}
         names = [field.name for field in dataclasses.fields(self) if field.name not in inherited]
         settings = {name: getattr(self, name) for name in names}
@@ -87,7 +87,7 @@ class Evaluator(kd.evals.EvaluatorBase):
 
     @functools.cached_property
     def _code(self) -> str:
-        """A hash of the user's own modules behind this class, if there are any."""
+        """A hash of the user's modules behind this class, if there are any."""
         sources = modules.needed(self._classes)
         return modules.fingerprint(sources) if sources else ""
 
@@ -108,10 +108,6 @@ class Evaluator(kd.evals.EvaluatorBase):
         if isinstance(self.ema, str) and self.ema not in names:
             raise UserError(f"The trainer has no average {self.ema!r}. {suggest(self.ema, names)}")
 
-    def smoke_test(self) -> Self:
-        """Returns a copy that is quick and downloads nothing."""
-        return self
-
     def params(self, state: kd.train.TrainState, step: int) -> Params:
         """Returns the weights that `ema` chooses."""
         if isinstance(self.ema, float):
@@ -131,7 +127,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         if then and then != then | self.fingerprints(step):
             return None
         if row and "picture" in row:
-            # Other settings draw to the same file.
+            # Other settings write to the same file.
             rows = [r for r in metrics.read(run) if metrics.key(r)[:2] == (step, self.name)]
             return row if row == rows[-1] and (run / row["picture"]).exists() else None
         return row
