@@ -57,7 +57,7 @@ def test_a_network_for_point_clouds_learns_rings_and_spheres():
     assert main([*resume, "--eval_names=fid,memorisation"]) == 0
     assert main([*resume, "--is_test"]) == 0
     model, hidden = diffuse.load("run", allow_imports=True), np.arange(16) >= 8
-    edited = model.edit(rings, ["ring"], mask=hidden)
+    edited = model.edit(rings, ["ring"], seed=1, mask=hidden)  # Seed 0 made these very points.
     np.testing.assert_array_equal(edited[:, :8], rings[:, :8])
     assert np.abs(edited - rings)[:, 8:].mean() > 0.1 > np.abs(edited[..., 2]).mean()
 

@@ -8,6 +8,7 @@ import tiny
 import diffuse
 from diffuse import pictures, training
 from diffuse.data.dataset import stratified
+from diffuse.scores.frechet import Frechet, Moments
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
@@ -16,12 +17,13 @@ VECTORS = np.arange(40, dtype=np.float32)[:, None]
 HELD_OUT = stratified(10, 40)
 
 
-def untrained(folder, config, hold_out=10, floats=False, **arrays):
+def untrained(folder, config, hold_out=10, floats=False, kind=None, **arrays):
     """Returns the evaluators of a config, and a state."""
     folder.mkdir(exist_ok=True)
     np.savez(folder / "data.npz", **arrays)
     overrides = {"aux.data": str(folder / "data.npz"), "train_ds.hold_out": hold_out}
     overrides |= {"train_ds.floats": True} if floats else {}
+    overrides |= {"train_ds.kind": kind, "aux.image_size": None} if kind else {}
     trainer = tiny.trainer(folder / "run", overrides, config)
     trainer.check()
     state = jax.tree.map(lambda x: np.full(x.shape, 0.01, np.float32), trainer.state_shapes)
@@ -111,3 +113,27 @@ def test_a_model_with_no_conditions_has_no_truth(tmp_path):
     trainer = tiny.trainer(tmp_path)
     with pytest.raises(diffuse.UserError, match="has no conditions"):
         trainer.replace(evals={"fidelity": training.Fidelity()}).check()
+
+
+def test_other_kinds_get_grids_and_scores_of_their_values(tmp_path):
+    series = FIELDS.reshape(40, 64, 2)
+    arrays = {"images": series, "sources": -series[..., :1]}
+    evals, state = untrained(tmp_path, "paired", kind="series", **arrays)
+    rows = {name: evaluator.evaluate(state, 0) for name, evaluator in evals.items()}
+    found, truths = samples(evals["fid"], state), series[HELD_OUT][np.arange(12) % 10]
+    scale = evals["samples"].scale
+    shown = [
+        pictures.heat_map("source", -truths[..., :1]),
+        pictures.heat_map("sample", found, scale),
+        pictures.heat_map("truth", truths, scale),
+    ]
+    picture = evals["samples"].measure(state, 0).picture
+    np.testing.assert_array_equal(picture, pictures.cards(shown).grid())
+    sides = np.delete(series, HELD_OUT, axis=0), found
+    real, fake = (Moments.of(scale.standardised(x).reshape(len(x), -1)) for x in sides)
+    assert rows["fid"]["fd_values"] == pytest.approx(Frechet(real).distance(fake), rel=1e-4)
+    error = np.square((found - truths) / np.ptp(truths, axis=(0, 1))).mean()
+    assert rows["fidelity"]["psnr"] == pytest.approx(-10 * np.log10(error), abs=1e-3)
+    assert rows["memorisation"]["near_copy_share"] == 0
+    with pytest.raises(diffuse.UserError, match="needs Inception's logits"):
+        evals["fid"].replace(metrics=("is",)).check()

@@ -98,6 +98,7 @@ def images(
     text: str, shape: tuple[int, ...], *, floats: bool, may_resize: bool, white: float | None
 ) -> Rows:
     """Returns NHWC images, cropped to `shape` as in training."""
+    height, width, channels = shape
 
     def decode(data: bytes) -> _Decoded:
         if floats:
@@ -110,7 +111,7 @@ def images(
                 "in --white=4095"
             )
         image = decoding.decode(data, {facts.white: white} if white else None)
-        return decoding.to_array(image, shape), (image.height, image.width)
+        return decoding.to_array(image, (height, width, channels)), (image.height, image.width)
 
     return _stacked(text, shape, decode, may_resize=may_resize and not floats)
 

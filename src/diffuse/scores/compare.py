@@ -75,8 +75,9 @@ def compare(
         return None
 
     def stream() -> ImageStream | Statistics:
-        is_saved = isinstance(samples, Statistics)
-        return samples if is_saved else ImageStream.of(samples, fake_count, seed)
+        if isinstance(samples, Statistics):
+            return samples
+        return ImageStream.of(samples, fake_count, seed)
 
     # Its checks come before the other scores' work.
     by_prompts = of_prompts and _prompt_scorer(reference, samples, fake_count, prompts, siglip)

@@ -48,7 +48,8 @@ class Pairs:
         rows = np.arange(len(dataset)) if count is None else rows[choose(len(rows), count, seed)]
         chosen = dataset.subset(rows)
         fingerprint = digest(chosen.info.fingerprint, chosen.info.image_shape)
-        return cls(ImageStream.of(chosen).batches, [captions[row] for row in rows], fingerprint)
+        texts = [captions[row] for row in rows.tolist()]
+        return cls(ImageStream.of(chosen).batches, texts, fingerprint)
 
     @property
     def count(self) -> int:

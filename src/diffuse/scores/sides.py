@@ -51,7 +51,7 @@ def open_sides(
             return None
         reading = options | {"floats": floats, "label_column": None, "white": None}
         try:
-            return open_side(fake_spec, **reading)
+            return open_side(fake_spec, "train", **reading)
         except MissingSplitError:  # Edits of test images keep those images' names.
             return open_side(fake_spec, "all", **reading)
 
@@ -75,6 +75,12 @@ def open_sides(
         )
     if not isinstance(fake, Dataset):
         return real, fake
+    shape = fake.info.image_shape
+    if isinstance(real.images, Dataset) and real.images.info.image_shape[:-1] != shape[:-1]:
+        raise UserError(
+            f"{real_spec} has examples of {real.images.info.image_shape}, and {fake_spec} of "
+            f"{shape}. Use the same size for both."
+        )
     if fake.info.floats and not holds_floats(real.images):
         fix = (
             "If both are in the same units, add --floats. Else save the samples as uint8"

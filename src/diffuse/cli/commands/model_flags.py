@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from diffuse.diffusion.sampling import Sampler
@@ -58,15 +58,15 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("sampler (default: the model's)").add_argument
     solvers = "euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, dpmpp_2m_sde, flow_map or churn"
-    interval = {"type": _interval, "metavar": "LOW,HIGH", "help": "only at these timesteps"}
+    interval: dict[str, Any] = {"type": _interval, "metavar": "LOW,HIGH"}
     add("--solver", help=solvers)
     add("--steps", type=int, help="solver steps")
     add("--guidance", type=float, help="guidance scale; 1 is none")
     add("--guidance_channels", type=int, metavar="N", help="guide only the first N channels")
-    add("--guidance_interval", **interval)
+    add("--guidance_interval", **interval, help="only at these timesteps")
     add("--guidance_on", type=_names, metavar="A,B", help="conditions by name, such as label,text")
     add("--internal_guidance", type=float, metavar="SCALE", help="from an early head; 1 is none")
-    add("--internal_guidance_interval", **interval)
+    add("--internal_guidance_interval", **interval, help="only at these timesteps")
 
     add = parser.add_argument_group("autoguidance").add_argument
     add("--guide", metavar="MODEL", help="a weaker model to guide away from")
