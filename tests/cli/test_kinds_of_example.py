@@ -178,7 +178,8 @@ def test_any_input_comes_from_numbers_a_file_or_the_data(capsys):
         run(f"sample {flags} --out=a.npz")
         np.testing.assert_array_equal(np.load("a.npz")["arr_0"], expected)
     run("sample pair --input offset=1,7,-1,7 --out=b.npz")
-    assert len(pairs := np.load("b.npz")["arr_0"]) == 64
+    pairs = np.load("b.npz")["arr_0"]
+    assert len(pairs) == 64
     np.testing.assert_allclose(pairs[:2], expected[:2], rtol=1e-6)
 
     np.savez("data.npz", images=expected, offset=offsets)
