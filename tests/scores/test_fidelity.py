@@ -38,3 +38,11 @@ def test_copied_pixels_do_not_raise_the_score_of_the_hidden_ones():
     scores = stream.result()
     found = [scores[name] for name in ("psnr", "psnr_hidden", "hidden_fraction")]
     assert found == pytest.approx([30, 20, 0.1])
+
+
+@pytest.mark.parametrize("shape", [(3,), (9, 2), (3, 5, 4, 1)])
+def test_examples_of_any_rank_have_a_psnr_and_those_with_neighbours_an_ssim(shape):
+    truths, stream = RANDOM.uniform(size=(2, *shape)), FidelityStream(0, 1)
+    stream.add(truths + 0.01, truths)
+    ssim = {"ssim": 1} if len(shape) > 1 else {}
+    assert stream.result() == pytest.approx({"psnr": 40} | ssim, rel=1e-3)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from kauldron import konfig
 
 import diffuse
 from diffuse import pictures, training
@@ -116,11 +117,10 @@ def test_a_model_with_no_conditions_has_no_truth(tmp_path):
 
 
 def test_other_kinds_get_grids_and_scores_of_their_values(tmp_path):
-    series = FIELDS.reshape(40, 64, 2)
-    arrays = {"images": series, "sources": -series[..., :1]}
-    evals, state = untrained(tmp_path, "paired", kind="series", **arrays)
+    kind = konfig.ConfigDict({"__qualname__": "diffuse.kinds:Array", "axes": ("x", "t", "c")})
+    evals, state = untrained(tmp_path, "paired", kind=kind, images=FIELDS, sources=-FIELDS[..., :1])
     rows = {name: evaluator.evaluate(state, 0) for name, evaluator in evals.items()}
-    found, truths = samples(evals["fid"], state), series[HELD_OUT][np.arange(12) % 10]
+    found, truths = samples(evals["fid"], state), FIELDS[HELD_OUT][np.arange(12) % 10]
     scale = evals["samples"].scale
     shown = [
         pictures.heat_map("source", -truths[..., :1]),
@@ -129,10 +129,10 @@ def test_other_kinds_get_grids_and_scores_of_their_values(tmp_path):
     ]
     picture = evals["samples"].measure(state, 0).picture
     np.testing.assert_array_equal(picture, pictures.cards(shown).grid())
-    sides = np.delete(series, HELD_OUT, axis=0), found
+    sides = np.delete(FIELDS, HELD_OUT, axis=0), found
     real, fake = (Moments.of(scale.standardised(x).reshape(len(x), -1)) for x in sides)
     assert rows["fid"]["fd_values"] == pytest.approx(Frechet(real).distance(fake), rel=1e-4)
-    error = np.square((found - truths) / np.ptp(truths, axis=(0, 1))).mean()
+    error = np.square((found - truths) / np.ptp(truths, axis=(0, 1, 2))).mean()
     assert rows["fidelity"]["psnr"] == pytest.approx(-10 * np.log10(error), abs=1e-3)
     assert rows["memorisation"]["near_copy_share"] == 0
     with pytest.raises(diffuse.UserError, match="needs Inception's logits"):
