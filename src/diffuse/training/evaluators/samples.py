@@ -247,7 +247,7 @@ class Samples(SamplingEvaluator):
             scale = self.scale if is_alike and "image" in condition.fields else None
             if is_alike:
                 yield from self.kind.columns(condition.name, values, scale)
-            elif values.ndim == 4:
+            elif values.ndim == 4 and (model.is_image or values.dtype == np.uint8):
                 yield from pictures.columns(condition.name, values)
             else:
                 yield pictures.heat_map(condition.name, values)
