@@ -15,11 +15,7 @@ import typeguard
 
 _EVERY_ITEM = typeguard.CollectionCheckStrategy.ALL_ITEMS
 _SCORES = "frechet inception_score kernel manifolds moments"
-_PROJECTS = ["diffuse.projects.detcon.probes", "diffuse.projects.detcon.resnet"]
-_PROJECTS += [
-    f"diffuse.projects.slots.{m}" for m in ("attention", "autoencoder", "frames", "rand_index")
-]
-MODULES = ["diffuse.diffusion", "diffuse.nn", *_PROJECTS]
+MODULES = ["diffuse.diffusion", "diffuse.nn", "diffuse.projects"]
 MODULES += [*(f"diffuse.scores.{m}" for m in _SCORES.split())]
 
 

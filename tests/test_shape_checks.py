@@ -7,7 +7,7 @@ from jaxtyping import TypeCheckError
 
 from diffuse import diffusion
 from diffuse.diffusion.objectives import drop_labels
-from diffuse.nn import layers
+from diffuse.nn import embeddings
 from diffuse.scores import manifolds
 
 X = np.zeros((2, 4, 4, 3), np.float32)
@@ -26,7 +26,7 @@ def one_channel(x, time, labels, span):
         lambda: PROCESS.noised(X.astype(np.uint8), X, jnp.zeros(2)),
         lambda: PROCESS.call(one_channel, X, jnp.zeros(2), jnp.zeros(2, int)),
         lambda: drop_labels(diffusion.Batch(X, np.zeros(3, int), 1), 0.5, np.zeros(2, np.uint32)),
-        lambda: layers.unpatchify(X[0], 1),
+        lambda: embeddings.apply_rope(X[None], np.ones((1, 4, 2, 1), np.float32)),
         lambda: manifolds.squared_distances(np.zeros((2, 3)), np.zeros((2, 4))),
     ],
     ids=["noise", "times", "dtype", "result", "field", "rank", "numpy"],

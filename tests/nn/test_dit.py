@@ -5,12 +5,15 @@ import pytest
 
 from diffuse import UserError
 from diffuse.nn import DiT
-from diffuse.nn.attention import attend
-from diffuse.nn.cpu_kernels import gelu, with_stored_gradient
-from diffuse.nn.dit_blocks import Block
-from diffuse.nn.embeddings import TimeEmbedding
+from diffuse.nn.embeddings import TimeEmbedding, rope_angles, rope_table
+from diffuse.nn.transformer import Block, BlockInputs
 
 RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RANDOM.bit_generator.state = np.random.PCG64(0).state
 
 
 def shapes(network, *inputs):
@@ -48,26 +51,11 @@ def test_initialisation_is_the_papers():
     assert params["patches"]["kernel"].std() == pytest.approx(np.sqrt(2 / (48 + 64)), rel=0.05)
 
 
-def test_hand_written_derivatives_equal_automatic_ones():
-    q, k, v, cotangent = RANDOM.normal(size=(4, 3, 5, 4)).astype("f4")
-
-    def plain(q, k, v):
-        return jax.nn.gelu(jax.nn.softmax(q @ k.swapaxes(1, 2) / 2) @ v * 3)
-
-    def tuned(q, k, v):
-        return with_stored_gradient(gelu(attend(q, k, v) * 3)[:, None])[:, 0]
-
-    results = []
-    for function in (plain, tuned):
-        value, pull_back = jax.vjp(function, q, k, v)
-        results.append([value, *pull_back(cotangent)])
-    np.testing.assert_allclose(*results, atol=2e-5)
-
-
 def test_lightning_block_follows_the_formulas():
-    block = Block(2, 4.0, rms_norm=True, swiglu=True, rope=True, qk_norm=True, forward_mode=False)
-    x, condition = RANDOM.normal(size=(1, 2, 3, 16)), RANDOM.normal(size=(1, 1, 1, 16))
-    variables = randomised(block, x, condition)
+    block = Block(2, rms_norm=True, swiglu=True, qk_norm=True)
+    x, condition = RANDOM.normal(size=(1, 6, 16)), RANDOM.normal(size=(1, 1, 16))
+    given = BlockInputs(condition, rope_table(rope_angles(2, 3, 8), jnp.float32))
+    variables = randomised(block, x, given)
     p = variables["params"]
 
     def dense(layer, x):
@@ -95,8 +83,23 @@ def test_lightning_block_follows_the_formulas():
     halves = dense(p["mlp"]["first"], rms(p["mlp_norm"], tokens) * (1 + m[4]) + m[3])
     assert halves.shape[-1] == 2 * (8 * 16 // 3)
     tokens = tokens + m[5] * dense(p["mlp"]["second"], silu(halves[:, :42]) * halves[:, 42:])
-    actual = jax.jit(block.apply)(variables, x, condition)
-    np.testing.assert_allclose(actual.reshape(6, 16), tokens, atol=1e-4)
+    actual = jax.jit(block.apply)(variables, x, given)
+    np.testing.assert_allclose(actual[0], tokens, atol=1e-4)
+
+
+def test_a_block_takes_each_examples_own_subset_of_tokens_at_their_positions():
+    block, rope = Block(2), rope_table(rope_angles(3, 4, 8), jnp.float32)
+    x, condition = RANDOM.normal(size=(2, 4, 16)), RANDOM.normal(size=(2, 1, 16))
+    variables, run = randomised(block, x, BlockInputs(condition)), jax.jit(block.apply)
+    square = run(
+        variables, x, BlockInputs(condition, rope_table(rope_angles(2, 2, 8), jnp.float32))
+    )
+    # RoPE sees only offsets, so any 2×2 square of the larger grid gives the same. A row does not.
+    found = run(
+        variables, x, BlockInputs(condition, rope[0][np.array([[6, 7, 10, 11], [4, 5, 6, 7]])])
+    )
+    np.testing.assert_allclose(found[0], square[0], atol=1e-4)
+    assert np.abs(found[1] - square[1]).max() > 0.01
 
 
 def test_the_head_sees_the_input_afresh_and_the_trunk_only_as_its_condition():
@@ -133,7 +136,9 @@ def test_bfloat16_keeps_float32_weights_and_outputs_and_stays_close():
 @pytest.mark.parametrize(
     ("network", "reason"),
     [
-        (DiT(patch=4), r"patch size 4 does not divide .* 6×8 .*\[1, 2\]"),
+        (DiT(patch=(2, 2, 2)), r"patch is \(2, 2, 2\), .* \(6, 8, 1\).* or 2 of them"),
+        (DiT(patch=0), "patch is 0"),
+        (DiT(patch=(2, 1.5)), "whole number"),
         (DiT(width=50, heads=3), "multiple of 12"),
         (DiT("XXL"), "'XL'"),
         (DiT(prefix_tokens=4, prefix_from=12), "blocks are 0 to 11"),

@@ -1,4 +1,4 @@
-"""Products with bfloat16 inputs: their values, their derivatives, and which runs use them."""
+"""Matmuls with bfloat16 inputs: their values, their derivatives, and which runs use them."""
 
 import json
 
@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from diffuse import migrations
-from diffuse.nn import matmul
+from diffuse.nn.cpu import matmul
 from diffuse.runs import checkpoints, layout, metrics
 from diffuse.training import precision
 
@@ -35,7 +35,7 @@ def test_the_product_and_its_gradients_round_their_inputs_and_nothing_else(input
 
     @jax.jit
     def with_gradients(x, w):
-        y, backward = jax.vjp(matmul.product, x, w)
+        y, backward = jax.vjp(matmul.matmul, x, w)
         return y, *backward(g)
 
     plain = with_gradients(x, w)
@@ -50,14 +50,14 @@ def test_it_works_in_forward_mode_under_vmap_and_twice_over():
     x, w, change = normal(2, 256, 32), normal(32, 32), normal(32, 32)
 
     def penalty(x, w):
-        gradients = jax.grad(lambda *each: jnp.sin(matmul.product(*each) / 9).sum(), (0, 1))(x, w)
+        gradients = jax.grad(lambda *each: jnp.sin(matmul.matmul(*each) / 9).sum(), (0, 1))(x, w)
         return sum((gradient**2).sum() for gradient in gradients)
 
     second = jax.jit(jax.grad(penalty, (0, 1)))
     exact = second(x[0], w)
     with matmul.in_bfloat16():
-        close(jax.vmap(matmul.product, (0, None))(x, w), rounded(x) @ rounded(w))
-        _, rate = jax.jvp(lambda w: matmul.product(x[0], w), (w,), (change,))
+        close(jax.vmap(matmul.matmul, (0, None))(x, w), rounded(x) @ rounded(w))
+        _, rate = jax.jvp(lambda w: matmul.matmul(x[0], w), (w,), (change,))
         close(rate, rounded(x[0]) @ rounded(change))
         for found, wanted in zip(second(x[0], w), exact, strict=True):
             assert 1e-4 < np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 2e-2
@@ -66,7 +66,7 @@ def test_it_works_in_forward_mode_under_vmap_and_twice_over():
 def test_small_products_stay_exact():
     x, w = normal(16, 64), normal(64, 64)
     with matmul.in_bfloat16():
-        close(matmul.product(x, w), x @ w)
+        close(matmul.matmul(x, w), x @ w)
 
 
 def test_a_new_run_uses_the_units_and_a_resumed_one_keeps_its_precision(tmp_path, monkeypatch):

@@ -100,3 +100,9 @@ def test_dropout_follows_its_key(params):
 def test_sizes_that_do_not_fit_are_refused(fields, message):
     with pytest.raises(UserError, match=message):
         shapes(UNet(**fields), (28, 30, 1))
+
+
+@pytest.mark.parametrize("shape", [(3,), (8, 3), (8, 8, 8, 3)])
+def test_examples_that_are_not_images_are_refused(shape):
+    with pytest.raises(UserError, match=r"UNet takes only .*height, width, channels.* Use a DiT"):
+        shapes(UNet(), shape)

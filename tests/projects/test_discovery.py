@@ -1,5 +1,9 @@
 """A micro slot autoencoder, through the launcher."""
 
+import subprocess
+import sys
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -8,10 +12,11 @@ from PIL import Image
 from sklearn.metrics import adjusted_rand_score
 
 import diffuse
-from diffuse import data
+from diffuse import data, kinds, nn, tasks
 from diffuse.cli.main import main
 from diffuse.data.dataset import stratified
 from diffuse.models import serialising, weights
+from diffuse.projects.slots.segmentation import foreground_ari
 from diffuse.runs import metrics
 from diffuse.utils import files
 
@@ -78,3 +83,35 @@ def test_the_papers_recipes_fit_their_images(name, side, steps, warm_up, tmp_pat
     rates = trainer.schedules["learning_rate"](np.array([warm_up // 2, warm_up, steps]))
     np.testing.assert_allclose(rates, [2e-4, 4e-4, 0], atol=1e-9)
     assert len(trainer.train_ds.dataset) == (512 if name == "tetrominoes" else 1024 - 102)
+
+
+@pytest.mark.parametrize(
+    "true, predicted, expected",
+    [
+        pytest.param([0, 0, 1, 1, 65535, 65535], [3, 4, 4, 4, 3, 3], 1, id="right"),
+        # Of 6 pairs, 2 are together in truth, 1 in the prediction, and 1 in both.
+        pytest.param([0, 1, 1, 2, 2], [5, 5, 5, 6, 7], (1 - 2 / 6) / (3 / 2 - 2 / 6), id="split"),
+        pytest.param([0, 1, 1, 2, 2], [1, 0, 0, 0, 0], 0, id="one_slot"),
+        pytest.param([0, 1, 1], [0, 0, 0], 1, id="one_object"),
+        pytest.param([0, 0, 0], [0, 1, 2], 1, id="no_foreground"),
+    ],
+)
+def test_the_rand_index_leaves_out_the_background(true, predicted, expected):
+    assert foreground_ari(np.uint16([true]), np.array([predicted])) == pytest.approx(expected)
+
+
+def test_both_projects_refuse_examples_that_are_not_images():
+    series = types.SimpleNamespace(model_kind=kinds.Array(("time", "channels")))
+    for task in (tasks.ObjectDiscovery(nn.SlotAutoencoder()), tasks.DetCon(nn.ResNet())):
+        with pytest.raises(diffuse.UserError, match=r"trains on images, .*kind is Array.*time"):
+            task.for_data(series)
+
+
+def test_their_tasks_and_networks_load_without_kauldron():
+    program = """
+import sys
+from diffuse.nn import ResNet, SlotAutoencoder
+from diffuse.tasks import DetCon, ObjectDiscovery
+sys.exit("kauldron" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

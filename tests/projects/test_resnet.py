@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from diffuse import nn
-from diffuse.projects.detcon import backbone
+from diffuse.projects.detcon import resnet
 
 
 def shapes(network, side):
@@ -13,7 +13,7 @@ def shapes(network, side):
 
 def test_resnet_50_has_torchvisions_tensors():
     variables = jax.tree.map(lambda a: np.empty(a.shape, np.int8), shapes(nn.ResNet(), 32))
-    tensors = backbone.for_torchvision(variables)
+    tensors = resnet.for_torchvision(variables)
     # torchvision's has 320 tensors and 25,557,032 parameters, with its classifier.
     assert len(tensors) == 320 - 2
     assert sum(a.size for a in jax.tree.leaves(variables["params"])) == 25_557_032 - 2049 * 1000
@@ -31,7 +31,7 @@ def test_the_exported_tensors_give_the_same_features_in_pytorch(torch):
         shapes(network, 20),
     )
     images = rng.normal(size=(2, 20, 20, 3)).astype(np.float32)
-    tensors = {k: torch.tensor(v) for k, v in backbone.for_torchvision(variables).items()}
+    tensors = {k: torch.tensor(v) for k, v in resnet.for_torchvision(variables).items()}
     functional = torch.nn.functional
 
     def unit(x, conv, norm, stride=1):

@@ -9,8 +9,7 @@ from flax import linen
 from scipy import special
 
 from diffuse import UserError, nn
-from diffuse.nn import convolution, cpu_kernels
-from diffuse.projects.slots.frames import INVARIANCES, Frames, coordinates
+from diffuse.projects.slots.attention import INVARIANCES, Frames, coordinates
 
 SIDE, SLOTS, WIDTH = 9, 3, 8
 GRID = np.asarray(coordinates(SIDE, SIDE))
@@ -190,14 +189,6 @@ def test_the_decoder_draws_a_slot_wherever_its_frame_is():
     )[0]
     np.testing.assert_allclose(there[2:, 4:], here[:-2, :-4], atol=1e-5)
     assert np.abs(there - here).max() > 0.1
-
-
-@pytest.mark.parametrize("size, stride", [(5, 2), (3, 1)])
-def test_the_cpu_and_accelerator_convolutions_agree(size, stride):
-    rng = np.random.default_rng(0)
-    x, kernel = rng.normal(size=(2, 7, 6, 3)), rng.normal(size=(size, size, 3, 4))
-    ways = cpu_kernels.convolve_by_matmul, convolution._directly
-    assert_close(*(jax.jit(way, static_argnums=2)(x, kernel, stride) for way in ways))
 
 
 def test_bad_settings_are_refused():

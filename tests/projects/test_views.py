@@ -9,7 +9,7 @@ import pytest
 from scipy import ndimage
 
 from diffuse import UserError
-from diffuse.projects.detcon import mask_pooling, views
+from diffuse.projects.detcon import loss, views
 from diffuse.tasks import View
 
 KEY = jax.random.key(0)
@@ -79,17 +79,17 @@ def test_a_probability_above_one_is_refused():
 def test_each_cell_takes_its_commonest_id_even_past_a_byte():
     masks = np.random.default_rng(0).choice(np.uint16([0, 1, 256, 257]), size=(3, 8, 12))
     cells = masks.reshape(3, 2, 4, 3, 4).swapaxes(2, 3).reshape(18, 16)
-    found = jax.jit(mask_pooling.majority_ids, static_argnums=(1, 2))(masks, 2, 3)
+    found = jax.jit(loss.majority_ids, static_argnums=(1, 2))(masks, 2, 3)
     np.testing.assert_array_equal(np.ravel(found), [np.bincount(cell).argmax() for cell in cells])
 
 
 def test_ids_are_drawn_evenly_whatever_their_area_and_features_averaged_under_them():
     cells = np.array([[7] * 4 + [300, 2], [1] * 6], np.uint16)
     features = np.random.default_rng(0).normal(size=(2, 2, 3, 4)).astype(np.float32)
-    ids = np.asarray(jax.jit(mask_pooling.sample_ids, static_argnums=2)(KEY, cells, 3000))
+    ids = np.asarray(jax.jit(loss.sample_ids, static_argnums=2)(KEY, cells, 3000))
     np.testing.assert_allclose([np.mean(ids[0] == i) for i in (7, 300, 2)], 1 / 3, atol=0.03)
     assert (ids[1] == 1).all()
-    found = jax.jit(mask_pooling.pool)(features, cells, np.array([[7, 2], [1, 1]]))
+    found = jax.jit(loss.pool)(features, cells, np.array([[7, 2], [1, 1]]))
     first, second = features.reshape(2, 6, 4)
     expected = [[first[:4].mean(0), first[5]], [second.mean(0)] * 2]
     np.testing.assert_allclose(found, expected, atol=1e-6)

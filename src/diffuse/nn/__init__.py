@@ -1,9 +1,9 @@
 """Networks, in Flax linen."""
 
+from diffuse.nn.attention import ContextAttention
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit import DiT
 from diffuse.nn.protocol import DiffusionNetwork, Traits
-from diffuse.nn.text import ContextAttention
 from diffuse.nn.unet import UNet
 from diffuse.nn.unet_design import UNetDesign
 from diffuse.nn.vit_decoder import ViTDecoder

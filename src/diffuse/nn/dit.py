@@ -1,39 +1,136 @@
 """The Diffusion Transformer (arXiv 2212.09748), with its later variants as options."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.network import Labels, Output, guidance_in
-from diffuse.diffusion.shapes import PerExample
-from diffuse.nn.attention import is_forward_mode
+from diffuse.diffusion.shapes import Batched, PerExample
+from diffuse.errors import UserError, suggest
+from diffuse.nn import embeddings
+from diffuse.nn.attention import Context
 from diffuse.nn.conditioning import Conditioning
-from diffuse.nn.dit_blocks import Block, FinalLayer
-from diffuse.nn.dit_options import DiTOptions
-from diffuse.nn.embeddings import TimeEmbedding, position_table
-from diffuse.nn.layers import Linear, patchify, unpatchify, with_prefix, without_prefix
-from diffuse.nn.precision import compute_dtype
+from diffuse.nn.layers import Linear, compute_dtype
 from diffuse.nn.protocol import Traits
-from diffuse.nn.shapes import NHWC, Modulation, Tokens
-from diffuse.nn.stack import block_weights, run_blocks
-from diffuse.nn.text import Context
+from diffuse.nn.transformer import Block, BlockInputs, FinalLayer, block_weights, run_blocks
 
-_DEEPEST_UNROLLED = 12
-_SMALL = nn.initializers.normal(0.02)
+# Width, depth and heads.
+SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
+_MAX_UNROLLED = 12
 _GUIDANCE_LAYERS = "guidance_scale", "guidance_below", "guidance_above"
 
+_Grid = Float[Array, "batch *grid features"]
+_Embeddings = Float[Array, "batch #embedders width"]
+"""Usually one embedder serves every block."""
 
-class DiT(DiTOptions):
-    """With the defaults it is the paper's network. `DiTOptions` describes its fields."""
+
+class DiT(nn.Module):
+    """With the defaults it is the paper's network. Any of its fields work together.
+
+    It takes (batch, *sides, channels) with one side or more: a series, an image, a volume. The
+    pairs of channels of the position table, and of RoPE in each head, are split evenly between the
+    sides. Any extra pairs go to the first sides. `Output.hidden` is (batch, *grid, width).
+
+    Attributes:
+        size: S, B, L or XL. It gives whichever of `width`, `depth` and `heads` are not set.
+        patch: The side of a token's patch, or one for each of the input's sides. A side that it
+            does not divide is padded with zeros, and the output is cropped back.
+        learn_variance: Also predicts a variance, for the hybrid loss.
+        few_step: Also takes the span of time to cross, for MeanFlow.
+        rms_norm, swiglu, rope, qk_norm: LightningDiT's changes (arXiv 2501.01423).
+        head_depth, head_width, head_heads: A head of that many blocks follows the trunk. It embeds
+            the input afresh, and the trunk's tokens are its condition.
+        num_classes, null_class: The trainer sets them from the data and the objective.
+        dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
+        remat: Gradient checkpointing: computes each block again in the backward pass.
+        scan: Compiles one block and loops over it. By default, on an accelerator past 12 blocks.
+        text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
+        class_std: Of the class embeddings at the start. At the paper's 0.02, the timestep's
+            embedding outweighs them for most of a short run.
+
+    RAE (arXiv 2510.11690):
+        condition_silu: The trunk's condition passes a SiLU before that of each modulation layer.
+        fourier_time: Embeds the timestep at random frequencies, which are stored and never trained.
+
+    DDT (arXiv 2504.05741):
+        head_projection: Without it, no SiLU and linear layer lie between the trunk and the head's
+            modulation layers.
+        time_period: The frequencies of the timestep's sinusoids fall from 1 towards 1/time_period.
+        position_table: Whether DiT's fixed table is added to the trunk's tokens.
+        rope_span: RoPE's positions run evenly from 0 to this along each side, whatever its length.
+        inner_bias: Whether the blocks' queries, keys, values and MLPs have biases.
+        final_layer_norm: The last norm is a LayerNorm, even with `rms_norm`.
+
+    JiT (arXiv 2511.13720):
+        bottleneck: Patches are embedded through this many features, a linear map of low rank.
+        prefix_tokens, prefix_from: That many learned tokens, plus the embedding of the class and
+            of any vector or caption, join the trunk at that block, counted from 0.
+
+    Internal Guidance (arXiv 2512.24176) and improved MeanFlow (arXiv 2512.02012):
+        auxiliary_after: A second output head reads the patches' tokens after this many blocks.
+        auxiliary_depth: The blocks of that head, before its final layer.
+        guidance_input: Also takes the scale and the interval of a guidance that it learns.
+
+    The DiT of diffusers:
+        mlp_epsilon: That of the norm before each block's MLP.
+        embedders_per_block: Each block of the trunk embeds the timestep and the class itself.
+            The layers after the trunk use the first block's.
+    """
+
+    size: str = "S"
+    patch: int | Sequence[int] = 2
+    width: int | None = None
+    depth: int | None = None
+    heads: int | None = None
+    mlp_ratio: float = 4.0
+    learn_variance: bool = False
+    few_step: bool = False
+    rms_norm: bool = False
+    swiglu: bool = False
+    rope: bool = False
+    qk_norm: bool = False
+    head_depth: int = 0
+    head_width: int = 2048
+    head_heads: int = 16
+    num_classes: int = 0
+    null_class: bool = False
+    dtype: str | None = None
+    remat: bool = False
+    scan: bool | None = None
+    text_depth: int = 0
+    class_std: float = 0.02
+
+    condition_silu: bool = False
+    fourier_time: bool = False
+
+    head_projection: bool = True
+    time_period: float = 10000.0
+    position_table: bool = True
+    rope_span: float | None = None
+    inner_bias: bool = True
+    final_layer_norm: bool = False
+
+    bottleneck: int = 0
+    prefix_tokens: int = 0
+    prefix_from: int = 0
+
+    auxiliary_after: int = 0
+    auxiliary_depth: int = 0
+    guidance_input: bool = False
+
+    mlp_epsilon: float = 1e-6
+    embedders_per_block: bool = False
 
     @nn.compact
     def __call__(
         self,
-        x: NHWC,
+        x: Batched,
         time: PerExample,
         labels: Labels,
         span: PerExample | None = None,
@@ -41,67 +138,62 @@ class DiT(DiTOptions):
         train: bool = False,
     ) -> Output:
         width, depth, heads = self._dimensions()
-        self._check_patch(x.shape)
-        dtype, channels = compute_dtype(self.dtype), x.shape[-1]
+        _, *sides, channels = x.shape
+        patch, dtype = self._patch_for(x.shape[1:]), compute_dtype(self.dtype)
         conditioning = Conditioning(width, self.text_depth, self.few_step, name="conditions")
         x, classes, vector, context = conditioning(x, labels)
 
-        # Each of these is (batch, embedders, width). Usually one embedder serves every block.
-        times, subjects = self._embed_time(time, span, labels, width), []
-        if self.num_classes:
-            rows = self.num_classes + self.null_class
-            start = nn.initializers.normal(self.class_std)
-            embed = nn.Embed(rows, times[0].size, embedding_init=start, name="label")
-            subjects.append(embed(classes).reshape(times.shape))
-        if vector is not None:
-            subjects.append(vector[:, None])
-        summed = sum(subjects, times)
-        summed = (nn.silu(summed) if self.condition_silu else summed).astype(dtype)
-        conditions = [summed[:, index, None, None] for index in range(summed.shape[1])]
+        def over_grid(vectors: jax.Array) -> jax.Array:
+            return vectors.reshape(len(x), *[1] * len(sides), -1).astype(dtype)
+
+        times = self._embed_time(time, span, labels, width)
+        embedded = self._embed_labels(classes, vector, times.shape)
+        summed = sum(embedded, times)
+        summed = nn.silu(summed) if self.condition_silu else summed
+        conditions = [over_grid(summed[:, index]) for index in range(summed.shape[1])]
         prefix = None
         if self.prefix_tokens:
-            table = self.param("prefix", _SMALL, (self.prefix_tokens, width))
-            prefix = (table + sum(subjects, jnp.zeros_like(times))[:, :1]).astype(dtype)
+            table = self.param("prefix", nn.initializers.normal(0.02), (self.prefix_tokens, width))
+            prefix = (table + sum(embedded, jnp.zeros_like(times))[:, :1]).astype(dtype)
 
-        patches = patchify(x, self.patch).astype(dtype)
+        patches = embeddings.patchify(x, patch).astype(dtype)
         tokens = self._embed_patches(patches, width)
-        hidden = self._stack("block", depth, heads, tokens, conditions, context, prefix)
+        hidden = self._blocks("block", depth, heads, tokens, conditions, context, prefix)
         tokens, condition = hidden[-1], conditions[0]
-        rms_norm = self.rms_norm and not self.final_layer_norm
 
         if self.head_depth:
-            condition = tokens + times[:, 0, None, None].astype(dtype)
+            condition = tokens + over_grid(times[:, 0])
             if self.head_projection:
                 condition = Linear(self.head_width, name="head_condition")(nn.silu(condition))
             tokens = Linear(self.head_width, name="head_patches")(patches)
-            head = self._stack("head_block", self.head_depth, self.head_heads, tokens, [condition])
+            head = self._blocks("head_block", self.head_depth, self.head_heads, tokens, [condition])
             tokens = head[-1]
 
-        features = self.patch**2 * channels * (2 if self.learn_variance else 1)
-        final = FinalLayer(features, rms_norm, name="final")
-        images = unpatchify(final(tokens, condition), self.patch)
-        variance = images[..., channels:] if self.learn_variance else None
+        def decode(name: str, tokens: jax.Array, condition: jax.Array, outputs: int) -> jax.Array:
+            rms_norm = self.rms_norm and not self.final_layer_norm
+            final = FinalLayer(math.prod(patch) * outputs, rms_norm, name=name)
+            return embeddings.unpatchify(final(tokens, condition), patch, sides)
+
+        out = decode("final", tokens, condition, channels * (2 if self.learn_variance else 1))
+        variance = out[..., channels:] if self.learn_variance else None
 
         auxiliary = None
         if self.auxiliary_after:
-            tokens, own = hidden[self.auxiliary_after - 1], self.auxiliary_depth
-            if own:
+            tokens = hidden[self.auxiliary_after - 1]
+            if self.auxiliary_depth:
                 inputs = tokens, conditions[:1], context
-                tokens = self._stack("auxiliary_block", own, heads, *inputs)[-1]
-            final = FinalLayer(self.patch**2 * channels, rms_norm, name="auxiliary_final")
-            auxiliary = unpatchify(final(tokens, conditions[0]), self.patch)
-        return Output(images[..., :channels], variance, tuple(hidden), auxiliary)
+                tokens = self._blocks("auxiliary_block", self.auxiliary_depth, heads, *inputs)[-1]
+            auxiliary = decode("auxiliary_final", tokens, conditions[0], channels)
+        return Output(out[..., :channels], variance, tuple(hidden), auxiliary)
 
     @nn.nowrap
     def traits(self) -> Traits:
         inputs = {"label", "conditions", "span", "prefix", "bottleneck", "patches", "head_patches"}
-        unrolled = self.clone(scan=False) if self.is_scanned() else None
         embedders = {*self._time_layers(), *_GUIDANCE_LAYERS}
-        outer = frozenset({*inputs, *embedders, "modulation", "final", "auxiliary_final"})
         return Traits(
-            outer,
+            frozenset({*inputs, *embedders, "modulation", "final", "auxiliary_final"}),
             few_step=self.few_step,
-            unrolled=unrolled,
+            unrolled=self.clone(scan=False) if self.is_scanned() else None,
             takes_conditions=True,
             plain_kernels=True,
             takes_guidance=self.guidance_input,
@@ -115,7 +207,7 @@ class DiT(DiTOptions):
         if self.scan is not None:
             return self.scan
         _, depth, _ = self._dimensions()
-        return depth > _DEEPEST_UNROLLED and jax.default_backend() != "cpu"
+        return depth > _MAX_UNROLLED and jax.default_backend() != "cpu"
 
     @nn.nowrap
     def _time_layers(self) -> list[str]:
@@ -125,63 +217,153 @@ class DiT(DiTOptions):
     @nn.nowrap
     def _embed_time(
         self, time: PerExample, span: PerExample | None, labels: Labels, width: int
-    ) -> Float[Array, "batch embedders {width}"]:
+    ) -> _Embeddings:
         def embed(name: str, value: jax.Array) -> jax.Array:
-            layer = TimeEmbedding(width, self.time_period, self.fourier_time, name=name)
+            layer = embeddings.TimeEmbedding(width, self.time_period, self.fourier_time, name=name)
             return layer(value)[:, None]
 
         times = jnp.concatenate([embed(name, time) for name in self._time_layers()], axis=1)
+        zeros = jnp.zeros_like(time)
         if self.few_step:
-            times += embed("span", jnp.zeros_like(time) if span is None else span)
+            times += embed("span", zeros if span is None else span)
         if self.guidance_input:
-            told = guidance_in(labels)
+            guidance = guidance_in(labels)
             for index, name in enumerate(_GUIDANCE_LAYERS):
-                times += embed(name, jnp.zeros_like(time) if told is None else told[:, index])
+                times += embed(name, zeros if guidance is None else guidance[:, index])
         return times
 
     @nn.nowrap
-    def _embed_patches(
-        self, patches: Tokens, width: int
-    ) -> Float[Array, "batch rows columns {width}"]:
+    def _embed_labels(
+        self,
+        classes: Integer[Array, " batch"],
+        vector: Float[Array, "batch width"] | None,
+        shape: tuple[int, ...],
+    ) -> list[_Embeddings]:
+        embedded = []
+        if self.num_classes:
+            rows, init = self.num_classes + self.null_class, nn.initializers.normal(self.class_std)
+            table = nn.Embed(rows, math.prod(shape[1:]), embedding_init=init, name="label")
+            embedded.append(table(classes).reshape(shape))
+        if vector is not None:
+            embedded.append(vector[:, None])
+        return embedded
+
+    @nn.nowrap
+    def _embed_patches(self, patches: _Grid, width: int) -> Float[Array, "batch *grid {width}"]:
         if self.bottleneck:
             patches = Linear(self.bottleneck, use_bias=False, name="bottleneck")(patches)
         tokens = Linear(width, name="patches")(patches)
         if self.position_table:
-            tokens += jnp.asarray(position_table(*tokens.shape[1:]), tokens.dtype)
+            tokens += jnp.asarray(embeddings.position_table(*tokens.shape[1:]), tokens.dtype)
         return tokens
 
     @nn.nowrap
-    def _stack(
+    def _blocks(
         self,
         name: str,
         depth: int,
         heads: int,
-        tokens: Tokens,
-        conditions: Sequence[Modulation],
+        patches: _Grid,
+        conditions: Sequence[jax.Array],
         context: Context | None = None,
         prefix: Float[Array, "batch count features"] | None = None,
-    ) -> list[Tokens]:
-        """Returns the patches' tokens after each block. It takes one condition, or one a block."""
-        grid = tokens.shape[1], tokens.shape[2]
+    ) -> list[_Grid]:
+        """Runs blocks on the flattened grid, and returns the grid after each.
+
+        It takes one condition for all the blocks, or one for each.
+        """
+        batch, *grid, width = patches.shape
+        tokens, count = patches.reshape(batch, -1, width), math.prod(grid)
+
+        def inputs_for(index: int, tokens: jax.Array) -> BlockInputs:
+            condition, rope = conditions[index % len(conditions)], None
+            if self.rope:
+                angles = embeddings.rope_angles(*grid, width // heads, span=self.rope_span)
+                # Prefix tokens are not rotated.
+                angles = np.pad(angles, [(tokens.shape[1] - count, 0), (0, 0)])
+                rope = embeddings.rope_table(angles, tokens.dtype)
+            return BlockInputs(condition.reshape(batch, -1, condition.shape[-1]), rope, context)
+
         block = Block(
             heads,
-            *(self.mlp_ratio, self.rms_norm, self.swiglu, self.rope, self.qk_norm),
-            forward_mode=self.few_step or is_forward_mode(),
-            grid=grid,
-            rope_span=self.rope_span,
+            mlp_ratio=self.mlp_ratio,
+            rms_norm=self.rms_norm,
+            swiglu=self.swiglu,
+            qk_norm=self.qk_norm,
             inner_bias=self.inner_bias,
             mlp_epsilon=self.mlp_epsilon,
+            forward_mode=self.few_step,
             parent=None,
         )
         names = [f"{name}_{index}" for index in range(depth)]
-        weights = block_weights(self, block, names, tokens, conditions[0], context)
-        # Blocks run as one stretch for as long as their inputs keep one shape and one condition.
+        weights = block_weights(self, block, names, tokens, inputs_for(0, tokens))
+        # Blocks run as one stretch for as long as they have the same tokens and condition.
         cuts = {*range(len(conditions)), 0 if prefix is None else self.prefix_from, depth}
         hidden: list[jax.Array] = []
         for start, end in itertools.pairwise(sorted(cuts)):
             if prefix is not None and start == self.prefix_from:
-                tokens = with_prefix(prefix, tokens)
-            inputs = weights[start:end], tokens, conditions[start % len(conditions)], context
-            hidden += run_blocks(block, *inputs, scan=self.is_scanned(), remat=self.remat)
+                tokens = jnp.concatenate([prefix, tokens], axis=1)
+            stretch = weights[start:end], tokens, inputs_for(start, tokens)
+            hidden += run_blocks(block, *stretch, scan=self.is_scanned(), remat=self.remat)
             tokens = hidden[-1]
-        return hidden if prefix is None else [without_prefix(each, *grid) for each in hidden]
+        return [each[:, -count:].reshape(patches.shape) for each in hidden]
+
+    @nn.nowrap
+    def _patch_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the patch's size along each side of an example."""
+        rank = len(shape) - 1
+        if rank < 1:
+            raise UserError(
+                f"A DiT needs examples with a side before their channels, and these have the shape "
+                f"{shape}. Give them an axis of channels, or use another network."
+            )
+        patch = tuple(self.patch) if isinstance(self.patch, Sequence) else (self.patch,) * rank
+        if len(patch) != rank or not all(isinstance(n, int | np.integer) and n > 0 for n in patch):
+            raise UserError(
+                f"The DiT's patch is {self.patch}, and its input has the shape {shape}. Give one "
+                f"whole number of at least 1, or {rank} of them: one for each side."
+            )
+        return patch
+
+    @nn.nowrap
+    def _dimensions(self) -> tuple[int, int, int]:
+        if self.size not in SIZES:
+            raise UserError(f"There is no DiT size {self.size!r}. {suggest(self.size, SIZES)}")
+        width, depth, heads = (
+            preset if chosen is None else chosen
+            for chosen, preset in zip(
+                (self.width, self.depth, self.heads), SIZES[self.size], strict=True
+            )
+        )
+        if min(width, depth, heads, self.head_width, self.head_heads) < 1:
+            raise UserError("A DiT's width, depth and heads must each be at least 1.")
+        if min(self.bottleneck, self.prefix_tokens) < 0 or self.time_period <= 0:
+            raise UserError(
+                "A DiT's bottleneck and prefix_tokens must be at least 0, which is none, and its "
+                "time_period above 0."
+            )
+        if self.prefix_tokens and not 0 <= self.prefix_from < depth:
+            raise UserError(
+                f"The prefix tokens join at block {self.prefix_from}, and this DiT's blocks are 0 "
+                f"to {depth - 1}. Set prefix_from to one of those."
+            )
+        if not 0 <= self.auxiliary_after <= depth or self.auxiliary_depth < 0:
+            raise UserError(
+                f"The auxiliary head follows {self.auxiliary_after} of this DiT's {depth} blocks, "
+                f"and has {self.auxiliary_depth} of its own. Set auxiliary_after from 1 to "
+                f"{depth}, or to 0 for no head, and auxiliary_depth to at least 0."
+            )
+        self._check_width("", width, heads)
+        if self.head_depth:
+            self._check_width("head_", self.head_width, self.head_heads)
+        return width, depth, heads
+
+    @nn.nowrap
+    def _check_width(self, prefix: str, width: int, heads: int) -> None:
+        # An image's positions take channels in fours: of the width, and with RoPE of each head.
+        unit = 4 * heads if self.rope else math.lcm(4, heads)
+        if width % unit:
+            raise UserError(
+                f"A DiT with {prefix}heads={heads} needs a {prefix}width that is a multiple of "
+                f"{unit}, not {width}. Use {-(-width // unit) * unit}, or change the heads."
+            )

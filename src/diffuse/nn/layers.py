@@ -1,16 +1,35 @@
-"""Small layers that the transformers share."""
+"""Small layers that the networks have in common. Their parameters are always float32."""
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float
 
-from diffuse.nn.matmul import product
-from diffuse.nn.shapes import Tokens
+from diffuse.errors import UserError, suggest
+from diffuse.nn.cpu import convolution
+from diffuse.nn.cpu.matmul import matmul
+
+# Within one call, axes of the same name have the same size.
+Tokens = Float[Array, "batch tokens features"]
+NHWC = Float[Array, "batch height width channels"]
+FeatureMap = Float[Array, "batch rows columns features"]
+
+_DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
+
+
+def compute_dtype(name: str | None) -> jnp.dtype:
+    """Returns the named dtype. `None` means bfloat16 on an accelerator and float32 on a CPU."""
+    if name is None:
+        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    if name not in _DTYPES:
+        raise UserError(f"There is no network dtype {name!r}. {suggest(name, _DTYPES)}")
+    return jnp.dtype(_DTYPES[name])
 
 
 class Linear(nn.Module):
-    """A dense layer in the input's dtype, with Xavier weights unless told otherwise."""
+    """A dense layer in the input's dtype, with Xavier weights by default."""
 
     features: int
     kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
@@ -22,7 +41,7 @@ class Linear(nn.Module):
     ) -> Float[Array, "*leading {self.features}"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         # XLA's CPU backend is much faster on plain matrices, above all in the backward pass.
-        rows = product(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype))
+        rows = matmul(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype))
         if self.use_bias:
             rows += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return rows.reshape(*x.shape[:-1], self.features)
@@ -48,36 +67,7 @@ class Norm(nn.Module):
         return y.astype(x.dtype)
 
 
-def patchify(
-    images: Shaped[Array, "batch height width channels"], patch: int
-) -> Shaped[Array, "batch height//{patch} width//{patch} channels*{patch}*{patch}"]:
-    """Cuts images into tokens, each laid out (row, column, channel)."""
-    batch, height, width, channels = images.shape
-    split = images.reshape(batch, height // patch, patch, width // patch, patch, channels)
-    return split.swapaxes(2, 3).reshape(batch, height // patch, width // patch, -1)
-
-
-def unpatchify(
-    tokens: Tokens, patch: int
-) -> Float[Array, "batch rows*{patch} columns*{patch} channels"]:
-    """Undoes `patchify`."""
-    batch, rows, columns, _ = tokens.shape
-    split = tokens.reshape(batch, rows, columns, patch, patch, -1)
-    return split.swapaxes(2, 3).reshape(batch, rows * patch, columns * patch, -1)
-
-
-def with_prefix(
-    prefix: Float[Array, "batch count features"], tokens: Tokens
-) -> Float[Array, "batch 1 count+rows*columns features"]:
-    """Lays out the prefix, and then the grid of tokens, as one row."""
-    batch, _, _, width = tokens.shape
-    return jnp.concatenate([prefix, tokens.reshape(batch, -1, width)], axis=1)[:, None]
-
-
-def without_prefix(
-    tokens: Float[Array, "batch _rows _columns features"], rows: int, columns: int
-) -> Float[Array, "batch {rows} {columns} features"]:
-    """Undoes `with_prefix`."""
-    batch, _, _, width = tokens.shape
-    last = tokens.reshape(batch, -1, width)[:, -rows * columns :]
-    return last.reshape(batch, rows, columns, width)
+def conv2d(features: int, size: int, stride: int = 1, **options: Any) -> nn.Conv:
+    """Returns a square convolution of odd size, padded evenly as PyTorch pads."""
+    options.update(padding=size // 2, conv_general_dilated=convolution.im2col)
+    return nn.Conv(features, (size, size), stride, **options)

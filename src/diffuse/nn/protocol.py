@@ -1,4 +1,4 @@
-"""What a network must be, and what it tells the code that trains it."""
+"""The interface of a diffusion network, and the traits that training and sampling read."""
 
 import dataclasses
 import inspect
@@ -7,16 +7,15 @@ from typing import Protocol
 import flax.linen as nn
 
 from diffuse.diffusion.network import Labels, Output
-from diffuse.diffusion.shapes import PerExample
+from diffuse.diffusion.shapes import Batched, PerExample
 from diffuse.errors import UserError
-from diffuse.nn.shapes import NHWC
 
 _GUIDE = "docs/extending.md has an example."
 
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What optimisers, fine-tuning, adapters and samplers ask of a network.
+    """What optimisers, fine-tuning, adapters and samplers need to know of a network.
 
     Attributes:
         outer_layers: Names, at any depth, of the layers that are tables, read a raw input or a
@@ -27,7 +26,7 @@ class Traits:
         few_step: Whether it takes `span`.
         unrolled: The same network with no loop, if it has one. The compiler counts the FLOPs of a
             loop's body only once.
-        takes_conditions: Whether its `labels` may be a dict, which `Conditioning` takes apart.
+        takes_conditions: Whether its `labels` may be a dict, which `Conditioning` routes.
         conditioning: The path of that module. A vector that is added later starts at zero there.
         plain_kernels: Whether each weight named `kernel` is applied as stored, by a layer that has
             a field `features` and perhaps a `bias`, as `nn.Dense` and an ungrouped `nn.Conv` do.
@@ -51,7 +50,7 @@ class Traits:
 
 
 class DiffusionNetwork(Protocol):
-    """A Flax module that takes a noisy image apart. It need not inherit from this.
+    """A Flax module that denoises a batch. It need not inherit from this.
 
     ```python
     class Tiny(nn.Module):
@@ -78,10 +77,12 @@ class DiffusionNetwork(Protocol):
     num_classes: int
     null_class: bool
 
-    def __call__(self, x: NHWC, time: PerExample, labels: Labels, *, train: bool = False) -> Output:
-        """Takes NHWC inputs, and the clock's time and a label for each.
+    def __call__(
+        self, x: Batched, time: PerExample, labels: Labels, *, train: bool = False
+    ) -> Output:
+        """Takes noisy examples with channels last, and a timestep and labels for each.
 
-        With `train` it may draw from the `dropout` stream. A few-step network also takes `span`,
+        With `train` it may use the `dropout` RNG stream. A few-step network also takes `span`,
         the time to cross, after the labels.
         """
 
@@ -97,7 +98,7 @@ def traits_of(network: nn.Module) -> Traits:
 
 
 def check_network(network: object) -> None:
-    """Names what a network lacks of `DiffusionNetwork`."""
+    """Raises `UserError` if the network lacks a part of `DiffusionNetwork`."""
     name = type(network).__name__
     if not isinstance(network, nn.Module):
         raise UserError(f"model.network must be a flax.linen.Module, not {name}. {_GUIDE}")

@@ -1,8 +1,10 @@
 """The DDPM++ U-Net as EDM (arXiv 2206.00364) builds it, with its relatives as options."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,37 +12,82 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.network import Labels, Output
-from diffuse.diffusion.shapes import PerExample
+from diffuse.diffusion.shapes import Batched, PerExample
 from diffuse.errors import UserError
+from diffuse.nn.attention import Context, ContextAttention, dot_product_attention, split_heads
 from diffuse.nn.conditioning import Conditioning
-from diffuse.nn.precision import compute_dtype
+from diffuse.nn.cpu.convolution import winograd
+from diffuse.nn.layers import NHWC, FeatureMap, Linear, Norm, compute_dtype
 from diffuse.nn.protocol import Traits
-from diffuse.nn.shapes import NHWC, Tokens
-from diffuse.nn.unet_blocks import (
-    CLOSING_GAIN,
-    Block,
-    Given,
-    GroupNorm,
-    convolution,
-    dense,
-    doubled,
-)
-from diffuse.nn.unet_design import UNetDesign
+
+# The last layer of each branch starts this small, so that every block starts near the identity.
+_OUTPUT_GAIN = 1e-5
+_Conditions = tuple[Float[Array, "batch condition"], Context | None]
+"""The embedding of the timestep and the labels, and any text."""
+
+
+@dataclasses.dataclass(frozen=True)
+class UNetDesign:
+    """The choices in which one project's U-Net differs from another's.
+
+    The defaults are EDM's. `diffuse import` sets those of diffusers' `UNet2DModel`.
+
+    Attributes:
+        divisor, middle_divisor: What each residual sum is divided by.
+        groups, epsilon: Of the norms. By default at most 32 groups, of at least 4 channels.
+        head_size: Channels of an attention head. By default there is one head.
+        scale_shift: The timestep scales and shifts a block's second norm, and is not added before
+            it (arXiv 2105.05233, Section 3.1).
+        decoder_attention_levels: Levels at which every decoder block attends. By default the last
+            block does, at the encoder's `attention_levels`.
+        down_convolutions, up_convolutions: Levels that a single convolution enters or leaves, in
+            place of a block.
+        down_padding: Zeros above and to the left of such a strided convolution: 0 or 1.
+        project_resampled: Whether a block that resamples has a layer on its shortcut.
+        middle_blocks, middle_attention: The blocks between encoder and decoder, and whether the
+            first attends.
+        middle_groups: Groups of the norm before that attention, if not `groups`. 0 is no norm.
+        cosines_first, time_shift: The timestep's sinusoids. Of n, frequency i is
+            10000^(−i/(n − shift)).
+        embedding_width: Of the timestep, if not four times the network's width.
+        class_table: Adds a table's row to the finished timestep embedding. It starts at zero.
+        centre_input: Maps the input x to 2x − 1.
+    """
+
+    divisor: float = math.sqrt(2)
+    middle_divisor: float = math.sqrt(2)
+    groups: int | None = None
+    epsilon: float = 1e-6
+    head_size: int | None = None
+    scale_shift: bool = False
+    decoder_attention_levels: tuple[int, ...] | None = None
+    down_convolutions: tuple[int, ...] = ()
+    up_convolutions: tuple[int, ...] = ()
+    down_padding: int = 1
+    project_resampled: bool = True
+    middle_blocks: int = 2
+    middle_attention: bool = True
+    middle_groups: int | None = None
+    cosines_first: bool = False
+    time_shift: float = 1
+    embedding_width: int | None = None
+    class_table: bool = False
+    centre_input: bool = False
 
 
 class UNet(nn.Module):
-    """A convolutional denoiser. The defaults are EDM's CIFAR-10 network.
+    """A convolutional denoiser of NHWC images. The defaults are EDM's CIFAR-10 network.
 
     Attributes:
-        width: Channels of the first convolution. The time embedding is four times as wide.
+        width: Channels of the first convolution. The timestep embedding is four times as wide.
         multipliers: Each level's channels over `width`. Every level halves the one before.
         blocks_per_level: Encoder blocks at each level. The decoder has one more.
         attention_levels: Levels with self-attention, where 0 is the input's size.
-        dropout: Share of activations dropped in each block while training.
+        dropout: Fraction of activations dropped in each block while training.
         num_classes: Number of labels, or 0 to ignore them.
         null_class: Whether the label `num_classes` is accepted, and means no label.
         dtype: Precision of the computation. Parameters are always float32.
-        remat: Computes each block again in the backward pass, to save memory.
+        remat: Gradient checkpointing: computes each block again in the backward pass.
         text_depth: Blocks that adapt a caption's tokens. Each self-attention is followed by
             attention to them.
         learn_variance: Also predicts a variance, for the hybrid loss.
@@ -61,43 +108,45 @@ class UNet(nn.Module):
     design: UNetDesign = UNetDesign()
 
     @nn.compact
-    def __call__(self, x: NHWC, time: PerExample, labels: Labels, *, train: bool = False) -> Output:
-        self._check(*x.shape[1:3])
+    def __call__(
+        self, x: Batched, time: PerExample, labels: Labels, *, train: bool = False
+    ) -> Output:
+        self._check(x.shape[1:])
         design, dtype, outputs = self.design, compute_dtype(self.dtype), x.shape[-1]
         conditioning = Conditioning(self.width, self.text_depth, name="conditions")
         x, classes, vector, context = conditioning(2 * x - 1 if design.centre_input else x, labels)
-        given = self._condition(time, classes, vector, dtype), context
-        kind = nn.remat(Block) if self.remat else Block
+        conditions = self._condition(time, classes, vector, dtype), context
+        kind = nn.remat(_Block) if self.remat else _Block
         block = functools.partial(kind, design=design, dropout=self.dropout if train else 0.0)
         levels = list(enumerate(self.level_channels()))
 
-        h = convolution(self.width, dtype, "stem")(x)
+        h = _conv(self.width, dtype, "stem")(x)
         skips, hidden = [h], []
         for level, channels in levels:
             if level > 0:
-                h = self._halved(block, level, h, given)
+                h = self._down(block, level, h, conditions)
                 skips.append(h)
             attention = level in self.attention_levels
             for index in range(self.blocks_per_level):
-                h = block(channels, attention, name=f"encoder_{level}_{index}")(h, given)
+                h = block(channels, attention, name=f"encoder_{level}_{index}")(h, conditions)
                 skips.append(h)
             hidden.append(h)
 
         for index in range(design.middle_blocks):
             attention = design.middle_attention and index == 0
-            h = block(h.shape[-1], attention, is_middle=True, name=f"middle_{index}")(h, given)
+            h = block(h.shape[-1], attention, is_middle=True, name=f"middle_{index}")(h, conditions)
 
         for level, channels in reversed(levels):
             for index in range(self.blocks_per_level + 1):
                 attention = self._decoder_attends(level, index)
                 h = jnp.concatenate([h, skips.pop()], axis=-1)
-                h = block(channels, attention, name=f"decoder_{level}_{index}")(h, given)
+                h = block(channels, attention, name=f"decoder_{level}_{index}")(h, conditions)
             if level > 0:
-                h = self._doubled(block, level, h, given)
+                h = self._up(block, level, h, conditions)
 
-        h = nn.silu(GroupNorm(design.groups, design.epsilon, name="final_norm")(h))
+        h = nn.silu(_GroupNorm(design.groups, design.epsilon, name="final_norm")(h))
         features = outputs * (2 if self.learn_variance else 1)
-        h = convolution(features, dtype, "final", CLOSING_GAIN)(h).astype(jnp.float32)
+        h = _conv(features, dtype, "final", _OUTPUT_GAIN)(h).astype(jnp.float32)
         variance = h[..., outputs:] if self.learn_variance else None
         return Output(h[..., :outputs], variance, tuple(hidden))
 
@@ -120,21 +169,30 @@ class UNet(nn.Module):
         return level in self.design.decoder_attention_levels
 
     @nn.nowrap
-    def _halved(self, block: Callable[..., Block], level: int, h: NHWC, given: Given) -> Tokens:
+    def _down(
+        self, block: Callable[..., nn.Module], level: int, h: NHWC, conditions: _Conditions
+    ) -> FeatureMap:
         channels, name = h.shape[-1], f"down_{level}"
         if level not in self.design.down_convolutions:
-            return block(channels, resample="down", name=name)(h, given)
+            return block(channels, resample="down", name=name)(h, conditions)
         padding = [(self.design.down_padding, 1)] * 2
-        return convolution(channels, h.dtype, name, strides=2, padding=padding)(h)
+        return _conv(channels, h.dtype, name, strides=2, padding=padding)(h)
 
     @nn.nowrap
-    def _doubled(self, block: Callable[..., Block], level: int, h: NHWC, given: Given) -> Tokens:
+    def _up(
+        self, block: Callable[..., nn.Module], level: int, h: NHWC, conditions: _Conditions
+    ) -> FeatureMap:
         channels, name = h.shape[-1], f"up_{level}"
         if level not in self.design.up_convolutions:
-            return block(channels, resample="up", name=name)(h, given)
-        return convolution(channels, h.dtype, name)(doubled(h))
+            return block(channels, resample="up", name=name)(h, conditions)
+        return _conv(channels, h.dtype, name)(_upsample(h))
 
-    def _check(self, height: int, width: int) -> None:
+    def _check(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 3:
+            raise UserError(
+                "The UNet takes only examples of shape (height, width, channels), and these have "
+                f"the shape {shape}. Use a DiT, which takes any number of sides."
+            )
         if not self.multipliers or self.width < 4 or self.width % 2:
             raise UserError("A U-Net needs an even width of 4 or more, and a multiplier or more.")
         count = len(self.multipliers)
@@ -143,7 +201,7 @@ class UNet(nn.Module):
                 f"attention_levels is {list(self.attention_levels)}, but this U-Net has only "
                 f"levels 0 to {count - 1}. Give level numbers, not sizes."
             )
-        factor = 2 ** (count - 1)
+        (height, width, _), factor = shape, 2 ** (count - 1)
         if height % factor or width % factor:
             raise UserError(
                 f"A U-Net with {count} levels needs sides that are multiples of {factor}, not "
@@ -165,13 +223,130 @@ class UNet(nn.Module):
         if self.num_classes and not design.class_table:
             # The null class is out of range, so its one-hot vector is all zeros.
             one_hot = jax.nn.one_hot(labels, self.num_classes) * math.sqrt(self.num_classes)
-            features += dense(self.width, "label")(one_hot.astype(dtype))
+            features += _dense(self.width, "label")(one_hot.astype(dtype))
         if vector is not None:
             features += vector
         size = design.embedding_width or 4 * self.width
-        features = nn.silu(dense(size, "condition_0")(features.astype(dtype)))
-        features = dense(size, "condition_1")(features)
+        features = nn.silu(_dense(size, "condition_0")(features.astype(dtype)))
+        features = _dense(size, "condition_1")(features)
         if self.num_classes and design.class_table:
             rows, zeros = self.num_classes + self.null_class, nn.initializers.zeros
             features += nn.Embed(rows, size, dtype, embedding_init=zeros, name="label")(labels)
         return nn.silu(features)
+
+
+class _Block(nn.Module):
+    """Two convolutions beside a shortcut, and then perhaps attention, in the input's dtype."""
+
+    channels: int
+    attention: bool = False
+    resample: str | None = None
+    is_middle: bool = False
+    design: UNetDesign = UNetDesign()
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: NHWC, conditions: _Conditions) -> FeatureMap:
+        channels, design, (condition, context) = self.channels, self.design, conditions
+        divisor = design.middle_divisor if self.is_middle else design.divisor
+        h = self._resample(nn.silu(self._norm("norm_0")(x)))
+        h = _conv(channels, x.dtype, "conv_0")(h)
+        if design.scale_shift:
+            values = _dense(2 * channels, "condition")(condition)[:, None, None]
+            h = self._norm("norm_1")(h) * (1 + values[..., :channels]) + values[..., channels:]
+        else:
+            h = self._norm("norm_1")(h + _dense(channels, "condition")(condition)[:, None, None])
+        h = nn.Dropout(self.dropout, deterministic=False)(nn.silu(h))
+        h = _conv(channels, x.dtype, "conv_1", _OUTPUT_GAIN)(h)
+        x = self._resample(x)
+        if x.shape[-1] != channels or (self.resample and design.project_resampled):
+            x = _dense(channels, "skip")(x)
+        x = (x + h) / divisor
+        if not self.attention:
+            return x
+        x = (x + self._attention(x)) / divisor
+        if context is not None:
+            x += ContextAttention(1, name="context")(Norm()(x), context)
+        return x
+
+    @nn.nowrap
+    def _norm(self, name: str, groups: int | None = None) -> "_GroupNorm":
+        return _GroupNorm(groups or self.design.groups, self.design.epsilon, name=name)
+
+    @nn.nowrap
+    def _attention(self, x: NHWC) -> NHWC:
+        channels, groups = self.channels, self.design.middle_groups if self.is_middle else None
+        heads, spare = divmod(channels, self.design.head_size or channels)
+        if spare:
+            raise UserError(
+                f"Heads of size {self.design.head_size} do not divide a U-Net level's {channels} "
+                "channels. Change one of them."
+            )
+        h = x if groups == 0 else self._norm("norm_2", groups)(x)
+        qkv = _dense(3 * channels, "qkv", math.sqrt(0.2))(h)
+        q, k, v = (split_heads(part, heads) for part in jnp.split(qkv, 3, axis=-1))
+        # Attention is a small part of the work, and this form serves `jax.jvp` too.
+        h = dot_product_attention(q, k, v, forward_mode=True).reshape(x.shape)
+        return _dense(channels, "out", _OUTPUT_GAIN)(h)
+
+    @nn.nowrap
+    def _resample(self, x: NHWC) -> FeatureMap:
+        batch, height, width, channels = x.shape
+        if self.resample == "down":
+            return x.reshape(batch, height // 2, 2, width // 2, 2, channels).mean(axis=(2, 4))
+        return _upsample(x) if self.resample == "up" else x
+
+
+class _GroupNorm(nn.Module):
+    """Equations 1 and 7 of arXiv 1803.08494, with statistics in float32.
+
+    Unlike Flax's, it averages over pixels first, which a CPU does three times as fast.
+    """
+
+    groups: int | None
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: NHWC) -> NHWC:
+        batch, _, _, channels = x.shape
+        groups = self.groups or max(
+            n for n in range(1, min(32, channels // 4) + 1) if channels % n == 0
+        )
+        if channels % groups:
+            raise UserError(
+                f"{groups} groups do not divide a U-Net level's {channels} channels. "
+                "Change one of them."
+            )
+
+        def group_mean(values: NHWC) -> Float[Array, "batch 1 1 channels"]:
+            means = values.reshape(batch, -1, channels).mean(axis=1)
+            means = means.reshape(batch, 1, 1, groups, -1).mean(axis=-1)
+            return means.repeat(channels // groups, axis=-1)
+
+        y = x.astype(jnp.float32)
+        mean = group_mean(y)
+        variance = jnp.maximum(group_mean(y * y) - mean * mean, 0)
+        scale = self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+        # Otherwise XLA works these out again for every pixel.
+        mean, gain = jax.lax.optimization_barrier(
+            (mean, scale * jax.lax.rsqrt(variance + self.epsilon))
+        )
+        return ((y - mean) * gain + bias).astype(x.dtype)
+
+
+def _upsample(x: NHWC) -> Float[Array, "batch 2*height 2*width channels"]:
+    return x.repeat(2, axis=1).repeat(2, axis=2)
+
+
+def _dense(features: int, name: str, gain: float = 1.0) -> Linear:
+    return Linear(features, _xavier(gain), name=name)
+
+
+def _conv(features: int, dtype: jnp.dtype, name: str, gain: float = 1.0, **options: Any) -> nn.Conv:
+    options.update(dtype=dtype, kernel_init=_xavier(gain), conv_general_dilated=winograd)
+    return nn.Conv(features, (3, 3), name=name, **options)
+
+
+def _xavier(gain: float) -> nn.initializers.Initializer:
+    return nn.initializers.variance_scaling(gain**2, "fan_avg", "uniform")

@@ -4,22 +4,21 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from diffuse.errors import UserError
-from diffuse.nn.dit_blocks import MLP, Attention
-from diffuse.nn.embeddings import position_table
-from diffuse.nn.layers import Linear, with_prefix, without_prefix
-from diffuse.nn.precision import compute_dtype
-from diffuse.nn.shapes import NHWC, Tokens
+from diffuse.nn.attention import SelfAttention
+from diffuse.nn.embeddings import position_table, unpatchify
+from diffuse.nn.layers import NHWC, FeatureMap, Linear, compute_dtype
+from diffuse.nn.transformer import MLP
 
 
 class ViTDecoder(nn.Module):
-    """Maps tokens to pixels. Each token paints its own patch.
+    """Maps a grid of tokens to pixels. Each token gives one patch.
 
     The defaults are the sizes of the paper's ViT-XL.
 
     Attributes:
         image_shape: Height, width and channels of the output. The trainer sets it from the data.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
-        remat: Computes each branch again in the backward pass, to save memory.
+        remat: Gradient checkpointing: computes each branch again in the backward pass.
         class_token, exact_gelu, norm_epsilon: The released decoders have True, True and 1e-12.
     """
 
@@ -35,7 +34,7 @@ class ViTDecoder(nn.Module):
     norm_epsilon: float = 1e-6
 
     @nn.compact
-    def __call__(self, tokens: Tokens) -> NHWC:
+    def __call__(self, tokens: FeatureMap) -> NHWC:
         batch, rows, columns, _ = tokens.shape
         height, width, channels = self.image_shape
         if height % rows or width % columns:
@@ -56,25 +55,20 @@ class ViTDecoder(nn.Module):
 
         x = Linear(self.width, name="tokens")(tokens.astype(dtype))
         x += jnp.asarray(position_table(rows, columns, self.width), dtype)
+        x = x.reshape(batch, -1, self.width)
         if self.class_token:
             token = self.param("class_token", nn.initializers.zeros, (self.width,)).astype(dtype)
-            x = with_prefix(jnp.broadcast_to(token, (batch, 1, self.width)), x)
-        attend = nn.remat(Attention) if self.remat else Attention
-        mix = nn.remat(MLP) if self.remat else MLP
+            x = jnp.concatenate([jnp.broadcast_to(token, (batch, 1, self.width)), x], axis=1)
+        attention_layer = nn.remat(SelfAttention) if self.remat else SelfAttention
+        mlp_layer = nn.remat(MLP) if self.remat else MLP
         for index in range(self.depth):
-            attention = attend(
-                self.heads, rope=False, qk_norm=False, forward_mode=False, name=f"attention_{index}"
-            )
+            attention = attention_layer(self.heads, name=f"attention_{index}")
             x += attention(norm(f"attention_norm_{index}")(x))
-            mlp = mix(self.mlp_ratio, swiglu=False, exact_gelu=self.exact_gelu, name=f"mlp_{index}")
+            mlp = mlp_layer(self.mlp_ratio, exact_gelu=self.exact_gelu, name=f"mlp_{index}")
             x += mlp(norm(f"mlp_norm_{index}")(x))
-        x = without_prefix(x, rows, columns)
+        x = x[:, -rows * columns :].reshape(batch, rows, columns, self.width)
 
-        patch = (height // rows, width // columns, channels)
-        paint = Linear(patch[0] * patch[1] * channels, nn.initializers.zeros, name="pixels")
-        patches = paint(norm("final_norm")(x).astype(jnp.float32))
-        return (
-            patches.reshape(batch, rows, columns, *patch)
-            .swapaxes(2, 3)
-            .reshape(batch, height, width, channels)
-        )
+        patch = height // rows, width // columns
+        to_pixels = Linear(patch[0] * patch[1] * channels, nn.initializers.zeros, name="pixels")
+        patches = to_pixels(norm("final_norm")(x).astype(jnp.float32))
+        return unpatchify(patches, patch, (height, width))

@@ -1,6 +1,7 @@
-"""Evaluators that read labels from a backbone's frozen features, beside its untrained self."""
+"""Probes: classifiers on a backbone's frozen features, with the untrained one as a baseline."""
 
-from typing import ClassVar, Self
+import warnings
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -10,8 +11,7 @@ from diffuse import pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
 from diffuse.models.weights import NETWORK
-from diffuse.projects.detcon import probes
-from diffuse.projects.detcon.backbone import STATISTICS, BackboneDescription
+from diffuse.projects.detcon.resnet import STATISTICS, BackboneDescription
 from diffuse.training import hosts
 from diffuse.training.evaluators.base import Evaluator, Result, check_finite
 from diffuse.utils.progress import say
@@ -29,10 +29,13 @@ class _Probe(Evaluator):
     num_test: int = 2048
     score_name: ClassVar[str]
 
-    def accuracy(self, train: probes.Labelled, test: probes.Labelled) -> float:
+    def classifier(self, num_train: int) -> Any:
+        """Returns one of scikit-learn's. That is slow to import, so only methods import it."""
         raise NotImplementedError
 
-    def draw(self, train: Dataset, test: Dataset, features: list[np.ndarray]) -> np.ndarray | None:
+    def picture(
+        self, probe: Any, test_features: np.ndarray, train: Dataset, test: Dataset
+    ) -> np.ndarray | None:
         return None
 
     def settings(self) -> Json:
@@ -57,9 +60,11 @@ class _Probe(Evaluator):
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         data, model = self.base_cfg.train_ds, self.base_cfg.model.description
-        train, test = _some(data.dataset, self.num_train), _some(data.held_out, self.num_test)
-        labels = [part.read(range(len(part)), fields=["label"])["label"] for part in (train, test)]
-        if len(np.unique(labels[0])) < 2:
+        train, test = _subset(data.dataset, self.num_train), _subset(data.held_out, self.num_test)
+        train_labels, test_labels = (
+            part.read(range(len(part)), fields=["label"])["label"] for part in (train, test)
+        )
+        if len(np.unique(train_labels)) < 2:
             say(f"note: {self.name} needs examples of two classes, so it skips {train.info.name}.")
             return Result({})
 
@@ -71,15 +76,18 @@ class _Probe(Evaluator):
         first = _backbone(hosts.whole(start.params), start.collections)
         untrained = _calibrated(model, first, images)
         trained = _backbone(self.params(state, step), state.collections)
-        after, before = (
-            [_extract(model, variables, part) for part in (train, test)]
-            for variables in (trained, untrained)
-        )
+
+        def fit(variables: Params) -> tuple[Any, np.ndarray]:
+            features = _extract(model, variables, train)
+            probe = _fitted(self.classifier(len(train)), features, train_labels)
+            return probe, _extract(model, variables, test)
+
+        (probe, features), (baseline, baseline_features) = fit(trained), fit(untrained)
         scalars = {
-            prefix + self.score_name: self.accuracy(*map(probes.Labelled, features, labels))
-            for prefix, features in {"": after, "untrained_": before}.items()
+            self.score_name: float(probe.score(features, test_labels)),
+            f"untrained_{self.score_name}": float(baseline.score(baseline_features, test_labels)),
         }
-        return Result(scalars, self.draw(train, test, after))
+        return Result(scalars, self.picture(probe, features, train, test))
 
 
 class LinearProbe(_Probe):
@@ -87,14 +95,16 @@ class LinearProbe(_Probe):
 
     score_name = "probe_accuracy"
 
-    def accuracy(self, train: probes.Labelled, test: probes.Labelled) -> float:
-        return probes.linear_accuracy(train, test)
+    def classifier(self, num_train: int) -> Any:
+        from sklearn import linear_model
+
+        return linear_model.LogisticRegression(max_iter=500)
 
 
 class NearestNeighbours(_Probe):
     """`knn_accuracy` and `untrained_knn_accuracy`, of a vote among `k` on held-out data.
 
-    It also draws some held-out images, each before its nearest training images.
+    Its picture shows some held-out images, each before its nearest training images.
     """
 
     k: int = 20
@@ -105,19 +115,33 @@ class NearestNeighbours(_Probe):
         if self.k < 1:
             raise UserError(f"{self.name} needs at least one neighbour, not {self.k}.")
 
-    def accuracy(self, train: probes.Labelled, test: probes.Labelled) -> float:
-        return probes.neighbour_accuracy(train, test, self.k)
+    def classifier(self, num_train: int) -> Any:
+        from sklearn import neighbors
 
-    def draw(self, train: Dataset, test: Dataset, features: list[np.ndarray]) -> np.ndarray:
-        found = probes.nearest(features[0], features[1][:_SHOWN], _SHOWN)
-        queries = test.read(range(len(found)), fields=["image"])["image"]
-        others = train.read(found.ravel(), fields=["image"])["image"]
-        rows = np.concatenate([queries[:, None], np.split(others, len(found))], axis=1)
+        return neighbors.KNeighborsClassifier(min(self.k, num_train), metric="cosine")
+
+    def picture(
+        self, probe: Any, test_features: np.ndarray, train: Dataset, test: Dataset
+    ) -> np.ndarray:
+        standardised = probe[0].transform(test_features[:_SHOWN])
+        _, nearest = probe[-1].kneighbors(standardised, min(_SHOWN, len(train)))
+        queries = test.read(range(len(nearest)), fields=["image"])["image"]
+        neighbours = train.read(nearest.ravel(), fields=["image"])["image"]
+        rows = np.concatenate([queries[:, None], np.split(neighbours, len(nearest))], axis=1)
         return pixels.grid(np.concatenate(rows), columns=rows.shape[1])
 
 
-def _some(dataset: Dataset, count: int) -> Dataset:
-    """Chooses at random, since even spacing can fall in step with classes that take turns."""
+def _fitted(classifier: Any, features: np.ndarray, labels: np.ndarray) -> Any:
+    """Returns a pipeline that standardises features, and then classifies them."""
+    from sklearn import exceptions, pipeline, preprocessing
+
+    probe = pipeline.make_pipeline(preprocessing.StandardScaler(), classifier)
+    with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
+        return probe.fit(features, labels)
+
+
+def _subset(dataset: Dataset, count: int) -> Dataset:
+    """Chooses at random, since even spacing can alias with labels that repeat in a cycle."""
     return dataset.subset(np.argsort(np.random.PCG64(0).random_raw(len(dataset)))[:count])
 
 
@@ -127,10 +151,10 @@ def _backbone(params: Params, collections: Params) -> Params:
 
 
 def _extract(model: BackboneDescription, variables: Params, dataset: Dataset) -> np.ndarray:
-    size, found = min(len(dataset), _BATCH_SIZE), []
+    size, features = min(len(dataset), _BATCH_SIZE), []
     for start in range(0, len(dataset), size):
         # Filling up the last batch spares a second compilation.
         images = dataset.read((start + np.arange(size)) % len(dataset), fields=["image"])["image"]
-        found.append(np.asarray(_features(model, variables, images)))
-        check_finite(found[-1], "features")
-    return np.concatenate(found)[: len(dataset)]
+        features.append(np.asarray(_features(model, variables, images)))
+        check_finite(features[-1], "features")
+    return np.concatenate(features)[: len(dataset)]

@@ -1,4 +1,4 @@
-"""The online and the target network, and their training."""
+"""DetCon's training: an online network predicts the features of a target network, its EMA."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -8,19 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from diffuse import kinds
 from diffuse.diffusion.codecs import Pixels
 from diffuse.errors import UserError
 from diffuse.models.weights import NETWORK
 from diffuse.nn.layers import Linear
-from diffuse.projects.detcon import mask_pooling
-from diffuse.projects.detcon.backbone import (
-    STATISTICS,
-    BackboneDescription,
-    card,
-    normalise,
-    read_weights,
-)
-from diffuse.projects.detcon.loss import contrast
+from diffuse.projects.detcon import loss, resnet
+from diffuse.projects.detcon.resnet import STATISTICS, BackboneDescription
 from diffuse.projects.detcon.views import View
 from diffuse.tasks.protocol import Task, TrainingData
 from diffuse.utils.trees import Json, Params
@@ -42,13 +36,13 @@ class _Head(nn.Module):
 
 
 class DetCon(nn.Module, Task):
-    """Teaches a `ResNet` to give each masked region the same features in two views of an image.
+    """Trains a `ResNet` to give each masked region the same features in two views of an image.
 
     Attributes:
         view_size: The side of each view. By default, views have the image's size.
-        num_masks: Drawn for each view.
+        num_masks: Sampled for each view.
         hidden, width: Of the projector and the predictor.
-        decay: Of the target's weights at the first step. It rises to 1 on a cosine.
+        decay: Of the target's EMA at the first step. It rises to 1 on a cosine.
         image_shape: The trainer fills it from the data.
     """
 
@@ -65,7 +59,7 @@ class DetCon(nn.Module, Task):
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         if self.is_initializing():
-            self._start()
+            self._init_variables()
             return {}
         online = {kind: dict(self.variables[kind]) for kind in ("params", STATISTICS)}
         target = dict(self.variables[_TARGET])
@@ -73,19 +67,19 @@ class DetCon(nn.Module, Task):
         keys = jax.random.split(self.make_rng("default"), (2, 2))
         for view, (view_key, id_key) in zip(self.views, keys, strict=True):
             images, masks = view(view_key, batch["image"], batch["mask"], size)
-            maps = [self._run(NETWORK, side, normalise(images)) for side in (online, target)]
-            cells = mask_pooling.majority_ids(masks, *maps[0].shape[1:3])
-            ids = mask_pooling.sample_ids(id_key, cells, self.num_masks)
-            projection, goal = (
-                self._run("projector", side, mask_pooling.pool(features, cells, ids))
+            maps = [self._run(NETWORK, side, resnet.normalise(images)) for side in (online, target)]
+            cells = loss.majority_ids(masks, *maps[0].shape[1:3])
+            ids = loss.sample_ids(id_key, cells, self.num_masks)
+            projection, target_projection = (
+                self._run("projector", side, loss.pool(features, cells, ids))
                 for side, features in zip((online, target), maps, strict=True)
             )
-            results.append((self._run("predictor", online, projection), goal, ids))
+            results.append((self._run("predictor", online, projection), target_projection, ids))
         for part, statistics in online[STATISTICS].items():
             self.put_variable(STATISTICS, part, statistics)
         self.put_variable(_TARGET, STATISTICS, target[STATISTICS])
-        predictions, goals, drawn = zip(*results, strict=True)
-        losses, accuracy = contrast(predictions, goals, drawn, self.temperature)
+        predictions, targets, mask_ids = zip(*results, strict=True)
+        losses, accuracy = loss.contrast(predictions, targets, mask_ids, self.temperature)
         return {"loss": losses, "contrastive_accuracy": accuracy}
 
     @nn.nowrap
@@ -96,15 +90,15 @@ class DetCon(nn.Module, Task):
         moved = optax.incremental_update(followed, target["params"], rate)
         return {**collections, _TARGET: {**target, "params": moved}}
 
-    def _start(self) -> None:
-        """Gives the online and the target network each their own random weights."""
-        for kind, parts in self._initial(_ONLINE_PARTS).items():
+    def _init_variables(self) -> None:
+        """The online and the target network start from different random weights."""
+        for kind, parts in self._random_variables(_ONLINE_PARTS).items():
             for part, values in parts.items():
                 self.put_variable(kind, part, values)
-        for kind, parts in self._initial(_TARGET_PARTS).items():
+        for kind, parts in self._random_variables(_TARGET_PARTS).items():
             self.put_variable(_TARGET, kind, parts)
 
-    def _initial(self, parts: tuple[str, ...]) -> Params:
+    def _random_variables(self, parts: tuple[str, ...]) -> Params:
         x, variables = jnp.zeros((1, *self.description.image_shape)), {}
         for part in parts:
             x, variables[part] = self._part(part).init_with_output(self.make_rng("params"), x)
@@ -132,6 +126,8 @@ class DetCon(nn.Module, Task):
 
     @nn.nowrap
     def for_data(self, data: TrainingData) -> Self:
+        if not isinstance(data.model_kind, kinds.Image):
+            raise UserError(f"DetCon trains on images, and train_ds.kind is {data.model_kind}.")
         if data.masks is None:
             raise UserError("DetCon needs masks. Set train_ds.masks, for example to 'auto'.")
         if data.codec not in ("pixels", Pixels()):
@@ -157,5 +153,5 @@ class DetCon(nn.Module, Task):
     def to_json(self) -> Json:
         return self.description.to_json()
 
-    exported_weights = staticmethod(read_weights)
-    card = staticmethod(card)
+    exported_weights = staticmethod(resnet.read_weights)
+    card = staticmethod(resnet.card)

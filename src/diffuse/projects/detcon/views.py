@@ -18,7 +18,7 @@ class View:
     """A random view of an image. The steps run in the order of the attributes.
 
     Attributes:
-        min_area: The crop covers from this share of the image to all of it.
+        min_area: The crop covers from this fraction of the image to all of it.
         flip, jitter, grey, blur, solarise: The probability of each step.
         brightness, contrast, saturation, hue: The largest changes that the jitter makes.
     """
@@ -43,18 +43,18 @@ class View:
         self, key: jax.Array, images: jax.Array, masks: jax.Array, size: tuple[int, ...]
     ) -> tuple[jax.Array, jax.Array]:
         """Maps uint8 NHWC images and their NHW masks to views in [0, 1], and those views' masks."""
-        # One draw for everything compiles far sooner than a key for each decision.
-        chances = jax.random.uniform(key, (len(images), 16 + 2 * _CROP_ATTEMPTS))
+        # One sample for everything compiles far sooner than a key for each decision.
+        uniforms = jax.random.uniform(key, (len(images), 16 + 2 * _CROP_ATTEMPTS))
         planes = images.transpose(0, 3, 1, 2) / 255
-        planes, masks = jax.vmap(functools.partial(self._one, size))(chances, planes, masks)
+        planes, masks = jax.vmap(functools.partial(self._one, size))(uniforms, planes, masks)
         return planes.transpose(0, 2, 3, 1), masks
 
     def _one(
-        self, size: tuple[int, ...], chances: jax.Array, image: jax.Array, mask: jax.Array
+        self, size: tuple[int, ...], uniforms: jax.Array, image: jax.Array, mask: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Takes a CHW image, and numbers that are uniform on [0, 1)."""
-        flip, jitter, grey, blur, solarise, spread = chances[:6]
-        amounts, order, corner, tries = jnp.split(chances[6:], (4, 8, 10))
+        flip, jitter, grey, blur, solarise, blur_amount = uniforms[:6]
+        amounts, order, corner, tries = jnp.split(uniforms[6:], (4, 8, 10))
         extent = _crop_extent(mask.shape, self.min_area, *tries.reshape(2, -1))
         image, mask = _crop(image, mask, corner * (jnp.array(mask.shape) - extent), extent, size)
         image, mask = (jnp.where(flip < self.flip, a[..., ::-1], a) for a in (image, mask))
@@ -66,7 +66,7 @@ class View:
             luma = sum(weight * plane for weight, plane in zip(_LUMA, image, strict=True))
             image = jnp.where(grey < self.grey, luma, image)
         if self.blur:
-            image = jnp.where(blur < self.blur, _blur(image, 0.1 + 1.9 * spread), image)
+            image = jnp.where(blur < self.blur, _blur(image, 0.1 + 1.9 * blur_amount), image)
         return jnp.where((solarise < self.solarise) & (image >= 0.5), 1 - image, image), mask
 
 
@@ -94,15 +94,15 @@ def _crop(
 
 
 def _jitter(image: jax.Array, amounts: jax.Array, order: jax.Array) -> jax.Array:
-    def change(turn: int, image: jax.Array) -> jax.Array:
+    def change(index: int, image: jax.Array) -> jax.Array:
         mean, is_colour = image.mean(axis=(1, 2), keepdims=True), len(image) == 3
         changed = (
             image + amounts[0],
             mean + (image - mean) * (1 + amounts[1]),
             _saturate(image, 1 + amounts[2]) if is_colour else image,
-            _turn_hue(image, amounts[3]) if is_colour else image,
+            _shift_hue(image, amounts[3]) if is_colour else image,
         )
-        return jax.lax.select_n(order[turn], *changed).clip(0, 1)
+        return jax.lax.select_n(order[index], *changed).clip(0, 1)
 
     return jax.lax.fori_loop(0, 4, change, image)
 
@@ -118,21 +118,21 @@ def _saturate(image: jax.Array, factor: jax.Array) -> jax.Array:
     return value - (value - image) * jnp.minimum(factor, value / chroma)
 
 
-def _turn_hue(image: jax.Array, turns: jax.Array) -> jax.Array:
+def _shift_hue(image: jax.Array, shift: jax.Array) -> jax.Array:
     (red, green, blue), (value, chroma) = image, _value_and_chroma(image)
     others = jnp.where(green == value, 2 + (blue - red) / chroma, 4 + (red - green) / chroma)
-    sixths = jnp.where(red == value, (green - blue) / chroma, others) + 6 * turns
+    sixths = jnp.where(red == value, (green - blue) / chroma, others) + 6 * shift
     phase = sixths + jnp.array([5.0, 3.0, 1.0])[:, None, None]
     phase -= 6 * jnp.floor(phase / 6)
     return value - chroma * jnp.minimum(phase, 4 - phase).clip(0, 1)
 
 
-def _blur(image: jax.Array, deviation: jax.Array) -> jax.Array:
+def _blur(image: jax.Array, std: jax.Array) -> jax.Array:
     """A Gaussian blur, cut off at about a tenth of each side."""
 
     def matrix(side: int) -> jax.Array:
         distance = jnp.abs(jnp.arange(side)[:, None] - jnp.arange(side))
-        weights = jnp.exp(-0.5 * (distance / deviation) ** 2) * (distance <= side // 20)
+        weights = jnp.exp(-0.5 * (distance / std) ** 2) * (distance <= side // 20)
         return weights / weights.sum(-1, keepdims=True)
 
     return matrix(image.shape[1]) @ image @ matrix(image.shape[2]).T

@@ -1,4 +1,4 @@
-"""Scores and draws the way that a slot autoencoder splits images into objects."""
+"""Scores and shows how a slot autoencoder segments images into objects."""
 
 import jax
 import numpy as np
@@ -7,8 +7,7 @@ from kauldron import kd
 from diffuse import pixels
 from diffuse.data.dataset import OWN_MASKS
 from diffuse.models import weights
-from diffuse.projects.slots.description import SlotsDescription
-from diffuse.projects.slots.rand_index import foreground_ari
+from diffuse.projects.slots.discovery import SlotsDescription
 from diffuse.training.evaluators.base import Result, check_finite
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
 from diffuse.utils.progress import say
@@ -20,7 +19,7 @@ _decompose = jax.jit(SlotsDescription.decompose, static_argnums=0)
 class Segmentation(HeldOutEvaluator):
     """`fg_ari` and `mse` on held-out images, and rows of input, reconstruction and slot masks.
 
-    Data with no masks of its own gets no `fg_ari`.
+    Data with no ground-truth masks gets no `fg_ari`.
 
     Attributes:
         seed: Decides where the slots start.
@@ -38,21 +37,28 @@ class Segmentation(HeldOutEvaluator):
         scores: dict[str, list[float]] = {"fg_ari": [], "mse": []}
         for start, batch in self._batches(["image", "mask"] if has_masks else ["image"]):
             key = jax.random.fold_in(jax.random.key(self.seed), start)
-            found = jax.device_get(_decompose(model, params, batch["image"], key))
-            check_finite(found.reconstruction, "reconstructions")
-            errors = np.square(found.reconstruction - batch["image"] / 255)
+            output = jax.device_get(_decompose(model, params, batch["image"], key))
+            check_finite(output.reconstruction, "reconstructions")
+            errors = np.square(output.reconstruction - batch["image"] / 255)
             scores["mse"].extend(errors.mean(axis=(1, 2, 3)))
             if has_masks:
-                scores["fg_ari"].extend(map(foreground_ari, batch["mask"], found.masks.argmax(1)))
+                scores["fg_ari"].extend(map(foreground_ari, batch["mask"], output.masks.argmax(1)))
             if not start:
-                picture = _draw(batch["image"], found.reconstruction, found.masks)
+                picture = _picture(batch["image"], output.reconstruction, output.masks)
         return Result({name: float(np.mean(s)) for name, s in scores.items() if s}, picture)
 
 
-def _draw(images: np.ndarray, reconstructions: np.ndarray, masks: np.ndarray) -> np.ndarray:
+def foreground_ari(true: np.ndarray, predicted: np.ndarray) -> float:
+    """The adjusted Rand index of one image, over the pixels whose true id is not 0."""
+    from sklearn.metrics import adjusted_rand_score  # Slow to import.
+
+    return float(adjusted_rand_score(true[true != 0], predicted[true != 0]))
+
+
+def _picture(images: np.ndarray, reconstructions: np.ndarray, masks: np.ndarray) -> np.ndarray:
     greys = masks[..., None].repeat(images.shape[-1], axis=-1)
-    drawn = pixels.to_bytes(2 * np.concatenate([reconstructions[:, None], greys], axis=1) - 1)
-    tiles = np.concatenate([images[:, None], drawn], axis=1)[:_ROWS_SHOWN]
+    outputs = pixels.to_bytes(2 * np.concatenate([reconstructions[:, None], greys], axis=1) - 1)
+    tiles = np.concatenate([images[:, None], outputs], axis=1)[:_ROWS_SHOWN]
     zoom = -(-_SMALLEST_SIDE_SHOWN // min(images.shape[1:3]))
     enlarged = np.concatenate(tiles).repeat(zoom, axis=1).repeat(zoom, axis=2)
     return pixels.grid(enlarged, columns=tiles.shape[1], gap=2)
