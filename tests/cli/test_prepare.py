@@ -5,7 +5,7 @@ from tiny_vae import write_tiny_vae
 
 from diffuse.cli.main import main
 from diffuse.data import open_dataset
-from diffuse.data.codec_identity import check_codec
+from diffuse.data.latents import check_codec
 from diffuse.errors import UserError
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.serialising import describe

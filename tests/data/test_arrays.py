@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from diffuse.data import MissingSplitError, open_dataset
-from diffuse.data.sources import array_files
+from diffuse.data.readers import arrays
 from diffuse.errors import UserError
 
 
@@ -127,7 +127,7 @@ def test_a_large_array_is_not_loaded(tmp_path, monkeypatch, save):
     images[:, 0, 0, 0] = np.arange(400) % 251
     path = tmp_path / ("a.npy" if save is np.save else "a.npz")
     save(path, images)
-    monkeypatch.setattr(array_files, "IN_MEMORY_BYTES", 2**20)
+    monkeypatch.setattr(arrays, "IN_MEMORY_BYTES", 2**20)
     tracemalloc.start()
     batch = open_dataset(path).read([399, 0, 17])
     peak = tracemalloc.get_traced_memory()[1]

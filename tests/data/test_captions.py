@@ -13,8 +13,10 @@ import pytest
 from etils import epath
 
 from diffuse import data
-from diffuse.data import caption_files, caption_store, in_memory
+from diffuse.data import in_memory
+from diffuse.data.captions import collect
 from diffuse.data.field_statistics import FieldSurvey
+from diffuse.data.readers import caption_files
 from diffuse.errors import UserError
 
 FAMILY = "👩‍👩‍👧 ที่นี่ 猫 می‌خواهم"
@@ -256,7 +258,7 @@ def test_shards_that_share_keys_and_splits_that_differ(write_tar, write_folder, 
 
 
 def test_many_files_are_read_once_until_one_changes(beside, monkeypatch):
-    monkeypatch.setattr(caption_files, "_FILES_WORTH_REMEMBERING", 1)
+    monkeypatch.setattr(caption_files, "_FILES_WORTH_CACHING", 1)
     captioned(folder := beside({"b.txt": "é".encode("cp1252")}))
     with monkeypatch.context() as patch:
         patch.delattr(caption_files._Sidecars, "_parse")
@@ -293,7 +295,7 @@ def test_captions_follow_subsets_batches_and_transforms():
 def test_stored_captions_take_a_few_bytes_of_memory_each():
     count = 20_000
     tracemalloc.start()
-    stored = caption_store.collect((f"{n}\t".ljust(400, "x"), "é") for n in range(count))
+    stored = collect((f"{n}\t".ljust(400, "x"), "é") for n in range(count))
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 20 * count

@@ -15,7 +15,7 @@ from PIL import Image
 from diffuse.conditions import ClassMap
 from diffuse.data import open_dataset
 from diffuse.data.field_statistics import FieldSurvey
-from diffuse.data.numerals import NumberReader
+from diffuse.data.readers.numeric_columns import NumberReader
 from diffuse.errors import UserError
 
 BOTH = {"extra_fields": ("source", "vector")}

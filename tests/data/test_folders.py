@@ -122,7 +122,7 @@ def test_the_fingerprint_follows_content_and_not_place(write_folder, pictures, e
 
 def test_a_slow_check_is_remembered_until_a_file_changes(write_folder, pictures, monkeypatch):
     folder = write_folder({"0.png": pictures[0], "1.png": pictures[1]})
-    monkeypatch.setattr(storage, "_SECONDS_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(storage, "_SECONDS_WORTH_CACHING", 0)
     info = open_dataset(folder).info
     with monkeypatch.context() as patch:
         patch.delattr(decoding, "inspect")

@@ -12,7 +12,9 @@ from etils import epath
 
 from diffuse import kinds
 from diffuse.cli.main import main
-from diffuse.data import batches, in_memory, open_dataset, prepare
+from diffuse.data import batches, in_memory, open_dataset, opening, prepare
+from diffuse.data.field_statistics import FieldSurvey
+from diffuse.data.readers import arrays
 from diffuse.errors import UserError
 
 POINTS, SERIES = kinds.Array(), kinds.Array(("time", "channels"))
@@ -107,13 +109,13 @@ def test_a_list_of_two_numbers_is_a_point_and_no_labelled_pair(tmp_path):
 
 @pytest.mark.parametrize("form", ["npz", "folder"])
 def test_a_series_has_its_mask_and_source(write_folder, tmp_path, form):
-    arrays = {"images": VALUES, "masks": np.arange(24).reshape(6, 4), "sources": -VALUES[..., 0]}
-    np.savez(path := tmp_path / "data.npz", **arrays)
+    stored = {"images": VALUES, "masks": np.arange(24).reshape(6, 4), "sources": -VALUES[..., 0]}
+    np.savez(path := tmp_path / "data.npz", **stored)
     if form == "folder":
-        rows = ((key, n, row) for key in arrays for n, row in enumerate(arrays[key]))
+        rows = ((key, n, row) for key in stored for n, row in enumerate(stored[key]))
         path = write_folder({f"{key}/{n}.npy": npy(row) for key, n, row in rows}, "top")
     batch = open_dataset(path, kind=SERIES, extra_fields=["source"]).read(range(6))
-    np.testing.assert_array_equal(batch["mask"], np.uint16(arrays["masks"]), strict=True)
+    np.testing.assert_array_equal(batch["mask"], np.uint16(stored["masks"]), strict=True)
     np.testing.assert_array_equal(batch["source"], np.float32(-VALUES[..., :1]), strict=True)
 
 
@@ -197,6 +199,23 @@ def test_a_named_field_that_does_not_fit_is_refused(tmp_path, field, values, mes
     np.savez(tmp_path / "data.npz", images=VALUES, **{field: values})
     with pytest.raises(UserError, match=message):
         open_dataset(tmp_path / "data.npz", kind=SERIES, extra_fields=[field])
+
+
+def test_a_number_for_each_example_has_one_mean_and_std(tmp_path):
+    np.savez(tmp_path / "data.npz", images=VALUES, heat=[1, 1, 1, 5, 5, 5])
+    dataset = open_dataset(tmp_path / "data.npz", kind=SERIES, extra_fields=["heat"])
+    assert FieldSurvey(dataset).moments("heat") == ((3,), (2,))
+
+
+def test_a_reader_needs_only_a_dict_of_arrays(tmp_path, monkeypatch):
+    def open_text(path, query):
+        table = np.loadtxt(path)
+        return arrays.to_dataset({"images": table[:, :2], "labels": table[:, 2]}, path, query)
+
+    monkeypatch.setitem(opening._BY_ENDING, (".dat",), open_text)
+    (tmp_path / "a.dat").write_text("0.5 2 1\n3 -4 0\n")
+    batch = open_dataset(tmp_path / "a.dat", kind=POINTS).read([0, 1])
+    np.testing.assert_equal(batch, {"image": [[0.5, 2], [3, -4]], "label": [1, 0]})
 
 
 def test_shards_of_the_third_format_version_still_open(request, tmp_path):

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from diffuse.data import open_dataset, tree
+from diffuse.data import open_dataset
+from diffuse.data.readers import file_tree
 from diffuse.errors import UserError
 
 CLEAN = "file_name,label\na.png,cat\nb c.png,élan\nd.png,cat\n"
@@ -114,9 +115,9 @@ def test_a_comma_in_a_last_caption_moves_no_label(labelled, pictures, assert_hol
 
 
 def test_rows_that_share_a_base_name_take_linear_work(monkeypatch):
-    folded, fold = [], tree.fold
-    monkeypatch.setattr(tree, "fold", lambda text: folded.append(text) or fold(text))
+    folded, fold = [], file_tree.fold
+    monkeypatch.setattr(file_tree, "fold", lambda text: folded.append(text) or fold(text))
     images = [f"all/s{n}/image.png" for n in range(300)]
-    finder = tree.ImageFinder("", sorted(images))
+    finder = file_tree.ImageFinder("", sorted(images))
     assert [finder.one(f"S{n}/image.png", "") for n in range(300)] == images
     assert len(folded) < 20 * len(images)

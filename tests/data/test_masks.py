@@ -136,3 +136,15 @@ def test_recipes_are_checked_and_auto_fits_the_image_size():
         data.open_dataset("synthetic:4x4x3", masks="data")
     with pytest.raises(UserError, match="as in grid:4"):
         data.open_dataset("synthetic:4x4x3", masks="grid:0")
+
+
+def test_masks_made_on_shards_with_stored_flips_are_mirrored(tmp_path):
+    source, options = (
+        data.open_dataset("synthetic:4x5x3").subset([0, 1]),
+        {"features_name": "pixels"},
+    )
+    data.prepare(source, tmp_path / "out", features=lambda images: images[..., :1], **options)
+    shards = data.open_dataset(tmp_path / "out", masks="grid:2")
+    batch = shards.read([1, 1], flipped=np.array([False, True]))
+    assert batch["mask"][:, 0].tolist() == [[0, 0, 0, 1, 1], [1, 1, 0, 0, 0]]
+    np.testing.assert_array_equal(batch["features"][1], source[1]["image"][:, ::-1, :1])

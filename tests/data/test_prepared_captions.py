@@ -150,7 +150,7 @@ def test_another_encoder_is_noticed(prepare, folder, out, tmp_path, capsys):
 def test_tokens_are_repaired_and_reused(
     prepare, folder, out, encoder, encoded, capsys, monkeypatch
 ):
-    monkeypatch.setattr(prepared_tokens, "_FEWEST_PER_SHARD", 1)
+    monkeypatch.setattr(prepared_tokens, "_MIN_PER_SHARD", 1)
     prepare(flag := f"--text_encoder={encoder}")
     wanted = tokens(out, text := Text(encoder=encoder))
     (shard,) = out.glob("tokens-*/shard-00001.*")

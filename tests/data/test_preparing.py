@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from diffuse.data import batches, open_dataset, prepare, preparing
-from diffuse.data.codec_identity import check_codec
+from diffuse.data.latents import check_codec
 from diffuse.errors import UserError
 
 
@@ -41,7 +41,7 @@ def left_edge(images):
 
 @pytest.fixture
 def dataset(tmp_path, pictures, monkeypatch):
-    monkeypatch.setattr(preparing, "_FEWEST_PER_SHARD", 5)
+    monkeypatch.setattr(preparing, "_MIN_PER_SHARD", 5)
     np.savez(tmp_path / "source.npz", images=pictures, labels=np.arange(12))
     return open_dataset(tmp_path / "source.npz")
 
@@ -230,14 +230,14 @@ def test_of_two_callers_into_one_npz_one_waits(dataset, tmp_path, pictures, caps
     path, said, results = tmp_path / "out" / "a.npz", threading.Event(), []
     monkeypatch.setattr(preparing, "say", lambda text: text.startswith("Waiting") and said.set())
     second = threading.Thread(target=lambda: results.append(prepare(dataset, path)))
-    write_npz = preparing.writing.write_npz
+    write_npz = preparing.npy.write_npz
 
     def write_while_another_calls(*arguments):
         second.start()  # It would raise if this were called twice.
         assert said.wait(60)
         write_npz(*arguments)
 
-    monkeypatch.setattr(preparing.writing, "write_npz", write_while_another_calls)
+    monkeypatch.setattr(preparing.npy, "write_npz", write_while_another_calls)
     prepare(dataset, path)
     second.join()
     np.testing.assert_array_equal(results[0].read(range(12))["image"], pictures)

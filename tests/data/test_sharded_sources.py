@@ -179,7 +179,7 @@ def test_a_damaged_cache_is_made_again(
     write_tar, write_parquet, pictures, assert_holds, tmp_path, monkeypatch, kind, damage
 ):
     monkeypatch.setenv("DIFFUSE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(storage, "_SECONDS_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(storage, "_SECONDS_WORTH_CACHING", 0)
     sources = (
         write_tar("a.tgz", {"0.png": pictures[0], "1.png": pictures[1]}),
         write_parquet("a.parquet", pictures[:2]),

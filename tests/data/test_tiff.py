@@ -5,7 +5,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from diffuse.data import decoding, masks, open_dataset, tiff
+from diffuse.data import decoding, open_dataset, tiff
 from diffuse.errors import UserError
 
 
@@ -32,7 +32,7 @@ def test_colour_of_any_type_and_layout(pictures, dtype, white, is_planar, storag
 def test_the_header_says_what_white_is():
     data = written(np.array([[0, 1000, 2048, 4095]], np.uint16), bitspersample=12)
     assert np.asarray(decoding.decode(data)).tolist() == [[0, 62, 128, 255]]
-    assert masks.decode(data).tolist() == [[0, 1000, 2048, 4095]]
+    assert decoding.decode_mask(data).ids.tolist() == [[0, 1000, 2048, 4095]]
     inverted = written(np.array([[0, 65535]], np.uint16), photometric="miniswhite")
     assert np.asarray(decoding.decode(inverted)).tolist() == [[255, 0]]
 
@@ -50,7 +50,7 @@ def test_what_pillow_reads_rightly_comes_out_the_same(pictures, encode, mode, co
     expected = Image.open(io.BytesIO(data))
     np.testing.assert_array_equal(decoding.decode(data), decoding.plain(expected))
     if mode in ("1", "L", "P"):
-        np.testing.assert_array_equal(masks.decode(data), expected)
+        np.testing.assert_array_equal(decoding.decode_mask(data).ids, expected)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

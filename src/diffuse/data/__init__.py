@@ -1,4 +1,4 @@
-"""Data sets in any of the usual layouts, the batches drawn from them, and prepared shards."""
+"""Data sets in any of the usual layouts, their batches, and prepared shards."""
 
 from diffuse.data.batching import batches
 from diffuse.data.dataset import ArraySpec, Dataset, DatasetInfo

@@ -33,20 +33,20 @@ def batches(
     num_workers: int | None = None,
     transform: Transform | None = None,
 ) -> "grain.DatasetIterator[Examples]":
-    """Returns an endless iterator over this process's share of each global batch.
+    """Returns an endless iterator over this process's part of each global batch.
 
     Args:
         dataset: Shuffled anew for each epoch. A batch may span several epochs.
         batch_size: Over all processes. Each takes one run of consecutive rows.
         seed: Decides the order and the flips.
-        start_step: The number of batches to pass over, at no cost.
+        start_step: The number of batches to skip, at no cost.
         flip: Mirrors each example with probability one half, in all of its fields.
         fields: The keys to read. By default, all.
-        process_index: Which share to read.
-        process_count: How many shares there are.
+        process_index: Which part to read.
+        process_count: How many parts there are.
         num_workers: Threads that read ahead; 0 reads on demand. By default one, or one for each
             core when images must be decoded. Call `close()` on the iterator to end them.
-        transform: Changes each example after the flip. The seed and the example's place in the
+        transform: Changes each example after the flip. The seed and the example's position in the
             stream alone decide its random numbers.
     """
     import grain  # It loads JAX, which commands that only read images can do without.
@@ -62,24 +62,24 @@ def batches(
         raise UserError(f"{dataset.info.name} has no examples left to train on.")
     # Fields or flips that were never stored are refused here, and not at the first batch.
     dataset.read([], fields=fields, flipped=flip)
-    share = batch_size // process_count
-    order, reader = _Order(len(dataset), seed), _ForgivingReader(dataset, fields)
+    local_size = batch_size // process_count
+    order, reader = _Order(len(dataset), seed), _SkippingReader(dataset, fields)
 
     def batch_at(step: int) -> Examples:
-        first = step * batch_size + process_index * share
-        indices, flipped = order.take(first, share)
+        first = step * batch_size + process_index * local_size
+        indices, flipped = order.take(first, local_size)
         batch = reader.read(indices, flipped & flip)
         return batch if transform is None else transformed(batch, transform, seed, first)
 
     if num_workers is None:
-        num_workers = threads.default_count() if dataset._source.decodes else 1
+        num_workers = threads.default_count() if dataset.reader.decodes else 1
     options = grain.ReadOptions(num_workers, prefetch_buffer_size=num_workers + 2)
     steps = grain.MapDataset.range(start_step, sys.maxsize)
     return steps.map(batch_at).to_iter_dataset(options).__iter__()
 
 
 def transformed(batch: Examples, transform: Transform, seed: int, first: int) -> Examples:
-    """Changes a batch in place. `first` is the place of its first example in the stream."""
+    """Changes a batch in place. `first` is the position of its first example in the stream."""
     for row in range(len(next(iter(batch.values())))):
         random = np.random.default_rng([seed % 2**64, first + row, 1])
         changed = transform(
@@ -90,7 +90,7 @@ def transformed(batch: Examples, transform: Transform, seed: int, first: int) ->
                 values[row] = _captions_in(changed)
                 continue
             new = np.asarray(changed.get(field) if isinstance(changed, dict) else None)
-            # Floats in place of bytes would be cut down without a word.
+            # Floats in place of bytes would be truncated silently.
             is_number = values.ndim == 1 and np.can_cast(new.dtype, values.dtype, "same_kind")
             is_number &= field != "label" or new.dtype.kind in "iu"
             if new.shape != values.shape[1:] or (new.dtype != values.dtype and not is_number):
@@ -115,37 +115,37 @@ def _captions_in(changed: object) -> Texts:
 
 
 class _Order:
-    """The endless sequence of shuffled epochs, with a coin toss for each place in it."""
+    """The endless sequence of shuffled epochs, and whether each example in it is flipped."""
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self._seed = count, seed % 2**64
-        self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def take(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        indices, tosses = [], []
+        indices, flips = [], []
         for epoch in range(start // self._count, (start + length - 1) // self._count + 1):
             offset = start - epoch * self._count
             part = slice(max(offset, 0), offset + length)
-            order, coins = self._epoch(epoch)
+            order, epoch_flips = self._epoch(epoch)
             indices.append(order[part])
-            tosses.append(coins[part])
-        return np.concatenate(indices), np.concatenate(tosses)
+            flips.append(epoch_flips[part])
+        return np.concatenate(indices), np.concatenate(flips)
 
-    def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         # NumPy promises the same raw bits in every release, but not the same `permutation`.
         bits = np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=(epoch,)))
         order = np.argsort(bits.random_raw(self._count), kind="stable")
         return order, bits.random_raw(self._count) >= 2**63
 
 
-class _ForgivingReader:
-    """Stands the next example in for one that went bad after the data was opened."""
+class _SkippingReader:
+    """Reads the next example in place of one that became unreadable after the data was opened."""
 
     def __init__(self, dataset: Dataset, fields: Sequence[str] | None) -> None:
         self._dataset, self._fields = dataset, fields
         self._lost: set[int] = set()
         # Past this, the disk has gone, and training on what is left would be a silent fault.
-        self._most_lost = min(max(10, len(dataset) // 100), len(dataset) - 1)
+        self._max_lost = min(max(10, len(dataset) // 100), len(dataset) - 1)
 
     def read(self, indices: np.ndarray, flipped: np.ndarray) -> Examples:
         try:
@@ -161,7 +161,7 @@ class _ForgivingReader:
             except UnreadableError as error:
                 is_new = index not in self._lost
                 self._lost.add(index)
-                if len(self._lost) > self._most_lost:
+                if len(self._lost) > self._max_lost:
                     raise UserError(
                         f"{len(self._lost)} examples of {self._dataset.info.name} have become "
                         f"unreadable. Restore the data and run again. The last: {error}"

@@ -6,20 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffuse.data import account, splits
-from diffuse.data.dataset import Query
+from diffuse.data import messages, splits
+from diffuse.data.query import Query
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
 
 _MAX_CLASSES = 1_000_000
 COLUMNS = ("label", "labels", "class", "classname", "labelname", "category", "target", "cls")
 """The names that make a column the labels, by their letters. The first that is there counts."""
-NO_LABELS = f"To read the images without labels, set {account.option('label_column', 'none')}"
+NO_LABELS = f"To read the images without labels, set {messages.option('label_column', 'none')}"
 
 Label = str | int | float
 Labels = Sequence[Label | None] | np.ndarray
-Classes = tuple[np.ndarray, tuple[str, ...]]
-"""An int32 label for each example, and the name of each class."""
 
 
 class Labelled(NamedTuple):
@@ -31,16 +29,12 @@ class Labelled(NamedTuple):
     left_out: list[str]
 
 
-def unlabelled(count: int) -> Classes:
-    return np.zeros(count, np.int32), ()
-
-
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sorts without regard to case, and with `2` before `10`."""
 
     def key(name: str) -> tuple[list[int | str], str]:
         parts = re.split("([0-9]+)", name.casefold())
-        return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
     return sorted(set(names), key=key)
 
@@ -57,7 +51,7 @@ def number_classes(
 
     Args:
         labels: One for each example. `None` is no label, and so is the hub's and TFDS's -1.
-        name: Says which image a row is.
+        name: Names the example in a row.
         names: The class names, if the data states them.
         training_labels: Makes a held-out split agree with the training split, even if it lacks
             some classes.
@@ -67,20 +61,22 @@ def number_classes(
     if not len(rows):
         if len(training):
             warn(f"The {query.split} split of {query.name} has no labels.")
-        return Labelled(np.arange(len(labels)), *unlabelled(len(labels)), [])
-    faults = dict.fromkeys(np.flatnonzero(~is_given).tolist(), "has no label, though others do")
+        return Labelled(np.arange(len(labels)), np.zeros(len(labels), np.int32), (), [])
+    problems = dict.fromkeys(np.flatnonzero(~is_given).tolist(), "has no label, though others do")
     if given.dtype == object and any(isinstance(label, str) for label in given):
         texts = [str(label) for label in given.tolist()]
         known = list(names) or natural_order(map(str, training.tolist()))
         new = natural_order(set(texts) - set(known))
         if garbled := [text for text in new if re.search("[\ud800-\udfff]", text)]:
             raise UserError(f"The class {garbled[0]!a} of {query.name} is not UTF-8. Rename it.")
-        if not (known and query.split.lower() in splits.HELD_OUT):  # A model has no place for them.
+        if not (
+            known and query.split.lower() in splits.HELD_OUT
+        ):  # A model has no number for them.
             known += new
         numbers = {text: number for number, text in enumerate(known)}
         values = np.array([numbers.get(text, -1) for text in texts])
         for n in np.flatnonzero(values < 0):
-            faults[rows[n]] = f"has the class {texts[n]!r}, which the training split lacks"
+            problems[rows[n]] = f"has the class {texts[n]!r}, which the training split lacks"
         rows, values = rows[values >= 0], values[values >= 0]
     else:
         values = _whole_numbers(given, query.name)
@@ -93,7 +89,7 @@ def number_classes(
             )
         count = max(values.max(), _whole_numbers(training, query.name).max(initial=0)) + 1
         known = list(names or map(str, range(count)))
-    left_out = [f"{name(row)} {fault}." for row, fault in faults.items()]
+    left_out = [f"{name(row)} {problem}." for row, problem in problems.items()]
     left_out[:1] = [f"{first} {NO_LABELS}." for first in left_out[:1]]
     return Labelled(rows, values.astype(np.int32), tuple(known), left_out)
 

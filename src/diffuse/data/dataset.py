@@ -1,16 +1,16 @@
-"""A data set: random access to examples, and a description of them."""
+"""A data set: random access to dicts of arrays, and a description of them."""
 
 import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from diffuse import kinds
-from diffuse.data.account import Account
+from diffuse.data import transforms
+from diffuse.data.transforms import MIRRORED_FIELDS as MIRRORED_FIELDS
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Examples = dict[str, np.ndarray]
 """An array for each field, with a row for each example."""
+Column = Callable[[np.ndarray], np.ndarray]
+"""Returns a new array with one field of the given rows."""
 Indices = Sequence[int] | np.ndarray
 Texts = tuple[str, ...]
 """All the captions of one image."""
@@ -26,14 +28,14 @@ OWN_MASKS = "data"
 ENCODED_FIELDS = ("mean", "std", "features")
 """What `prepare` stores of an autoencoder and a feature encoder."""
 STANDARD_FIELDS = ("image", "label", "mask", "source", "vector", "text")
-SOURCE_COLUMN = "conditioning_image"
-MIRRORED_FIELDS = frozenset({"image", "mask", "source"})
 KEEP_FLOATS = "To keep the values as they are, train with --cfg=fields, or prepare with --floats"
 WHERE_CAPTIONS_GO = (
     "Put a NAME.txt beside each image, a `text` column in metadata.csv, metadata.jsonl or Parquet "
     "files (caption_column names another), or `texts` in a .npz. To make captions from the class "
     "names, set caption_template, as in --cfg.train_ds.caption_template='a photo of {}'"
 )
+_PREPARE_FLAGS = {"image": "--keep_pixels", "features": "--features", "mask": "--masks"}
+_PREPARE_FLAGS |= {"mean": "--codec", "std": "--codec"}
 
 
 class FloatDataError(UserError):
@@ -49,12 +51,6 @@ class ArraySpec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
-
-
-def basic_spec(shape: Sequence[int], *, floats: bool = False) -> dict[str, ArraySpec]:
-    """Returns the spec of `image` and `label`, which every reader gives."""
-    image = ArraySpec(tuple(shape), np.dtype(np.float32 if floats else np.uint8))
-    return {"image": image, "label": ArraySpec((), np.dtype(np.int32))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,148 +109,62 @@ class DatasetInfo:
     def can_flip(self) -> bool:
         return isinstance(self.kind, kinds.Image) and not self.lacks_flips
 
-    def masked(self) -> "DatasetInfo":
-        """Returns the description of the same data with masks of its own."""
-        spec = {**self.spec, "mask": ArraySpec(self.image_shape[:-1], np.dtype(np.uint16))}
-        return dataclasses.replace(self, spec=spec, masks=OWN_MASKS)
-
-    def with_field(
-        self, field: str, shape: Sequence[int], dtype: npt.DTypeLike, content: object
-    ) -> "DatasetInfo":
-        """Returns the description with one more field, which `content` identifies."""
-        spec = {**self.spec, field: ArraySpec(tuple(shape), np.dtype(dtype))}
-        fingerprint = digest(self.fingerprint, field, content)
-        return dataclasses.replace(self, spec=spec, fingerprint=fingerprint)
-
-    def as_floats(self) -> "DatasetInfo":
-        """Returns the description of the same data, read as floats."""
-        spec = dict(self.spec)
-        for field in spec.keys() & {"image", "source"}:
-            spec[field] = spec[field]._replace(dtype=np.dtype(np.float32))
-        return dataclasses.replace(self, spec=spec, fingerprint=digest(self.fingerprint, "floats"))
-
-
-@dataclasses.dataclass(frozen=True)
-class Query:
-    """What the caller of `open_dataset` asked for. `None` leaves the choice to the data.
-
-    The reader answers in `account`. `wants_masks` says that something will read the data's own.
-    """
-
-    name: str
-    size: tuple[int, int] | None
-    channels: int | None
-    split: str
-    skip_errors: bool
-    account: Account = dataclasses.field(default_factory=Account)
-    floats: bool = False
-    extra_fields: tuple[str, ...] = ()
-    source_column: str | None = None
-    vector_columns: tuple[str, ...] = ()
-    caption_column: str | None = None
-    label_column: str | None = None
-    white: float | None = None
-    all_images: bool = False
-    turn_masks: bool | None = None
-    wants_masks: bool = False
-    kind: kinds.Kind = kinds.Image()
-
-    @property
-    def is_image(self) -> bool:
-        return isinstance(self.kind, kinds.Image)
-
-    @property
-    def custom_fields(self) -> list[str]:
-        """The extra fields that the user has named, such as `temperature`."""
-        return sorted(set(self.extra_fields) - set(STANDARD_FIELDS))
-
-    def require_images(self) -> None:
-        """For a source that holds nothing else."""
-        if not self.is_image:
-            raise UserError(
-                f"{self.name} holds only images, and an example must be an array of "
-                f"({', '.join(self.kind.axes)}). Give a .npy, a .npz or a folder of .npy files."
-            )
-
-    def example_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
-        """Checks the rank of an example that is not an image, and adds a missing channel axis."""
-        axes = self.kind.axes
-        if len(axes) - len(stored) not in (0, 1) or 0 in stored:
-            raise ValueError(
-                f"an example has the shape {stored}, and must be ({', '.join(axes)}). Only a last "
-                "axis of one channel may be left out"
-            )
-        return (*stored, 1)[: len(axes)]
-
-    @property
-    def label_name(self) -> str | None:
-        """The column that `label_column` names, if it is not one of its two keywords."""
-        return None if self.label_column in ("none", "folders") else self.label_column
-
-    @property
-    def reads_label_columns(self) -> bool:
-        return self.label_column == self.label_name
-
-    def shape(self, native: tuple[int, ...]) -> tuple[Any, ...]:
-        return *(self.size or native[:-1]), self.channels or native[-1]
-
-
-class Source(Protocol):
-    """Storage behind a data set. Several threads read at once."""
-
-    @property
-    def decodes(self) -> bool:
-        """Whether reading is slow enough to be worth many threads."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
-        """Returns new arrays, in which the examples marked in `flipped` are mirrored."""
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PixelSource:
-    """Labels and vectors in memory, and functions from indices to new images and masks."""
+class Reader:
+    """The storage behind a data set. Several threads read at once.
 
-    images: Callable[[np.ndarray], np.ndarray]
-    labels: np.ndarray
-    decodes: bool
-    masks: Callable[[np.ndarray], np.ndarray] | None = None
-    sources: Callable[[np.ndarray], np.ndarray] | None = None
-    vectors: np.ndarray | None = None
-    custom: Mapping[str, Callable[[np.ndarray], np.ndarray]] = dataclasses.field(
-        default_factory=dict
-    )
+    Attributes:
+        read: Returns new arrays, with the given fields of the given rows. There may be no rows.
+        decodes: Whether reading is slow enough to be worth many threads.
+        stores_flips: Whether each example has two rows, the second for its mirror image.
+        segments: Whether masks are computed at each read.
+    """
 
-    def __len__(self) -> int:
-        return len(self.labels)
+    count: int
+    fields: Sequence[str]
+    read: Callable[[np.ndarray, Sequence[str]], Examples]
+    decodes: bool = False
+    stores_flips: bool = False
+    segments: bool = False
 
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
-        batch = {}
-        if "image" in fields:
-            batch["image"] = mirror(self.images(indices), flipped)
-        if "label" in fields:
-            batch["label"] = self.labels[indices]
-        if "mask" in fields and self.masks:
-            batch["mask"] = mirror(self.masks(indices), flipped)
-        if "source" in fields and self.sources:
-            batch["source"] = mirror(self.sources(indices), flipped)
-        if "vector" in fields and self.vectors is not None:
-            batch["vector"] = self.vectors[indices]
-        return batch | {name: read(indices) for name, read in self.custom.items() if name in fields}
+    @classmethod
+    def of(cls, count: int, columns: Mapping[str, Column], *, decodes: bool = False) -> "Reader":
+        """For fields that are each read by themselves."""
+
+        def read(rows: np.ndarray, fields: Sequence[str]) -> Examples:
+            return {field: columns[field](rows) for field in fields}
+
+        return cls(count, tuple(columns), read, decodes)
+
+    def spec(self) -> dict[str, ArraySpec]:
+        empty = self.read(np.arange(0), self.fields)
+        return {f: ArraySpec(empty[f].shape[1:], empty[f].dtype) for f in self.fields}
+
+
+def column(read: Callable[[int], np.ndarray], shape: Sequence[int], dtype: type) -> Column:
+    """Makes a column of a function that reads one example."""
+
+    def read_rows(rows: np.ndarray) -> np.ndarray:
+        values: np.ndarray = np.empty((len(rows), *shape), dtype)
+        for index, row in enumerate(rows.tolist()):
+            values[index] = read(row)
+        return values
+
+    return read_rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Captions:
-    """The field `text`. Its rows have no fixed size, so it is kept apart from the `Source`.
+    """The field `text`. Its rows have no fixed size, so it is kept apart from the `Reader`.
 
     Attributes:
         read: Returns a new list with the captions of each index.
         counts: How many each example has.
         fingerprint: Changes with the captions.
         origin: Where they were found, for display.
-        name: Says which image an index is, for messages.
-        token_stores: What text encoders made of them when they were prepared.
+        name: Names the image at an index, for messages.
+        token_stores: The outputs of text encoders that were prepared for them.
     """
 
     read: Callable[[np.ndarray], list[Texts]]
@@ -265,7 +175,7 @@ class Captions:
     token_stores: Sequence["Store"] = ()
 
     def subset(self, rows: np.ndarray) -> "Captions":
-        """The fingerprint stays, since the images' own tells which examples are left."""
+        """The fingerprint stays, since that of the images covers which examples are left."""
         return dataclasses.replace(
             self,
             read=lambda indices: self.read(rows[indices]),
@@ -274,27 +184,31 @@ class Captions:
         )
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Dataset:
     """Examples by index. `open_dataset` makes one.
 
     Attributes:
-        names: Each example's path inside its folder or archive. `None` if it is no file of its own.
+        stored: As `info`, without the captions.
+        names: Each example's path inside its folder or archive. `None` if it is not a file.
+        rows: For a subset, the reader's row for each index.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        info: DatasetInfo,
-        rows: np.ndarray | None = None,
-        captions: Captions | None = None,
-        names: Sequence[str] | None = None,
-    ) -> None:
-        self.info = info.with_field("text", (), object, captions.fingerprint) if captions else info
-        self.captions, self.names = captions, names
-        self._source, self._source_info, self._rows = source, info, rows
+    reader: Reader
+    stored: DatasetInfo
+    captions: Captions | None = None
+    names: Sequence[str] | None = None
+    rows: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self.info = self.stored
+        if self.captions:
+            spec = {**self.stored.spec, "text": ArraySpec((), np.dtype(object))}
+            fingerprint = digest(self.stored.fingerprint, "text", self.captions.fingerprint)
+            self.info = dataclasses.replace(self.stored, spec=spec, fingerprint=fingerprint)
 
     def __len__(self) -> int:
-        return len(self._source if self._rows is None else self._rows)
+        return self.reader.count if self.rows is None else len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {field: values[0] for field, values in self.read([index]).items()}
@@ -311,68 +225,76 @@ class Dataset:
         flipped: np.ndarray | bool = False,
     ) -> Examples:
         """Returns stacked examples. `flipped` mirrors all of them, or those that it marks."""
-        rows = self._source_rows(indices)
-        marks = np.broadcast_to(np.asarray(flipped, bool), rows.shape)
-        if not self.info.can_flip and np.any(flipped):
-            if not self.info.lacks_flips:
-                raise UserError(
-                    f"Only images are flipped, and the examples of {self.info.name} are arrays of "
-                    f"({', '.join(self.info.kind.axes)}). Turn flipping off, or flip them in a "
-                    "transform."
-                )
-            raise UserError(
-                f"{self.info.name} was prepared without flips. Turn flipping off, or prepare it "
-                "again without --no_flips."
-            )
-        fields = self._checked_fields(fields)
-        stored = [field for field in fields if field != "text"]
-        batch = self._source.read(rows, marks, stored) if stored else {}
+        fields = self.info.fields if fields is None else fields
+        self._check(fields, flipped)
+        chosen, rows = self._rows_at(indices)
+        flipped = np.broadcast_to(np.asarray(flipped, bool), rows.shape)
+        arrays = [field for field in fields if field != "text"]
+        if not arrays:
+            batch = {}
+        elif self.reader.stores_flips:
+            batch = self.reader.read(2 * rows + flipped, arrays)
+        else:
+            batch = transforms.flip(self.reader.read(rows, arrays), flipped)
         if self.captions and "text" in fields:
-            batch["text"] = np.fromiter(self.captions.read(self._own_rows(indices)), object)
+            batch["text"] = np.fromiter(self.captions.read(chosen), object)
         return batch
 
     def subset(self, indices: Indices) -> "Dataset":
-        """Returns the given examples, in that order, as a data set of their own."""
-        chosen, info = self._own_rows(indices), self._source_info
-        info = dataclasses.replace(info, fingerprint=digest(info.fingerprint, chosen))
+        """Returns the given examples, in that order, as a data set."""
+        chosen, rows = self._rows_at(indices)
+        info = dataclasses.replace(self.stored, fingerprint=digest(self.stored.fingerprint, chosen))
         captions = self.captions and self.captions.subset(chosen)
         names = self.names and [self.names[row] for row in chosen.tolist()]
-        return Dataset(self._source, info, self._source_rows(indices), captions, names)
+        return Dataset(self.reader, info, captions, names, rows)
 
     def with_captions(self, captions: Captions | None) -> "Dataset":
-        """Returns the same examples with these captions in place of their own, or with none."""
-        return Dataset(self._source, self._source_info, self._rows, captions, self.names)
+        """Returns the same examples with these captions, or with none."""
+        return dataclasses.replace(self, captions=captions)
 
-    def _source_rows(self, indices: Indices) -> np.ndarray:
-        rows = self._own_rows(indices)
-        return rows if self._rows is None else self._rows[rows]
+    def with_reader(self, reader: Reader, change: str, **details: Any) -> "Dataset":
+        """Returns the same rows from a reader that wraps this one. `change` identifies how."""
+        fingerprint = digest(self.stored.fingerprint, change)
+        info = dataclasses.replace(
+            self.stored, spec=reader.spec(), fingerprint=fingerprint, **details
+        )
+        return dataclasses.replace(self, reader=reader, stored=info)
 
-    def _own_rows(self, indices: Indices) -> np.ndarray:
-        rows, count = np.asarray(indices, np.int64), len(self)
-        if rows.size and not -count <= rows.min() <= rows.max() < count:
+    def _rows_at(self, indices: Indices) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the indices, counted from the start, and the reader's rows for them."""
+        chosen, count = np.asarray(indices, np.int64), len(self)
+        if chosen.size and not -count <= chosen.min() <= chosen.max() < count:
             raise IndexError(f"{self.info.name} has only {count} examples.")
-        return rows % max(count, 1)
+        chosen = chosen % max(count, 1)
+        return chosen, chosen if self.rows is None else self.rows[chosen]
 
-    def _checked_fields(self, fields: Sequence[str] | None) -> Sequence[str]:
-        for field in fields or ():
-            if field == "text" and not self.captions:
+    def _check(self, fields: Sequence[str], flipped: np.ndarray | bool) -> None:
+        info = self.info
+        if info.lacks_flips and np.any(flipped):
+            raise UserError(
+                f"{info.name} was prepared without flips. Turn flipping off, or prepare it again "
+                "without --no_flips."
+            )
+        if not info.can_flip and np.any(flipped):
+            raise UserError(
+                f"Only images are flipped, and the examples of {info.name} are arrays of "
+                f"({', '.join(info.kind.axes)}). Turn flipping off, or flip them in a transform."
+            )
+        for field in (field for field in fields if field not in info.spec):
+            if field == "text":
                 raise UserError(
-                    f"{self.info.name} has no captions, or was opened without 'text' in "
-                    f"extra_fields. {WHERE_CAPTIONS_GO}."
+                    f"{info.name} has no captions, or was opened without 'text' in extra_fields. "
+                    f"{WHERE_CAPTIONS_GO}."
                 )
-            if field in self.info.fields:
-                continue
-            flags = {"image": "--keep_pixels", "features": "--features", "mask": "--masks"}
-            if flag := (flags | {"mean": "--codec", "std": "--codec"}).get(field):
+            if field in _PREPARE_FLAGS:
                 raise UserError(
-                    f"{self.info.name} holds {', '.join(self.info.fields)}, but no {field!r}. "
-                    f"Run `diffuse prepare` on the original images with {flag}."
+                    f"{info.name} holds {', '.join(info.fields)}, but no {field!r}. Run `diffuse "
+                    f"prepare` on the original images with {_PREPARE_FLAGS[field]}."
                 )
             raise UserError(
-                f"{self.info.name} has no {field!r}, or was opened without it in extra_fields. "
-                "It is read from an array or a table's column of that name."
+                f"{info.name} has no {field!r}, or was opened without it in extra_fields. It is "
+                "read from an array or a table's column of that name."
             )
-        return self.info.fields if fields is None else fields
 
 
 def evenly_spaced(count: int, total: int) -> np.ndarray:
@@ -394,15 +316,6 @@ def stratified(count: int, total: int) -> np.ndarray:
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> 31
     return edges[:-1] + (bits % np.diff(edges).astype(np.uint64)).astype(np.int64)
-
-
-def mirror(images: np.ndarray, flipped: np.ndarray) -> np.ndarray:
-    """Mirrors the marked NHWC images or NHW masks from left to right, in place."""
-    if flipped.any():
-        # NumPy copies a channel at a time three times as fast as it copies whole pixels.
-        for channel in np.moveaxis(images, -1, 0) if images.ndim == 4 else [images]:
-            channel[flipped] = channel[flipped, :, ::-1]
-    return images
 
 
 def digest(*parts: Any) -> str:

@@ -1,17 +1,19 @@
-"""From the bytes of an image file to plain 8-bit pixels of the wanted shape."""
+"""From the bytes of an image file to 8-bit pixels, to its stored values, or to a mask's ids."""
 
 import dataclasses
 import io
 import re
 import struct
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from diffuse.data import tiff
-
-MAX_PIXELS = 80_000_000
+from diffuse.data import ranges, tiff, transforms
+from diffuse.data.transforms import MAX_PIXELS as MAX_PIXELS
+from diffuse.data.transforms import crop_window as crop_window
+from diffuse.data.transforms import to_array as to_array
 
 # Pillow knows many more, some through outside programs that untrusted files should not reach.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
@@ -36,15 +38,20 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_MAX_IDS = 2**16
 
 
 def has_image_signature(head: bytes) -> bool:
     return _SIGNATURE.match(head) is not None
 
 
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8\xff")
+
+
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What one file holds. `low`, `high` and `white` are in its own units; see `tiff.Page`."""
+    """What one file holds. `low`, `high` and `white` are in its stored units; see `tiff.Page`."""
 
     size: tuple[int, int]
     channels: int
@@ -53,7 +60,12 @@ class Facts:
     white: float
     warnings: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()
-    was_misread: bool = False
+    is_unusual: bool = False
+
+
+class Mask(NamedTuple):
+    ids: np.ndarray
+    is_renumbered: bool
 
 
 def decode(data: bytes, whites: Mapping[float, float] | None = None) -> Image.Image:
@@ -70,11 +82,154 @@ def decode(data: bytes, whites: Mapping[float, float] | None = None) -> Image.Im
             page = dataclasses.replace(page, values=np.minimum(page.values, white), white=white)
         return plain(page.picture())
     image = page.picture() if page else _open(data)
-    if own := _deep_white(image):
-        return _from_deep_grey(_turned(image), own, whites.get(own))
+    if native := _deep_white(image):
+        return _from_deep_grey(_turned(image), native, whites.get(native))
     if white := whites.get(255):
         return plain(image).point(lambda value: min(round(value * 255 / white), 255))
     return plain(image)
+
+
+def inspect(data: bytes, *, quick: bool = False) -> Facts:
+    """Checks that a file decodes. With `quick`, a JPEG's range of values may come out narrower."""
+    if page := _page(data):
+        page.check_no_data()
+        facts = _facts(plain(page.picture()))
+        if page.values.itemsize > 1:
+            colours = page.values[..., : facts.channels]
+            facts = facts_of(colours, facts.channels, page.white)
+        return dataclasses.replace(
+            facts, warnings=page.warnings, losses=page.losses, is_unusual=page.is_unusual
+        )
+    image = _open(data)
+    if is_jpeg(data):
+        size = image.size if exif_orientation(image) in (5, 6, 7, 8) else image.size[::-1]
+        if quick:  # At an eighth of the size it reads the whole stream in a fraction of the time.
+            image.draft(None, (1, 1))
+        return dataclasses.replace(_facts(plain(image)), size=size)
+    facts = _facts(plain(image))
+    if white := _deep_white(image):
+        facts = facts_of(np.atleast_3d(np.asarray(_turned(image))), 1, white)
+    elif _is_deep_colour_png(data):
+        facts = facts_of(own_values(data)[0][..., : facts.channels], facts.channels, 65535)
+    if getattr(image, "is_animated", False):  # Only some formats have the attribute.
+        return dataclasses.replace(facts, warnings=(_ANIMATED,))
+    return facts
+
+
+def own_values(data: bytes) -> tuple[np.ndarray, Facts]:
+    """Returns a file's values as it stores them: upright, HWC, unscaled and with every channel."""
+    losses: tuple[str, ...] = ()
+    if page := _page(data, stacks=True):
+        page.check_no_data()
+        is_coded = page.mode in ("P", "PA", "YCbCr")
+        values, white = np.asarray(plain(page.picture())) if is_coded else page.values, page.white
+        warnings = (tiff.STACKED,) * (tiff.STACKED in page.warnings)
+        losses = (tiff.MORE_PAGES,) * (tiff.MORE_PAGES in page.losses)
+    else:
+        image = _open(data)
+        if image.format in ("PPM", "JPEG2000", "AVIF"):
+            raise ValueError(f"{image.format} may lose bits when read, so save it as TIFF or PNG")
+        white = 65535 if image.format == "PNG" and data[24] == 16 else 255
+        if _is_deep_colour_png(data):
+            import imagecodecs  # Most data has no need of it.
+
+            values = tiff.upright(imagecodecs.png_decode(data), exif_orientation(image))
+        else:
+            values = np.asarray(plain(image) if image.mode in ("1", "P") else _turned(image))
+        warnings = (_ANIMATED,) if getattr(image, "is_animated", False) else ()
+    values = np.atleast_3d(values)
+    facts = facts_of(values, values.shape[2], white)
+    return values, dataclasses.replace(facts, warnings=warnings, losses=losses)
+
+
+def decode_floats(data: bytes) -> tuple[np.ndarray, Facts]:
+    """Returns an image file as float32 HWC, and what it holds."""
+    return as_floats(*own_values(data))
+
+
+def as_floats(values: np.ndarray, facts: Facts) -> tuple[np.ndarray, Facts]:
+    if not ranges.are_finite([facts.low, facts.high]).all():
+        raise ValueError("it holds NaN or infinite values")
+    ranges.check_no_fill_value(facts.low, facts.high)
+    return values.astype(np.float32), facts
+
+
+def decode_mask(data: bytes, *, as_classes: bool = False) -> Mask:
+    """Returns a file's grey values or palette indices, or a number for each of its colours.
+
+    With `as_classes`, an RGB file that holds only greys keeps their values.
+    """
+    values = unscaled(data)
+    if is_jpeg(data):
+        raise ValueError("JPEG blurs a mask's ids, so save it as PNG")
+    if values.ndim == 2:
+        return Mask(as_ids(values), is_renumbered=False)
+    colours = values[..., :3].astype(np.int64) * (values[..., 3:] > 0)
+    if as_classes and (colours == colours[..., :1]).all():
+        return Mask(as_ids(colours[..., 0]), is_renumbered=False)
+    packed = colours @ (2**16, 2**8, 1)
+    # Black stays 0, the background, even in a mask that has none.
+    return Mask(as_ids(np.searchsorted(np.union1d(packed, 0), packed)), is_renumbered=True)
+
+
+def as_ids(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "bui" or not 0 <= values.min() <= int(values.max()) < _MAX_IDS:
+        raise ValueError(f"a mask's ids must be whole numbers from 0 to {_MAX_IDS - 1:,}")
+    return values.astype(np.uint16)
+
+
+def unscaled(data: bytes) -> np.ndarray:
+    """Returns the first frame upright: HW grey values or palette indices, or else RGBA bytes."""
+    if page := _page(data):
+        if page.mode == "L" and page.values.itemsize > 1:
+            return page.values[..., 0]
+        image = page.picture().convert("1") if page.white == 1 else page.picture()
+    else:
+        image = _turned(_open(data))
+    return np.asarray(image if len(image.getbands()) == 1 else image.convert("RGBA"))
+
+
+def palette(data: bytes) -> dict[int, bytes]:
+    """Returns the colour of each palette index that a PNG or GIF uses."""
+    if not data.startswith((b"\x89PNG", b"GIF")) or (image := _open_header(data)).mode != "P":
+        return {}
+    colours = bytes(image.getpalette() or ())
+    return {n: colours[3 * n : 3 * n + 3] for n in np.flatnonzero(image.histogram()).tolist()}
+
+
+def orientation(data: bytes) -> int:
+    page = _page(data)
+    return page.orientation if page else exif_orientation(_open(data))
+
+
+def exif_orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # A damaged EXIF block is no reason to lose an image.
+        return 1
+
+
+def plain(image: Image.Image) -> Image.Image:
+    """Returns an image upright and opaque, in mode `L` or `RGB`."""
+    image = _turned(image)
+    if white := _deep_white(image):
+        return _from_deep_grey(image, white)
+    is_palette, is_grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")
+    image = transforms.on_white(image)
+    if is_palette:
+        colours = np.asarray(image.convert("RGB"))
+        is_grey = bool((colours == colours[..., :1]).all())
+    mode = "L" if is_grey else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def facts_of(values: np.ndarray, channels: int, white: float) -> Facts:
+    """`values` has a last axis of channels."""
+    return Facts(values.shape[:-1], channels, float(values.min()), float(values.max()), white)
+
+
+def _facts(image: Image.Image) -> Facts:
+    return facts_of(np.atleast_3d(np.asarray(image)), len(image.getbands()), 255)
 
 
 def _page(data: bytes, *, stacks: bool = False) -> tiff.Page | None:
@@ -108,147 +263,20 @@ def _is_deep_colour_png(data: bytes) -> bool:
     return data.startswith(b"\x89PNG") and data[24] == 16 and data[25] != 0
 
 
-def orientation(data: bytes) -> int:
-    page = _page(data)
-    return page.orientation if page else exif_orientation(_open(data))
-
-
-def unscaled(data: bytes) -> np.ndarray:
-    """Returns the first frame upright: HW grey values or palette indices, or else RGBA bytes."""
-    if page := _page(data):
-        if page.mode == "L" and page.values.itemsize > 1:
-            return page.values[..., 0]
-        image = page.picture().convert("1") if page.white == 1 else page.picture()
-    else:
-        image = _turned(_open(data))
-    return np.asarray(image if len(image.getbands()) == 1 else image.convert("RGBA"))
-
-
-def palette(data: bytes) -> dict[int, bytes]:
-    """Returns the colour of each palette index that a PNG or GIF uses."""
-    if not data.startswith((b"\x89PNG", b"GIF")) or (image := _open_header(data)).mode != "P":
-        return {}
-    colours = bytes(image.getpalette() or ())
-    return {n: colours[3 * n : 3 * n + 3] for n in np.flatnonzero(image.histogram()).tolist()}
-
-
-def own_values(data: bytes) -> tuple[np.ndarray, Facts]:
-    """Returns a file's values as it stores them: upright, HWC, unscaled and with every channel."""
-    losses: tuple[str, ...] = ()
-    if page := _page(data, stacks=True):
-        page.check_is_whole()
-        is_coded = page.mode in ("P", "PA", "YCbCr")
-        values, white = np.asarray(plain(page.picture())) if is_coded else page.values, page.white
-        warnings = (tiff.STACKED,) * (tiff.STACKED in page.warnings)
-        losses = (tiff.MORE_PAGES,) * (tiff.MORE_PAGES in page.losses)
-    else:
-        image = _open(data)
-        if image.format in ("PPM", "JPEG2000", "AVIF"):
-            raise ValueError(f"{image.format} may lose bits when read, so save it as TIFF or PNG")
-        white = 65535 if image.format == "PNG" and data[24] == 16 else 255
-        if _is_deep_colour_png(data):
-            import imagecodecs  # Most data has no need of it.
-
-            values = tiff.upright(imagecodecs.png_decode(data), exif_orientation(image))
-        else:
-            values = np.asarray(plain(image) if image.mode in ("1", "P") else _turned(image))
-        warnings = (_ANIMATED,) if getattr(image, "is_animated", False) else ()
-    values = np.atleast_3d(values)
-    facts = _facts_of_values(values, values.shape[2], white)
-    return values, dataclasses.replace(facts, warnings=warnings, losses=losses)
-
-
-def is_jpeg(data: bytes) -> bool:
-    return data.startswith(b"\xff\xd8\xff")
-
-
-def inspect(data: bytes, *, quick: bool = False) -> Facts:
-    """Proves that a file decodes. With `quick`, a JPEG's range of values may come out narrower."""
-    if page := _page(data):
-        page.check_is_whole()
-        facts = _facts(plain(page.picture()))
-        if page.values.itemsize > 1:
-            colours = page.values[..., : facts.channels]
-            facts = _facts_of_values(colours, facts.channels, page.white)
-        return dataclasses.replace(
-            facts, warnings=page.warnings, losses=page.losses, was_misread=page.was_misread
-        )
-    image = _open(data)
-    if is_jpeg(data):
-        size = image.size if exif_orientation(image) in (5, 6, 7, 8) else image.size[::-1]
-        if quick:  # At an eighth of the size it reads the whole stream in a fraction of the time.
-            image.draft(None, (1, 1))
-        return dataclasses.replace(_facts(plain(image)), size=size)
-    facts = _facts(plain(image))
-    if white := _deep_white(image):
-        facts = _facts_of_values(np.asarray(_turned(image)), 1, white)
-    elif _is_deep_colour_png(data):
-        facts = _facts_of_values(own_values(data)[0][..., : facts.channels], facts.channels, 65535)
-    if getattr(image, "is_animated", False):  # Pillow's way to ask, since only some formats can be.
-        return dataclasses.replace(facts, warnings=(_ANIMATED,))
-    return facts
-
-
-def _facts(image: Image.Image) -> Facts:
-    return _facts_of_values(np.asarray(image), len(image.getbands()), 255)
-
-
-def _facts_of_values(values: np.ndarray, channels: int, white: float) -> Facts:
-    height, width = values.shape[:2]
-    return Facts((height, width), channels, float(values.min()), float(values.max()), white)
-
-
-def to_array(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
-    """Crops a decoded image to a uint8 HWC array of one or three channels."""
-    image = image.convert("L" if shape[2] == 1 else "RGB")
-    return np.asarray(centre_crop(image, *shape[:2])).reshape(shape)
-
-
-def on_white(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-
-
-def centre_crop(image: Image.Image, height: int, width: int) -> Image.Image:
-    """ADM's crop, for any rectangle: halve with a box filter, scale to cover, cut the middle."""
-    while image.width >= 2 * width and image.height >= 2 * height:
-        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    scaled, window = crop_window(image.size, height, width)
-    if scaled[0] * scaled[1] > MAX_PIXELS:
-        # A long thin strip would fill the memory if all of it were enlarged.
-        x, y = image.width / scaled[0], image.height / scaled[1]
-        box = window[0] * x, window[1] * y, window[2] * x, window[3] * y
-        return image.resize((width, height), Image.Resampling.BICUBIC, box)
-    return image.resize(scaled, Image.Resampling.BICUBIC).crop(window)
-
-
-def crop_window(
-    size: tuple[int, int], height: int, width: int
-) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
-    """Returns the size that `centre_crop` scales to and the box that it cuts, in Pillow's order."""
-    while size[0] >= 2 * width and size[1] >= 2 * height:
-        size = size[0] // 2, size[1] // 2
-    scale = max(width / size[0], height / size[1])
-    scaled = round(size[0] * scale), round(size[1] * scale)
-    left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
-    return scaled, (left, top, left + width, top + height)
-
-
 def _open(data: bytes) -> Image.Image:
     if not data.startswith(b"\x89PNG"):
         return _open_header(data)
     try:
         (image := _open_header(data)).load()
-    except ValueError:  # Pillow refuses notes that inflate past 1 MiB, such as an editor's history.
-        image = _open_header(_without_notes(data))
+    except ValueError:  # Pillow refuses text chunks that inflate past 1 MiB.
+        image = _open_header(_without_text(data))
     if "transparency" in image.info:
         _scale_colour_key(image, bit_depth=data[24])
     return image
 
 
-def _without_notes(png: bytes) -> bytes:
-    """A PNG is 8 bytes and then chunks, each a length (4 bytes), a kind (4), data and a sum (4)."""
+def _without_text(png: bytes) -> bytes:
+    """A PNG is 8 bytes and then chunks, each a length (4 bytes), a type (4), data and a CRC (4)."""
     kept, start = [png[:8]], 8
     while start + 8 <= len(png):
         length, kind = struct.unpack_from(">I4s", png, start)
@@ -285,26 +313,6 @@ def _turned(image: Image.Image) -> Image.Image:
     image.load()
     turn = _TURNS.get(exif_orientation(image))
     return image if turn is None else image.transpose(turn)
-
-
-def plain(image: Image.Image) -> Image.Image:
-    image = _turned(image)
-    if white := _deep_white(image):
-        return _from_deep_grey(image, white)
-    is_palette, is_grey = image.mode in ("P", "PA"), image.mode in ("1", "L", "LA", "La")
-    image = on_white(image)
-    if is_palette:
-        colours = np.asarray(image.convert("RGB"))
-        is_grey = bool((colours == colours[..., :1]).all())
-    mode = "L" if is_grey else "RGB"
-    return image if image.mode == mode else image.convert(mode)
-
-
-def exif_orientation(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Damaged camera notes are no reason to lose a picture.
-        return 1
 
 
 def _deep_white(image: Image.Image) -> int | None:

@@ -34,14 +34,15 @@ class FieldSurvey:
 
     def moments(self, field: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
         key = "moments", self._dataset.info.fingerprint, field
-        mean, std = storage.remembered(key, lambda: self._moments(field))
+        mean, std = storage.cached(key, lambda: self._moments(field))
         return tuple(mean), tuple(std)
 
     def _moments(self, field: str) -> tuple[list[float], list[float]]:
         """Merges batches by Chan's rule, which stays exact where the mean dwarfs the std."""
         count, mean, squares = 0, np.zeros(1), np.zeros(1)
         for batch in self.batches(field):
-            values = batch.reshape(-1, batch.shape[-1]).astype(np.float64)
+            channels = batch.shape[-1] if batch.ndim > 1 else 1
+            values = batch.reshape(-1, channels).astype(np.float64)
             shift, total = values.mean(axis=0) - mean, count + len(values)
             squares = squares + len(values) * (values.var(axis=0) + shift**2 * count / total)
             count, mean = total, mean + shift * len(values) / total

@@ -1,27 +1,26 @@
-"""Saves data that a Python program holds as a `.npz`, which then opens as any other does."""
+"""Saves data that a Python program holds as a `.npz`, so that its run resumes without it."""
 
 import contextlib
 import hashlib
 import tempfile
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
 from etils import epath
 from PIL import Image
 
-from diffuse.data import caption_store, captions, decoding, floats, ranges
-from diffuse.data.dataset import KEEP_FLOATS, Captions, FloatDataError
-from diffuse.data.sources import array_captions
+from diffuse.data import captions, decoding, ranges, transforms
+from diffuse.data.dataset import KEEP_FLOATS, FloatDataError
+from diffuse.data.readers import npy
 from diffuse.errors import UserError
 from diffuse.utils import files
 from diffuse.utils.progress import Progress
 
 _KEYS = {"image": "images", "img": "images", "label": "labels", "mask": "masks"}
 _KEYS |= {"source": "sources", "conditioning_image": "sources", "vector": "vectors"}
-_KINDS = "an array of images, a mapping of arrays, or an object with __len__ and __getitem__"
+_FORMS = "an array of images, a mapping of arrays, or an object with __len__ and __getitem__"
 
 
 class Items(Protocol):
@@ -40,11 +39,18 @@ def saved(
     """Yields a file that is named by its content. If it is new, an error in the block removes it.
 
     Args:
-        size: What Pillow images are cropped to, since they may each have their own.
+        size: What Pillow images are cropped to, since their sizes may differ.
         keeps_floats: Whether 16-bit and float Pillow images keep their values.
     """
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/data.npz", "w+b") as file:
-        _write(file, _arrays(data, size, keeps_floats, scratch))
+        if isinstance(data, Mapping):
+            given: Mapping[str, Any] = data
+        elif hasattr(data, "__array__"):
+            given = {"images": data}
+        else:
+            given = _stacked(data, size, keeps_floats, scratch)
+        arrays = {str(key): _entry(values, key) for key, values in given.items()}
+        npy.write_npz(file, dict(sorted(arrays.items())))
         file.seek(0)
         path = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.npz"
         if is_new := not path.exists():
@@ -60,68 +66,76 @@ def saved(
         raise
 
 
-def _write(file: IO[bytes], arrays: Mapping[str, np.ndarray | Captions]) -> None:
-    """Unlike `np.savez`, it gives the same bytes whatever the order of the keys."""
-    for key, values in arrays.items():
-        if isinstance(values, np.ndarray) and values.dtype == object:
-            raise UserError(f"The data's {key!r} is not an array of numbers or text of one shape.")
-    with zipfile.ZipFile(file, "w") as archive:
-        for key, values in sorted(arrays.items()):
-            with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
-                if isinstance(values, Captions):
-                    array_captions.write(values, entry)
-                else:
-                    np.lib.format.write_array(entry, values)
-
-
-def _arrays(
-    data: Any, size: Size, keeps_floats: bool, scratch: str
-) -> Mapping[str, np.ndarray | Captions]:
-    if isinstance(data, Mapping):
-        return {
-            str(key): _captions(values, key) if _is_text(key) else _array(values, key)
-            for key, values in data.items()
-        }
-    if hasattr(data, "__array__"):
-        return {"images": _array(data, "images")}
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
-        raise UserError(f"The data is an empty or unknown {type(data).__name__}. Give {_KINDS}.")
-    arrays: dict[str, Any] = {}
-    modes: dict[str, set[str]] = {}
-    texts: dict[str, list[object]] = {}
-    with Progress("Reading the data", len(data)) as progress:
-        for index in range(len(data)):
-            item = data[index]
-            if isinstance(item, Mapping):  # Their number may differ from item to item.
-                for key in filter(_is_text, item):
-                    if key not in texts:
-                        texts[key] = [None] * len(data)
-                    texts[key][index] = item[key]
-                item = {key: value for key, value in item.items() if key not in texts}
-            fields = _fields(item, size, keeps_floats, modes)
-            if index == 0:  # On disk, since an object that loads as it goes may not fit in memory.
-                arrays = {
-                    key: np.memmap(f"{scratch}/{n}", v.dtype, "w+", shape=(len(data), *v.shape))
-                    if v.ndim
-                    else [None] * len(data)
-                    for n, (key, v) in enumerate(fields.items())
-                }
-                first = {key: (v.shape, v.ndim and v.dtype.name) for key, v in fields.items()}
-            if (
-                found := {k: (v.shape, v.ndim and v.dtype.name) for k, v in fields.items()}
-            ) != first:
+def _stacked(items: Any, size: Size, keeps_floats: bool, scratch: str) -> dict[str, Any]:
+    """Reads every item. Arrays go to disk, since items that load lazily may not fit in memory."""
+    if not (hasattr(items, "__len__") and hasattr(items, "__getitem__") and len(items)):
+        raise UserError(f"The data is an empty or unknown {type(items).__name__}. Give {_FORMS}.")
+    count, stacks, colour, grey = len(items), dict[str, Any](), set[str](), set[str]()
+    with Progress("Reading the data", count) as progress:
+        for index in range(count):
+            fields, found = _fields(items[index]), {}
+            for key, value in fields.items():
+                if key in ("images", "sources") and isinstance(value, Image.Image):
+                    value, mode = _cropped(value, size, keeps_floats)
+                    (grey if mode == "L" else colour).add(key)
+                if not _is_text(key):  # The number of captions may differ from item to item.
+                    fields[key] = value = _array(value, key)
+                    found[key] = value.shape, value.ndim and value.dtype.name
+            if index == 0:
+                first = found
+            if found != first:
                 raise UserError(
                     f"Item {index} of the data holds {found}, and the first {first}. Give all "
                     "the same shape and type, or give Pillow images."
                 )
             for key, value in fields.items():
-                arrays[key][index] = value
+                if key not in stacks and key in found and value.ndim:
+                    path = f"{scratch}/{len(stacks)}"
+                    stacks[key] = np.memmap(path, value.dtype, "w+", shape=(count, *value.shape))
+                elif key not in stacks:
+                    stacks[key] = [None] * count
+                stacks[key][index] = value
             progress.update(index + 1)
-    names = getattr(data, "class_names", getattr(data, "classes", ()))
-    named = {"class_names": np.array(names, str)} if np.ndim(names) == 1 and len(names) else {}
-    arrays |= {key: arrays[key][..., :1] for key in modes if modes[key] == {"L"}}
-    stored: dict[str, Any] = {key: _captions(rows, key) for key, rows in texts.items()}
-    return stored | {key: np.asarray(values) for key, values in arrays.items()} | named
+    names = getattr(items, "class_names", getattr(items, "classes", ()))
+    if np.ndim(names) == 1 and len(names):
+        stacks["class_names"] = np.array(names, str)
+    return stacks | {key: stacks[key][..., :1] for key in grey - colour}
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    """Returns one item under the keys of a `.npz`."""
+    if isinstance(item, tuple | list) and len(item) in (1, 2) and not np.isscalar(item[0]):
+        item = dict(zip(("image", "label"), item, strict=False))
+    fields = item if isinstance(item, Mapping) else {"image": item}
+    named = {_KEYS.get(key, key): value for key, value in fields.items()}
+    images = {key: value for key, value in named.items() if isinstance(value, Image.Image)}
+    if len({images[key].size for key in images.keys() & {"images", "sources"}}) > 1:
+        sizes = " and ".join(f"{image.height}x{image.width}" for image in images.values())
+        raise UserError(f"An image of the data and its source are {sizes}. Give both one size.")
+    orientations = {key: decoding.exif_orientation(image) for key, image in images.items()}
+    if orientations.get("images", 1) != 1 and (
+        "masks" in named or ("sources" in named and orientations.get("sources", 1) == 1)
+    ):
+        raise UserError(
+            f"An image of the data has the EXIF orientation {orientations['images']}, and its "
+            "partner may lie either way. Give both upright, as PIL.ImageOps.exif_transpose does."
+        )
+    return named
+
+
+def _cropped(image: Image.Image, size: Size, keeps_floats: bool) -> tuple[np.ndarray, str]:
+    """Returns floats or RGB bytes, and the mode that the image had."""
+    height, width = np.broadcast_to(size or image.size[::-1], 2).tolist()
+    if keeps_floats and image.mode.startswith(("I", "F")):
+        return transforms.crop_floats(np.atleast_3d(np.array(image)), height, width), image.mode
+    high = np.asarray(image).max() if image.mode.startswith("I") else 0
+    if high and ranges.is_dark(high, 65535):
+        raise FloatDataError(
+            "An image of the data uses little of its 16 bits, and would be nearly black. Give "
+            f"arrays in place of Pillow images, and set train_ds.white. {KEEP_FLOATS}."
+        )
+    image = decoding.plain(image)
+    return transforms.to_array(image, (height, width, 3)), image.mode
 
 
 def _is_text(key: object) -> bool:
@@ -129,11 +143,19 @@ def _is_text(key: object) -> bool:
     return str(key).lower().rpartition("_")[2] in captions.KEYS
 
 
-def _captions(rows: Iterable[object], key: object) -> Captions:
+def _entry(values: Any, key: object) -> np.ndarray | npy.Blocks:
+    if _is_text(key):
+        return _captions(values, key)
+    if (array := _array(values, key)).dtype == object:
+        raise UserError(f"The data's {key!r} is not an array of numbers or text of one shape.")
+    return array
+
+
+def _captions(rows: Iterable[object], key: object) -> npy.Blocks:
     try:
         if isinstance(rows, str):
             raise ValueError("it is one text")
-        return caption_store.collect(map(captions.of_value, rows))
+        return npy.text_blocks(captions.collect(map(captions.of_value, rows)))
     except (TypeError, ValueError) as error:
         raise UserError(
             f"Cannot read the data's {key!r}: {error}. Give a caption, or a list of them, for "
@@ -167,43 +189,3 @@ def _is_masked(values: object) -> bool:
     if isinstance(values, list | tuple):
         return any(map(_is_masked, values))
     return isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)
-
-
-def _fields(
-    item: Any, size: Size, keeps_floats: bool, modes: dict[str, set[str]]
-) -> dict[str, np.ndarray]:
-    """8-bit Pillow images all become RGB, and `modes` collects what they were."""
-    if isinstance(item, tuple | list) and len(item) in (1, 2) and not np.isscalar(item[0]):
-        item = dict(zip(("image", "label"), item, strict=False))
-    fields = item if isinstance(item, Mapping) else {"image": item}
-    named = {_KEYS.get(key, key): value for key, value in fields.items()}
-    pictures = {key: value for key, value in named.items() if isinstance(value, Image.Image)}
-    if len({pictures[key].size for key in pictures.keys() & {"images", "sources"}}) > 1:
-        sizes = " and ".join(f"{p.height}x{p.width}" for p in pictures.values())
-        raise UserError(f"An image of the data and its source are {sizes}. Give both one size.")
-    turns = {key: decoding.exif_orientation(picture) for key, picture in pictures.items()}
-    if turns.get("images", 1) != 1 and (
-        "masks" in named or ("sources" in named and turns.get("sources", 1) == 1)
-    ):
-        raise UserError(
-            f"An image of the data has the EXIF orientation {turns['images']}, and its partner may "
-            "lie either way. Give both upright, as PIL.ImageOps.exif_transpose makes them."
-        )
-    for key in pictures.keys() & {"images", "sources"}:
-        height, width = np.broadcast_to(size or pictures[key].size[::-1], 2).tolist()
-        if keeps_floats and pictures[key].mode.startswith(("I", "F")):
-            named[key] = floats.centre_crop(np.atleast_3d(np.array(pictures[key])), height, width)
-        elif (
-            pictures[key].mode.startswith("I")
-            and np.asarray(pictures[key]).any()
-            and ranges.is_dark(np.asarray(pictures[key]).max(), 65535)
-        ):
-            raise FloatDataError(
-                "An image of the data uses little of its 16 bits, and would be nearly black. Give "
-                f"arrays in place of Pillow images, and set train_ds.white. {KEEP_FLOATS}."
-            )
-        else:
-            picture = decoding.plain(pictures[key])
-            modes.setdefault(key, set()).add(picture.mode)
-            named[key] = decoding.to_array(picture, (height, width, 3))
-    return {key: _array(value, key) for key, value in named.items()}

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from etils import epath
 
-from diffuse.data import caption_store, shards, storage, threads, writing
+from diffuse.data import captions, shards, storage, threads
 from diffuse.data.dataset import Captions, Dataset, Texts, UnreadableError, digest
+from diffuse.data.field_statistics import FieldSurvey
 from diffuse.errors import UserError
 from diffuse.utils import files
 from diffuse.utils.progress import Progress, warn
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 _FORMAT_VERSION = 1
 _PREFIX, _MANIFEST, _KEYS = "tokens-", "tokens.json", "keys.bin"
-_FEWEST_PER_SHARD, _MOST_SHARDS, _BATCH_SIZE = 4096, 256, 256
+_MIN_PER_SHARD, _MAX_SHARDS, _BATCH_SIZE = 4096, 256, 256
 
 
 class Tokens:
@@ -52,9 +53,9 @@ class Tokens:
         found: dict[str, bytes] = {}
         for text in texts:
             try:
-                place = int(self._keys.searchsorted(key := np.uint64(_key(text))))
-                if key in self._keys[place : place + 1]:
-                    number, position = divmod(place, self._per_shard)
+                index = int(self._keys.searchsorted(key := np.uint64(_key(text))))
+                if key in self._keys[index : index + 1]:
+                    number, position = divmod(index, self._per_shard)
                     stored, _, tokens = self._shards[number].read(position).partition(b"\0")
                     found |= {text: tokens} if stored == text.encode() else {}
             except (UnreadableError, OSError, ValueError, IndexError):
@@ -85,11 +86,15 @@ def attached(dataset: Dataset, folders: Iterable[epath.Path]) -> Dataset:
     return dataset.with_captions(dataclasses.replace(dataset.captions, token_stores=stores))
 
 
-def write(prepared: epath.Path, captions: Captions, text: "Text") -> None:
-    """Resumes, repairs, and takes over whatever the same encoder made of earlier captions."""
-    keys, distinct = _distinct(captions, text)
+def write(prepared: epath.Path, dataset: Dataset, text: "Text") -> None:
+    """Resumes, repairs, and reuses the same encoder's tokens of earlier captions."""
+    assert dataset.captions
+    survey = FieldSurvey(dataset)
+    text = text.for_data(survey).with_stores(())
+    text.review(survey)
+    keys, distinct = _distinct(dataset.captions, text)
     sha256 = text.opened().sha256
-    per_shard = max(math.ceil(len(keys) / _MOST_SHARDS), _FEWEST_PER_SHARD)
+    per_shard = max(math.ceil(len(keys) / _MAX_SHARDS), _MIN_PER_SHARD)
     folder = prepared / f"{_PREFIX}{digest(sha256, text.max_tokens, keys)[:12]}"
     spans = list(threads.chunks(0, len(keys), per_shard))
     paths = [folder / shards.shard_name(number) for number in range(len(spans))]
@@ -97,24 +102,24 @@ def write(prepared: epath.Path, captions: Captions, text: "Text") -> None:
         return
     (folder / _MANIFEST).unlink(missing_ok=True)
     earlier = [t for t in _find(prepared) if (t.sha256, t.max_tokens) == (sha256, text.max_tokens)]
-    text = text.with_stores([*earlier, *captions.token_stores])
+    text = text.with_stores([*earlier, *survey.token_stores])
     with Progress("Encoding captions", len(keys), unit="captions") as progress:
 
         def records(span: range) -> Iterator[bytes]:
             for rows in threads.chunks(span.start, span.stop, _BATCH_SIZE):
-                texts = [own for (own,) in distinct.read(np.array(rows))]
-                for own, tokens in zip(texts, text.tokens(texts, cache=False), strict=True):
+                texts = [caption for (caption,) in distinct.read(np.array(rows))]
+                for caption, tokens in zip(texts, text.tokens(texts, cache=False), strict=True):
                     if not np.isfinite(tokens).all():
                         raise UserError(
-                            f"{text.encoder} gave tokens that are not finite for {own!r}. Check "
-                            "its weights."
+                            f"{text.encoder} gave tokens that are not finite for {caption!r}. "
+                            "Check its weights."
                         )
-                    yield own.encode() + b"\0" + tokens.tobytes()
+                    yield caption.encode() + b"\0" + tokens.tobytes()
                 progress.update(rows.stop)
 
         for span, path in zip(spans, paths, strict=True):
-            if not (path.exists() and shards.is_sound(path, len(span))):
-                writing.write_records(path, records(span))
+            if not (path.exists() and shards.is_intact(path, len(span))):
+                shards.write_records(path, records(span))
     with files.replacing(folder / _KEYS) as partial:
         partial.write_bytes(keys.tobytes())
         files.flush(partial)
@@ -133,17 +138,17 @@ def write(prepared: epath.Path, captions: Captions, text: "Text") -> None:
         outdated.folder.rmtree()
 
 
-def _distinct(captions: Captions, text: "Text") -> tuple[np.ndarray, Captions]:
+def _distinct(stored: Captions, text: "Text") -> tuple[np.ndarray, Captions]:
     """Returns the sorted hashes of the captions as the encoder gets them, and a row for each."""
     keys = array.array("Q")
 
     def noting_keys(rows: Iterable[Texts]) -> Iterator[Texts]:
         for texts in rows:
-            for own in filter(None, text.tidied(texts)):
-                keys.append(_key(own))
-                yield (own,)
+            for caption in filter(None, text.tidied(texts)):
+                keys.append(_key(caption))
+                yield (caption,)
 
-    listed = caption_store.collect(noting_keys(caption_store.each(captions)))
+    listed = captions.collect(noting_keys(captions.each(stored)))
     distinct, first = np.unique(keys, return_index=True)
     return distinct.astype("<u8"), listed.subset(first)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,36 +12,23 @@ import filelock
 import numpy as np
 from etils import epath
 
-from diffuse.data import (
-    codec_identity,
-    prepared_captions,
-    prepared_tokens,
-    shards,
-    threads,
-    writing,
-)
-from diffuse.data.dataset import (
-    WHERE_CAPTIONS_GO,
-    Captions,
-    Dataset,
-    Examples,
-    Query,
-    digest,
-)
-from diffuse.data.field_statistics import FieldSurvey
-from diffuse.data.sources.arrays import open_arrays
+from diffuse.data import latents, prepared_tokens, shards, storage
+from diffuse.data.dataset import WHERE_CAPTIONS_GO, Captions, Dataset, digest
+from diffuse.data.query import Query
+from diffuse.data.readers import npy
 from diffuse.errors import UserError
-from diffuse.pretrained import pinning
 from diffuse.utils import files
 from diffuse.utils.progress import Progress, say, warn
+from diffuse.utils.trees import Json
 
 if TYPE_CHECKING:
     from diffuse.conditions.text import Text
     from diffuse.diffusion.codecs import Codec
 
 # A shard is the unit of resuming, and holds one file descriptor while it is read.
-_FEWEST_PER_SHARD, _MOST_SHARDS = 1024, 256
+_MIN_PER_SHARD, _MAX_SHARDS = 1024, 256
 _PLAN = "plan.json"
+_NPZ_MARK = b"diffuse prepare "
 
 
 def prepare(
@@ -48,7 +36,7 @@ def prepare(
     out: epath.PathLike,
     *,
     codec: "Codec | None" = None,
-    codec_description: dict[str, Any] | None = None,
+    codec_description: Json | None = None,
     features: Callable[[np.ndarray], Any] | None = None,
     features_name: str | None = None,
     keep_pixels: bool | None = None,
@@ -73,118 +61,184 @@ def prepare(
         flips: Whether to encode the mirrored images too. Pixels alone can always be flipped.
         batch_size: Images in each call of the codec and the encoder.
         num_workers: Threads that decode images. By default, one for each core.
-        text: Stores what this condition's encoder makes of each distinct caption.
+        text: Stores the output of this condition's encoder for each distinct caption.
     """
-    if (codec is None) != (codec_description is None):
-        raise ValueError("Pass codec and codec_description together.")
-    if (features is None) != (features_name is None):
-        raise ValueError("Pass features and features_name together.")
-    captions, fingerprint = dataset.captions, dataset.info.fingerprint
-    dataset = dataset.with_captions(None)
-    target, info = files.absolute(out), dataset.info
+    info, target = dataset.info, files.absolute(out)
     if not files.is_remote(target):
         target = files.absolute(os.path.realpath(target))  # A link may lead to a larger disk.
     # Going by way of shards makes the slow part, decoding, resumable for a `.npz` too.
-    staged = target.parent / f".{target.name}.shards"
-    for path in target, _work_folder(target), staged, _work_folder(staged):
+    staged = _hidden(target, "shards")
+    for path in target, _hidden(target, "partial"), staged, _hidden(staged, "partial"):
         if info.path and _is_same(path, files.absolute(info.path)):
             raise UserError(
                 f"{out} would replace {info.name}, which is read. Choose another place."
             )
     if not len(dataset):
         raise UserError(f"{info.name} has no examples to prepare.")
-    if info.floats and (codec or features):
-        raise UserError("Autoencoders and DINOv2 read 8-bit images. Leave out --floats, or them.")
-    if text and not captions:
+    if text and not dataset.captions:
         raise UserError(f"{info.name} has no captions to encode. {WHERE_CAPTIONS_GO}.")
-    if codec is not None:
-        codec.latent_shape(info.image_shape)
-    encoder = writing.Encoder(dataset, codec, features, keep_pixels, batch_size)
-    is_plain = not (codec or features or info.codec or info.features)
-    plan: dict[str, Any] = {
-        "format_version": shards.FORMAT_VERSION,
-        "count": len(dataset),
-        "skipped": info.skipped,
-        "class_names": list(info.class_names),
-        "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
-        "codec": codec_description or info.codec,
-        "features": features_name or info.features,
-        "masks": info.masks,
-        "flips": flips and not is_plain and info.can_flip,
-        "examples_per_shard": max(_FEWEST_PER_SHARD, math.ceil(len(dataset) / _MOST_SHARDS)),
-        "mask_ids_vary": info.mask_ids_vary,
-    }
-    recipe = codec_identity.without_locations(plan["codec"]), plan["features"], plan["flips"]
-    plan["recipe"] = digest(info.fingerprint, recipe, encoder.keeps_pixels)
-    fields = (
-        "source",
-        "vector",
-        *(f for f in info.fields if f not in ("mask", "mean", "std", "features")),
-    ) + ("text",) * bool(captions)
-    query = Query(
-        info.name,
-        None,
-        None,
-        "train",
-        False,
-        floats=info.floats,
-        extra_fields=fields,
-        kind=info.kind,
-    )
+    networks = codec, codec_description, features, features_name
+    arrays = dataset.with_captions(None)
+    encoder = latents.Encoder(arrays, *networks, keep_pixels, batch_size, num_workers)
+    writer = _ShardWriter(encoder, dataset.captions, flips)
+    if target.suffix.lower() == ".npz":
+        if text or not encoder.is_plain:
+            raise UserError(
+                "A .npz holds only pixels. For latents, features or tokens, name a folder."
+            )
+        _write_npz(writer, target, staged, info.fingerprint)
+        return npy.open_file(target, writer.query)
 
-    def complete_plan() -> dict[str, Any]:
-        probe = codec_identity.probe(codec, info.image_shape) if codec else info.codec_probe
-        # Plain shards give the very examples of their source, so a run may move between the two.
-        of_shards = info.fingerprint if is_plain else digest(plan["recipe"], probe)
-        pins: dict[str, Any] = {
-            "features_sha256": getattr(pinning.pinned(features), "sha256", info.features_sha256)
+    if _hidden(target, "lock").exists() or not writer.is_finished(target):
+        cache = os.path.realpath(files.cache_dir("prepared"))
+        with _only_writer(target):
+            writer.write(target, is_disposable=os.fspath(target.parent) == cache)
+    prepared = shards.open_shards(target, writer.query)
+    if codec:
+        named = dataclasses.replace(prepared.info, name=os.fspath(target))
+        latents.check_codec(named, codec_description, codec)
+    if text:
+        with _only_writer(target):
+            prepared_tokens.write(target, dataset, text)
+    return prepared_tokens.attached(prepared, [target])
+
+
+class _ShardWriter:
+    """Fills a hidden folder and renames it. A plan in it lets a later call resume."""
+
+    def __init__(self, encoder: latents.Encoder, captions: Captions | None, flips: bool) -> None:
+        self._encoder, self._captions = encoder, captions
+        info, count = encoder.dataset.info, len(encoder.dataset)
+        fields = info.fields + ("text",) * bool(captions)
+        self.query = Query(info.name, info.kind, floats=info.floats, extra_fields=fields)
+        codec = latents.without_locations(encoder.codec_description or info.codec)
+        features = encoder.features_name or info.features
+        flips = flips and not encoder.is_plain and info.can_flip
+        self._plan: Json = {
+            "format_version": shards.FORMAT_VERSION,
+            "count": count,
+            "skipped": info.skipped,
+            "class_names": list(info.class_names),
+            "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
+            "features": features,
+            "masks": info.masks,
+            "mask_ids_vary": info.mask_ids_vary,
+            "flips": flips,
+            "examples_per_shard": max(_MIN_PER_SHARD, math.ceil(count / _MAX_SHARDS)),
+            "recipe": digest(info.fingerprint, (codec, features, flips), encoder.keep_pixels),
         }
-        if codec and codec_description:
-            pins["codec"] = codec_identity.record(codec_description, codec)
-        return plan | pins | {"codec_probe": probe, "fingerprint": of_shards}
 
-    def write_shards(folder: epath.Path, *, is_disposable: bool) -> None:
-        if _is_finished(folder, plan, query, captions):
-            (folder / _PLAN).unlink(missing_ok=True)
+    def is_finished(self, target: epath.Path) -> bool:
+        if manifest := _record(target / shards.MANIFEST):
+            files.check_format_version(manifest, shards.FORMAT_VERSION, target / shards.MANIFEST)
+        keys = "recipe", "count", "class_names", "mask_ids_vary"
+        is_same = all(manifest.get(key) == self._plan[key] for key in keys)
+        return is_same and self._has_captions(manifest) and shards.are_intact(target, self.query)
+
+    def write(self, target: epath.Path, *, is_disposable: bool) -> None:
+        """A disposable folder is replaced if it holds something else."""
+        if self.is_finished(target):
+            (target / _PLAN).unlink(missing_ok=True)
             return
-        if (manifest := _record(folder / shards.MANIFEST)).get("recipe") == plan["recipe"]:
-            if not is_disposable:
-                prepared_captions.check_are_same(captions, folder, manifest)
-            # Its sound shards then count as the work of an interrupted call.
-            (folder / shards.MANIFEST).replace(folder / _PLAN)
-        elif is_disposable and folder.exists():
-            folder.rmtree()
-        _check_is_free(folder)
-        _write_shards(folder, complete_plan(), encoder, captions, num_workers)
+        manifest, captions = _record(target / shards.MANIFEST), target / shards.CAPTIONS
+        if manifest.get("recipe") == self._plan["recipe"]:
+            # A run may have been trained on the captions that are there.
+            are_others = "captions" in manifest and not self._has_captions(manifest)
+            if are_others and captions.exists() and not is_disposable:
+                raise UserError(
+                    f"{target} holds these images with other captions. To replace only the "
+                    f"captions, delete {captions} and run this again. Or choose another folder."
+                )
+            # Its intact shards then count as the work of an interrupted call.
+            (target / shards.MANIFEST).replace(target / _PLAN)
+        elif is_disposable and target.exists():
+            target.rmtree()
+        _check_is_free(target)
+        # Where a folder cannot be renamed, only the manifest, written last, marks it complete.
+        in_place = files.is_remote(target) or os.path.ismount(target) or (target / _PLAN).exists()
+        self._fill(work := target if in_place else _hidden(target, "partial"))
+        if not in_place:
+            os.replace(work, target)
+        (target / _PLAN).unlink()
 
-    if target.suffix.lower() != ".npz":
-        if _lock_path(target).exists() or not _is_finished(target, plan, query, captions):
-            cache = os.path.realpath(files.cache_dir("prepared"))
-            with _only_writer(target):
-                write_shards(target, is_disposable=os.fspath(target.parent) == cache)
-        prepared = shards.open_shards(target, query)
-        if codec:
-            named = dataclasses.replace(prepared.info, name=os.fspath(target))
-            codec_identity.check_codec(named, codec_description, codec)
-        if text and captions:
-            survey = FieldSurvey(dataset.with_captions(captions))
-            text = text.for_data(survey).with_stores(())
-            text.review(survey)
-            with _only_writer(target):
-                prepared_tokens.write(target, captions, text)
-        return prepared_tokens.attached(prepared, [target])
-    if text or not is_plain:
-        raise UserError("A .npz holds only pixels. For latents, features or tokens, name a folder.")
-    is_tidy = not (staged.exists() or _lock_path(target).exists())
-    if writing.npz_fingerprint(target) == fingerprint and is_tidy:
-        return open_arrays(target, query)
-    with _only_writer(target):
-        if writing.npz_fingerprint(target) != fingerprint:
-            write_shards(staged, is_disposable=True)
-            writing.write_npz(shards.open_shards(staged, query), target)
-        for leftover in (staged, _work_folder(staged)):
+    def _has_captions(self, manifest: Json) -> bool:
+        stored = manifest.get("captions", {}).get("fingerprint")
+        return not self._captions or stored == self._captions.fingerprint
+
+    def _fill(self, work: epath.Path) -> None:
+        encoder = self._encoder
+        plan = self._plan | encoder.identity()
+        # Plain shards give the very examples of their source, so a run may move between the two.
+        encoded = digest(plan["recipe"], plan["codec_probe"])
+        plan["fingerprint"] = encoder.dataset.info.fingerprint if encoder.is_plain else encoded
+        spans, fields = _missing_shards(work, plan), None
+        if done := plan["count"] - sum(map(len, spans.values())):
+            say(f"Resuming: {done} of {plan['count']} images are already prepared.")
+
+        def records(span: range) -> Iterator[bytes]:
+            nonlocal done, fields
+            for views in encoder.batches(span, plan["flips"]):
+                yield from shards.to_records(views)
+                done, fields = done + len(views[0]["label"]), shards.describe(views[0])
+                progress.update(done)
+
+        with Progress("Preparing", plan["count"]) as progress:
+            for path, span in spans.items():
+                shards.write_records(path, records(span))
+        # An earlier call may have written every shard, and stopped before the manifest.
+        plan["fields"] = fields or shards.describe(next(encoder.batches(range(1), False))[0])
+        plan["shard_bytes"] = [path.stat().length for path in shards.planned(work, plan)]
+        if self._captions:
+            plan["captions"] = shards.write_captions(self._captions, work)
+        files.write_json(work / shards.MANIFEST, plan)
+
+
+def _missing_shards(work: epath.Path, plan: Json) -> dict[epath.Path, range]:
+    """Stores the plan, and deletes the shards that are damaged or belong to another."""
+    earlier = _record(work / _PLAN)
+    is_same = all(earlier.get(key) == plan[key] for key in ("recipe", "examples_per_shard"))
+    if work.exists() and not (
+        is_same and latents.agree(earlier["codec_probe"], plan["codec_probe"])
+    ):
+        for stale in work.glob("shard-*.array_record"):
+            stale.unlink()
+    files.write_json(work / _PLAN, plan)
+    for leftover in work.glob(".*.partial"):
+        leftover.unlink()
+    spans = shards.planned(work, plan)
+    for path, span in spans.items():
+        if path.exists() and not shards.is_intact(path, len(span) * (1 + plan["flips"])):
+            warn(f"{path} is damaged, so it is made again.")
+            path.unlink()
+    return {path: span for path, span in spans.items() if not path.exists()}
+
+
+def _write_npz(
+    writer: _ShardWriter, path: epath.Path, staged: epath.Path, fingerprint: str
+) -> None:
+    mark = _NPZ_MARK + fingerprint.encode()
+    if _npz_mark(path) == mark and not (staged.exists() or _hidden(path, "lock").exists()):
+        return
+    with _only_writer(path):
+        if _npz_mark(path) != mark:
+            writer.write(staged, is_disposable=True)
+            with shards.local_then_moved(path) as local:
+                npy.write_dataset(local, shards.open_shards(staged, writer.query), mark)
+        for leftover in staged, _hidden(staged, "partial"):
             leftover.rmtree(missing_ok=True)
-        return open_arrays(target, query)
+
+
+def _npz_mark(path: epath.Path) -> bytes | None:
+    """Returns the comment of a prepared `.npz`, which has its fingerprint. Refuses other files."""
+    if not path.exists():
+        return None
+    with (
+        contextlib.suppress(zipfile.BadZipFile, IsADirectoryError),
+        storage.open_binary(path) as file,
+    ):
+        if (comment := zipfile.ZipFile(file).comment).startswith(_NPZ_MARK):
+            return comment
+    raise UserError(f"{path} exists and is not prepared data. Delete it, or choose another name.")
 
 
 def _is_same(one: epath.Path, other: epath.Path) -> bool:
@@ -193,25 +247,12 @@ def _is_same(one: epath.Path, other: epath.Path) -> bool:
     return one.exists() and os.path.samefile(one, other)
 
 
-def _record(path: epath.Path) -> dict[str, Any]:
+def _record(path: epath.Path) -> Json:
     """Returns a manifest or plan, or nothing if it is absent, garbled or someone else's."""
     with contextlib.suppress(OSError, UserError):
         if isinstance(record := files.read_json(path), dict) and "recipe" in record:
             return shards.upgraded(record)
     return {}
-
-
-def _is_finished(
-    target: epath.Path, plan: dict[str, Any], query: Query, captions: Captions | None
-) -> bool:
-    manifest = _record(target / shards.MANIFEST)
-    if manifest:
-        files.check_format_version(manifest, shards.FORMAT_VERSION, target / shards.MANIFEST)
-    keys = "recipe", "count", "class_names", "mask_ids_vary"
-    is_same = all(manifest.get(key) == plan.get(key) for key in keys)
-    if captions and manifest.get("captions", {}).get("fingerprint") != captions.fingerprint:
-        return False
-    return is_same and shards.are_sound(target, query)
 
 
 def _check_is_free(target: epath.Path) -> None:
@@ -227,70 +268,8 @@ def _check_is_free(target: epath.Path) -> None:
         raise UserError(f"{target} exists and is not prepared data. Choose a new folder.")
 
 
-def _write_shards(
-    target: epath.Path,
-    plan: dict[str, Any],
-    encoder: writing.Encoder,
-    captions: Captions | None,
-    num_workers: int | None,
-) -> None:
-    in_place = _is_written_in_place(target) or (target / _PLAN).exists()
-    work = target if in_place else _work_folder(target)
-    if work.exists() and not _has_plan(work, plan):
-        for stale in work.glob("shard-*.array_record"):
-            stale.unlink()
-    files.write_json(work / _PLAN, plan)
-    for leftover in work.glob(".*.partial"):
-        leftover.unlink()
-    spans = list(threads.chunks(0, plan["count"], plan["examples_per_shard"]))
-    paths = shards.planned_shards(work, plan)
-    for path, records in paths.items():
-        if path.exists() and not shards.is_sound(path, records):
-            warn(f"{path} is damaged, so it is made again.")
-            path.unlink()
-    done = sum(len(span) for span, path in zip(spans, paths, strict=True) if path.exists())
-    if done:
-        say(f"Resuming: {done} of {plan['count']} images are already prepared.")
-    with Progress("Preparing", plan["count"]) as progress:
-
-        def encoded(span: range) -> Iterator[list[Examples]]:
-            nonlocal done
-            for views in encoder.encode(span, plan["flips"], num_workers):
-                yield views
-                done += len(views[0]["label"])
-                progress.update(done)
-
-        for span, path in zip(spans, paths, strict=True):
-            if not path.exists():
-                writing.write_shard(path, encoded(span))
-    sizes = [path.stat().length for path in paths]
-    manifest = plan | {"fields": encoder.fields(), "shard_bytes": sizes}
-    if captions:
-        manifest["captions"] = prepared_captions.write(captions, work)
-    files.write_json(work / shards.MANIFEST, manifest)
-    if not in_place:
-        os.replace(work, target)
-    (target / _PLAN).unlink()
-
-
-def _work_folder(target: epath.Path) -> epath.Path:
-    return target.parent / f".{target.name}.partial"
-
-
-def _lock_path(target: epath.Path) -> epath.Path:
-    """It outlasts a call that was killed, and so tells the next one to tidy up."""
-    return target.parent / f".{target.name}.lock"
-
-
-def _is_written_in_place(target: epath.Path) -> bool:
-    """Where a folder cannot be renamed, only the manifest, written last, marks it complete."""
-    return files.is_remote(target) or os.path.ismount(target)
-
-
-def _has_plan(work: epath.Path, plan: dict[str, Any]) -> bool:
-    earlier = _record(work / _PLAN)
-    is_same = all(earlier.get(key) == plan[key] for key in ("recipe", "examples_per_shard"))
-    return is_same and codec_identity.agree(earlier.get("codec_probe", ()), plan["codec_probe"])
+def _hidden(target: epath.Path, ending: str) -> epath.Path:
+    return target.parent / f".{target.name}.{ending}"
 
 
 @contextlib.contextmanager
@@ -300,7 +279,7 @@ def _only_writer(target: epath.Path) -> Iterator[None]:
         yield
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    path = _lock_path(target)
+    path = _hidden(target, "lock")  # It outlasts a killed call, so the next one tidies up.
     lock = filelock.FileLock(os.fspath(path))
     try:
         lock.acquire(blocking=False)

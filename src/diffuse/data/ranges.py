@@ -1,10 +1,11 @@
-"""What stored values mean: which one is white, and which ones are no data."""
+"""What stored values mean: which are black and white, and which mark missing data."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from diffuse.data import account
+from diffuse.data import messages
 from diffuse.data.dataset import KEEP_FLOATS, FloatDataError
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
@@ -29,15 +30,64 @@ def white_of_dark(
     if is_all and white == 65535 and high in _FULL_SCALES:
         return high
     reach = f"The values of {what} reach only {high:,g} where white is {white:,g}"
-    # Dark 8-bit pictures lose nothing, unless they are zeros and ones for black and white.
+    # Dark 8-bit images lose nothing, unless they are zeros and ones for black and white.
     if not high or (white == 255 and (low, high) != (0, 1)) or (white == 1 and high > 1 / 16):
-        warn(f"{reach}, so the pictures are dark. `white` sets another.")
+        warn(f"{reach}, so the images are dark. `white` sets another.")
         return white
     likely = high if white == 1 else 2 ** math.ceil(math.log2(high + 1)) - 1
     raise FloatDataError(
-        f"{reach}, so the pictures would be nearly black. Say which value is white, as in "
-        f"{account.option('white', f'{likely:g}')}. {KEEP_FLOATS}."
+        f"{reach}, so the images would be nearly black. Say which value is white, as in "
+        f"{messages.option('white', f'{likely:g}')}. {KEEP_FLOATS}."
     )
+
+
+def of_array(
+    name: str, dtype: np.dtype, low: float, high: float, stated: float | None
+) -> tuple[float, float]:
+    """Returns the values that stand for black and white. `stated` is the user's white."""
+    black, white = usual_range(dtype, low, high) or (0, None)
+    if stated and (low >= -1e-3 or stated == white):
+        return black, stated
+    if white is None:
+        raise FloatDataError(
+            f"The range of {name} is ambiguous: its {dtype.name} values run from {low:g} to "
+            f"{high:g}, which is not clearly [0, 1], [-1, 1] or [0, 255]. Save the images as uint8"
+            + f", or state their white, as in {messages.option('white', f'{high:g}')}"
+            * bool(low >= 0)
+            + f". {KEEP_FLOATS}."
+        )
+    if black == 0 and is_dark(high, white):
+        return 0, white_of_dark(name, low, max(high, 0), white)
+    return black, white
+
+
+def usual_range(dtype: np.dtype, low: float, high: float) -> tuple[float, float] | None:
+    slack = 1e-3
+    if dtype == np.uint8:
+        return 0, 255
+    if dtype.kind == "u" and dtype.itemsize == 2:
+        return 0, 65535
+    if low >= -slack and high <= 1 + slack:
+        return 0, 1
+    if dtype.kind == "f" and -1 - slack <= low <= -0.25 and high <= 1 + slack:
+        return -1, 1
+    if low >= -slack and 64 <= high <= 255 + slack:
+        return 0, 255
+    return None
+
+
+def describe(low: float, high: float, black: float, white: float) -> str:
+    scale = "" if (black, white) == (0, 255) else f" (black is {black:,g}, white {white:,g})"
+    return f"{low:,g} to {high:,g}{scale}"
+
+
+def describe_floats(low: float, high: float) -> str:
+    return f"{low:,g} to {high:,g}, as float32"
+
+
+def are_finite(values: np.ndarray | Sequence[float]) -> np.ndarray:
+    """Marks the values that are still finite as float32."""
+    return np.abs(np.asarray(values, np.float64)) <= np.finfo(np.float32).max
 
 
 def check_no_fill_value(low: float, high: float) -> None:

@@ -1,16 +1,15 @@
 """Gives a data set masks that need no labels: Felzenszwalb's segments, or a grid."""
 
 import dataclasses
-import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from diffuse.data import masks
-from diffuse.data.dataset import OWN_MASKS, Dataset, Examples, digest, mirror
+from diffuse.data import decoding, transforms
+from diffuse.data.dataset import OWN_MASKS, Dataset, Examples
 from diffuse.errors import UserError
 
 # DetCon's scale and smallest segment, both 1000, are for photos of about this side.
@@ -25,7 +24,7 @@ def check_recipe(recipe: str) -> None:
 
 
 def with_masks(dataset: Dataset, recipe: str) -> Dataset:
-    """Returns the data with the masks of a checked recipe. Stored ones serve if they match."""
+    """Returns the data with the masks of a checked recipe. Stored ones are used if they match."""
     info = dataset.info
     if recipe in ("auto", OWN_MASKS) and info.masks:
         return dataset
@@ -41,43 +40,30 @@ def with_masks(dataset: Dataset, recipe: str) -> Dataset:
         return dataset
     dataset.read([], fields=["image"])  # Refuses data that has only latents.
     method, *numbers = recipe.split(":")
-    function: Any = _grid if method == "grid" else _felzenszwalb
-    segment = functools.partial(function, *map(int, numbers))
-    info = dataclasses.replace(
-        info.masked(),
-        masks=recipe,
-        mask_ids_vary=method != "grid",
-        fingerprint=digest(info.fingerprint, recipe),
-    )
-    source = _Segmented(dataset, segment, method != "grid" or dataset._source.decodes)
-    return Dataset(source, info, names=dataset.names)
+    segment: Any = _grid if method == "grid" else _felzenszwalb
+    inner = dataset.reader
+
+    def read(rows: np.ndarray, fields: Sequence[str]) -> Examples:
+        if "mask" not in fields:
+            return inner.read(rows, fields)
+        batch = inner.read(rows, list({"image", *fields} - {"mask"}))
+        # A mirror image would give other segments than the mirrored ones of its original.
+        flipped = (rows % 2 == 1) & inner.stores_flips
+        images = transforms.flip({"image": batch["image"].copy()}, flipped)["image"]
+        masks = np.empty(images.shape[:3], np.uint16)
+        for index, image in enumerate(images):
+            masks[index] = segment(*map(int, numbers), image)
+        batch |= transforms.flip({"mask": masks}, flipped)
+        return {field: batch[field] for field in fields}
+
+    fields = tuple(dict.fromkeys((*inner.fields, "mask")))
+    decodes = method != "grid" or inner.decodes
+    reader = dataclasses.replace(inner, fields=fields, read=read, decodes=decodes, segments=True)
+    return dataset.with_reader(reader, recipe, masks=recipe, mask_ids_vary=method != "grid")
 
 
 def segments_as_it_reads(dataset: Dataset) -> bool:
-    return isinstance(dataset._source, _Segmented)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Segmented:
-    dataset: Dataset
-    segment: Callable[[np.ndarray], np.ndarray]
-    decodes: bool
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
-        if "mask" not in fields:
-            return self.dataset.read(indices, fields=fields, flipped=flipped)
-        wanted = {"image", *fields} - {"mask"}
-        batch = self.dataset.read(indices, fields=list(wanted), flipped=flipped)
-        # Segmenting a mirror image gives other segments than the mirrored ones that shards give.
-        images = mirror(batch["image"].copy(), flipped)
-        found = np.empty(images.shape[:3], np.uint16)
-        for place, image in enumerate(images):
-            found[place] = self.segment(image)
-        batch["mask"] = mirror(found, flipped)
-        return {field: batch[field] for field in fields}
+    return dataset.reader.segments
 
 
 def _grid(cells: int, image: np.ndarray) -> np.ndarray:
@@ -89,6 +75,6 @@ def _felzenszwalb(scale: int, min_size: int, image: np.ndarray) -> np.ndarray:
     from skimage import segmentation  # It is slow to import.
 
     try:
-        return masks.as_ids(segmentation.felzenszwalb(image, scale, min_size=min_size))
+        return decoding.as_ids(segmentation.felzenszwalb(image, scale, min_size=min_size))
     except ValueError as error:
         raise UserError(f"Cannot segment an image: {error}. Raise MIN_SIZE.") from error

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from diffuse.data import account
-from diffuse.data.dataset import Query
+from diffuse.data import messages
+from diffuse.data.query import Query
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
 
@@ -18,7 +18,7 @@ _TRAINING, _TESTING = ("train", "training"), ("test", "testing")
 HELD_OUT = ("val", "valid", "validation", "dev", *_TESTING, "eval", "evaluation", "holdout")
 _ALIASES = {"train": _TRAINING, "val": HELD_OUT, "test": _TESTING}
 SPLIT_NAMES = frozenset(_TRAINING + HELD_OUT)
-READ_ALL = f"To read all as one split, set {account.option('split', ALL)}"
+READ_ALL = f"To read all as one split, set {messages.option('split', ALL)}"
 _EXTRA_WORDS = frozenset({"extra", "unlabeled", "unlabelled", "unsupervised", "pred", "samples"})
 MASK_WORDS = frozenset(
     {"mask", "masks", "masklabel", "label", "labels", "annotation", "annotations", "gt", "depth"}
@@ -56,9 +56,14 @@ def named_in(name: str) -> str | None:
 
 
 def plainly_named(name: str, beside: Collection[str] = ()) -> str | None:
-    """Returns the split of a name that says nothing else, but for numbers and those words."""
+    """Returns the split in a name that has no other words, but for generic ones and `beside`."""
     rest = [word for word in words(name) if word not in _PLAIN_WORDS and word not in beside]
     return rest[0] if len(rest) == 1 and rest[0] in SPLIT_NAMES else None
+
+
+def names_masks(name: str) -> bool:
+    """Whether a column holds masks. Depths are not ids."""
+    return not (MASK_WORDS - {"depth"}).isdisjoint(words(name))
 
 
 def _rest(name: str) -> tuple[str, ...]:
@@ -80,7 +85,7 @@ def find(available: Collection[str], split: str, data_name: str) -> str:
         return next(iter(available))
     fix = f" Choose one as the split. {READ_ALL}." * (split == "train")
     raise MissingSplitError(
-        f"{data_name} has no {split!r} split, only {account.some(sorted(available), 10)}.{fix}"
+        f"{data_name} has no {split!r} split, only {messages.preview(sorted(available), 10)}.{fix}"
     )
 
 
@@ -89,29 +94,29 @@ def training(groups: Mapping[str, list[Member]]) -> list[Member]:
 
 
 def choose(available: Collection[str], query: Query, shown: Mapping[str, str] | None = None) -> str:
-    """Finds the split that was asked for, and accounts for the others by their `shown` names."""
+    """Finds the requested split, and reports the others by their `shown` names."""
     chosen = find(available, query.split, query.name)
     names = {name: (shown or {}).get(name, name) for name in sorted(available)}
     if len(names) > 1:
-        query.account.split = names.pop(chosen)
-        query.account.other_splits = [*names.values(), *query.account.other_splits]
+        query.report.split = names.pop(chosen)
+        query.report.other_splits = [*names.values(), *query.report.other_splits]
         if query.split == "train":
             others = [text for name, text in names.items() if name.lower() not in HELD_OUT]
-            account.warn_of_unread("other split", others, query.name)
+            messages.warn_unread("other split", others, query.name)
     return chosen
 
 
 def members(
     groups: Mapping[str, list[Member]], query: Query, shown: Mapping[str, str] | None = None
 ) -> list[Member]:
-    """Returns those of the split that was asked for, or of all splits."""
+    """Returns the members of the requested split, or of all splits."""
     if query.split == ALL:
         return [member for group in groups.values() for member in group]
     return groups[choose(groups, query, shown)]
 
 
 def require_train(query: Query) -> None:
-    """For data that is all of one piece."""
+    """For data that has no splits."""
     find(["train"], query.split, query.name)
 
 
@@ -246,7 +251,7 @@ def by_names(
         and len(groups) > 1
     ):
         warn(
-            f"Held out {account.counted(len(held_out), 'image')} of {query.name} by name, such "
+            f"Held out {messages.counted(len(held_out), 'image')} of {query.name} by name, such "
             f"as {name(held_out[0])}. {READ_ALL}."
         )
     return groups
@@ -264,7 +269,7 @@ def group_shards(paths: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _group(names: Iterable[str], aside: frozenset[str]) -> dict[str, list[str]]:
-    """What is neither plainly for training nor held out becomes a split of its own."""
+    """What is neither plainly for training nor held out becomes a separate split."""
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
         groups.setdefault(named_in(name) or "", []).append(name)
@@ -288,7 +293,7 @@ def choose_shards(paths: Sequence[str], query: Query) -> tuple[list[str], list[s
     groups = group_shards(paths)
     if query.split == ALL:
         return list(paths), []
-    query.account.split = named_in(paths[0]) or ""
+    query.report.split = named_in(paths[0]) or ""
     chosen = groups[choose(groups, dataclasses.replace(query, split=_shard_split(groups, query)))]
     return chosen, [] if chosen is training(groups) else training(groups)
 
@@ -306,14 +311,14 @@ def check_shards(paths: Sequence[str], query: Query) -> None:
         sets = sorted(folders) if len(folders) > 1 else [prefix for prefix, _ in series]
         if len(sets) > 1:
             raise UserError(
-                f"{query.name} holds several data sets or configs: {account.some(sets)}. Point at "
-                f"one, or give a pattern of the files to read, as in "
+                f"{query.name} holds several data sets or configs: {messages.preview(sets)}. "
+                "Point at one, or give a pattern of the files to read, as in "
                 f"'{posixpath.join(query.name, sets[0])}*'."
             )
         for (prefix, total), count in series.items():
             lack = f"{query.name} has only {count} of the {total} shards of {prefix}."
             if count < total and not query.skip_errors:
-                fix = account.option("on_error", "skip")
+                fix = messages.option("on_error", "skip")
                 raise UserError(f"{lack} Download the rest, or read these alone with {fix}.")
             if count < total:
                 warn(lack)

@@ -1,30 +1,50 @@
-"""Reads parts of files, and keeps slow findings about them in the user's cache."""
+"""Reads parts of files, and keeps slow results about them in the user's cache."""
 
 import contextlib
 import json
 import os
+import posixpath
 import shutil
 import time
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TypeVar
 
 from etils import epath
 
 from diffuse.data.dataset import digest
+from diffuse.errors import UserError
 from diffuse.utils import files
 from diffuse.utils.files import is_remote
 
 MAX_ENTRY_BYTES = 256 * 2**20
-_SECONDS_WORTH_REMEMBERING = 0.5
-# Raise this when a change to the code makes earlier findings wrong.
+_SECONDS_WORTH_CACHING = 0.5
+# Raise this when a change to the code makes earlier results wrong.
 _CACHE_VERSION = 1
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "@eadir", "$recycle.bin", "lost+found"}
+_CLUTTER |= {"system volume information"}
 
-Finding = TypeVar("Finding")
+Result = TypeVar("Result")
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(path)[0]
+
+
+def suffix(path: str) -> str:
+    return posixpath.splitext(path)[1][1:].lower()
 
 
 def open_binary(path: epath.PathLike) -> IO[bytes]:
     # epath takes longer to choose its backend than a small local file takes to read.
     return epath.Path(path).open("rb") if is_remote(path) else open(path, "rb")  # type: ignore[return-value]
+
+
+def open_zip(path: epath.Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(open_binary(path) if is_remote(path) else path)
+    except zipfile.BadZipFile as error:
+        raise UserError(f"{path} is damaged or cut short. Copy or download it again.") from error
 
 
 def read_range(path: epath.PathLike, offset: int, size: int) -> bytes:
@@ -60,7 +80,7 @@ def stamp(paths: Iterable[epath.PathLike]) -> str:
 
 def walk(folder: epath.Path) -> Iterator[str]:
     """Yields the relative path of each file that is not clutter. It follows links to folders."""
-    yield from _walk(os.fspath(folder), "", frozenset())
+    return _walk(os.fspath(folder), "", frozenset())
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
@@ -73,7 +93,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
         with os.scandir(folder) as found:
             entries = [(child.name, child.is_dir()) for child in found]
     if prefix and {"run.json", "config.json"} <= {name for name, _ in entries}:
-        return  # A run's own pictures are no examples.
+        return  # A run's samples are not examples.
     for name, is_folder in entries:
         if is_clutter(name):
             continue
@@ -85,18 +105,10 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder name is one that systems and tools leave among people's files."""
-    return name.startswith(".") or name.lower() in (
-        "__macosx",
-        "__pycache__",
-        "thumbs.db",
-        "@eadir",
-        "$recycle.bin",
-        "lost+found",
-        "system volume information",
-    )
+    return name.startswith(".") or name.lower() in _CLUTTER
 
 
-def remembered(key: object, find: Callable[[], Finding]) -> Finding:
+def cached(key: object, find: Callable[[], Result]) -> Result:
     """Returns the JSON value that `find` gives, from the cache if it was slow to find before."""
     path = files.cache_dir("data") / f"{digest(_CACHE_VERSION, key)}.json"
     with contextlib.suppress(OSError, ValueError):
@@ -105,7 +117,7 @@ def remembered(key: object, find: Callable[[], Finding]) -> Finding:
             return json.loads(text)
     start = time.monotonic()
     found = find()
-    if time.monotonic() - start >= _SECONDS_WORTH_REMEMBERING:
+    if time.monotonic() - start >= _SECONDS_WORTH_CACHING:
         # Without a writable cache the data still opens, only more slowly.
         with contextlib.suppress(OSError):
             text = json.dumps(found)
@@ -113,10 +125,10 @@ def remembered(key: object, find: Callable[[], Finding]) -> Finding:
     return found
 
 
-def unpacked(key: object, write: Callable[[IO[bytes]], object]) -> epath.Path:
+def cached_file(key: object, write: Callable[[IO[bytes]], object]) -> epath.Path:
     """Returns a file in the cache that `write` fills, for formats with no random access.
 
-    A seal beside it holds its size and time, so it is filled again after any change.
+    A `.seal` file beside it holds its size and time, so it is filled again after any change.
     """
     path = files.cache_dir("data") / f"{digest(_CACHE_VERSION, key)}.unpacked"
     seal = path.with_suffix(".seal")
@@ -140,4 +152,4 @@ def local_copy(path: epath.PathLike) -> str:
         with open_binary(path) as file:
             shutil.copyfileobj(file, copy, 16 * 2**20)
 
-    return os.fspath(unpacked(stamp([path]), download))
+    return os.fspath(cached_file(stamp([path]), download))

@@ -1,4 +1,4 @@
-"""TIFF files of any depth and sample layout: their own values, and 8-bit pictures of them."""
+"""TIFF files of any depth and sample layout: their stored values, and 8-bit images of them."""
 
 import dataclasses
 import io
@@ -31,14 +31,14 @@ class Page:
     """The first page of a file.
 
     Attributes:
-        values: Upright and HWC, in the file's own type, with every channel.
+        values: Upright and HWC, in the file's dtype, with every channel.
         white: The value that the header makes the brightest.
         mode: Pillow's name for what the leading channels mean.
         is_inverted: Whether 0 is white.
         palette: The RGB bytes of a page in mode `P`.
         warnings: How it is read, where that may be a surprise.
-        losses: What it has, of which `picture` gives only the first.
-        was_misread: Whether release 0.1 made other pixels of the same bytes.
+        losses: What it has several of, where `picture` gives only the first.
+        is_unusual: 12 bits, or deep and inverted or planar. Stored fingerprints mark such files.
         orientation: The EXIF orientation that was undone.
         no_data: The value that GDAL's tag declares as missing.
     """
@@ -50,11 +50,11 @@ class Page:
     palette: bytes = b""
     warnings: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()
-    was_misread: bool = False
+    is_unusual: bool = False
     orientation: int = 1
     no_data: str | None = None
 
-    def check_is_whole(self) -> None:
+    def check_no_data(self) -> None:
         if self.no_data:
             ranges.check_no_data(self.values, self.no_data)
 
@@ -81,7 +81,7 @@ def to_bytes(values: np.ndarray, white: float) -> np.ndarray:
     return np.rint(values * np.float32(255 / white)).astype(np.uint8)
 
 
-def read(data: bytes, most_pixels: int, *, stacks: bool = False) -> Page:
+def read(data: bytes, max_pixels: int, *, stacks: bool = False) -> Page:
     """With `stacks`, the one-channel pages of a three-dimensional array become its channels."""
     import tifffile  # Most data has no TIFF in it.
 
@@ -89,8 +89,8 @@ def read(data: bytes, most_pixels: int, *, stacks: bool = False) -> Page:
         if not file.pages:
             raise ValueError("it is cut short")
         page = file.pages.first
-        if max(page.imagewidth * page.imagelength, page.size // 4) > most_pixels:
-            raise ValueError(f"it has more than the limit of {most_pixels:,} pixels")
+        if max(page.imagewidth * page.imagelength, page.size // 4) > max_pixels:
+            raise ValueError(f"it has more than the limit of {max_pixels:,} pixels")
         if max(np.add(page.dataoffsets, page.databytecounts)) > len(data):
             raise ValueError("it is cut short")
         # The axes are separate planes, depth, height, width and interleaved samples.
@@ -104,7 +104,7 @@ def read(data: bytes, most_pixels: int, *, stacks: bool = False) -> Page:
         others = (other.aspage() for other in file.pages[1:3])
         if page.imagedepth > 1 or any(not other.subfiletype & 0b101 for other in others):
             is_stack = stacks and mode == "L" and values.shape[2] == 1 and file.series[0].ndim == 3
-            values = _stack(file.series[0], most_pixels) if is_stack else values
+            values = _stack(file.series[0], max_pixels) if is_stack else values
             warnings += (STACKED,) * is_stack
             losses += (MORE_PAGES,) * (not is_stack)
         bits, is_inverted = int(np.max(page.bitspersample)), page.photometric == 0
@@ -121,14 +121,14 @@ def read(data: bytes, most_pixels: int, *, stacks: bool = False) -> Page:
             losses=losses,
             orientation=orientation,
             no_data=page.tags.valueof(_NO_DATA_TAG),
-            was_misread=bits == 12 or (bits > 8 and (is_raw_planar or is_inverted)),
+            is_unusual=bits == 12 or (bits > 8 and (is_raw_planar or is_inverted)),
         )
 
 
-def _stack(series: "tifffile.TiffPageSeries", most_pixels: int) -> np.ndarray:
+def _stack(series: "tifffile.TiffPageSeries", max_pixels: int) -> np.ndarray:
     """tifffile writes an HWC array as H pages and a CHW one as C. Channels are usually fewest."""
-    if series.size // 4 > most_pixels:
-        raise ValueError(f"it has more than the limit of {most_pixels:,} pixels")
+    if series.size // 4 > max_pixels:
+        raise ValueError(f"it has more than the limit of {max_pixels:,} pixels")
     values = series.asarray(maxworkers=1)
     first, middle, last = values.shape
     is_hwc = first == middle != last or (last < first and last != middle)

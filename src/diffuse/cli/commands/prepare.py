@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", help="a folder, zip, tar or Parquet files, .npz, .npy, .tfrecords or tfds:NAME")
     add("out", help="a new folder for shards, or a .npz")
     add("--kind", default="images", help="what an example is (default: images)")
-    add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the images' own size)")
+    add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the stored size)")
     add("--channels", type=_count, help="1 or 3 (default: from the data)")
     add("--split", default="train", help="train, val, test or all (default: train)")
     add("--on_error", choices=("stop", "skip"), default="stop", help="at an unreadable image")
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--white", type=float, help="the stored value that becomes white, such as 4095")
     add("--all_images", action="store_true", help="read files named like masks as examples too")
     add(
-        "--turn_masks", type=_boolean, help="True if masks and sources need their image's EXIF turn"
+        "--turn_masks", type=_boolean, help="True if masks and sources need their image's EXIF orientation"
     )
     add("--masks", help="store these masks: data, grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
     add("--class_maps", action="store_true", help="store the data's masks for paired:masks")

@@ -1,1 +1,1 @@
-"""One module for each way that images are stored."""
+"""`sources.random_fields.spectrum` is public under this name too."""

@@ -6,13 +6,16 @@ import json
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from diffuse.data import account, classes, splits, storage, table_files, tables
+from diffuse.data import classes, messages, splits, storage
 from diffuse.data.classes import Label
-from diffuse.data.dataset import Query, stratified
-from diffuse.data.tables import Table
-from diffuse.data.tree import ImageFinder, Marks, Tree, fold, stem, suffix
+from diffuse.data.dataset import stratified
+from diffuse.data.query import Query
+from diffuse.data.readers import metadata
+from diffuse.data.readers.file_tree import ImageFinder, Marks, Tree, fold
+from diffuse.data.readers.metadata import Table
+from diffuse.data.storage import stem, suffix
 from diffuse.errors import UserError
 from diffuse.utils import files
 from diffuse.utils.progress import warn
@@ -22,7 +25,7 @@ _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?", re.IG
 _NOT_CLASSES = ("id", "index", "url", "score")
 _SIDECAR_KEYS = ("label", "cls", "class", "class_id")
 _CHOOSE = (
-    f"Choose the labels with {account.option('label_column', 'NAME')}, by a column's name or "
+    f"Choose the labels with {messages.option('label_column', 'NAME')}, by a column's name or "
     "number, or set it to none"
 )
 
@@ -30,20 +33,59 @@ Entry = tuple[str, str, Label]
 """A row's place, its image and its label."""
 
 
+def stated(
+    tree: Tree,
+    images: list[int],
+    unread: set[int],
+    tables: Sequence[Table],
+    marks: dict[int, Marks],
+    query: Query,
+) -> tuple[Mapping[int, Label | None] | None, bool]:
+    """Returns labels by image if files state any, and whether they outrank class folders' names.
+
+    It takes the `dataset.json` files that it reads out of `unread`.
+    """
+    paths = tree.paths
+    if not query.reads_label_columns:
+        return None, True
+
+    def by_index(labels: dict[str, Label]) -> dict[int, Label]:
+        return {i: labels[paths[i]] for i in images if paths[i] in labels}
+
+    beside = {i: label for i, (label, _) in marks.items() if label is not None}
+    query.report.found_label_column |= bool(beside)
+    if beside and tree.archives:
+        return beside, True
+    standard = [table for table in tables if metadata.is_standard(table.path)]
+    labels = _from_tables(standard, query)
+    for i in [i for i in unread if is_edm_file(paths[i]) and not query.label_name]:
+        listed = _from_edm(tree.read(i, None), paths[i], tree.paths_of(images))
+        if listed is not None:
+            labels = (labels or {}) | listed
+            unread.remove(i)
+    if labels is not None:
+        return by_index(labels), True
+    others = [table for table in tables if not metadata.is_standard(table.path)]
+    beside = beside or by_index(_from_tables(others, query) or {})
+    if query.label_name and not beside and tables:
+        raise tables[0].lacks(query.label_name)
+    return beside or None, bool(query.label_name)
+
+
 def is_edm_file(path: str) -> bool:
     return posixpath.basename(path).lower() == "dataset.json"
 
 
-def from_tables(found: Sequence[Table], query: Query) -> dict[str, Label] | None:
+def _from_tables(found: Sequence[Table], query: Query) -> dict[str, Label] | None:
     """Returns labels by image path, or `None` if no table has a column of them."""
     columns = [(table, n) for table in found if (n := _label_column(table, query)) is not None]
     if not columns:
         return None
-    query.account.found_label_column = True
+    query.report.found_label_column = True
     try:
         labels = _merged(entry for table, n in columns for entry in _entries(table, n, query))
     except _TwoLabels as error:
-        if query.label_name or any(table_files.is_standard(table.path) for table in found):
+        if query.label_name or any(metadata.is_standard(table.path) for table in found):
             raise
         warn(f"{error.args[0].partition('. Keep')[0]}, so that table gives no classes.")
         return None
@@ -59,7 +101,7 @@ def _label_column(table: Table, query: Query) -> int | None:
         column = table.column(name)
         is_number = name.isdecimal() and int(name) - 1 in table.filled_columns()
         return int(name) - 1 if column is None and is_number else column
-    heads = [tables.word(cell) for cell in table.header]
+    heads = [metadata.word(cell) for cell in table.header]
     for column in (heads.index(head) for head in classes.COLUMNS if head in heads):
         if column not in {table.name_at, *table.read} and not table.names_files(column):
             if fraction := next(filter(_FRACTION.fullmatch, table.cells(column)), None):
@@ -76,14 +118,16 @@ def _unnamed_column(table: Table, heads: list[str]) -> int | None:
     is_labels = stem(posixpath.basename(table.path)).lower() == "labels"
     if (heads and not is_labels) or table.read:  # Beside vectors, it is as likely another number.
         return None
-    if not (table_files.is_standard(table.path) or is_labels or splits.named_in(table.path)):
+    if not (metadata.is_standard(table.path) or is_labels or splits.named_in(table.path)):
         return None
     head_of = collections.defaultdict(str, enumerate(heads))
     others = {n for n in table.filled_columns() if not table.names_files(n)}
     others = {n for n in others if not splits.of_column(head_of[n], set(table.cells(n)))}
-    if heads and heads[-1] in tables.CAPTION_HEADS:  # What follows is the rest of an unquoted one.
+    if (
+        heads and heads[-1] in metadata.CAPTION_HEADS
+    ):  # What follows is the rest of an unquoted one.
         others = {n for n in others if n < len(heads)}
-    texts = {n for n in others if head_of[n] in tables.CAPTION_HEADS}
+    texts = {n for n in others if head_of[n] in metadata.CAPTION_HEADS}
     if len(candidates := others - texts or texts) == 1:
         column = candidates.pop()
         cells = list(table.cells(column))
@@ -94,7 +138,7 @@ def _unnamed_column(table: Table, heads: list[str]) -> int | None:
             and not any(map(_FRACTION.fullmatch, cells))
         ):
             return column
-    if others - texts and table_files.is_standard(table.path):
+    if others - texts and metadata.is_standard(table.path):
         raise UserError(
             f"It is unclear which column of {table.path} holds classes, if any. {_CHOOSE}."
         )
@@ -106,8 +150,8 @@ def _entries(table: Table, column: int, query: Query) -> Iterable[Entry]:
     if message := table.overflow():
         # A comma in a last caption moves no label.
         last = len(table.header) - 1
-        captions = *tables.CAPTION_HEADS, tables.word(query.caption_column or "text")
-        if column == last or tables.word(table.header[last]) not in captions:
+        captions = *metadata.CAPTION_HEADS, metadata.word(query.caption_column or "text")
+        if column == last or metadata.word(table.header[last]) not in captions:
             raise UserError(message)
     for place, image, cells in table.image_rows():
         if not _NO_VALUE.fullmatch(cells[column]):
@@ -123,10 +167,10 @@ def _plain_number(label: str) -> str:
     return number if number.isdecimal() else label
 
 
-def from_edm(data: bytes, path: str, images: Sequence[str]) -> dict[str, Label] | None:
+def _from_edm(data: bytes, path: str, images: Sequence[str]) -> dict[str, Label] | None:
     """Returns `None` for a `dataset.json` of another kind."""
     try:
-        record = json.loads(table_files.decode(data, path))
+        record = json.loads(metadata.decode(data, path))
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair or remove it.") from error
     if not isinstance(record, dict) or "labels" not in record:
@@ -183,14 +227,15 @@ def marks_in(data: bytes, path: str, key: str | None) -> Marks:
     label = next(
         (record[name] for name in ([key] if key else _SIDECAR_KEYS) if name in record), None
     )
-    split = tables.json_cell(record.get("split"))
+    split = metadata.json_cell(record.get("split"))
     return label if isinstance(label, Label) else None, split
 
 
 def from_sidecars(
-    tree: Tree, paths: Sequence[str], images: Sequence[int], others: Iterable[int], query: Query
+    tree: Tree, images: Sequence[int], others: Iterable[int], query: Query
 ) -> tuple[dict[int, Marks], set[int]]:
     """Returns what `NAME.cls` and `NAME.json` say of each image, and the files that said it."""
+    paths = tree.paths
     if tree.marks is not None:
         return tree.marks, {
             i for i in others if i in tree.marks and suffix(paths[i]) in ("json", "cls")
@@ -208,10 +253,10 @@ def from_sidecars(
         if any(
             read(sidecars[n]) != (None, "") for n in stratified(min(len(pairs), 20), len(pairs))
         ):
-            key = "marks", tree.stamp(sidecars), [paths[i] for i in sidecars], query.label_name
-            found = storage.remembered(key, functools.partial(list[Marks], map(read, sidecars)))
-            for image, own in zip(pairs, found, strict=True):
-                marks[image] = combined(marks.get(image), own)
+            key = "marks", tree.stamp(sidecars), tree.paths_of(sidecars), query.label_name
+            found = storage.cached(key, functools.partial(list[Marks], map(read, sidecars)))
+            for image, stored in zip(pairs, found, strict=True):
+                marks[image] = combined(marks.get(image), stored)
             used.update(sidecars)
     return marks, used
 

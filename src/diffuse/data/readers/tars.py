@@ -1,6 +1,8 @@
-"""Tar shards in the WebDataset layout, and plain tars of class folders. Nothing is extracted."""
+"""Tar shards in the WebDataset layout, and plain tars of class folders. Nothing is extracted.
 
-import bz2
+The `webdataset` package reads only in order, and a batch needs random access.
+"""
+
 import dataclasses
 import gzip
 import lzma
@@ -13,27 +15,20 @@ from typing import IO, Any, NamedTuple
 
 from etils import epath
 
-from diffuse.data import (
-    account,
-    caption_files,
-    decoding,
-    label_files,
-    layout,
-    splits,
-    storage,
-    table_files,
-)
+from diffuse.data import decoding, messages, splits, storage
 from diffuse.data.classes import Label
-from diffuse.data.dataset import Query
-from diffuse.data.survey import ImageFiles
-from diffuse.data.tree import Marks, Tree, stem, suffix
+from diffuse.data.dataset import Dataset
+from diffuse.data.query import Query, Report
+from diffuse.data.readers import caption_files, image_files, image_folder, label_files, metadata
+from diffuse.data.readers.file_tree import Marks, Tree, is_hidden
+from diffuse.data.storage import stem, suffix
 from diffuse.errors import UserError
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
+_COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7z")
 _CAPTION_SUFFIXES = (*caption_files.TEXT_SUFFIXES, "json")
 _EXAMPLE_SUFFIXES = decoding.IMAGE_SUFFIXES | {"npy"}
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 
 
 class _Member(NamedTuple):
@@ -52,28 +47,26 @@ class _Member(NamedTuple):
     split: str
 
 
-def tar_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
+def open_tars(folder: epath.Path, names: Sequence[str], query: Query) -> Dataset:
     chosen, training = splits.choose_shards(names, query)
     class_names = None
     if training:
-        as_training = dataclasses.replace(
-            query, split="train", extra_fields=(), account=account.Account()
-        )
+        as_training = dataclasses.replace(query, split="train", extra_fields=(), report=Report())
         found = _tree([folder / name for name in training], as_training)[0]
-        class_names = layout.find_images(found, as_training).class_names
+        class_names = image_folder.find_images(found, as_training).labelled.class_names
     found, unread = _tree([folder / name for name in chosen], query)
-    account.warn_of_unread_files(unread, query.name)
-    return layout.find_images(found, query, class_names)
+    messages.warn_unread_files(unread, query.name)
+    return image_files.to_dataset(image_folder.find_images(found, query, class_names), query)
 
 
 def image_count(shard: epath.Path) -> int:
-    return sum(map(_is_picture, _open_shard(shard, None)))
+    return sum(map(_is_image, _open_shard(shard, None)))
 
 
 def _tree(shards: Sequence[epath.Path], query: Query) -> tuple[Tree, list[str]]:
     """Also returns the paths that are left out of the tree, and hold no label."""
     everything = [member for shard in shards for member in _open_shard(shard, query.label_name)]
-    everything = [member for member in everything if not layout.is_hidden(member.path)]
+    everything = [member for member in everything if not is_hidden(member.path)]
     stored = [member for member in everything if member.offset is not None]
     parts = _other_parts(stored)
     if "text" in query.extra_fields:
@@ -102,48 +95,48 @@ def _tree(shards: Sequence[epath.Path], query: Query) -> tuple[Tree, list[str]]:
 def _other_parts(members: Sequence[_Member]) -> set[_Member]:
     """Returns what accompanies an example: `7.cls` and `7.depth.png` beside `7.jpg`.
 
-    In a plain tar of pictures, `a.flip.png` beside `a.png` is an example of its own.
+    In a plain tar of images, `a.flip.png` beside `a.png` is a separate example.
     """
     samples: dict[tuple[str, str], list[_Member]] = {}
     for member in members:
         samples.setdefault((member.plain, member.key), []).append(member)
-    pictures = [sorted(filter(_is_picture, sample), key=_rank) for sample in samples.values()]
-    is_webdataset = _are_samples([found for found in pictures if found])
+    images = [sorted(filter(_is_image, sample), key=_rank) for sample in samples.values()]
+    is_webdataset = _are_samples([found for found in images if found])
     parts: set[_Member] = set()
-    for sample, found in zip(samples.values(), pictures, strict=True):
+    for sample, found in zip(samples.values(), images, strict=True):
         if found and (is_webdataset or not _rank(found[0])[1]):
-            parts.update(member for member in sample if not _is_picture(member))
+            parts.update(member for member in sample if not _is_image(member))
         for other in found[1:]:
             if is_webdataset or _rank(other)[0] > _rank(found[0])[0]:
                 parts.add(other)
-    # A sample that has lost its picture must not give its mask instead.
+    # A sample that has lost its image must not give its mask instead.
     lost = {part.ending for part in parts if _rank(part)[0]}
     parts.update(member for member in members if member.ending in lost)
     return {
-        p for p in parts if not (table_files.is_standard(p.path) or label_files.is_edm_file(p.path))
+        p for p in parts if not (metadata.is_standard(p.path) or label_files.is_edm_file(p.path))
     }
 
 
-def _are_samples(pictures: Sequence[Sequence[_Member]]) -> bool:
-    """Whether pictures that share a key are one example. Not so `cat.1.jpg` and `cat.2.jpg`."""
-    if any(found[0].label is not None for found in pictures):
+def _are_samples(images: Sequence[Sequence[_Member]]) -> bool:
+    """Whether images that share a key are one example. Not so `cat.1.jpg` and `cat.2.jpg`."""
+    if any(found[0].label is not None for found in images):
         return True
-    endings = {member.ending for found in pictures for member in found}
+    endings = {member.ending for found in images for member in found}
     return (
-        sum(len(found) > 1 for found in pictures) >= 0.75 * len(pictures)
-        and len({posixpath.dirname(found[0].path) for found in pictures})
-        <= len({found[0].plain for found in pictures})
-        and len(endings) <= _MOST_PARTS
+        sum(len(found) > 1 for found in images) >= 0.75 * len(images)
+        and len({posixpath.dirname(found[0].path) for found in images})
+        <= len({found[0].plain for found in images})
+        and len(endings) <= _MAX_PARTS
         and not any(ending.partition(".")[0].isdecimal() for ending in endings)
     )
 
 
-def _is_picture(member: _Member) -> bool:
+def _is_image(member: _Member) -> bool:
     return suffix(member.path) in decoding.IMAGE_SUFFIXES
 
 
 def _rank(member: _Member) -> tuple[bool, bool, bool, str]:
-    """Sorts a sample's pictures: masks last, then named parts, and a JPEG before the rest."""
+    """Sorts a sample's images: masks last, then named parts, and a JPEG before the rest."""
     ending = member.ending
     name, _, kind = ending.rpartition(".")
     is_mask = not splits.MASK_WORDS.isdisjoint(splits.words(name))
@@ -159,29 +152,28 @@ def _open_shard(shard: epath.Path, label_key: str | None) -> list[_Member]:
     try:
         plain = shard
         with storage.open_binary(shard) as file:
-            module = _DECOMPRESSORS.get(file.read(3))
-        if module:
-            plain = storage.unpacked(stamp, lambda out: _decompress(shard, module, out))
-        index = storage.remembered(("samples", stamp, label_key), lambda: _index(plain, label_key))
+            if file.read(3) in _COMPRESSED:
+                plain = storage.cached_file(stamp, lambda out: _decompress(shard, out))
+        index = storage.cached(("samples", stamp, label_key), lambda: _index(plain, label_key))
         return [_Member(os.fspath(plain), *entry) for entry in index]
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        reason = str(error).partition(":\n")[0]
         raise UserError(
-            f"{shard} is damaged or cut short ({error}). Copy it again, or remove it."
+            f"{shard} is damaged or cut short ({reason}). Copy it again, or remove it."
         ) from error
 
 
-def _decompress(shard: epath.Path, module: Any, out: IO[bytes]) -> None:
+def _decompress(shard: epath.Path, out: IO[bytes]) -> None:
     with (
         storage.open_binary(shard) as packed,
-        module.open(packed) as file,
-        tarfile.open(fileobj=file, mode="r|") as source,
+        tarfile.open(fileobj=packed) as source,
         tarfile.open(fileobj=out, mode="w|") as copy,
     ):
         for member in source:
             try:
                 storage.check_entry_size(member.size)
             except ValueError as error:
-                # Passing over it would mean inflating it, however large it is.
+                # Skipping it would mean inflating it, however large it is.
                 raise UserError(f"Cannot read {member.name} in {shard}: {error}.") from error
             if member.isfile():
                 copy.addfile(member, source.extractfile(member))
@@ -213,11 +205,11 @@ def _index(path: epath.Path, label_key: str | None) -> list[tuple[Any, ...]]:
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it has no end mark")
-    # Where `a.1.cls` lies beside `a.1.jpg`, the key has a dot of its own.
-    pictures = {stem(name) for name, *_ in members if suffix(name) in _EXAMPLE_SUFFIXES}
+    # Where `a.1.cls` lies beside `a.1.jpg`, the key contains a dot.
+    stems = {stem(name) for name, *_ in members if suffix(name) in _EXAMPLE_SUFFIXES}
     dotted = {stem(name) for name in sidecars} & {
         ".".join(parts[:n])
-        for parts in (name.split(".") for name in pictures)
+        for parts in (name.split(".") for name in stems)
         for n in range(2, len(parts) + 1)
     }
     of_sample: dict[str, Marks] = {}

@@ -15,9 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from diffuse.data import account, caption_store, captions, classes, floats, splits, storage, tables
-from diffuse.data.dataset import SOURCE_COLUMN, Captions, Query, Texts, digest
-from diffuse.data.survey import ImageFiles
+from diffuse.data import captions, classes, messages, ranges, splits, storage
+from diffuse.data.dataset import Captions, Dataset, Texts, digest
+from diffuse.data.query import Query
+from diffuse.data.readers import image_files, metadata
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
 
@@ -34,7 +35,7 @@ def image_count(path: epath.Path) -> int:
     return 0
 
 
-def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> ImageFiles:
+def open_files(folder: epath.Path, names: Sequence[str], query: Query) -> Dataset:
     query.require_images()
     chosen, others = splits.choose_shards(names, query)
     shards = [_Shard(folder / name, query) for name in chosen]
@@ -45,8 +46,8 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
         return shards[number], row - int(starts[number])
 
     def name_row(row: int) -> str:
-        shard, own = locate(row)
-        return f"row {own} of {shard.path}"
+        shard, within = locate(row)
+        return f"row {within} of {shard.path}"
 
     if len({(shard.class_names, shard.labels is None) for shard in shards}) > 1:
         raise UserError(
@@ -68,10 +69,11 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
         names=shards[0].class_names,
         training_labels=training_labels,
     )
+    labelled.left_out.extend(splits.lacks_split(name_row(row)) for row in lost)
     kept = np.array(rows, int)[labelled.rows]
     unread = dict.fromkeys(column for shard in shards for column in shard.unread_columns)
     hint = "" if labelled.class_names else " To take classes from one, set label_column."
-    account.warn_of_unread("column", list(unread), query.name, hint)
+    messages.warn_unread("column", list(unread), query.name, hint)
     fields = ["image", *(f for f in ("source", "mask") if any(f in s.columns for s in shards))]
     for shard in shards:
         shard.unpack(fields)
@@ -83,39 +85,19 @@ def parquet_images(folder: epath.Path, names: Sequence[str], query: Query) -> Im
     def name(index: int) -> str:
         return name_row(int(kept[index]))
 
-    vectors, faults = None, {}
-    if query.vector_columns:
-        if len({shard.vectors.shape[1] for shard in shards}) > 1:
-            raise UserError(f"The vectors in the files of {query.name} differ in length.")
-        vectors = np.concatenate([shard.vectors for shard in shards])[kept]
-        is_sound = np.asarray(floats.are_finite(vectors).all(axis=1))
-        for index in np.flatnonzero(~is_sound).tolist():
-            faults[index] = f"The vector in {name(index)} has a missing, NaN or infinite value."
-        vectors = np.where(is_sound[:, None], vectors, 0).astype(np.float32)
-    custom = {}
-    for field in query.custom_fields:
-        if parts := [shard.custom[field] for shard in shards if field in shard.custom]:
+    numbers, gaps = {}, {}
+    for field in query.numeric_columns:
+        if parts := [shard.numbers[field] for shard in shards if field in shard.numbers]:
             if len(parts) < len(shards) or len({part.shape[1:] for part in parts}) > 1:
-                raise UserError(f"The files of {query.name} differ in their column {field!r}.")
-            custom[field] = np.concatenate(parts)[kept]
-            for index in np.argwhere(~np.isfinite(custom[field]))[:, 0].tolist():
-                faults[index] = (
-                    f"The {field} in {name(index)} has a missing, NaN or infinite value."
-                )
-    return ImageFiles(
-        custom=custom,
-        read=functools.partial(read, "image"),
-        name=name,
-        labels=labelled.numbers,
-        class_names=labelled.class_names,
-        stamp=digest(storage.stamp(s.path for s in shards), [s.columns for s in shards], kept),
-        left_out=[*labelled.left_out, *(splits.lacks_split(name_row(row)) for row in lost)],
-        read_mask=functools.partial(read, "mask") if "mask" in fields else None,
-        read_source=functools.partial(read, "source") if "source" in fields else None,
-        vectors=vectors,
-        faults=faults,
-        captions=(found := _captions(shards, name_row)) and found.subset(kept),
-    )
+                raise UserError(f"The {field}s in the files of {query.name} differ in length.")
+            numbers[field] = np.concatenate(parts)[kept]
+            for index in np.argwhere(~ranges.are_finite(numbers[field]))[:, 0].tolist():
+                gaps[index] = f"The {field} in {name(index)} has a missing, NaN or infinite value."
+    files = {field: functools.partial(read, field) for field in fields}
+    stamp = digest(storage.stamp(s.path for s in shards), [s.columns for s in shards], kept)
+    texts = (found := _captions(shards, name_row)) and found.subset(kept)
+    images = image_files.ImageFiles(files, name, labelled, stamp, numbers, gaps, texts)
+    return image_files.to_dataset(images, query)
 
 
 def _labels(shards: Sequence["_Shard"], query: Query) -> list[Any]:
@@ -125,7 +107,7 @@ def _labels(shards: Sequence["_Shard"], query: Query) -> list[Any]:
     if all(len(label) <= 1 for label in lists):
         return [next(iter(label), None) if isinstance(label, list) else label for label in labels]
     if len(set(map(len, lists))) == 1 and all(
-        own.count(1) == 1 == len(own) - own.count(0) for own in lists
+        row.count(1) == 1 == len(row) - row.count(0) for row in lists
     ):
         return [label and label.index(1) for label in labels]
     problem = f"The images of {query.name} have several labels each, which give no classes."
@@ -140,14 +122,14 @@ def _groups(
 ) -> tuple[dict[str, list[int]], list[int]]:
     """Divides the rows by a column of splits or, failing that, by the images' file names."""
     marks = dict(enumerate(mark for shard in shards for mark in shard.splits))
-    is_named = bool(query.account.other_splits)
+    is_named = bool(query.report.other_splits)
     if is_named and set(marks.values()).isdisjoint(splits.HELD_OUT):
         return {"train": list(marks)}, []
     groups, lost = splits.divided({"train": list(marks)}, marks, query)
     if len(groups) > 1 or lost or is_named or query.split == splits.ALL:
         return groups, lost
     named = splits.of_file_names(
-        [own for shard in shards for own in shard.file_names()], query.name
+        [path for shard in shards for path in shard.file_names()], query.name
     )
     return splits.by_names(dict(enumerate(named)), name, query), []
 
@@ -155,7 +137,7 @@ def _groups(
 def _captions(shards: Sequence["_Shard"], name: Callable[[int], str]) -> Captions | None:
     if not (columns := [shard.caption_column for shard in shards if shard.caption_column]):
         return None
-    found = caption_store.collect(texts for shard in shards for texts in shard.captions())
+    found = captions.collect(texts for shard in shards for texts in shard.captions())
     return dataclasses.replace(found, origin=f"the column {columns[0]!r}", name=name)
 
 
@@ -169,19 +151,18 @@ class _Shard:
             with storage.open_binary(path) as file:
                 table = pq.ParquetFile(file)
                 self.count, names = table.metadata.num_rows, table.schema_arrow.names
-                self.columns = _picture_columns(table.schema_arrow, path, query)
+                self.columns = _image_columns(table.schema_arrow, path, query)
                 column, self.class_names = _label_column(table.schema_arrow, path, query)
                 self.labels = table.read([column])[column].to_pylist() if column else None
-                numbers = [_numbers(table, name, path) for name in query.vector_columns]
-                self.vectors = np.hstack([np.zeros((self.count, 0)), *numbers])
                 self.caption_column = _caption_column(table.schema_arrow, path, query)
-                read = *self.columns.values(), column, self.caption_column, *query.vector_columns
-                self.custom = {}
+                read = [*self.columns.values(), column, self.caption_column, *query.vector_columns]
+                self.numbers: dict[str, np.ndarray] = {}
+                if parts := [_numbers(table, name, path) for name in query.vector_columns]:
+                    self.numbers["vector"] = np.column_stack(parts)
                 for field in query.custom_fields:
                     if key := captions.find_key(names, [field]):
-                        values, read = _numbers(table, key, path), (*read, key)
-                        is_list = isinstance(table.schema_arrow.field(key).type, _List)
-                        self.custom[field] = values if is_list else values[:, 0]
+                        self.numbers[field] = _numbers(table, key, path)
+                        read.append(key)
                 split, self.splits = _splits(table, [n for n in names if n not in read])
                 self.unread_columns = [n for n in names if n not in (*read, split)]
                 kind = table.schema_arrow.field(self.columns["image"]).type
@@ -194,7 +175,9 @@ class _Shard:
             if field not in self.columns:
                 raise UserError(f"{self.path} has no {field} column, though other files do.")
             key = storage.stamp([self.path]), self.columns[field]
-            copy = storage.unpacked(key, functools.partial(self._write_copy, self.columns[field]))
+            copy = storage.cached_file(
+                key, functools.partial(self._write_copy, self.columns[field])
+            )
             size = 8 * (self.count + 1)
             table = storage.read_range(copy, storage.size_and_time(copy)[0] - size, size)
             self._copies[field] = os.fspath(copy), np.frombuffer(table, "<i8")
@@ -255,10 +238,10 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[str, str]:
-    """Returns the column of `image` and, if there and asked for, those of `source` and `mask`."""
+def _image_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[str, str]:
+    """Returns the column of `image` and, if there and requested, those of `source` and `mask`."""
     found = [field.name for field in schema if _holds_bytes(field.type)]
-    source, paired = query.source_column or SOURCE_COLUMN, {}
+    source, paired = query.source_head, {}
     if "source" in query.extra_fields and (query.source_column or source in found):
         if source not in found:
             raise UserError(
@@ -267,7 +250,7 @@ def _picture_columns(schema: pa.Schema, path: epath.Path, query: Query) -> dict[
             )
         paired = {"source": source}
     found = [name for name in found if name != source] or ([] if paired else found)
-    masks = [name for name in found if (splits.MASK_WORDS - {"depth"}) & set(splits.words(name))]
+    masks = [name for name in found if splits.names_masks(name)]
     found = [name for name in found if name not in masks] or found
     found = [name for name in found if name.lower() in _IMAGE_COLUMNS][:1] or found
     if query.wants_masks and masks and masks[0] not in found:
@@ -295,7 +278,7 @@ def _caption_column(schema: pa.Schema, path: epath.Path, query: Query) -> str | 
 
 
 def _numbers(table: pq.ParquetFile, name: str, path: epath.Path) -> np.ndarray:
-    """Returns a column of numbers, or of lists of them, as (N, D) with NaN for what is missing."""
+    """Returns a column of numbers as (N,), or of lists as (N, D), with NaN for what is missing."""
     if name not in (names := table.schema_arrow.names):
         raise UserError(f"{path} has no column {name!r}. Its columns are {', '.join(names)}.")
     column, types = table.read([name])[name], pa.types
@@ -312,7 +295,8 @@ def _numbers(table: pq.ParquetFile, name: str, path: epath.Path) -> np.ndarray:
                 f"Row {number} of {path} has {len(row)} numbers in {name!r}, and earlier rows "
                 f"{width}. Give all the same number."
             )
-    return np.array([row or [None] * width for row in rows], np.float64).reshape(-1, width)
+    values = np.array([row or [None] * width for row in rows], np.float64)
+    return values.reshape((-1, width) if is_list else -1)
 
 
 def _declared_classes(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
@@ -340,7 +324,7 @@ def _label_column(
     usable = [name for name, kind in kinds.items() if _is_plain(kind)]
     if query.label_name:
         column = captions.find_key(usable, [query.label_name])
-        query.account.found_label_column |= column is not None
+        query.report.found_label_column |= column is not None
         if column is None and query.split == "train":
             raise UserError(
                 f"{path} has no column {query.label_name!r} of names or numbers. Its columns are "
@@ -350,7 +334,7 @@ def _label_column(
         free = [
             name for name in usable if name not in (*query.vector_columns, *query.custom_fields)
         ]
-        usual = [name for head in _LABEL_COLUMNS for name in free if tables.word(name) == head]
+        usual = [name for head in _LABEL_COLUMNS for name in free if metadata.word(name) == head]
         others = [n for n in declared if n in free and not splits.of_column(n, declared[n])]
         column = next(iter(usual + others), None) if query.reads_label_columns else None
     return column, declared.get(column or "", ())

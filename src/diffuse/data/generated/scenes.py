@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from diffuse.data.dataset import Dataset, DatasetInfo, Examples, Query, basic_spec, digest, mirror
-from diffuse.data.sources import generated
+from diffuse.data.dataset import Dataset, Examples, Reader, digest
+from diffuse.data.generated import parse_options
+from diffuse.data.query import Query
 from diffuse.errors import UserError
 
 NAME = "scenes"
-# Raise this with any change to what is drawn, so that runs refuse to resume on other scenes.
+# Raise this with any change to the scenes, so that runs refuse to resume on others.
 _VERSION = 1
 _SIDE, _TEST_COUNT, _ATTEMPTS = 35, 10_000, 50
 _SHAPES = {"I": "####", "L": "###/#..", "O": "##/##", "S": ".##/##.", "T": "###/.#."}
@@ -37,19 +38,12 @@ class _Options:
     one_shape: bool = False
 
 
-def open_scenes(spec: str, query: Query) -> Dataset:
-    """Opens `scenes` or `scenes:OPTION,OPTION=NUMBER`, drawn at the size that is asked for."""
-    defaults = dataclasses.asdict(_Options())
-    options = _Options(**generated.parse_options(spec, defaults, colours=len(_COLOURS)))
-    split = generated.choose_split(query, "test", "scenes")
+def open_scenes(query: Query) -> Dataset:
+    options, split = parse_options(query, _Options(), "test", _TEST_COUNT, colours=len(_COLOURS))
     shape = query.shape((_SIDE, _SIDE, 3))
     if shape[2] != 3:
         raise UserError(f"Scenes have 3 channels, not {shape[2]}. Leave the channels unset.")
-    options = dataclasses.replace(
-        options,
-        block=options.block or max(min(shape[:2]) // 7, 1),
-        count=options.count if split == "train" else _TEST_COUNT,
-    )
+    options = dataclasses.replace(options, block=options.block or max(min(shape[:2]) // 7, 1))
     # Past a third of the area, pieces dropped at random too often leave no room for the last.
     is_crowded = 3 * options.objects * 4 * options.block**2 > shape[0] * shape[1]
     if is_crowded or 4 * options.block > min(shape[:2]):
@@ -57,50 +51,43 @@ def open_scenes(spec: str, query: Query) -> Dataset:
             f"{options.objects} objects with blocks of {options.block} pixels do not fit in "
             f"{shape[0]}x{shape[1]}. Use a larger image size, fewer objects or smaller blocks."
         )
-    info = DatasetInfo(
-        name=spec,
-        spec=basic_spec(shape),
-        class_names=tuple(_SHAPES) if options.one_shape else (),
-        fingerprint=digest(NAME, _VERSION, dataclasses.asdict(options), split, shape),
-    ).masked()
+    fields = ["image", "label", "mask"]
+    fingerprint = digest(NAME, _VERSION, dataclasses.asdict(options), split, shape)
     if "source" in query.extra_fields:
-        info = info.with_field("source", (*shape[:2], 1), np.uint8, "outlines")
-    return Dataset(_Scenes(options, split, shape[:2]), info)
+        fields, fingerprint = [*fields, "source"], digest(fingerprint, "source", "outlines")
+    reader = Reader(options.count, fields, _Scenes(options, split, shape[:2]).read)
+    return Dataset(reader, query.info(reader, fingerprint, list(_SHAPES) * options.one_shape))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Scenes:
-    """Draws each scene on demand, from its seed, its split and its index."""
+    """Renders each scene on demand, from its seed, its split and its index."""
 
     options: _Options
     split: str
     size: tuple[int, ...]
-    decodes = False
 
-    def __len__(self) -> int:
-        return self.options.count
-
-    def read(self, indices: np.ndarray, flipped: np.ndarray, fields: Sequence[str]) -> Examples:
+    def read(self, indices: np.ndarray, fields: Sequence[str]) -> Examples:
         labels = _shape_of(indices) if self.options.one_shape else np.zeros_like(indices)
         batch = {"label": labels.astype(np.int32)}
         if set(fields) != {"label"}:
             images = np.zeros((len(indices), *self.size, 3), np.uint8)
             masks = np.zeros((len(indices), *self.size), np.uint16)
             for image, mask, index in zip(images, masks, indices.tolist(), strict=True):
-                self._draw(index, image, mask)
-            batch |= {"image": mirror(images, flipped), "mask": mirror(masks, flipped)}
+                self._render(index, image, mask)
+            batch |= {"image": images, "mask": masks}
         if "source" in fields:
             batch["source"] = _outlines(batch["mask"])
         return {field: batch[field] for field in fields}
 
-    def _draw(self, index: int, image: np.ndarray, mask: np.ndarray) -> None:
+    def _render(self, index: int, image: np.ndarray, mask: np.ndarray) -> None:
         # Python promises the same `random()` for a seed in every release, but not `choice()`.
-        chance = random.Random(f"{self.options.seed}/{self.split}/{index}")
+        rng = random.Random(f"{self.options.seed}/{self.split}/{index}")
         shapes = [_shape_of(index)] if self.options.one_shape else range(len(_SHAPES))
         pieces = [cells for shape in shapes for cells in _orientations(shape)]
         for _ in range(_ATTEMPTS):
             numbers = range(1, self.options.objects + 1)
-            if all(self._place(number, pieces, chance, image, mask) for number in numbers):
+            if all(self._place(number, pieces, rng, image, mask) for number in numbers):
                 return
             image[:], mask[:] = 0, 0
         raise UserError(
@@ -112,19 +99,19 @@ class _Scenes:
         self,
         number: int,
         pieces: list[Cells],
-        chance: random.Random,
+        rng: random.Random,
         image: np.ndarray,
         mask: np.ndarray,
     ) -> bool:
         """Drops one piece where it covers no other. It may touch them, and share their colour."""
 
         def below(count: int) -> int:
-            return int(count * chance.random())
+            return int(count * rng.random())
 
         options = self.options
         cells, colour = pieces[below(len(pieces))], _COLOURS[below(options.colours)]
-        block = options.block * (0.6 + 0.4 * chance.random() if options.resize else 1)
-        shade = _shade(cells, block, math.pi / 2 * chance.random() if options.rotate else 0)
+        block = options.block * (0.6 + 0.4 * rng.random() if options.resize else 1)
+        shade = _shade(cells, block, math.pi / 2 * rng.random() if options.rotate else 0)
         (height, width), covered = shade.shape, shade > 0
         if height > self.size[0] or width > self.size[1]:
             return False
@@ -153,7 +140,7 @@ def _shape_of(index: Any) -> Any:
 
 @functools.cache
 def _orientations(shape: int) -> list[Cells]:
-    """Returns a shape's distinct turns and mirror images. The five shapes have 19 in all."""
+    """Returns a shape's distinct rotations and mirror images. The five shapes have 19 in all."""
     rows = list(_SHAPES.values())[shape].split("/")
     cells = np.array([[mark == "#" for mark in row] for row in rows])
     turned = (np.rot90(side, turns) for side in (cells, cells[::-1]) for turns in range(4))

@@ -6,23 +6,25 @@ import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from diffuse.data import account, caption_store, captions, table_files, tables, threads
-from diffuse.data.dataset import Captions, Query, Texts, digest, stratified
-from diffuse.data.tables import Table
-from diffuse.data.tree import Tree, stem, suffix
+from diffuse.data import captions, messages, threads
+from diffuse.data.dataset import Captions, Texts, digest, stratified
+from diffuse.data.query import Query
+from diffuse.data.readers import metadata
+from diffuse.data.readers.file_tree import Tree
+from diffuse.data.readers.metadata import Table
+from diffuse.data.storage import stem, suffix
 from diffuse.errors import UserError
 from diffuse.utils.progress import Progress, warn
 
 TEXT_SUFFIXES = ("txt", "caption")
-_FILES_WORTH_REMEMBERING = 1000
+_FILES_WORTH_CACHING = 1000
 # Raise this when the same files would give other captions.
 _READER_VERSION = 2
 
 
 def find(
     tree: Tree,
-    paths: Sequence[str],
-    found_tables: Sequence[Table],
+    tables: Sequence[Table],
     images: Sequence[int],
     chosen: Sequence[int],
     others: Collection[int],
@@ -31,11 +33,11 @@ def find(
     """Returns the captions of the chosen images, and the files beside images that hold captions."""
     if not (keys := captions.keys(query)):
         return None, set()
-    sidecars, names = _find_sidecars(tree, paths, images, others, query), [paths[i] for i in chosen]
-    having = [table for table in found_tables if table.first_column(keys) is not None]
-    if query.caption_column and found_tables and not having and not sidecars.of_image:
-        raise found_tables[0].lacks(query.caption_column)
-    standard = [table for table in having if table_files.is_standard(table.path)]
+    sidecars, names = _find_sidecars(tree, images, others, query), tree.paths_of(chosen)
+    having = [table for table in tables if table.first_column(keys) is not None]
+    if query.caption_column and tables and not having and not sidecars.of_image:
+        raise tables[0].lacks(query.caption_column)
+    standard = [table for table in having if metadata.is_standard(table.path)]
     read = standard if standard or sidecars.of_image else having
     found = _from_tables(read, names, keys)
     used = {*sidecars.of_image.values(), *sidecars.records.values()}
@@ -44,17 +46,16 @@ def find(
         orphans = [name for table in read for name in table.absent()]
     else:
         found = sidecars.captions(chosen, query) or found
-        ending = {suffix(paths[i]) for i in sidecars.of_image.values()}
+        ending = {suffix(tree.paths[i]) for i in sidecars.of_image.values()}
         folders = set(map(posixpath.dirname, names))
-        orphans = sorted(paths[i] for i in set(others) - used if suffix(paths[i]) in ending)
-        orphans = [
-            p for p in orphans if posixpath.dirname(p) in folders and not account.is_paperwork(p)
-        ]
+        unused = (path for path in tree.paths_of(set(others) - used) if suffix(path) in ending)
+        nearby = (path for path in unused if posixpath.dirname(path) in folders)
+        orphans = sorted(path for path in nearby if not messages.is_documentation(path))
     if found and orphans and not (found.counts.all() or query.skip_errors):
         raise UserError(
             f"In {query.name}, {names[found.counts.argmin()]} has no caption, and the caption for "
             f"{orphans[0]} has no image. Make their names match, or go on without such captions "
-            f"with {account.option('on_error', 'skip')}."
+            f"with {messages.option('on_error', 'skip')}."
         )
     return found and dataclasses.replace(found, name=names.__getitem__), used
 
@@ -73,9 +74,9 @@ def _from_tables(
                     origins[f"{table.keys[column]!r} in {table.path}"] = True
                     yield rows[image], texts
 
-    found = caption_store.gather(entries(), len(rows)) if having else None
+    found = captions.gather(entries(), len(rows)) if having else None
     return (
-        dataclasses.replace(found, origin=account.some([*origins], 2))
+        dataclasses.replace(found, origin=messages.preview([*origins], 2))
         if found and origins
         else None
     )
@@ -94,8 +95,8 @@ def _entries(table: Table, column: int) -> Iterator[tuple[str, Texts]]:
 
 def _json_values(table: Table, column: int) -> Iterator[tuple[int, str, object]]:
     name_key, key = table.keys[table.name_at], table.keys[column]
-    for line, record in tables.json_records(table.text, table.path):
-        yield line, tables.json_cell(record.get(name_key)), record.get(key)
+    for line, record in metadata.json_records(table.text, table.path):
+        yield line, metadata.json_cell(record.get(name_key)), record.get(key)
 
 
 def _cells(table: Table, column: int) -> Iterator[tuple[int, str, object]]:
@@ -141,13 +142,13 @@ class _Sidecars:
         if not present:
             return None
         rows = self._rows(images, query)
-        if len(present) < _FILES_WORTH_REMEMBERING:
-            found = caption_store.collect(rows)
+        if len(present) < _FILES_WORTH_CACHING:
+            found = captions.collect(rows)
         else:
             names = [i in self.of_image and self.tree.paths[self.of_image[i]] for i in images]
             stamp = self.tree.stamp([*present, *self.records.values()])
             key = digest(_READER_VERSION, stamp, names, self.keys, query.skip_errors)
-            found = caption_store.remembered(key, rows)
+            found = captions.cached(key, rows)
         return dataclasses.replace(found, origin=f".{suffix(self.tree.paths[present[0]])} files")
 
     def _rows(self, images: Sequence[int], query: Query) -> Iterator[Texts]:
@@ -179,7 +180,7 @@ class _Sidecars:
         if len(lines) > 1 and record is not None:
             # img2dataset writes one caption to both files, with any line breaks that it has.
             whole = self._in_record(record)
-            if [own.split() for own in whole] == [tables.clean(text).split()]:
+            if [caption.split() for caption in whole] == [captions.clean(text).split()]:
                 return whole
         return lines
 
@@ -189,14 +190,14 @@ class _Sidecars:
         return captions.of_value(key and record[key])
 
     def _text(self, file: int) -> str:
-        return table_files.decode(self.tree.read(file, None), "it")
+        return metadata.decode(self.tree.read(file, None), "it")
 
 
 def _find_sidecars(
-    tree: Tree, paths: Sequence[str], images: Sequence[int], others: Collection[int], query: Query
+    tree: Tree, images: Sequence[int], others: Collection[int], query: Query
 ) -> _Sidecars:
     """Text files are the captions, unless a key is named or there are none. Then JSON files are."""
-    keys, records = captions.keys(query), _match(tree, paths, images, others, ("json",))
+    keys, records = captions.keys(query), _match(tree, images, others, ("json",))
     listed = list(records.values())
     sample = (
         tree.read(listed[n], None).lower() for n in stratified(min(len(listed), 20), len(listed))
@@ -204,13 +205,12 @@ def _find_sidecars(
     if not any(f'"{key}"'.casefold().encode() in data for data in sample for key in keys):
         records = {}
     are_texts = query.caption_column in (None, "txt")
-    texts = _match(tree, paths, images, others, TEXT_SUFFIXES) if are_texts else {}
+    texts = _match(tree, images, others, TEXT_SUFFIXES) if are_texts else {}
     return _Sidecars(tree, texts or records, records, keys)
 
 
 def _match(
     tree: Tree,
-    paths: Sequence[str],
     images: Sequence[int],
     others: Collection[int],
     suffixes: Sequence[str],
@@ -225,10 +225,12 @@ def _match(
     found: dict[int, int] = {}
     for fold, forms in ((str, exact), (str.casefold, exact + [sample] * bool(tree.archives))):
         for ending in suffixes:
-            free = sorted({i for i in others if suffix(paths[i]) == ending} - set(found.values()))
-            by_name = {tree.within(i, fold(stem(paths[i]))): i for i in free}
+            free = sorted(
+                {i for i in others if suffix(tree.paths[i]) == ending} - set(found.values())
+            )
+            by_name = {tree.within(i, fold(stem(tree.paths[i]))): i for i in free}
             for image in (i for i in images if i not in found) if by_name else ():
-                names = (tree.within(image, fold(form(paths[image]))) for form in forms)
+                names = (tree.within(image, fold(form(tree.paths[image]))) for form in forms)
                 if (name := next((n for n in names if n in by_name), None)) is not None:
                     found[image] = by_name[name]
     return found

@@ -1,0 +1,447 @@
+"""Makes a data set of named arrays, whose first axis counts the examples."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from etils import epath
+
+from diffuse.data import (
+    captions,
+    classes,
+    decoding,
+    messages,
+    ranges,
+    splits,
+    storage,
+    threads,
+    transforms,
+)
+from diffuse.data.dataset import Captions, Column, Dataset, Reader, digest
+from diffuse.data.query import Query
+from diffuse.errors import UserError
+from diffuse.utils import files
+
+# An array up to this size is held in memory, where a batch costs one copy.
+IN_MEMORY_BYTES = 32 * 2**20
+_LAYOUTS = ("NHW", "NHWC", "NCHW")
+_IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
+_LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")
+_NO_DATA_KEYS = ("nodata", "no_data", "fill_value", "_fillvalue", "missing_value")
+_INDEX_KEYS = ("", "idx", "ids", "index", "indices", "mask", "rows")
+_SPLIT_KEYS = ("split", "splits", "set", "subset", "partition")
+
+
+class Array(Protocol):
+    """A NumPy array, or one on a disk. Indexing it by an array of rows gives a new array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    def __getitem__(self, rows: Any, /) -> np.ndarray: ...
+
+
+def to_dataset(arrays: Mapping[str, Array], path: epath.Path, query: Query) -> Dataset:
+    """`arrays` has the keys of a `.npz`. Slow checks are cached until `path` changes."""
+    keys, is_split = _choose_keys(list(arrays), query)
+    texts = keys.pop("texts", None)
+    found = {role: _Named(arrays[key], key, path, query.name) for role, key in keys.items()}
+    stored, paired = found["images"], found.get("sources")
+    if not stored.is_real:
+        raise UserError(f"{query.name} holds values of type {stored.dtype}. Save real numbers.")
+    layout, count = _layout(stored.shape, found.get("layout"), query), stored.shape[0]
+    for _, block in stored.blocks() if "no_data" in found else ():
+        with _refusing(query.name):
+            ranges.check_no_data(block, found["no_data"].whole)
+    labelled = _labelled(found, count, query, is_split=is_split)
+    labels = np.zeros(count, np.int32)
+    labels[labelled.rows] = labelled.numbers
+
+    def scaling(array: _Named) -> Query:
+        """Beside deeper values, the stated white is not meant for bytes."""
+        are_mixed = paired and paired.dtype != stored.dtype
+        is_exempt = are_mixed and array.dtype == np.uint8 and array.scan.high > 1
+        return dataclasses.replace(query, white=None) if is_exempt else query
+
+    images = _examples(stored, layout, scaling(stored))
+    query.report.values, decodes = images.values, images.decodes
+    columns = {"image": images.read, "label": labels.__getitem__}
+    names = labelled.class_names
+    fingerprint = digest(images.content, stored.shape, layout, labels, names, images.shape)
+    if "masks" in found:
+        columns["mask"] = _masks(found["masks"], count, images)
+        fingerprint = digest(fingerprint, found["masks"].scan.content)
+    if paired:
+        layout = _source_layout(paired, layout, (count, *images.size))
+        of_sources = dataclasses.replace(scaling(paired), name=paired.name, channels=None)
+        sources = _examples(paired, layout, of_sources)
+        columns["source"], decodes = sources.read, decodes or sources.decodes
+        fingerprint = digest(fingerprint, "source", (sources.content, layout, sources.shape))
+    if "vectors" in found:
+        vectors = _vectors(found["vectors"], count)
+        columns["vector"], fingerprint = vectors.__getitem__, digest(fingerprint, "vector", vectors)
+    for field in query.custom_fields:
+        if array := found.get(f"field:{field}"):
+            columns[field] = _custom(array, count)
+            content = array.scan.content, array.shape, array.dtype.str
+            fingerprint = digest(fingerprint, field, content)
+
+    reader = Reader.of(count, columns, decodes=decodes)
+    ids_vary = {"masks", "mask_ids_vary"} <= found.keys() and found["mask_ids_vary"].whole.any()
+    info = query.info(
+        reader,
+        digest(fingerprint, "floats") if query.floats else fingerprint,
+        names,
+        skipped=len(labelled.left_out),
+        mask_ids_vary=bool(ids_vary),
+        path=os.fspath(path),
+    )
+    dataset = Dataset(reader, info, _captions(arrays, texts, count, query) if texts else None)
+    if "names" in found and found["names"].shape == (count,):
+        dataset.names = found["names"].whole.astype(str).tolist()
+    return dataset if len(labelled.rows) == count else dataset.subset(labelled.rows)
+
+
+def _choose_keys(keys: Sequence[str], query: Query) -> tuple[dict[str, str], bool]:
+    """Returns the key of each role, and whether each split has separate arrays."""
+    groups: dict[str, dict[str, str]] = {}
+    for key in keys:  # Such as `images`, Keras's `x_test` or MedMNIST's `val_images`.
+        words = key.lower().split("_")
+        split = next((word for word in words if word in splits.SPLIT_NAMES), "train")
+        groups.setdefault(split, {})["_".join(word for word in words if word != split)] = key
+
+    def find(split: str, names: tuple[str, ...]) -> str | None:
+        group = groups[splits.find(groups, split, query.name)] if groups else {}
+        return next((group[name] for name in names if name in group), None)
+
+    if len(keys) == 1:
+        return {"images": keys[0]}, False
+    if find("train", _IMAGE_KEYS) is None:
+        raise UserError(
+            f"{query.name} has no array named 'images', only {keys}. Save it with "
+            "np.savez(path, images=…, labels=…)."
+        )
+    lists = {n: group for n, group in groups.items() if group.keys().isdisjoint(_IMAGE_KEYS)}
+    groups = {name: group for name, group in groups.items() if name not in lists}
+    indices = [
+        key for group in lists.values() for name, key in group.items() if name in _INDEX_KEYS
+    ]
+    if indices and len(groups) == 1 and query.split != splits.ALL:
+        raise UserError(
+            f"{query.name} has `{indices[0]}`, which may list held-out images. Save a `split` "
+            f"array with train, val or test for each image. {splits.READ_ALL}."
+        )
+    split = query.split if len(groups) > 1 else "train"  # Or `split` divides the rows later.
+    label_keys: tuple[str, ...] = _LABEL_KEYS if query.reads_label_columns else ()
+    label_keys = tuple(key for key in label_keys if key not in query.custom_fields)
+    label_keys = (query.label_name.lower(),) if query.label_name else label_keys
+    roles = {
+        "images": find(split, _IMAGE_KEYS),
+        "labels": find(split, label_keys),
+        "training_labels": find("train", label_keys) if split != "train" else None,
+        "class_names": find("train", ("class_names", "classes")),
+        "names": find(split, ("names",)),
+        "layout": find("train", ("layout",)),
+        "no_data": find("train", _NO_DATA_KEYS),
+        "mask_ids_vary": find("train", ("mask_ids_vary",)),
+        "masks": find(split, ("masks",)),
+        "texts": find(split, tuple(map(str.lower, captions.keys(query)))),
+    }
+    if query.label_name and query.label_name.lower() not in _LABEL_KEYS:
+        del roles["class_names"]
+    query.report.found_label_column = bool(query.label_name and roles["labels"])
+    if len(groups) == 1:
+        flags = tuple(key.lower() for key in keys if key.lower().startswith("is_"))
+        by_name = {key.lower(): key for key in keys}
+        for name in filter(by_name.get, (*_SPLIT_KEYS, *filter(splits.named_in, flags))):
+            roles[f"split:{name}"] = by_name[name]
+    for field in query.custom_fields:
+        name = field.lower()
+        roles[f"field:{field}"] = find(split, (name, f"{name}s", f"{name}es", f"{name[:-1]}ies"))
+    for field in "source", "vector":
+        if field in query.extra_fields:
+            roles[f"{field}s"] = find(split, (f"{field}s",))
+    chosen = splits.choose(groups, dataclasses.replace(query, split=split))
+    present = [key for group in (groups[chosen], *lists.values()) for key in group.values()]
+    messages.warn_unread("array", [key for key in present if key not in roles.values()], query.name)
+    return {role: key for role, key in roles.items() if key}, len(groups) > 1
+
+
+class _Scan(NamedTuple):
+    content: str
+    low: float
+    high: float
+
+
+class _Named:
+    """An array, with its name for messages."""
+
+    def __init__(self, array: Array, key: str, path: epath.Path, data_name: str) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.name, self.is_real = f"`{key}` in {data_name}", array.dtype.kind in "buif"
+        self._cache_key = "scan", storage.stamp([path]), key
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((rows, self.array[rows]) for rows in _row_groups(self.array))
+
+    @functools.cached_property
+    def whole(self) -> np.ndarray:
+        storage.check_entry_size(math.prod(self.shape) * self.dtype.itemsize)
+        values = np.asarray(self.array[np.arange(self.shape[0]) if self.shape else ()])
+        if values.dtype.kind != "S":
+            return values
+        cells = values.ravel().tolist()
+        texts = {data: files.decode_text(data, self.name) for data in set(cells)}
+        return np.array([texts[data] for data in cells], str).reshape(values.shape)
+
+    @functools.cached_property
+    def scan(self) -> _Scan:
+        """The hash and the extremes of its values."""
+
+        def find() -> _Scan:
+            content, extremes = hashlib.sha256(), []
+            for _, block in self.blocks():
+                content.update(np.ascontiguousarray(block).data)
+                extremes += [float(block.min()), float(block.max())]
+            return _Scan(content.hexdigest(), np.min(extremes), np.max(extremes))
+
+        return _Scan(*storage.cached(self._cache_key, find))
+
+    def check_finite(self, name: str) -> None:
+        for rows, block in () if ranges.are_finite(self.scan[1:]).all() else self.blocks():
+            if len(bad := np.argwhere(~ranges.are_finite(block))):
+                raise UserError(
+                    f"Example {rows[bad[0, 0]]} of {name} (counting from 0) holds NaN or infinite "
+                    "values. Fill them in, or remove such examples."
+                )
+
+    def misfit(self, wanted: str) -> UserError:
+        return UserError(f"{self.name} is {self.dtype} of shape {self.shape}. Save {wanted}.")
+
+
+def _row_groups(array: Array) -> Iterator[np.ndarray]:
+    """Yields all the rows, in groups of a few megabytes."""
+    size = max(1, 2**22 // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1))
+    return (np.arange(rows.start, rows.stop) for rows in threads.chunks(0, array.shape[0], size))
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"Cannot read {name}: {error}.") from error
+
+
+def _layout(shape: tuple[int, ...], given: _Named | None, query: Query) -> str:
+    """It is empty for examples that are not images, which are read as they are stored."""
+    name, channels = query.name, query.channels
+    if not query.is_image:
+        if not any(shape[:1]):
+            raise UserError(f"{name} has the shape {shape}. Its first axis must count examples.")
+        return ""
+    if given:
+        if (stated := str(given.whole).upper()) not in _LAYOUTS or len(stated) != len(shape):
+            raise UserError(f"The layout {stated!r} of {name} does not fit its shape, {shape}.")
+        return stated
+    if len(shape) not in (3, 4) or 0 in shape:
+        raise UserError(f"{name} has shape {shape}. Images must be NHW, NHWC or NCHW.")
+    candidates = likely_layouts(shape)
+    if (
+        len(candidates) != 1
+        and len(shape) == 4
+        and (shape[1] == channels) != (shape[3] == channels)
+    ):
+        candidates = {"NHWC" if shape[3] == channels else "NCHW"}
+    if not candidates and len(shape) == 4 and query.floats:
+        # Fields often have five channels or more, on a grid that is not square.
+        if shape[3] < min(shape[1:3]):
+            candidates = {"NHWC"}
+        elif 4 * shape[1] <= min(shape[2:]):
+            candidates = {"NCHW"}
+    if len(candidates) != 1:
+        raise UserError(
+            f"The layout of {name} is ambiguous: its shape is {shape}. State it, as in "
+            "np.savez(path, images=images, layout='NHWC'). NHW and NCHW also work."
+            + " If it is one example, give the folder that holds them all."
+            * (len(shape) == 3)
+        )
+    return candidates.pop()
+
+
+def likely_layouts(shape: tuple[int, ...]) -> set[str]:
+    """Channels are usually few, and images often square."""
+    if len(shape) == 3:
+        # With such a last axis, it could as well be one HWC image.
+        is_thin = 4 * shape[2] <= min(shape[:2]) and (shape[2] <= 4 or shape[0] == shape[1])
+        return set() if shape[2] in (1, 3) or is_thin else {"NHW"}
+    _, first, middle, last = shape
+    evidence = {
+        "NHWC": last <= 4 < first or first == middle != last,
+        "NCHW": first <= 4 < last or last == middle != first,
+    }
+    return {layout for layout, is_likely in evidence.items() if is_likely}
+
+
+def _source_layout(stored: _Named, image_layout: str, size: tuple[int, ...]) -> str:
+    """`size` is the images' count and sides. Where it leaves the layout open, theirs is used."""
+    for layout in (image_layout, "NHWC", "NCHW", "NHW") if image_layout else [""]:
+        axes = dict(zip(layout, stored.shape, strict=False))
+        fits = len(layout) == len(stored.shape) and tuple(map(axes.get, "NHW")) == size
+        if (
+            (fits if layout else stored.shape[: len(size)] == size)
+            and stored.is_real
+            and all(stored.shape)
+        ):
+            return layout
+    shape = ", ".join(map(str, size))
+    raise stored.misfit(f"one for each image, at its size: numbers of shape ({shape}, channels)")
+
+
+class _Examples(NamedTuple):
+    """`size` is the stored shape without the channels, and `values` is for the summary."""
+
+    read: Column
+    shape: tuple[int, ...]
+    size: tuple[int, ...]
+    decodes: bool
+    content: str
+    values: str
+
+
+def _examples(stored: _Named, layout: str, query: Query) -> _Examples:
+    name = query.name
+    if layout:
+        axes = dict(zip(layout, stored.shape, strict=True))
+        native: tuple[int, ...] = axes["H"], axes["W"], axes.get("C", 1)
+    else:
+        with _refusing(f"{name}, whose first axis counts the examples"):
+            native = query.array_shape(stored.shape[1:])
+    shape = query.shape(native)
+    check_channels(native[-1], shape[-1], name, floats=query.floats)
+    stored.check_finite(name)
+    content, low, high = stored.scan
+    with _refusing(name):
+        ranges.check_no_fill_value(low, high)
+    if query.floats:
+        ranges.check_float32_resolves(name, low, high)
+        values = ranges.describe_floats(low, high)
+    else:
+        black, white = ranges.of_array(name, stored.dtype, low, high, query.white)
+        values = ranges.describe(low, high, black, white)
+        if (black, white) != ranges.usual_range(stored.dtype, low, high):
+            content = digest(content, float(white))
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        batch = stored.array[rows]
+        batch = batch.transpose(0, 2, 3, 1) if layout == "NCHW" else batch.reshape(-1, *native)
+        if not query.floats:
+            return transforms.crop_bytes(transforms.to_uint8(batch, black, white), shape)
+        if shape != native:
+            batch = np.array([transforms.crop_floats(image, *shape[:2]) for image in batch])
+        return np.ascontiguousarray(batch, np.float32).reshape(-1, *shape)
+
+    found = _Examples(read, shape, native[:-1], shape != native, content, values)
+    size = stored.shape[0] * math.prod(shape) * (4 if query.floats else 1)
+    if found.decodes and size <= IN_MEMORY_BYTES:
+        # Resizing a small data set once is cheaper than doing so in every epoch.
+        resized = np.concatenate([read(rows) for rows in _row_groups(stored.array)])
+        return found._replace(read=resized.__getitem__, decodes=False)
+    return found
+
+
+def check_channels(stored: int, wanted: int, name: str, *, floats: bool = False) -> None:
+    if stored != wanted and (floats or stored > 4 or wanted not in (1, 3)):
+        raise UserError(
+            f"Cannot turn the {stored} channels of {name} into {wanted}. Leave channels unset."
+        )
+
+
+def _masks(ids: _Named, count: int, images: _Examples) -> Column:
+    if ids.shape != (count, *images.size) or ids.dtype.kind not in "bui":
+        raise ids.misfit(f"whole numbers of shape {count, *images.size}: an id for each pixel")
+    decoding.as_ids(np.array(ids.scan[1:], np.int64))
+    if images.shape[:-1] == images.size:
+        return lambda rows: ids.array[rows].astype(np.uint16)
+    return lambda rows: transforms.crop_masks(ids.array[rows], *images.shape[:2]).astype(np.uint16)
+
+
+def _vectors(stored: _Named, count: int) -> np.ndarray:
+    if stored.shape[:1] != (count,) or stored.shape[2:] or 0 in stored.shape or not stored.is_real:
+        raise stored.misfit(f"numbers of shape ({count}, D): a row for each image")
+    stored.check_finite(stored.name)
+    return stored.whole.astype(np.float32).reshape(count, -1)
+
+
+def _custom(stored: _Named, count: int) -> Column:
+    if stored.shape[:1] != (count,) or 0 in stored.shape or not stored.is_real:
+        raise stored.misfit(f"numbers, with a row for each of the {count} examples")
+    stored.check_finite(stored.name)
+    return lambda rows: stored.array[rows].astype(stored.dtype.newbyteorder("="), copy=False)
+
+
+def _captions(arrays: Mapping[str, Array], key: str, count: int, query: Query) -> Captions:
+    try:
+        stored = arrays[key]
+        if stored.dtype.kind not in "US" or stored.shape[:1] != (count,) or stored.shape[2:]:
+            raise ValueError(f"it is {stored.dtype} of shape {stored.shape}")
+        blocks = (stored[rows].tolist() for rows in _row_groups(stored))
+        return captions.collect(captions.of_value(row) for block in blocks for row in block)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot read `{key}` in {query.name}: {error}. Save np.array(captions, dtype=str), of "
+            f"shape ({count},), or ({count}, K) with '' where an image has fewer than K captions."
+        ) from error
+
+
+def _labelled(
+    found: Mapping[str, _Named], count: int, query: Query, *, is_split: bool
+) -> classes.Labelled:
+    """Returns the rows of the requested split that can be used, and their classes."""
+
+    def values(role: str, otherwise: Any) -> np.ndarray:
+        return found[role].whole if role in found else np.asarray(otherwise)
+
+    groups: dict[str, Any] = {"train": np.arange(count)}
+    lost: list[int] = []
+    for role, array in found.items():
+        if role.startswith("split:") and array.shape == (count,):
+            head, cells = role.removeprefix("split:").removesuffix("s"), array.whole.tolist()
+            if meanings := splits.of_column(head, cells):
+                marks = {row: meanings[cell] for row, cell in enumerate(cells)}
+                groups, lost = splits.divided({"train": list(marks)}, marks, query)
+    chosen = "train" if is_split else splits.choose(groups, query)
+    rows, none = np.asarray(groups[chosen]), np.full(count, -1, np.int8)
+    labels = _one_label_each(values("labels", none))
+    if len(labels) != count:
+        raise UserError(
+            f"{query.name} has {count} images but {len(labels)} labels. Give one for each."
+        )
+    names = [str(text) for text in values("class_names", ()).ravel()]
+    if "class_names" in found and not names and not any(labels):
+        labels = none  # As `diffuse prepare` writes unlabelled data.
+    training = _one_label_each(values("training_labels", ()))
+    labelled = classes.number_classes(
+        labels[rows],
+        query,
+        lambda n: f"Example {rows[n]} of {query.name}",
+        names=names,
+        training_labels=training if chosen == "train" else labels[splits.training(groups)],
+    )
+    labelled.left_out.extend(splits.lacks_split(f"Example {n} of {query.name}") for n in lost)
+    messages.skip_or_refuse(labelled.left_out, skip=query.skip_errors)
+    return labelled._replace(rows=rows[labelled.rows])
+
+
+def _one_label_each(labels: np.ndarray) -> np.ndarray:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        return labels[:, 0]
+    is_one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
+    return labels.argmax(1) if is_one_hot else np.atleast_1d(labels)
