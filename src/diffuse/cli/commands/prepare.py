@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--white", type=float, help="the stored value that becomes white, such as 4095")
     add("--all_images", action="store_true", help="read files named like masks as examples too")
     add(
-        "--turn_masks", type=_boolean, help="True if masks and sources need their image's EXIF orientation"
+        "--turn_masks",
+        type=_boolean,
+        help="True if masks and sources need their image's EXIF orientation",
     )
     add("--masks", help="store these masks: data, grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
     add("--class_maps", action="store_true", help="store the data's masks for paired:masks")
