@@ -158,7 +158,7 @@ def is_gone(pid):
 @functools.cache
 def _server():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["diffuse.training", "diffuse.cli.running", "pytest"])
+    context.set_forkserver_preload(["diffuse.training", "diffuse.cli.single_run", "pytest"])
     with mock.patch.dict(os.environ, _SERVER_ENVIRONMENT):
         multiprocessing.forkserver.ensure_running()
     return context

@@ -5,14 +5,15 @@ import json
 from etils import epath
 from PIL import Image
 
-from diffuse.runs import layout, trials
-from diffuse.runs.trials import Group, Trial
+from diffuse.reports import trials
+from diffuse.reports.trials import Group, Trial
+from diffuse.runs import checkpoints
 
 
 def make_run(folder, *, saved=30, loss=1.0, score=None, config=None, ran=None, classes=("a", "b")):
     """Its loss falls to `loss`, and its picture at a step has that step's grey."""
     folder = epath.Path(folder)
-    layout.checkpoint_folder(folder, saved).mkdir(parents=True)
+    checkpoints.checkpoint_folder(folder, saved).mkdir(parents=True)
     (folder / "samples").mkdir()
     steps = range(10, saved + 1, 10)
     rows = [{"step": s, "collection": "train", "loss": loss * saved / s} for s in steps]

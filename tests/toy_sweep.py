@@ -10,12 +10,10 @@ import time
 
 from etils import epath
 
-from diffuse.runs.trials import Group, Trial
-from diffuse.sweeps.local import LocalLauncher
-from diffuse.sweeps.plan import Plan
+from diffuse.reports.trials import Group, Trial
+from diffuse.sweeps.launchers import Allocation, LocalLauncher
 from diffuse.sweeps.points import Point
-from diffuse.sweeps.resources import Share
-from diffuse.sweeps.scheduling import Scheduler
+from diffuse.sweeps.scheduling import Plan, Scheduler
 
 STEPS = 18
 _TRAINER = pathlib.Path(__file__).parent / "sweeps" / "toy_trainer.py"
@@ -28,7 +26,7 @@ class ToySweep:
         self.group = Group(self.folder, [plan.trial for plan in self.plans], [["toy"]])
         self.scheduler = Scheduler(
             self.group,
-            launcher or LocalLauncher([Share()] * 9),
+            launcher or LocalLauncher([Allocation()] * 9),
             lambda stages: [sys.executable, "-S", str(_TRAINER), json.dumps(stages)],
         )
 

@@ -9,8 +9,12 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the fix; commands print it and exit with 2."""
 
 
+class RunFailure(RuntimeError):
+    """The input was fine and the work failed. Commands print the message and exit with 1."""
+
+
 class DiffuseWarning(UserWarning):
-    """Something to know of a result that is right all the same."""
+    """The category of diffuse's warnings. The result is correct despite them."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -37,5 +41,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (is_jaxs and is_about_memory)
 
 
-class RunFailure(RuntimeError):
-    """The input was fine and the work failed. Commands print the message and exit with 1."""
+def outcome(error: BaseException) -> tuple[int, str] | None:
+    """Returns a command's exit status and last message, or None for an unexpected error."""
+    if isinstance(error, UserError | RunFailure | OSError):
+        return 2 if isinstance(error, UserError) else 1, f"error: {error}"
+    if is_out_of_memory(error):
+        cause = first_line(error).rstrip(".") or "no size is known"
+        return 2, f"error: Memory ran out ({cause}). Lower the batch size or the image size."
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def brief(error: BaseException) -> str:
+    """Returns the message of one of diffuse's errors, or else the type and first line."""
+    if isinstance(error, UserError | RunFailure):
+        return str(error)
+    return f"{type(error).__name__}: {first_line(error)}"

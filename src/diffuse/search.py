@@ -40,7 +40,7 @@ def draw(
 def uniform(low: float, high: float) -> Distribution:
     """Floats from `low` to `high`. For whole numbers, give `draw` a range."""
     _check_range(low, high)
-    return lambda share: _rounded(low + share * (high - low), high - low, low, high)
+    return lambda quantile: _rounded(low + quantile * (high - low), high - low, low, high)
 
 
 def log_uniform(low: float, high: float) -> Distribution:
@@ -49,8 +49,8 @@ def log_uniform(low: float, high: float) -> Distribution:
     if low <= 0:
         raise UserError(f"log_uniform needs a range above 0, and this one starts at {low}.")
 
-    def value(share: float) -> float:
-        exact = low * (high / low) ** share
+    def value(quantile: float) -> float:
+        exact = low * (high / low) ** quantile
         return _rounded(exact, min(exact, high - low), low, high)
 
     return value
@@ -71,4 +71,4 @@ def _distribution(path: str, given: Any) -> Distribution:
         return given
     if isinstance(given, str | Mapping | set) or not (hasattr(given, "__len__") and len(given)):
         raise UserError(f"{path} needs a distribution or a list of values, not {given!r}.")
-    return lambda share: given[int(share * len(given))]
+    return lambda quantile: given[int(quantile * len(given))]

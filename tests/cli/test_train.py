@@ -13,7 +13,7 @@ import tiny
 
 import diffuse
 from diffuse.cli.main import main
-from diffuse.runs import checksums, layout, metrics
+from diffuse.runs import checkpoints, metrics
 from diffuse.utils import files
 
 pytestmark = pytest.mark.end_to_end
@@ -59,7 +59,7 @@ def test_the_terminal_shows_the_plan_the_progress_and_what_next(trained):
 
 def test_exactly_the_updates_asked_for_are_logged_and_saved(run):
     assert [row["step"] for row in rows(run, "train")] == [1, 2, 4, 6]
-    assert layout.checkpoint_steps(run) == [4, 6]
+    assert checkpoints.checkpoint_steps(run) == [4, 6]
     assert json.loads((run / "config.json").read_text())["aux"]["image_size"] == 8
     record = json.loads((run / "run.json").read_text())
     assert record["devices"] == ["cpu"] and "--cfg.num_train_steps=6" in record["command"]
@@ -74,7 +74,7 @@ def test_a_complete_run_says_so_and_changes_nothing(run, capfd):
 
 def test_a_paused_run_resumes_to_the_same_weights(run, tmp_path):
     assert tiny.launch(tmp_path / "paused", "--stop_at=3") == 0
-    assert layout.saved_step(tmp_path / "paused") == 3
+    assert checkpoints.saved_step(tmp_path / "paused") == 3
     assert tiny.launch(tmp_path / "paused") == 0
     found, wanted = (diffuse.load(folder).params for folder in (tmp_path / "paused", run))
     np.testing.assert_equal(found, wanted)
@@ -162,7 +162,7 @@ def test_checkpoints_with_no_index_open_and_resume(run, tmp_path):
     (checkpoint / "default/d").rmtree()
     for name in ("default/manifest.ocdbt", "checksums.json"):
         (checkpoint / name).unlink()
-    checksums.write(checkpoint)
+    checkpoints.write_checksums(checkpoint)
     before = files.files_below(checkpoint)
     np.testing.assert_equal(diffuse.load(old).params, diffuse.load(run, step=4).params)
     assert tiny.launch(old) == 0

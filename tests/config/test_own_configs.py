@@ -6,12 +6,13 @@ import textwrap
 
 import pytest
 import tiny
+from kauldron import konfig
 
 import diffuse
 from diffuse import migrations
 from diffuse.config import changes, links
+from diffuse.config.loading import shipped_names
 from diffuse.config.resolving import resolve
-from diffuse.config.scripts import shipped_names
 from diffuse.config.stored import stored_config
 
 
@@ -112,3 +113,14 @@ def test_a_stored_config_refuses_an_override_that_it_could_not_follow(tmp_path, 
     longer = stored_config(tmp_path, {"num_train_steps": 7}, accept_changes=with_links)
     schedule = longer.schedules["learning_rate"]
     assert (schedule.get("steps") or schedule.decay_steps) == 7
+
+
+def test_every_way_of_reading_a_field_is_seen_and_the_config_stays_as_it_was():
+    cfg = konfig.ConfigDict({"num_train_steps": 8, "aux": dict.fromkeys("abcde", 1)})
+    cfg.by_root, cfg.by_owner, cfg.shared = cfg.ref.aux.a, cfg.aux.ref.b, cfg.aux.get_ref("c")
+    cfg.by_closure = konfig.ref_fn(lambda: 2 * cfg.aux.d)()
+    cfg.warm_up = konfig.ref_fn(lambda steps: steps // 4, cfg.ref.num_train_steps)
+    before = cfg.to_json()
+    copies = {"aux.a": [("by_root",)], "aux.b": [("by_owner",)], "aux.c": [("shared",)]}
+    assert links.find(cfg) == copies | {"aux.e": []}
+    assert cfg.to_json() == before

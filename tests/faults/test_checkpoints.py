@@ -12,7 +12,7 @@ from reference_run import checkpoint_names, flip_a_bit, largest_file, launch, ro
 
 import diffuse
 from diffuse.errors import UserError
-from diffuse.runs import checkpoints, checksums, layout, metrics, retention
+from diffuse.runs import checkpoints, metrics
 
 
 def test_a_flipped_bit_a_lost_end_or_a_lost_file_is_found_wherever_it_is(tmp_path):
@@ -27,9 +27,9 @@ def test_a_flipped_bit_a_lost_end_or_a_lost_file_is_found_wherever_it_is(tmp_pat
             lambda p: p.unlink(),
         ):
             harm(path)
-            assert checksums.damage(epath.Path(checkpoint)), path
+            assert checkpoints.damage(epath.Path(checkpoint)), path
             path.write_bytes(whole)
-    assert checksums.damage(epath.Path(checkpoint)) is None
+    assert checkpoints.damage(epath.Path(checkpoint)) is None
 
 
 def test_a_moved_run_with_moved_data_resumes_from_before_two_damaged_checkpoints(tmp_path, capfd):
@@ -86,7 +86,7 @@ def test_saves_and_logs_follow_the_clock_and_the_best_checkpoint_stays(tmp_path,
     reference_run.assert_same(tmp_path)
     highest = max(rows(tmp_path), key=lambda row: row["loss"])["step"]
     assert highest not in (4, 6)
-    assert layout.checkpoint_steps(epath.Path(tmp_path)) == sorted([highest, 4, 6])
+    assert checkpoints.checkpoint_steps(epath.Path(tmp_path)) == sorted([highest, 4, 6])
     assert f"step {highest}, by loss" in capfd.readouterr().err
 
 
@@ -95,9 +95,9 @@ def test_the_best_is_chosen_among_scores_of_the_newest_settings(tmp_path):
     for step, distance, samples in ((1, 0.1, 50), (2, 7.0, 10), (3, 5.0, 10), (4, 6.0, 10)):
         row = {"step": step, "collection": "fid", "fd_pixels": distance, "fake_count": samples}
         metrics.append(run, row | {"settings": {"num_samples": samples}})
-    assert retention.best_step(run, [1, 2, 3, 4], "fd_pixels", "min") == 3
-    assert retention.best_step(run, [1, 2, 4], "fid", "min") == 4
-    assert retention.best_step(run, [1, 2, 3, 4], "kid", "min") is None
+    assert checkpoints.best_step(run, [1, 2, 3, 4], "fd_pixels", "min") == 3
+    assert checkpoints.best_step(run, [1, 2, 4], "fid", "min") == 4
+    assert checkpoints.best_step(run, [1, 2, 3, 4], "kid", "min") is None
 
 
 def test_half_a_line_of_a_killed_writer_does_not_swallow_the_next_row(tmp_path):

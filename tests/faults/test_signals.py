@@ -7,7 +7,7 @@ import reference_run
 from forked import Trap, at_row
 from reference_run import arguments, checkpoint_names
 
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 
 
 def test_a_run_that_is_killed_and_stopped_again_and_again_equals_an_uninterrupted_one(
@@ -18,7 +18,7 @@ def test_a_run_that_is_killed_and_stopped_again_and_again_equals_an_uninterrupte
 
     in_a_save = Trap("open", r"ckpt_2\.partial.*/_METADATA w", SIGKILL)
     assert forked.run(arguments(run), in_a_save).status == -SIGKILL
-    assert layout.saved_step(run) == 0
+    assert checkpoints.saved_step(run) == 0
     assert len(checkpoint_names(run)) == 1
 
     command = arguments(run, "--cfg.train_ds.num_workers=3")
@@ -37,7 +37,7 @@ def test_a_run_that_is_killed_and_stopped_again_and_again_equals_an_uninterrupte
     command = arguments(run, "--cfg.train_ds.num_workers=0", "--cfg.checkpointer.max_to_keep=2")
     in_a_removal = Trap("os.remove", r"manifest\.ocdbt", SIGKILL)
     assert forked.run(command, in_a_removal).status == -SIGKILL
-    assert layout.checkpoint_steps(run) == [3, 4]
+    assert checkpoints.checkpoint_steps(run) == [3, 4]
 
     trainer = forked.run(arguments(run), at_row(1, SIGINT))
     assert trainer.status == 128 + SIGINT
@@ -53,7 +53,7 @@ def test_a_signal_does_not_wait_for_an_evaluator_and_the_next_start_makes_up_for
     drawing = "--cfg.evals.samples.every=6"
     trainer = forked.run(arguments(run, drawing), Trap("open", r"6\.png.* wb?$", SIGTERM))
     assert trainer.status == 128 + SIGTERM
-    assert layout.saved_step(run) == 6
+    assert checkpoints.saved_step(run) == 6
     assert not list(run.glob("samples/*.png"))
 
     assert reference_run.launch(run, drawing) == 0

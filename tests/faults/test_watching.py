@@ -15,7 +15,7 @@ from reference_run import arguments, flip_a_bit, largest_file, rows
 
 from diffuse import training
 from diffuse.errors import UserError
-from diffuse.runs import ownership, retention
+from diffuse.runs import checkpoints, locking
 
 
 class Probe(training.Evaluator):
@@ -65,17 +65,17 @@ def test_it_claims_what_it_scores_and_scores_a_checkpoint_that_is_written_again(
     shutil.copytree(run / "checkpoints/ckpt_6", tmp_path / "whole")
     (run / "checkpoints/ckpt_6/checksums.json").write_text("{")
     with contextlib.ExitStack() as trainer:
-        trainer.enter_context(ownership.held(tiny.trainer(run).workdir))
+        trainer.enter_context(locking.held(tiny.trainer(run).workdir))
 
         def act(step):
-            claims.append(retention.claimed_steps(run))
+            claims.append(checkpoints.claimed_steps(run))
             if step == 4:
                 shutil.copytree(tmp_path / "whole", run / "checkpoints/ckpt_6", dirs_exist_ok=True)
                 trainer.close()
 
         assert watch(run, act=act, overrides={"checkpointer.keep_best": "total"})["step"] == 6
     assert claims == [{4}, {6}]
-    assert retention.claimed_steps(run) == set()
+    assert checkpoints.claimed_steps(run) == set()
 
 
 def test_one_evaluator_that_fails_does_not_cost_the_others_their_scores(tmp_path):

@@ -9,14 +9,13 @@ from PIL import Image
 
 from diffuse.cli.main import main
 from diffuse.errors import RunFailure
-from diffuse.reports import ending, galleries
-from diffuse.reports.page import write as page_of
-from diffuse.runs import finding, ownership
-from diffuse.runs.trials import Trial
+from diffuse.reports import galleries, page, trials
+from diffuse.reports.trials import Trial
+from diffuse.runs import locking
 
 
 def statuses(folder):
-    groups = finding.groups(epath.Path(folder))
+    groups = trials.find_groups(epath.Path(folder))
     return [{trial.folder.name: trial.status for trial in group.trials} for group in groups]
 
 
@@ -26,13 +25,13 @@ def test_a_folder_of_runs_and_sweeps_in_every_state(tmp_path):
     make_run(tmp_path / "killed", saved=10)
     (make_run(tmp_path / "damaged") / "config.json").write_text("{")
     failed = make_run(tmp_path / "failed", saved=10)
-    with pytest.raises(RunFailure), ending.of_training(failed):
+    with pytest.raises(RunFailure), page.recording_outcome(failed):
         raise RunFailure("Training diverged.")
     # The command that ran this sweep was killed, and so never wrote these points' last states.
     points = [({"a": 0}, "running", {}), ({"a": 1}, "running", {"saved": 10})]
     make_sweep(tmp_path / "sweep", [*points, ({"a": 2}, "pending", None)])
 
-    with ownership.held(make_run(tmp_path / "live", saved=10)):
+    with locking.held(make_run(tmp_path / "live", saved=10)):
         assert main(["report", str(tmp_path)]) == 0
         assert statuses(tmp_path) == [
             {
@@ -41,12 +40,12 @@ def test_a_folder_of_runs_and_sweeps_in_every_state(tmp_path):
             },
             {"p0": "done", "p1": "interrupted", "p2": "pending"},
         ]
-    page = (tmp_path / "report.html").read_text()
-    assert "error: Training diverged." in page
-    assert "config.json is not valid JSON" in page
+    html = (tmp_path / "report.html").read_text()
+    assert "error: Training diverged." in html
+    assert "config.json is not valid JSON" in html
     assert "error: Training diverged." in (failed / "report.html").read_text()
 
-    with ending.of_training(failed):
+    with page.recording_outcome(failed):
         pass
     assert statuses(failed) == [{"failed": "interrupted"}]
 
@@ -57,7 +56,7 @@ def test_runs_are_told_apart_by_the_fields_that_matter(tmp_path):
     for index, network in enumerate(networks):
         rate = {"aux": {"learning_rate": index / 8}, "optimizer": {"rate": index / 8}}
         make_run(tmp_path / str(index), config={"network": network} | rate)
-    (group,) = finding.groups(epath.Path(tmp_path))
+    (group,) = trials.find_groups(epath.Path(tmp_path))
     assert [trial.fields for trial in group.trials] == [
         {"network": "DiT", "network.width": 8, "aux.learning_rate": 0},
         {"network": "DiT", "network.width": 16, "aux.learning_rate": 0.125},
@@ -68,8 +67,8 @@ def test_runs_are_told_apart_by_the_fields_that_matter(tmp_path):
 def test_a_run_that_changed_on_the_way_is_repeated_by_its_commands_in_turn(tmp_path):
     earlier = [{"command": ["diffuse", "train", "--first"], "from_step": 0}]
     ran = {"command": ["diffuse", "train", "--then"], "from_step": 10, "earlier_commands": earlier}
-    page = page_of(make_run(tmp_path, ran=ran)).read_text()
-    assert ">diffuse train --first --stop_at=10\ndiffuse train --then<" in page
+    html = page.write(make_run(tmp_path, ran=ran)).read_text()
+    assert ">diffuse train --first --stop_at=10\ndiffuse train --then<" in html
 
 
 def test_many_large_or_damaged_pictures_make_a_small_gallery(tmp_path):
@@ -97,7 +96,7 @@ def test_a_folder_with_nothing_to_report_is_refused(tmp_path, capsys, name, mess
 def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path, capsys):
     run = make_run(tmp_path / "run")
     (run / "report.html" / "in the way").mkdir(parents=True)
-    with ending.of_training(run):
+    with page.recording_outcome(run):
         pass
     assert "warning: No report was written" in capsys.readouterr().err
 

@@ -8,12 +8,12 @@ from made_runs import add_rows, add_score, make_run, make_sweep, texts
 from toy_sweep import results
 
 from diffuse.errors import UserError
-from diffuse.reports import charts, spreadsheets, tables
-from diffuse.runs import finding, ranking, retention
+from diffuse.reports import charts, ranking, table_files, tables, trials
+from diffuse.runs import checkpoints
 
 
 def found(folder):
-    (group,) = finding.groups(epath.Path(folder))
+    (group,) = trials.find_groups(epath.Path(folder))
     return group
 
 
@@ -76,7 +76,7 @@ def test_lengths_of_training_compete_only_in_a_sweep_over_them(tmp_path):
         ({"num_train_steps": n}, "done", {"saved": n, "score": s}) for n, s in lengths.items()
     ]
     sweep = make_sweep(tmp_path / "sweep", points)
-    assert [len(league) for league in ranking.leagues(sweep, ranking.singles(sweep))] == [2]
+    assert [len(cohort) for cohort in ranking.cohorts(sweep, ranking.singles(sweep))] == [2]
     for fields, _, options in points:
         make_run(tmp_path / "runs" / str(options["saved"]), config=fields, **options)
     assert column(tables.of_repeats(found(tmp_path / "runs")), "rank") == ["A1", "B1"]
@@ -119,7 +119,7 @@ def test_a_seed_that_was_measured_otherwise_is_left_out_and_named(tmp_path, othe
         ["seeds", "left out", "fid", "loss"],
         ["2", "seed=2", "11 ± 1.4", "1 ± 0"],
     ]
-    spreadsheets.write(group)
+    table_files.write_csv(group)
     (row,) = results(tmp_path, "summary.csv")
     assert (row["seeds"], row["fid_mean"], row["fid_n"]) == ("2", "11.0", "2")
 
@@ -137,7 +137,7 @@ def test_an_evaluator_s_seed_makes_no_repeat(tmp_path):
 
 def test_the_spreadsheet_says_how_scores_differ(tmp_path):
     add_score(seeds(tmp_path, (10.0, None))[1], 1.0, step=20, num_samples=100)
-    spreadsheets.write(found(tmp_path))
+    table_files.write_csv(found(tmp_path))
     cells = [(row["scored.step"], row["scored.num_samples"]) for row in results(tmp_path)]
     assert cells == [("30", "1000"), ("20", "100")]
 
@@ -153,8 +153,8 @@ def test_what_real_images_score_never_ranks(tmp_path):
     run = make_run(tmp_path)
     for step, floor, score in ((20, 1.0, 9.0), (30, 2.0, 8.0)):
         add_rows(run, [{"step": step, "collection": "fid", "fd_x_real": floor, "fd_x": score}])
-    assert ranking.headline(found(run)) == ["fd_x", "loss"]
-    assert retention.best_step(run, [20, 30], "fid", "min") == 30
+    assert ranking.main_scalars(found(run)) == ["fd_x", "loss"]
+    assert checkpoints.best_step(run, [20, 30], "fid", "min") == 30
     with pytest.raises(UserError, match=r"--rank_by=fid\."):
         ranking.Criterion.parse("fid_real")
 
@@ -163,4 +163,4 @@ def test_a_quick_rescoring_does_not_cost_the_best_checkpoint(tmp_path):
     run = make_run(tmp_path)
     for step, score, count in ((10, 5.0, 1000), (20, 7.0, 1000), (20, 3.0, 100)):
         add_score(run, score, step=step, num_samples=count)
-    assert retention.best_steps(run, [10, 20, 30], "fid", "min") == [20, 10]
+    assert checkpoints.best_steps(run, [10, 20, 30], "fid", "min") == [20, 10]

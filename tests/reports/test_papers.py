@@ -8,7 +8,7 @@ from made_runs import add_score, make_sweep
 from markdown_it import MarkdownIt
 
 from diffuse.cli.main import main
-from diffuse.reports import papers
+from diffuse.reports import table_files
 
 TEXTS = [
     *("a|b", r"\input{x}", "50% & $5 #1 ~^", "_a_ *b* `c` x_y", "[1](x)", "*", "a--b"),
@@ -48,7 +48,7 @@ def test_unlike_scores_have_no_winner_and_a_failure_has_no_score(tmp_path):
     for trial, count in zip(sweep.trials, (100, 1000, 1000, 1000), strict=True):
         add_score(trial.folder, 1.0 + trial.fields["a"], num_samples=count)
         trial.refresh()
-    head, _, *body = papers.markdown(sweep).splitlines()
+    head, _, *body = table_files.markdown(sweep).splitlines()
     assert [head, *body] == [
         "| a | seeds | status | fid ↓ | loss | rank | scored.num_samples |",
         "| 1 | 1 | done | 2.000 | 1.000 | A1 | 1000 |",
@@ -64,13 +64,13 @@ def awkward(tmp_path):
 
 
 def test_the_user_s_text_stays_text_in_markdown(awkward):
-    page = MarkdownIt().enable(["table", "strikethrough"]).render(papers.markdown(awkward))
+    page = MarkdownIt().enable(["table", "strikethrough"]).render(table_files.markdown(awkward))
     cells = re.findall(r"<tr>\n<t[hd][^>]*>([^<]*)</t[hd]>", page)
     assert list(map(html.unescape, cells)) == ["a|_", *TEXTS[:-1], r"line\nbreak"]
 
 
 def test_the_user_s_text_stays_text_in_latex(awkward):
-    assert [line.partition(" & ")[0] for line in papers.latex(awkward).splitlines()[5:-2]] == [
+    assert [line.partition(" & ")[0] for line in table_files.latex(awkward).splitlines()[5:-2]] == [
         r"a\textbar{}b",
         r"\textbackslash{}input\{x\}",
         r"50\% \& \$5 \#1 \textasciitilde{}\textasciicircum{}",
@@ -85,7 +85,7 @@ def test_the_user_s_text_stays_text_in_latex(awkward):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_latex_compiles_the_table(awkward, tmp_path):
-    papers.write(awkward)
+    table_files.write_paper_tables(awkward)
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text(start + r"\input{table}\end{document}")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]

@@ -2,8 +2,7 @@ import pytest
 from made_runs import add_rows, make_sweep, texts
 from toy_sweep import results
 
-from diffuse.reports import charts, spreadsheets, tables
-from diffuse.runs import ranking
+from diffuse.reports import charts, ranking, table_files, tables
 
 
 def test_a_score_ranks_before_the_loss_and_only_differing_fields_show(tmp_path):
@@ -49,7 +48,7 @@ def test_seeds_are_summarised_without_the_unfinished_ones(tmp_path):
     expected = [["a", "seeds", "loss"], ["2", "1", "2.5"], ["1", "3", "3 ± 2.6"]]
     assert texts(tables.of_seeds(sweep)) == expected
 
-    spreadsheets.write(sweep)
+    table_files.write_csv(sweep)
     row = results(tmp_path, "summary.csv")[1]
     assert (float(row["loss_mean"]), float(row["loss_std"])) == pytest.approx((3, 7**0.5))
     (chart,) = charts.over_fields(sweep)
@@ -67,7 +66,7 @@ def test_a_mean_counts_its_seeds_with_or_without_a_score(tmp_path):
         ["1", "2", "5 ± 0", "1 ± 0"],
         ["2", "2", "", "1 ± 0"],
     ]
-    spreadsheets.write(sweep)
+    table_files.write_csv(sweep)
     assert [row["seeds"] for row in results(tmp_path, "summary.csv")] == ["2", "2", "0", "0"]
     del sweep.trials[:4]
     assert tables.of_seeds(sweep) is None
@@ -77,7 +76,7 @@ def test_values_stay_text_in_a_spreadsheet(tmp_path):
     formulas = ["=1+1", "+1", "-1", "@A1", "\t=1", '=HYPERLINK("x")']
     plain = ['a,"b"\nc', "猫", -1.5]
     values = [*formulas, *plain]
-    spreadsheets.write(make_sweep(tmp_path, [({"=a": v}, "pending", None) for v in values]))
+    table_files.write_csv(make_sweep(tmp_path, [({"=a": v}, "pending", None) for v in values]))
     cells = [row["'=a"] for row in results(tmp_path)]
     assert cells == [f"'{text}" for text in formulas] + [str(value) for value in plain]
     assert not (tmp_path / "summary.csv").exists()

@@ -13,9 +13,9 @@ import pytest
 import reference_run
 from reference_run import arguments, losses, rows
 
-from diffuse.cli import cluster
+from diffuse.cli import devices
 from diffuse.errors import UserError
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 
 
 def free_port():
@@ -58,7 +58,7 @@ def test_two_processes_resume_stop_together_sample_and_score_as_one_does(tmp_pat
     signalled = forked.Trap("open", r"ckpt_2/contents/metadata", SIGTERM, count=6)
     first, second = run_pair(command, second_traps=[signalled])
     assert (first.status, second.status) == (128 + SIGTERM,) * 2, first.output + second.output
-    assert layout.checkpoint_steps(run) == [2, 4]
+    assert checkpoints.checkpoint_steps(run) == [2, 4]
     assert (run / "checkpoints/ckpt_4/default/ocdbt.process_1").is_dir()
     assert "Step 4 is saved" in first.output
     assert second.output == ""
@@ -91,7 +91,7 @@ def test_two_processes_resume_stop_together_sample_and_score_as_one_does(tmp_pat
 
 def settings(environment=None, **flags):
     unset = dict.fromkeys(("coordinator_address", "num_processes", "process_id"))
-    return cluster.settings(argparse.Namespace(**unset | flags), environment or {})
+    return devices.cluster_settings(argparse.Namespace(**unset | flags), environment or {})
 
 
 @pytest.mark.parametrize(

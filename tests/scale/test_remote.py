@@ -15,10 +15,11 @@ from gcs_stand_in import BUCKET, FORBIDDEN_BUCKET, Store
 from reference_run import arguments, rows
 
 from diffuse import data
+from diffuse.cli import request
 from diffuse.cli.main import main
 from diffuse.conditions import Text
 from diffuse.errors import RunFailure, UserError
-from diffuse.runs import lease, metrics, numbering, ownership
+from diffuse.runs import locking, metrics
 from diffuse.utils import files
 
 RUN = f"gs://{BUCKET}/run"
@@ -70,7 +71,7 @@ def test_a_run_in_a_bucket_is_killed_damaged_resumed_watched_and_brought_home(st
     assert {"8", "8, resuming at step 2"} == set(
         re.findall("steps at batch (.*)", (home / "train.log").read_text())
     )
-    assert not (home / lease.FILENAME).exists()
+    assert not (home / locking.LEASE_FILENAME).exists()
 
     remote, exported = f"gs://{BUCKET}/{prefix}", f"gs://{BUCKET}/export"
     succeed(store, ["export", remote, exported])
@@ -122,13 +123,13 @@ def lease_of_another_machine(age):
 
 
 def hold_until_lost():
-    with ownership.held(files.absolute(RUN)) as check, pytest.raises(RunFailure, match="taken"):
+    with locking.held(files.absolute(RUN)) as check, pytest.raises(RunFailure, match="taken"):
         print("Held.", flush=True)
         forked.wait_for(check)
 
 
 def test_a_lease_is_refused_while_it_beats_taken_when_it_stops_and_its_loss_is_noticed(store):
-    name = f"run/{lease.FILENAME}"
+    name = f"run/{locking.LEASE_FILENAME}"
     store.put(name, lease_of_another_machine(0))
     with forked.Process(arguments(RUN), environment=store.environment) as second:
         while second.status is None:
@@ -136,7 +137,7 @@ def test_a_lease_is_refused_while_it_beats_taken_when_it_stops_and_its_loss_is_n
             time.sleep(0.1)
     assert second.status == 2 and "Another trainer" in second.output
 
-    store.put(name, lease_of_another_machine(lease.SECONDS_TO_EXPIRY - 1))
+    store.put(name, lease_of_another_machine(locking.SECONDS_TO_EXPIRY - 1))
     with forked.Process(forked.Call(hold_until_lost), environment=store.environment) as holder:
         holder.wait_for(lambda: "Held." in holder.output)
         while holder.status is None:
@@ -173,7 +174,7 @@ def test_a_bucket_that_cannot_be_used_is_a_short_error(store, bucket):
 
 def test_runs_in_a_local_bucket_are_numbered_and_a_known_name_keeps_its_number(tmp_path):
     def place(name):
-        folder = numbering.numbered(str(tmp_path), "team/", name)
+        folder = request.numbered_folder(str(tmp_path), "team/", name)
         folder.mkdir(parents=True, exist_ok=True)
         return str(folder.relative_to(tmp_path))
 

@@ -2,14 +2,16 @@ import pytest
 from toy_sweep import STEPS, ToySweep
 
 from diffuse.errors import UserError
-from diffuse.runs import ranking
-from diffuse.runs.ranking import Criterion
-from diffuse.sweeps import halving
+from diffuse.reports import ranking
+from diffuse.reports.ranking import Criterion
+from diffuse.sweeps import scheduling
 
 
 def halve(folder, points, by="loss", first_step=2, factor=3):
     sweep = ToySweep(folder, points)
-    halving.run(sweep.plans, sweep.scheduler.advance, Criterion.parse(by), first_step, factor)
+    scheduling.successive_halving(
+        sweep.plans, sweep.scheduler.advance, Criterion.parse(by), first_step, factor
+    )
     return sweep
 
 

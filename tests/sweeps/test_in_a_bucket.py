@@ -5,8 +5,7 @@ from gcs_stand_in import BUCKET, Store
 from toy_sweep import ToySweep, results
 
 from diffuse.cli.main import main
-from diffuse.sweeps.local import LocalLauncher
-from diffuse.sweeps.resources import Share
+from diffuse.sweeps.launchers import Allocation, LocalLauncher
 from diffuse.sweeps.scheduling import Scheduler
 from diffuse.utils import files
 
@@ -15,7 +14,7 @@ def fail_twice_and_report():
     sweep = ToySweep(files.absolute(f"gs://{BUCKET}/team/sweep"), [{"a": 1}])
     for attempt in ("first", "second"):
         command = [sys.executable, "-c", f"exit('The {attempt} fault.')"]
-        scheduler = Scheduler(sweep.group, LocalLauncher([Share()]), lambda _, c=command: c)
+        scheduler = Scheduler(sweep.group, LocalLauncher([Allocation()]), lambda _, c=command: c)
         scheduler.advance(sweep.plans, None)
     assert main(["report", f"gs://{BUCKET}/team"]) == 0
 

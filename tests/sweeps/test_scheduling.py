@@ -7,15 +7,14 @@ import sys
 import pytest
 from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
 
-from diffuse.sweeps import display, resources
-from diffuse.sweeps.local import LocalLauncher
-from diffuse.sweeps.resources import Share
+from diffuse.sweeps import display, launchers
+from diffuse.sweeps.launchers import Allocation, LocalLauncher
 from diffuse.sweeps.scheduling import Stopped
 
 
 def test_a_failed_point_stops_no_other_and_is_tried_again(tmp_path, capsys):
     points = [{"exit": 3}, {"floor": 2}, {"signal": 9}, {"floor": 1}]
-    sweep = ToySweep(tmp_path, points, LocalLauncher([Share()] * 2)).run()
+    sweep = ToySweep(tmp_path, points, LocalLauncher([Allocation()] * 2)).run()
     rows = results(tmp_path)
     assert [row["status"] for row in rows] == ["failed", "done", "failed", "done"]
     assert [row["loss"] for row in rows] == ["", "2.0", "", "1.0"]
@@ -45,7 +44,7 @@ def test_points_run_side_by_side_each_in_its_own_slot(tmp_path):
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     gate = tmp_path / "gate"
     points = [{"floor": floor, "wait_for": str(gate)} for floor in range(3)]
-    sweep = ToySweep(tmp_path, points, LocalLauncher(resources.divide(2, cores, list("0123"))))
+    sweep = ToySweep(tmp_path, points, LocalLauncher(launchers.divide(2, cores, list("0123"))))
 
     def release():
         try:
@@ -65,17 +64,19 @@ def test_points_run_side_by_side_each_in_its_own_slot(tmp_path):
 
 
 def test_more_points_than_gpus_share_their_memory():
-    shared = resources.divide(4, [0, 1], ["a", "b"])
-    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shared] == list("abab")
-    assert {share.environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] for share in shared} == {"0.375"}
-    assert {share.cores for share in shared} == {()}
+    shared = launchers.divide(4, [0, 1], ["a", "b"])
+    assert [allocation.environment["CUDA_VISIBLE_DEVICES"] for allocation in shared] == list("abab")
+    assert {allocation.environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] for allocation in shared} == {
+        "0.375"
+    }
+    assert {allocation.cores for allocation in shared} == {()}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_every_point_and_the_same_sweep_carries_on(tmp_path, number):
     gate = tmp_path / "gate"
     points = [{"floor": floor, "wait_for": str(gate)} for floor in range(3)]
-    sweep = ToySweep(tmp_path, points, LocalLauncher([Share()] * 2))
+    sweep = ToySweep(tmp_path, points, LocalLauncher([Allocation()] * 2))
 
     def interrupt():
         wait_until(lambda: sweep.launch_counts == [1, 1, 0])

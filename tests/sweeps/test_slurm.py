@@ -8,8 +8,8 @@ from etils import epath
 from toy_sweep import STEPS, ToySweep, meanwhile, results, wait_until
 
 from diffuse.errors import UserError
-from diffuse.sweeps import slurm_environment, slurm_options
-from diffuse.sweeps.jobs import Job
+from diffuse.sweeps import slurm_options
+from diffuse.sweeps.launchers import Job
 from diffuse.sweeps.scheduling import Stopped
 from diffuse.sweeps.slurm import SlurmLauncher
 
@@ -107,7 +107,7 @@ def test_an_option_hides_only_the_variables_that_it_settles(
     text, name, value, is_kept, monkeypatch
 ):
     monkeypatch.setenv(name, value)
-    with slurm_environment.for_submitting(slurm_options.settled(text)):
+    with slurm_options.environment_for_submitting(slurm_options.settled(text)):
         assert (name in os.environ) == is_kept
 
 

@@ -13,8 +13,9 @@ from etils import epath
 from made_runs import add_rows
 from toy_sweep import results
 
-from diffuse.cli.sweeping import worker
-from diffuse.runs import ownership, trials
+from diffuse.cli import workers
+from diffuse.reports import trials
+from diffuse.runs import locking
 
 SCORE = "fd_pixels_2"
 SNAPSHOTS = "--cfg.averages.ema.snapshots=True", "--cfg.aux.checkpoint_every=2"
@@ -81,7 +82,7 @@ def stored_commands(folder):
 @pytest.fixture
 def copied(paused, tmp_path, monkeypatch):
     """A copy of the sweep, whose points end at once, with no work done."""
-    monkeypatch.setattr(worker, "command", lambda stages: ["true"])
+    monkeypatch.setattr(workers, "command", lambda stages: ["true"])
     return shutil.copytree(paused.folder, tmp_path / "runs")
 
 
@@ -116,7 +117,7 @@ def test_a_changed_config_is_not_taken_for_the_same(paused, capsys):
 
 
 def test_a_second_sweep_in_the_same_folder_is_refused(paused, capsys):
-    with ownership.held(paused.folder):
+    with locking.held(paused.folder):
         assert tiny.launch(paused.folder, *paused.flags) == 2
     assert "Another sweep is running" in capsys.readouterr().err
 
@@ -148,7 +149,7 @@ def test_halving_resumes_the_better_point_on_slurm_in_two_processes(paused, slur
 
 def test_a_point_does_not_outlive_a_killed_sweep(tmp_path):
     (tmp_path / "slow.py").write_text("import time\nprint('started')\ntime.sleep(240)")
-    command = worker.command([[f"--cfg={tmp_path}/slow.py"]])
+    command = workers.command([[f"--cfg={tmp_path}/slow.py"]])
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as point:
         assert point.stdout.readline() == b"started\n"
         point.stdin.close()

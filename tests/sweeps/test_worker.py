@@ -10,7 +10,7 @@ import pytest
 PROGRAM = """
 import ctypes, threading
 from diffuse.utils import runtime
-from diffuse.cli.sweeping import worker
+from diffuse.cli import workers
 
 def stage(arguments):
     runtime.keep_freed_memory()
@@ -19,8 +19,8 @@ def stage(arguments):
     thread.join()
     ctypes.CDLL(None).malloc_stats()
 
-worker.main = stage
-worker._main()
+workers.main = stage
+workers._main()
 """
 
 

@@ -45,6 +45,7 @@ def paused(tmp_path_factory):
     assert train(project, root / "run", "--stop_at=2") == 0
     shutil.copytree(root / "run", root / "whole")
     assert train(project, root / "whole") == 0
+    forget_the_project()
     return root
 
 
@@ -56,6 +57,7 @@ def root(paused, tmp_path):
 
 
 def forget_the_project():
+    """As a restart of Python would."""
     for name in ("mixer", "parts", "parts.gains"):
         sys.modules.pop(name, None)
     sys.path[:] = [p for p in sys.path if not p.endswith(("/project", "/modules"))]
@@ -72,6 +74,7 @@ def test_an_edit_is_a_change_that_names_its_file(root, capfd):
     assert train(root / "project", root / "run", "--stop_at=2") == 0
 
     edit(root / "project/parts/gains.py", "1.0", "0.25")
+    forget_the_project()
     for flags in ([], ["--eval_names=fid"]):
         assert train(root / "project", root / "run", *flags) == 2
         message = capfd.readouterr().err
@@ -81,11 +84,16 @@ def test_an_edit_is_a_change_that_names_its_file(root, capfd):
 def test_weights_keep_the_code_that_they_were_trained_with(root):
     before = drawn(root / "run")
     edit(root / "project/parts/gains.py", "1.0", "0.25")
+    forget_the_project()
     assert train(root / "project", root / "run", "--accept_changes") == 0
     assert losses(root / "run")[2] != losses(root / "whole")[2]
     assert (root / "run/modules/parts/gains.py").read_text() == "GAIN = 0.25\n"
-    np.testing.assert_array_equal(drawn(root / "run", step=2), before)
+    with pytest.raises(diffuse.UserError, match=r"another version of parts/gains\.py.*Restart"):
+        drawn(root / "run", step=2)
     assert sys.modules["parts.gains"].GAIN == 0.25
+    forget_the_project()
+    sys.path.append(str(root / "project"))
+    np.testing.assert_array_equal(drawn(root / "run", step=2), before)
 
 
 def test_a_run_resumes_from_its_own_config_and_modules(root, capfd):
@@ -143,25 +151,43 @@ def test_a_network_that_breaks_the_protocol_is_told_how(root, capfd, old, new, m
     assert message in capfd.readouterr().err
 
 
-def test_a_module_that_is_edited_after_its_first_import_is_imported_again(tmp_path):
-    project = shutil.copytree(tiny.ROOT / "docs/examples/own_network", tmp_path / "project")
-    forget_the_project()
-    for default, next_one in ((False, None), (None, 0)):
-        resolve(diffuse.load_config(project / "config.py"))
-        assert sys.modules["mixer"].Mixer.null_class is default
-        edit(
-            project / "mixer.py", f"null_class: bool = {default}", f"null_class: bool = {next_one}"
-        )
-    forget_the_project()
+def test_a_module_that_the_user_imported_before_an_edit_runs_as_it_is_now(root):
+    sys.path.append(str(root / "project"))
+    mixer = importlib.import_module("mixer")
+    edit(root / "project/parts/gains.py", "1.0", "0.25")
+    trainer = resolve(diffuse.load_config(root / "project/config.py"))
+    assert mixer.gains.GAIN == 0.25 and isinstance(trainer.model.network, mixer.Mixer)
 
 
-def test_loading_a_run_leaves_the_working_copy_to_be_imported(root):
-    forget_the_project()
+def test_an_edit_to_a_module_that_a_model_runs_needs_a_restart_or_a_reload(root):
+    resolve(cfg := diffuse.load_config(root / "project/config.py"))
+    edit(root / "project/parts/gains.py", "1.0", "0.25")
+    with pytest.raises(diffuse.UserError, match=r"another version of parts/gains\.py.*Restart"):
+        resolve(cfg)
+    # A run would store what it runs, and not what the file holds.
+    assert modules.needed(["mixer:Mixer"])["parts/gains.py"] == b"GAIN = 1.0\n"
+    importlib.reload(sys.modules["parts.gains"])
+    resolve(cfg)
+    assert modules.needed(["mixer:Mixer"])["parts/gains.py"] == b"GAIN = 0.25\n"
+
+
+def test_a_loaded_runs_code_never_passes_for_the_edited_working_copy(root):
     edit(root / "project/parts/gains.py", "1.0", "0.25")
     sys.path.append(str(root / "project"))
+    path = list(sys.path)
     first, second = (diffuse.load(root / "run", allow_imports=True) for _ in range(2))
-    assert first.description == second.description
-    assert importlib.import_module("parts.gains").GAIN == 0.25
+    assert first.description == second.description and sys.path == path
+    assert sys.modules["parts.gains"].GAIN == 1.0
+    with pytest.raises(diffuse.UserError, match="Restart"):
+        resolve(diffuse.load_config(root / "project/config.py"))
+
+
+def test_an_import_within_a_function_gets_the_stored_version_too(root):
+    sys.path.append(str(root / "project"))
+    mixer = b"def gain():\n    from parts import gains\n    return gains.GAIN"
+    with modules.imported({"mixer.py": mixer, "parts/gains.py": b"GAIN = 7"}):
+        from mixer import gain
+    assert gain() == 7
 
 
 def test_a_folder_of_the_users_own_named_modules_is_left_alone(tmp_path):
@@ -185,3 +211,14 @@ def test_a_scripts_function_changes_with_its_globals_and_not_its_comments(tmp_pa
     text = "x = 5\nstrength = 0.1\ndef darken(x):\n    return x * strength\n"
     assert seen(text) == seen(text.replace("5", "6").replace("x * ", "x*") + "    # Darker.\n")
     assert modules.edited(seen(text), seen(text.replace("0.1", "0.9"))) == ["__main__.txt"]
+
+    stored = modules.needed(["__main__:darken"], seen(text))
+    seen(text.replace("x = 5", "x = 6"))
+    with modules.imported(stored):
+        pass
+    seen(text.replace("0.1", "0.9"))
+    with (
+        pytest.raises(diffuse.UserError, match="strength has been redef"),
+        modules.imported(stored),
+    ):
+        pass

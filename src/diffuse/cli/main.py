@@ -1,17 +1,20 @@
 """The `diffuse` command. It imports only the chosen command, so that it starts quickly."""
 
 import argparse
+import faulthandler
 import gc
-import importlib
+import importlib.util
+import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from diffuse.cli import bytecode, interrupts
-from diffuse.errors import RunFailure, UserError, is_out_of_memory, suggest
+from diffuse.errors import UserError, outcome, suggest
+from diffuse.utils import signals
 
 _COMMANDS = {
     "train": "Train, evaluate or sweep a config.",
-    "sample": "Draw images from a trained model.",
+    "sample": "Generate samples from a trained model.",
     "edit": "Inpaint, redraw or upscale images with a trained model.",
     "likelihood": "Give the bits per dimension of images under a trained model.",
     "score": "Compare two sets of images.",
@@ -20,6 +23,8 @@ _COMMANDS = {
     "export": "Write a model and its card as a folder, for diffuse or for diffusers.",
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
+# The others configure JAX themselves, when they have its flags or find that they need it.
+_LOAD_A_MODEL = ("sample", "edit", "likelihood", "import", "export")
 _USAGE = "\n".join(
     ["usage: diffuse COMMAND [--help] ...", ""]
     + [f"  {name:<12}{summary}" for name, summary in _COMMANDS.items()]
@@ -33,41 +38,56 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_USAGE)
         return 0 if arguments else 2
     try:
-        return interrupts.guarded(lambda: _run(arguments[0], arguments[1:]))
-    except UserError as error:
-        status, message = 2, str(error)
-    except (RunFailure, OSError) as error:
-        status, message = 1, str(error)
+        return signals.interruptible(lambda: _run(arguments[0], arguments[1:]))
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not (expected := outcome(error)):
             raise
-        cause = str(error).partition("\n")[0][:300].rstrip(".") or "no size is known"
-        status, message = 2, f"Memory ran out ({cause}). Lower the batch size or the image size."
-    # Not through `progress`, whose imports would come before Ctrl-C is in hand.
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    status, message = expected
+    # Not through `progress`, whose imports would come before Ctrl-C has its handler.
+    print(message, file=sys.stderr, flush=True)
     return status
 
 
 def _run(name: str, arguments: list[str]) -> int:
     if name not in _COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
-    from diffuse.utils import progress, runtime
+    with signals.exiting_at_ctrl_c():
+        _allow_bytecode()
+        from diffuse.utils import progress, runtime
 
-    runtime.quieten_tensorflow()
-    gc.set_threshold(20_000)  # Importing and tracing make objects by the million.
-    # `import` is a keyword, so no module can have that name.
-    module_name = "import_" if name == "import" else name
-    command = importlib.import_module(f"diffuse.cli.commands.{module_name}")
+        runtime.quieten_libraries()
+        gc.set_threshold(20_000)  # Importing and tracing make objects by the million.
+        if not faulthandler.is_enabled():  # A segmentation fault prints nothing otherwise.
+            faulthandler.enable(2, all_threads=False)
+        # `import` is a keyword, so no module can have that name.
+        module_name = "import_" if name == "import" else name
+        command = importlib.import_module(f"diffuse.cli.commands.{module_name}")
+        args = _parse(name, command, arguments)
+        if name in _LOAD_A_MODEL:
+            runtime.configure()
+    with progress.plain_warnings():
+        return command.run(args) or 0
+
+
+def _parse(name: str, command: ModuleType, arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog=f"diffuse {name}", description=_COMMANDS[name], allow_abbrev=False
     )
     command.add_arguments(parser)
-    if getattr(command, "TAKES_OPEN_FLAGS", False):
-        args, open_flags = parser.parse_known_args(arguments)
-        args.open_flags, args.argv = open_flags, arguments
-    else:
-        args = parser.parse_args(arguments)
-    with progress.plain_warnings():
-        status = command.run(args) or 0
-    bytecode.keep_for_libraries()
-    return status
+    if not getattr(command, "TAKES_OPEN_FLAGS", False):
+        return parser.parse_args(arguments)
+    args, open_flags = parser.parse_known_args(arguments)
+    args.open_flags, args.argv = open_flags, arguments
+    return args
+
+
+def _allow_bytecode() -> None:
+    """Keeps a second start quick where nothing has compiled the libraries, or ever would.
+
+    uv leaves that to Python, which many container images tell to write no bytecode. It then goes
+    to a folder of the environment, and so never beside the user's files.
+    """
+    library = importlib.util.find_spec("kauldron")
+    if sys.dont_write_bytecode and library and not os.path.exists(library.cached or ""):
+        sys.pycache_prefix = sys.pycache_prefix or os.path.join(sys.prefix, "pycache")
+        sys.dont_write_bytecode = False

@@ -1,8 +1,10 @@
-"""What the launcher was asked to do, checked as far as it can be without loading the trainer."""
+"""The launcher's flags, checked as far as they can be without loading the trainer."""
 
 import argparse
 import dataclasses
 import json
+import os
+import re
 import shlex
 import sys
 from collections.abc import Collection, Mapping
@@ -16,7 +18,7 @@ from diffuse.config.loading import load_config
 from diffuse.config.overrides import Typed, apply_overrides
 from diffuse.config.stored import stored_config
 from diffuse.errors import UserError, suggest
-from diffuse.runs import numbering, record
+from diffuse.runs import record
 from diffuse.utils import files
 
 
@@ -67,7 +69,7 @@ class Request:
         """Returns the run folder of that name, within `--bucket` if there is one."""
         if self.flags.bucket is None:
             return workdir
-        return str(numbering.numbered(self.flags.bucket, self.flags.prefix, workdir))
+        return str(numbered_folder(self.flags.bucket, self.flags.prefix, workdir))
 
     def config(self, point: Mapping[str, Any] | None = None) -> konfig.ConfigDict:
         """Returns the config with every override applied, and a sweep point's last."""
@@ -76,10 +78,12 @@ class Request:
             links.check_all_are_read(cfg, overrides)
             apply_overrides(cfg, overrides)
         else:
-            options = {
-                name: getattr(self.flags, name) for name in ("allow_imports", "accept_changes")
-            }
-            cfg = stored_config(self.flags.resume, self.overrides, **options)
+            cfg = stored_config(
+                self.flags.resume,
+                self.overrides,
+                allow_imports=self.flags.allow_imports,
+                accept_changes=self.flags.accept_changes,
+            )
         if self.flags.allow_imports and "allow_imports" in (cfg.get("aux") or ()):
             apply_overrides(cfg, {"aux.allow_imports": True})
         if not cfg.workdir:
@@ -96,7 +100,7 @@ class Request:
             entity, _, project = self.flags.wandb.rpartition("/")
             writer = {"project": project, "entity": entity or None}
             cfg.writer = {"__qualname__": "diffuse.training:WandbWriter", **writer}
-        # A test trains its own step, whichever evaluators it is asked for.
+        # A test trains one step, even with --eval_names.
         if self.evaluates and "checkpointer" in cfg and not self.flags.is_test:
             cfg.checkpointer.create = False
             if self.flags.from_run:
@@ -128,19 +132,37 @@ class Request:
     def command(self, without: Collection[str] = ()) -> list[str]:
         """Returns the command as the user would type it."""
         is_script = sys.argv[0].endswith("kd_main.py")
-        return (["python", sys.argv[0]] if is_script else ["diffuse", "train"]) + self.arguments(
-            without
-        )
+        program = ["python", sys.argv[0]] if is_script else ["diffuse", "train"]
+        return program + self.arguments(without)
 
     def recorded_command(self) -> list[str]:
         """Returns the command for `run.json`. A pause, or a plain resume, is no other command."""
-        if self.flags.resume and self.overrides.keys() <= {"stop_after_steps"}:
-            ran = record.read(files.absolute(self.flags.resume)) or {}
-            return ran.get("command") or self.command(without=["stop_at"])
-        return self.command(without=["stop_at"])
+        is_plain_resume = self.flags.resume and self.overrides.keys() <= {"stop_after_steps"}
+        earlier = record.read(files.absolute(self.flags.resume)) if is_plain_resume else None
+        return (earlier or {}).get("command") or self.command(without=["stop_at"])
 
     def hint(self, *added: str, without: Collection[str] = ()) -> str:
         return shlex.join([*self.command(without), *added])
+
+
+def numbered_folder(bucket: str, prefix: str, workdir: str) -> epath.Path:
+    """Returns `bucket/prefix/NNN_<workdir>`. A name that is there already keeps its number."""
+    if not bucket:
+        raise UserError("--bucket is empty. Give a bucket's name, or a folder such as ./runs.")
+    is_bare = "/" not in bucket and not bucket.startswith((".", "~"))
+    parent = files.absolute(f"gs://{bucket}" if is_bare else bucket) / prefix.strip("/")
+    if workdir.startswith(f"{parent}/"):  # As a sweep's points are.
+        return files.absolute(workdir)
+    if files.is_remote(workdir):
+        raise UserError(f"With --bucket, --workdir is the run's name, and cannot be {workdir}.")
+    name = os.path.normpath(workdir).removeprefix("runs/").strip("./~").replace("/", "_")
+    if not name:
+        raise UserError(f"With --bucket, --workdir is the run's name, and cannot be {workdir!r}.")
+    files.check_bucket(parent)
+    found = [m for n in files.names_in(parent) if (m := re.fullmatch(r"(\d{3,})_(.+)", n))]
+    if known := [match[0] for match in found if match[2] == name]:
+        return parent / known[0]
+    return parent / f"{max((int(match[1]) for match in found), default=0) + 1:03d}_{name}"
 
 
 def _check_resume(flags: argparse.Namespace) -> None:

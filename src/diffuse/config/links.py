@@ -1,42 +1,42 @@
 """Which fields follow each `aux` field and the run's length. `config.json` holds only values."""
 
-import copy
+import contextlib
 import difflib
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kauldron import konfig
+from ml_collections import FieldReference
 
 from diffuse.config.overrides import Place, nodes
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
 
 Links = Mapping[str, Sequence[Sequence[str | int]]]
-"""By field, the places that hold its very value. A field that enters a formula is left out."""
+"""By field, the places that hold a copy of its value. A field that enters a formula is left out."""
 _LENGTH = "num_train_steps"
 _MARK = "\0"
 
 
 def find(cfg: konfig.ConfigDict) -> Links:
-    """Gives each field in turn a value that nothing else has, and sees where that shows."""
+    """Sets each field in turn to a value that nothing else has, and sees where that shows.
+
+    Reading the references would not do, since a `ref_fn` may read any field as it runs.
+    """
     before, found = _leaves(cfg), {}
-    for source in [(_LENGTH,), *(("aux", name) for name in cfg.get("aux") or ())]:
-        after = dict(before)
-        for trial in _marked(cfg, source):
-            after |= {place: v for place, v in _leaves(trial).items() if v != before.get(place)}
-        changed = [
-            place
-            for place, value in after.items()
-            if place != source and value != before.get(place)
-        ]
+    sources: list[tuple[str, ...]] = [(_LENGTH,)] if _LENGTH in cfg else []
+    for source in sources + [("aux", name) for name in cfg.get("aux") or ()]:
+        with _marked(_at(cfg, source[:-1]), source[-1]):
+            after = _leaves(cfg)
+        changed = [p for p, value in after.items() if p != source and value != before.get(p)]
         if all(after[place] == _MARK for place in changed):
             found[".".join(source)] = changed
     return found
 
 
 def check_all_are_read(cfg: konfig.ConfigDict, overridden: Iterable[str]) -> None:
-    """Refuses an `aux` field that nothing reads, if it is overridden or looks like a slip.
+    """Refuses an `aux` field that nothing reads, if it is overridden or looks like a typo.
 
     It takes the config as its file gives it, before any override.
     """
@@ -67,33 +67,32 @@ def restore(cfg: konfig.ConfigDict, links: Links, overridden: Iterable[str]) -> 
                 "place of --resume. To keep them, add --accept_changes."
             )
         if path.startswith("aux.") and path[4:] in cfg.get("aux", ()) and not links.get(path):
-            same = [p for p, v in _leaves(cfg).items() if p[0] != "aux" and v == cfg.aux[path[4:]]]
+            same = [p for p, v in leaves.items() if p[0] != "aux" and v == cfg.aux[path[4:]]]
             raise UserError(
                 f"The run does not record which fields follow {path}. Set them yourself"
                 + (f", as in --cfg.{'.'.join(map(str, same[0]))}" if same else "")
                 + ", or use --cfg and --workdir in place of --resume."
             )
     for source, places in {_LENGTH: scheduled, **links}.items():
+        value = leaves.get(tuple(source.split(".")), ...)
         for place in map(tuple, places):
-            is_linked = place in leaves and leaves[place] == leaves.get(
-                tuple(source.split(".")), ...
-            )
+            is_linked = place in leaves and leaves[place] == value
             if is_linked and isinstance(owner := _at(cfg, place[:-1]), konfig.ConfigDict):
                 owner[place[-1]] = functools.reduce(getattr, source.split("."), cfg.ref)
 
 
-def _marked(cfg: konfig.ConfigDict, source: Place) -> Iterator[konfig.ConfigDict]:
-    """Yields the config with `_MARK` in one field, first as a copy and then for a moment itself."""
-    trial = copy.deepcopy(cfg)
-    with (owner := _at(trial, source[:-1])).ignore_type():
-        owner[source[-1]] = _MARK
-    yield trial
-    if source[0] == "aux":  # The formulas of a copy still read the original.
-        aux, cfg.aux = cfg.aux, trial.aux
-        try:
-            yield cfg
-        finally:
-            cfg.aux = aux
+@contextlib.contextmanager
+def _marked(owner: konfig.ConfigDict, name: str) -> Iterator[None]:
+    fields = vars(owner)["_fields"]
+    # Setting a field that holds a reference changes that reference itself.
+    state = vars(fields[name]) if isinstance(fields[name], FieldReference) else fields
+    earlier = dict(state)
+    try:
+        with owner.ignore_type():
+            owner[name] = _MARK
+        yield
+    finally:
+        state.update(earlier)
 
 
 def _leaves(cfg: konfig.ConfigDict) -> dict[Place, object]:

@@ -6,11 +6,12 @@ from typing import Any
 
 from kauldron import konfig, kontext
 
-from diffuse.config.objects import CONSTRUCTOR, as_config
+from diffuse.config.changes import as_config
+from diffuse.config.fields import CONSTRUCTOR
 from diffuse.errors import UserError, suggest
 
 Place = tuple[str | int, ...]
-# Mappings whose keys are the user's own to choose.
+# Mappings whose keys are the user's to choose.
 _OPEN = {"evals", "averages", "schedules", "train_losses", "train_metrics", "train_summaries"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -51,7 +52,7 @@ def allow_any_type(cfg: konfig.ConfigDict) -> None:
 
 
 def nodes(node: Any, prefix: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """Yields each field at any depth. A reference that cannot be had gives its error."""
+    """Yields each field at any depth. A reference that cannot be computed yields its error."""
     for key in _keys(node):
         try:
             child = node[key]

@@ -11,7 +11,8 @@ from typing import Any
 
 from kauldron import konfig
 
-from diffuse.config.objects import CONSTANT, CONSTRUCTOR, signature
+from diffuse.config.changes import signature
+from diffuse.config.fields import CONSTANT, CONSTRUCTOR
 from diffuse.config.overrides import nodes
 from diffuse.errors import UserError, suggest
 from diffuse.runs import modules
@@ -38,13 +39,14 @@ _KAULDRON_PARTS = (
 
 def resolve(cfg: konfig.ConfigDict) -> object:
     calls = (node for _, node in nodes(cfg) if isinstance(node, konfig.ConfigDict))
-    modules.refresh(call[key] for call in calls for key in (CONSTRUCTOR, CONSTANT) if key in call)
-    for path, call in _calls(cfg, "cfg"):
-        _check_call(path, call)
-    try:
-        return konfig.resolve(cfg)
-    except Exception as error:
-        raise UserError(_first_cause(error)) from error
+    named = [call[key] for call in calls for key in (CONSTRUCTOR, CONSTANT) if key in call]
+    with modules.up_to_date(named):
+        for path, call in _calls(cfg, "cfg"):
+            _check_call(path, call)
+        try:
+            return konfig.resolve(cfg)
+        except Exception as error:
+            raise UserError(_first_cause(error)) from error
 
 
 def _calls(node: Any, path: str) -> Iterator[tuple[str, konfig.ConfigDict]]:
@@ -61,7 +63,7 @@ def _calls(node: Any, path: str) -> Iterator[tuple[str, konfig.ConfigDict]]:
                 child = None if key in unresolved else node[key]
             except Exception as error:
                 raise UserError(
-                    f"{path}.{key} refers to a value that cannot be had "
+                    f"{path}.{key} refers to a value that cannot be computed "
                     f"({str(error).splitlines()[0]}).{_origin(node)}"
                 ) from error
             yield from _calls(child, f"{path}.{key}")

@@ -8,12 +8,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from diffuse.reports import tables
-from diffuse.runs import metrics, ranking
-from diffuse.runs.measurements import COUNTS
-from diffuse.runs.ranking import Entry
-from diffuse.runs.trials import Group, Trial
-from diffuse.runs.values import all_keys, flattened, is_number, shortened_apart, shown
+from diffuse.config.fields import all_keys, flattened, is_number, shortened_apart, shown
+from diffuse.reports import ranking, tables
+from diffuse.reports.ranking import Entry
+from diffuse.reports.trials import COUNTS, Group, Trial
+from diffuse.runs import metrics
 from diffuse.utils.trees import Json
 
 COLOURS = (
@@ -72,9 +71,9 @@ def over_steps(trials: Sequence[Trial], labels: Sequence[str], leaders: int) -> 
 def over_fields(group: Group) -> list[Chart]:
     """Returns the ranking scalar against each field that varies, with seeds as error bars."""
     scalar = ranking.criterion(group).name
-    leagues = ranking.leagues(group, ranking.repeats(group))
-    leagues = [league for league in leagues if league[0].score]
-    found = [entry for league in leagues for entry in league]
+    cohorts = ranking.cohorts(group, ranking.repeats(group))
+    cohorts = [cohort for cohort in cohorts if cohort[0].score]
+    found = [entry for cohort in cohorts for entry in cohort]
     paths = [
         path
         for path in all_keys(each.fields for each in found)
@@ -82,13 +81,13 @@ def over_fields(group: Group) -> list[Chart]:
     ]
     if len(paths) > _MOST_FIELDS and not group.commands:
         return []  # Unrelated runs differ in so much that no one field explains a score.
-    return [_over_field(scalar, path, paths, leagues) for path in paths[:_MOST_FIELDS]]
+    return [_over_field(scalar, path, paths, cohorts) for path in paths[:_MOST_FIELDS]]
 
 
-def _over_field(scalar: str, path: str, paths: list[str], leagues: list[list[Entry]]) -> Chart:
-    """Only the first league's marks are full, and joined."""
-    found = [each for league in leagues for each in league if path in each.fields]
-    leaders = set(map(id, leagues[0]))
+def _over_field(scalar: str, path: str, paths: list[str], cohorts: list[list[Entry]]) -> Chart:
+    """Only the first cohort's marks are full, and joined."""
+    found = [each for cohort in cohorts for each in cohort if path in each.fields]
+    leaders = set(map(id, cohorts[0]))
     values = [each.fields[path] for each in found]
     axis: Json = {"title": {"text": _text(path)}, "type": "category"}
     if is_numeric := all(is_number(value) and math.isfinite(value) for value in values):
@@ -106,7 +105,7 @@ def _over_field(scalar: str, path: str, paths: list[str], leagues: list[list[Ent
     lines = collections.defaultdict(list)
     for each in found:
         lines[tables.label(each.fields, others)].append(each)
-    # Points drawn at random share no other values, so nothing joins them.
+    # The points of a random search have no other values in common, so nothing joins them.
     is_joined = len(lines) <= len(COLOURS) and len(lines) < len(found)
     traces = []
     for index, (name, members) in enumerate(lines.items() if is_joined else [("", found)]):
@@ -136,7 +135,7 @@ def _over_field(scalar: str, path: str, paths: list[str], leagues: list[list[Ent
 
 
 def _curves(trial: Trial) -> dict[str, dict[str, dict[int, float]]]:
-    """Returns values by scalar, by what tells its curves apart, and by step."""
+    """Returns values by scalar, by what distinguishes its curves, and by step."""
     found: dict[str, dict[str, dict[int, float]]] = collections.defaultdict(dict)
     for row in metrics.read(trial.folder):
         source = json.dumps({"evaluator": row["collection"], **(row.get("settings") or {})})

@@ -1,4 +1,4 @@
-"""The pictures that evaluators drew during training, made small enough to embed."""
+"""The images that evaluators wrote during training, made small enough to embed."""
 
 import base64
 import io
@@ -10,17 +10,17 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from diffuse.runs.trials import Trial
+from diffuse.reports.trials import Trial
 from diffuse.utils import files
 
 _MOST_FRAMES = 24
-# Bounds the time that a report takes, and its size, however large the pictures are.
+# Bounds the time that a report takes, and its size, however large the images are.
 _MOST_BYTES_READ = 24 * 2**20
 _LARGEST_KEPT, _LONGEST_SIDE = 150 * 2**10, 900
 
 
 class Frame(NamedTuple):
-    """A picture as a data address. One with text is never shrunk, here or by the page."""
+    """An image as a data address. One with text is never shrunk, here or by the page."""
 
     address: str
     width: int
@@ -29,7 +29,7 @@ class Frame(NamedTuple):
 
 
 class Reel(NamedTuple):
-    """The pictures of the trial at `place`, by step, and the prompts of the last."""
+    """The images of the trial at `place`, by step, and the prompts of the last."""
 
     place: int
     frames: dict[int, Frame]
@@ -42,33 +42,33 @@ class Gallery(NamedTuple):
 
 
 def collect(trials: Sequence[Trial], leaders: int) -> list[Gallery]:
-    """Returns a gallery for each evaluator that draws, with `samples` first.
+    """Returns a gallery for each evaluator that writes images, with `samples` first.
 
-    The trials after the first `leaders` have only their last picture, if there is room for it.
+    The trials after the first `leaders` have only their last image, if there is room for it.
     """
     found = [
-        (name, place, pictures)
+        (name, place, images)
         for place, trial in enumerate(trials)
         for name in files.names_in(trial.folder)
-        if (pictures := _pictures(trial.folder / name))
+        if (images := _images_in(trial.folder / name))
     ]
     galleries: dict[str, Gallery] = {}
-    for name, place, pictures in sorted(found, key=lambda item: item[0] != "samples"):
-        steps = sorted(pictures)
-        room = _MOST_BYTES_READ // len(found) // max(pictures[steps[-1]].stat().length, 1)
+    for name, place, images in sorted(found, key=lambda item: item[0] != "samples"):
+        steps = sorted(images)
+        room = _MOST_BYTES_READ // len(found) // max(images[steps[-1]].stat().length, 1)
         if place >= leaders and not room:
             continue
         count = min(_MOST_FRAMES, room) if place < leaders else 1
-        frames = {step: _embedded(pictures[step]) for step in _spread(steps, count)}
+        frames = {step: _embedded(images[step]) for step in _spread(steps, count)}
         if whole := {step: frame for step, frame in frames.items() if frame}:
-            listed = pictures[max(whole)].with_suffix(".txt")
+            listed = images[max(whole)].with_suffix(".txt")
             prompts = listed.read_bytes().decode(errors="replace") if listed.exists() else ""
             reel = Reel(place, whole, prompts.splitlines())
             galleries.setdefault(name, Gallery(name, [])).reels.append(reel)
     return list(galleries.values())
 
 
-def _pictures(folder: epath.Path) -> dict[int, epath.Path]:
+def _images_in(folder: epath.Path) -> dict[int, epath.Path]:
     names = files.names_in(folder) if folder.is_dir() else []
     return {int(name[:-4]): folder / name for name in names if re.fullmatch(r"\d+\.png", name)}
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from diffuse.runs import ranking
-from diffuse.runs.ranking import Entry
-from diffuse.runs.trials import Group, Trial
-from diffuse.runs.values import all_keys, figure, is_number, shown
+from diffuse.config.fields import all_keys, formatted, is_number, shown
+from diffuse.reports import ranking
+from diffuse.reports.ranking import Entry
+from diffuse.reports.trials import Group, Trial
 from diffuse.utils.trees import Json
 
 RANK = "rank"
@@ -53,13 +53,13 @@ def label(fields: Json, paths: Sequence[str]) -> str:
 
 def of_trials(group: Group, trials: Sequence[Trial]) -> Table:
     """Returns a row for each of `trials`, under the whole group's columns."""
-    leagues = ranking.leagues(group, ranking.singles(group))
-    entries = [entry for league in leagues for entry in league]
+    cohorts = ranking.cohorts(group, ranking.singles(group))
+    entries = [entry for cohort in cohorts for entry in cohort]
     results = {
         "status": [Cell(entry.trials[0].status) for entry in entries],
         "step": [_score(entry, "step") for entry in entries],
     }
-    table = _table(group, leagues, differing(group.trials), results)
+    table = _table(group, cohorts, differing(group.trials), results)
     places = {entry.trials[0].folder: place for place, entry in enumerate(entries)}
     order = [places[trial.folder] for trial in trials]
     return table._replace(rows=[table.rows[i] for i in order], entries=[entries[i] for i in order])
@@ -72,8 +72,8 @@ def of_seeds(group: Group) -> Table | None:
 
 
 def of_repeats(group: Group, only: Sequence[Entry] = ()) -> Table:
-    leagues = ranking.leagues(group, only or ranking.repeats(group))
-    entries = [entry for league in leagues for entry in league]
+    cohorts = ranking.cohorts(group, only or ranking.repeats(group))
+    entries = [entry for cohort in cohorts for entry in cohort]
     varied = differing(group.trials)
     paths = [path for path in all_keys(entry.fields for entry in entries) if path in varied]
     results = {"seeds": [_value(entry.seed_count) for entry in entries]}
@@ -86,7 +86,7 @@ def of_repeats(group: Group, only: Sequence[Entry] = ()) -> Table:
         results["step"] = [_value(entry.counted[0].step or "") for entry in entries]
     if any(entry.has_failed for entry in entries):
         results["status"] = [Cell(entry.counted[0].status) for entry in entries]
-    return _table(group, leagues, paths, results)
+    return _table(group, cohorts, paths, results)
 
 
 def unlike_settings(entries: Sequence[Entry]) -> dict[str, list[Cell]]:
@@ -105,25 +105,25 @@ def unlike_settings(entries: Sequence[Entry]) -> dict[str, list[Cell]]:
 
 
 def _table(
-    group: Group, leagues: list[list[Entry]], paths: list[str], results: dict[str, list[Cell]]
+    group: Group, cohorts: list[list[Entry]], paths: list[str], results: dict[str, list[Cell]]
 ) -> Table:
-    entries = [entry for league in leagues for entry in league]
+    entries = [entry for cohort in cohorts for entry in cohort]
     columns = [(path, [_field(entry.fields, path) for entry in entries]) for path in paths]
     columns += results.items()
-    columns += [(name, [_score(e, name) for e in entries]) for name in ranking.headline(group)]
-    standings = [league[0].standing for league in leagues if league[0].score]
-    if len(set(standings)) < len(standings):
-        columns.append((RANK, list(_ranks(leagues))))
+    columns += [(name, [_score(e, name) for e in entries]) for name in ranking.main_scalars(group)]
+    stages = [cohort[0].progress for cohort in cohorts if cohort[0].score]
+    if len(set(stages)) < len(stages):
+        columns.append((RANK, list(_ranks(cohorts))))
     columns += unlike_settings(entries).items()
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
     return Table([header for header, _ in columns], rows, len(paths), entries)
 
 
-def _ranks(leagues: list[list[Entry]]) -> Iterable[Cell]:
-    """A1, A2, B1: only places with one letter say which is better."""
-    for index, league in enumerate(leagues):
+def _ranks(cohorts: list[list[Entry]]) -> Iterable[Cell]:
+    """A1, A2, B1: only ranks with the same letter compare."""
+    for index, cohort in enumerate(cohorts):
         letter = chr(ord("A") + index % 26) * (1 + index // 26)
-        for place, entry in enumerate(league, 1):
+        for place, entry in enumerate(cohort, 1):
             yield Cell(f"{letter}{place}" if entry.score and not entry.has_failed else "")
 
 
@@ -141,5 +141,5 @@ def _score(entry: Entry, name: str) -> Cell:
     mean, std = entry.summary(name) if found[1:] else (found[0].value, None)
     caveat = f" at step {found[0].step}" * (found[0].step < entry.counted[0].step)
     caveat += f" (n = {len(found)})" * (len(found) < len(entry.counted))
-    spread = "" if std is None else f" ± {figure(float(f'{std:.2g}'))}"
-    return Cell(figure(mean) + spread + caveat, mean, std, caveat)
+    spread = "" if std is None else f" ± {formatted(float(f'{std:.2g}'))}"
+    return Cell(formatted(mean) + spread + caveat, mean, std, caveat)

@@ -8,20 +8,21 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from diffuse.runs import layout, modules
+from diffuse.runs import checkpoints, modules
 from diffuse.utils import files
 from diffuse.utils.trees import Json
 
 FILENAME = "model.json"
 _EARLIER = "earlier"
-_GIVE_WEIGHTS_NO_MEANING = {"format_version", "objective", "sampler", "remat", "scan"}
-_PLACE = {"source", "step", "saved_step", "ema", "encoder", "revision", "encoder_revision"}
+_NO_EFFECT_ON_WEIGHTS = {"format_version", "objective", "sampler", "remat", "scan"}
+# Where frozen weights are does not count once their hash is known.
+_LOCATION = {"source", "step", "saved_step", "ema", "encoder", "revision", "encoder_revision"}
 
 
 def folder(run: epath.Path, step: int | None = None) -> epath.Path:
     """Returns the folder that describes the weights of that step, or of the newest."""
     if ends := _ends(run):
-        wanted = layout.saved_step(run) if step is None else step
+        wanted = checkpoints.saved_step(run) if step is None else step
         return next((run / _EARLIER / str(end) for end in ends if end >= wanted), run)
     return run
 
@@ -33,7 +34,7 @@ def update(run: epath.Path, start: int, record: Json | None, sources: modules.So
     if is_changed and current != kept:
         modules.write(kept, modules.read(current))
         files.write_json(kept / FILENAME, files.read_json(current / FILENAME))
-    # Until the rest is written, a crash leaves the earlier weights with their own description.
+    # Until the rest is written, a crash leaves the earlier weights with the right description.
     modules.write(run, sources)
     if record is not None:
         files.write_json(run / FILENAME, record)
@@ -43,7 +44,7 @@ def update(run: epath.Path, start: int, record: Json | None, sources: modules.So
 
 
 def agree(described: epath.Path, record: Json, sources: modules.Sources) -> bool:
-    """Says whether a folder describes this model."""
+    """Returns whether a folder describes this model."""
     if not (described / FILENAME).exists():
         return True
     then = files.read_json(described / FILENAME)
@@ -66,7 +67,7 @@ def _differences(now: object, then: object, path: str) -> Iterator[str]:
     if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         now, then = dict(enumerate(now)), dict(enumerate(then))
     if isinstance(then, dict) and isinstance(now, dict):
-        ignored = _GIVE_WEIGHTS_NO_MEANING | (_PLACE if now.get("sha256") else set())
+        ignored = _NO_EFFECT_ON_WEIGHTS | (_LOCATION if now.get("sha256") else set())
         for key in (key for key in then if key not in ignored):
             yield from _differences(now.get(key, ...), then[key], f"{path}.{key}".lstrip("."))
     elif isinstance(then, float) and isinstance(now, float):

@@ -2,17 +2,14 @@
 
 import ast
 import contextlib
-import dis
 import functools
 import hashlib
 import inspect
-import itertools
 import os
 import pkgutil
 import re
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -25,12 +22,12 @@ _ADDED = ("_state", "_abc_impl", "_compact_name_scope_methods", "_parent_ref", "
 
 def digests(import_paths: Iterable[str]) -> dict[str, str]:
     """Returns a hash of each global that the named functions and classes reach, by its name."""
-    walk = _Walk()
+    hasher = _Hasher()
     for path in sorted(import_paths):
         if modules.is_users(path.partition(":")[0]):
             with contextlib.suppress(ImportError, AttributeError, ValueError):
-                walk.note(path.replace(":", "."), pkgutil.resolve_name(path))
-    return walk.found
+                hasher.note(path.replace(":", "."), pkgutil.resolve_name(path))
+    return hasher.found
 
 
 def changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -44,7 +41,9 @@ def changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [name for name in sorted(then.keys() & now.keys()) if not agree(then[name], now[name])]
 
 
-class _Walk:
+class _Hasher:
+    """Follows values through containers, functions and classes, and hashes each global."""
+
     def __init__(self) -> None:
         self.found: dict[str, str] = {}
         self._open: set[int] = set()
@@ -93,14 +92,10 @@ class _Walk:
         return [value.__name__ if inspect.ismodule(value) else re.sub(r"0x\w+", "", repr(value))]
 
     def _of_function(self, function: FunctionType) -> list[object]:
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-        except (OSError, SyntaxError):  # A dataclass's methods have no source.
-            tree = ast.Module([], [])
-        for name, attributes in _globals_in(function.__code__):
+        for name, attributes in modules.globals_in(function.__code__):
             self._note_global(function.__globals__, name, attributes)
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        code = ast.unparse(modules.without_docstrings(tree))
+        code = ast.unparse(modules.without_docstrings(modules.syntax_tree(function)))
         return [code, function.__defaults__, function.__kwdefaults__, cells]
 
     def _note_global(self, scope: dict[str, Any], name: str, attributes: list[str]) -> None:
@@ -116,19 +111,3 @@ class _Walk:
 
 def _hashed(array: np.ndarray) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()
-
-
-def _globals_in(code: CodeType) -> Iterator[tuple[str, list[str]]]:
-    """Yields each global that it loads, with the attributes that it then takes."""
-    steps = list(dis.get_instructions(code))
-    for place, step in enumerate(steps):
-        if step.opname == "LOAD_GLOBAL":
-            later = itertools.takewhile(_takes_attribute, steps[place + 1 :])
-            yield step.argval, [each.argval for each in later]
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _globals_in(inner)
-
-
-def _takes_attribute(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")

@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one object a line, with `step`, `collection` and scalars by name.
 
-On a disk, writers take turns to append. On an object store each process has a file of its own in
+On a disk, writers append under a lock. An object store cannot append, so there every file that
+grows is written to a local folder and uploaded whole. Each process then has a file in
 `metrics.parts/`, and `publish` merges them.
 """
 
@@ -10,6 +11,7 @@ import json
 import logging
 import math
 import os
+import tempfile
 import threading
 import time
 import uuid
@@ -20,16 +22,16 @@ import filelock
 from etils import epath
 
 from diffuse import migrations
-from diffuse.runs import staging
 from diffuse.utils import files
 
 FILENAME = "metrics.jsonl"
 TRAIN = "train"
 Row = dict[str, Any]
-
 _PARTS = "metrics.parts"
 _SECONDS_BETWEEN_UPLOADS = 30.0
-_UPLOADING = threading.Lock()
+_BACKGROUND_LOCK = threading.Lock()
+_UPLOAD_LOCK = threading.Lock()
+_uploaded_versions: dict[str, tuple[int, int]] = {}
 
 
 def read(run: epath.Path) -> list[Row]:
@@ -48,7 +50,7 @@ def find(run: epath.Path, step: int, collection: str, settings: Mapping[str, Any
 
 
 def append(run: epath.Path, row: Row) -> None:
-    path = _own_file(run)
+    path = _appended_file(run)
     with _lock(run):
         # The trainer never repeats a step, and should not read the whole file at each one.
         if row["collection"] != TRAIN or _is_torn(path):
@@ -66,7 +68,7 @@ def publish(run: epath.Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             files.flush(run / FILENAME)
         return
-    staging.upload(run)
+    _upload(run)
     # Another writer's merge may miss these rows and land after this one. Each looks once more.
     while (merged := _lines(_merged(_uploaded(run)))) != _lines(_rows(run / FILENAME)):
         files.write_text(run / FILENAME, merged)
@@ -81,9 +83,9 @@ def publish_in_background(run: epath.Path) -> None:
         except Exception:  # The next checkpoint publishes too, and then it is an error.
             logging.getLogger(__name__).exception("The logs were not uploaded.")
         time.sleep(_SECONDS_BETWEEN_UPLOADS)
-        _UPLOADING.release()
+        _BACKGROUND_LOCK.release()
 
-    if files.is_remote(run) and _UPLOADING.acquire(blocking=False):
+    if files.is_remote(run) and _BACKGROUND_LOCK.acquire(blocking=False):
         threading.Thread(target=attempt, name="upload", daemon=True).start()
 
 
@@ -96,6 +98,11 @@ def forget_after(run: epath.Path, step: int) -> None:
                 files.write_text(path, _lines(row for row in rows if row["step"] <= step))
 
 
+def is_baseline(name: str) -> bool:
+    """Whether a scalar is what real data scores, which says nothing about the model."""
+    return name.endswith("_real")
+
+
 def last_scalars(run: epath.Path) -> dict[str, float]:
     """Returns each scalar's newest value. Of the same name, the trainer's wins."""
     scalars: dict[str, float] = {}
@@ -104,18 +111,23 @@ def last_scalars(run: epath.Path) -> dict[str, float]:
     return scalars
 
 
-def _own_file(run: epath.Path) -> epath.Path:
-    return staging.folder(run) / (_own_part() if files.is_remote(run) else FILENAME)
+def local_folder(run: epath.Path) -> epath.Path:
+    """Returns the local folder for a run's growing files: the run's own, if that is local."""
+    return epath.Path(_temporary(run).name) if files.is_remote(run) else run
+
+
+def _appended_file(run: epath.Path) -> epath.Path:
+    return local_folder(run) / (_part_of_this_process() if files.is_remote(run) else FILENAME)
 
 
 @functools.cache
-def _own_part() -> str:
+def _part_of_this_process() -> str:
     """Names sort by the time that their writers started."""
     return f"{_PARTS}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
 
 
 def _sources(run: epath.Path) -> list[epath.Path]:
-    return [*_uploaded(run), _own_file(run)] if files.is_remote(run) else [run / FILENAME]
+    return [*_uploaded(run), _appended_file(run)] if files.is_remote(run) else [run / FILENAME]
 
 
 def _uploaded(run: epath.Path) -> list[epath.Path]:
@@ -162,4 +174,24 @@ def _lines(rows: Iterable[Row]) -> str:
 
 
 def _lock(run: epath.Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(staging.folder(run) / ".metrics.lock")
+    return filelock.FileLock(local_folder(run) / ".metrics.lock")
+
+
+def _upload(run: epath.Path) -> None:
+    """Copies whatever has changed since the last call."""
+    with _UPLOAD_LOCK:
+        for name in files.files_below(local_folder(run)):
+            if name.rpartition("/")[2].startswith("."):
+                continue
+            path = local_folder(run) / name
+            status = os.stat(path)
+            if _uploaded_versions.get(os.fspath(path)) != (
+                stamp := (status.st_size, status.st_mtime_ns)
+            ):
+                (run / name).write_bytes(path.read_bytes())
+                _uploaded_versions[os.fspath(path)] = stamp
+
+
+@functools.cache
+def _temporary(run: epath.Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="diffuse-")

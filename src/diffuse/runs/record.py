@@ -1,4 +1,4 @@
-"""`run.json`: what ran, with which code, on which data and devices."""
+"""A run's records: `run.json` (command, code, data, devices), `config.json`, `failure.json`."""
 
 import importlib.metadata
 import itertools
@@ -16,7 +16,9 @@ from diffuse.utils.trees import Json
 
 FILENAME = "run.json"
 CONFIG_FILENAME = "config.json"
+_FAILURE_FILENAME = "failure.json"
 FORMAT_VERSION = 1
+_FAILURE_FORMAT_VERSION = 1
 _PACKAGES = ("diffuse", "jax", "flax", "optax", "kauldron", "orbax-checkpoint", "grain", "numpy")
 
 
@@ -45,23 +47,34 @@ def of_training(
 
 
 def commands_to_repeat(record: Json) -> list[list[str]]:
-    """Returns the commands that make the run again, in turn. Most runs have one."""
+    """Returns the commands that make the run again, in order. Most runs have one."""
     stages = [*record.get("earlier_commands", ()), record]
     paused = [[*a["command"], f"--stop_at={b['from_step']}"] for a, b in itertools.pairwise(stages)]
     return [*paused, record["command"]]
 
 
 def read(run: epath.Path) -> Json | None:
-    if not (run / FILENAME).exists():
-        return None
-    record = files.read_json(run / FILENAME)
-    files.check_format_version(record, FORMAT_VERSION, run / FILENAME)
-    return record
+    return files.read_record(run / FILENAME, FORMAT_VERSION)
 
 
 def read_config(run: epath.Path) -> Json | None:
     path = run / CONFIG_FILENAME
     return migrations.config(files.read_json(path)) if path.exists() else None
+
+
+def read_failure(run: epath.Path) -> str | None:
+    """Returns why the run's last attempt failed, if it did."""
+    record = files.read_record(run / _FAILURE_FILENAME, _FAILURE_FORMAT_VERSION)
+    return record["message"] if record else None
+
+
+def write_failure(run: epath.Path, message: str) -> None:
+    record = {"format_version": _FAILURE_FORMAT_VERSION, "message": message}
+    files.write_json(run / _FAILURE_FILENAME, record)
+
+
+def clear_failure(run: epath.Path) -> None:
+    (run / _FAILURE_FILENAME).unlink(missing_ok=True)
 
 
 def commit() -> str | None:

@@ -10,10 +10,9 @@ import rich.live
 import rich.table
 import rich.text
 
-from diffuse.reports import tables
-from diffuse.runs import ranking, trials
-from diffuse.runs.trials import Group, Trial
-from diffuse.runs.values import figure, printable, shortened
+from diffuse.config.fields import formatted, printable, shortened
+from diffuse.reports import ranking, tables, trials
+from diffuse.reports.trials import Group, Trial
 from diffuse.utils import files
 from diffuse.utils.progress import say
 
@@ -48,7 +47,7 @@ class Display:
         for trial in {trial.folder: trial for trial in changed}.values():
             self._last_line = time.monotonic()
             names = ["step", ranking.criterion(self._sweep).name]
-            values = [f"{n} {figure(trial.scalars[n])}" for n in names if n in trial.scalars]
+            values = [f"{n} {formatted(trial.scalars[n])}" for n in names if n in trial.scalars]
             say("  ".join([f"{trial.status:<8}", _label(trial, self._paths), *values]))
 
     def _table(self, height: int) -> rich.table.Table:
@@ -57,7 +56,7 @@ class Display:
             ordered = sorted(ranking.ranked(self._sweep), key=lambda t: t.status != "running")
             shown = ordered[: max(1, height)]
         table = _rendered(tables.of_trials(self._sweep, shown))
-        table.caption, table.caption_justify = trials.census(self._sweep), "left"
+        table.caption, table.caption_justify = trials.status_counts(self._sweep), "left"
         return table
 
 
@@ -80,7 +79,7 @@ def print_failures(sweep: Group) -> None:
     for trial in [trial for trial in sweep.trials if trial.status == "failed"][:_MOST_FAILURES]:
         log = trial.folder / trials.OUTPUT_FILENAME
         say(f"\n{_label(trial, paths)} failed. The end of {files.shortened(log)}:")
-        for line in trials.last_lines(log, _LOG_LINES):
+        for line in files.last_lines(log, _LOG_LINES):
             say(f"  {printable(line)}")
 
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 from kauldron import konfig
 
-from diffuse.config.scripts import Script
+from diffuse.config.fields import printable, shown
+from diffuse.config.loading import Script
 from diffuse.errors import UserError, suggest
-from diffuse.runs.values import printable, shown
 from diffuse.utils.trees import Json
 
 MOST_POINTS = 100_000
@@ -49,7 +49,7 @@ def read_points(source: Script) -> list[Point]:
         raise UserError(f"{name}() in {source.path} has no points. Make it yield at least one.")
     if math.prod(map(len, axes.values())) > MOST_POINTS:
         raise UserError(
-            f"The sweep has more than {MOST_POINTS:,} points. Make it smaller, or draw some at "
+            f"The sweep has more than {MOST_POINTS:,} points. Make it smaller, or sample some at "
             "random with diffuse.search."
         )
     converted = [[_overrides(given, source) for given in axis] for axis in axes.values()]

@@ -1,20 +1,77 @@
-"""Hands points to a launcher, follows them, and keeps the sweep's files up to date."""
+"""What each point still has to do, and running it through a launcher: in full or by halving."""
 
-import contextlib
+import collections
+import dataclasses
+import math
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from diffuse.reports import spreadsheets
-from diffuse.runs import trials
-from diffuse.runs.trials import Group
+from etils import epath
+
+from diffuse.errors import UserError, suggest
+from diffuse.reports import ranking, table_files, trials
+from diffuse.reports.ranking import Criterion, Entry
+from diffuse.reports.trials import Group, Trial
+from diffuse.runs import checkpoints
 from diffuse.sweeps.display import Display
-from diffuse.sweeps.jobs import Job, Launcher, open_log
-from diffuse.sweeps.plan import Plan
+from diffuse.sweeps.launchers import Job, Launcher, open_log
 from diffuse.utils.progress import say
+from diffuse.utils.signals import handling
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
+
+
+@dataclasses.dataclass
+class Plan:
+    """A checked point.
+
+    Attributes:
+        arguments: The launcher's, less those that say whether to train or evaluate.
+        steps: The length of its training.
+        weights: The folder of its checkpoints.
+        trains: Whether this command trains it.
+        evaluation: The further arguments that evaluate it, if this command does.
+        has_pending_work: Whether the trainer has work at the saved step: a config that has changed
+            in fields that may, or an evaluation that was cut short.
+        is_cleared: Whether it has finished, and its checkpoints have been deleted since.
+        is_evaluated: Whether the saved step has every result that was requested.
+    """
+
+    trial: Trial
+    arguments: list[str]
+    steps: int
+    weights: epath.Path
+    trains: bool = True
+    evaluation: Sequence[str] = ()
+    has_pending_work: bool = False
+    is_cleared: bool = False
+    is_evaluated: bool = False
+
+    @property
+    def saved_step(self) -> int:
+        return self.steps if self.is_cleared else checkpoints.saved_step(self.weights)
+
+    @property
+    def idle_status(self) -> str:
+        is_borrowed = self.weights != self.trial.folder
+        return "done" if is_borrowed or self.saved_step >= self.steps else "paused"
+
+    def stages(self, stop_at: int | None) -> list[list[str]]:
+        """Returns the launcher's arguments for each thing left to do up to a step."""
+        if self.is_cleared:  # Training it anew would erase its scores.
+            return []
+        saved, last = self.saved_step, min(stop_at or self.steps, self.steps)
+        stages = []
+        if self.trains and (saved < last or (saved == last and self.has_pending_work)):
+            stages.append(self.arguments + [f"--stop_at={last}"] * (last < self.steps))
+        if self.evaluation and (stages or not self.is_evaluated):
+            stages.append([*self.arguments, *self.evaluation])
+        return stages
+
+    def note_success(self) -> None:
+        self.has_pending_work, self.is_evaluated = False, True
+        self.trial.status = self.idle_status
 
 
 class Stopped(Exception):
@@ -40,14 +97,20 @@ class Scheduler:
         by_name, jobs = {plan.trial.folder.name: plan for plan in plans}, []
         for name, plan in by_name.items():
             stages = plan.stages(stop_at)
-            plan.trial.status = "pending" if stages else plan.resting_status
+            plan.trial.status = "pending" if stages else plan.idle_status
             if stages:
                 log = plan.trial.folder / trials.OUTPUT_FILENAME
                 jobs.append(Job(name, self._command(stages), str(log)))
         if len(jobs) < len(plans):
             say(f"{len(plans) - len(jobs)} of {len(plans)} points have nothing left to do.")
         self.save()
-        with _caught_signals() as signals, Display(self._sweep) as display:
+        signals: list[int] = []
+        # `nohup` has set SIGHUP to be ignored.
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        with (
+            handling(signals.append, signal.SIGINT, signal.SIGTERM, *hangup),
+            Display(self._sweep) as display,
+        ):
             try:
                 self._launcher.submit(jobs)
                 self._follow(by_name, signals, display)
@@ -59,9 +122,9 @@ class Scheduler:
             raise Stopped(signals[0])
 
     def save(self) -> None:
-        trials.settle(self._sweep.trials)
+        trials.choose_measurements(self._sweep.trials)
         trials.write_sweep(self._sweep)
-        spreadsheets.write(self._sweep)
+        table_files.write_csv(self._sweep)
 
     def _follow(self, plans: dict[str, Plan], signals: list[int], display: Display) -> None:
         answered = 0
@@ -83,7 +146,41 @@ class Scheduler:
             # Reading many long runs is slow, and must not take the points' cores.
             spent = time.monotonic() - started
             if self._launcher.is_busy:
-                time.sleep(min(max(_SECONDS_BETWEEN_LOOKS, 10 * spent), 5))
+                time.sleep(min(max(_POLL_SECONDS, 10 * spent), 5))
+
+
+def successive_halving(
+    plans: Sequence[Plan],
+    advance: Callable[[Sequence[Plan], int | None], None],
+    by: Criterion,
+    first_step: int,
+    factor: int,
+) -> None:
+    """Trains to `first_step`, keeps one in `factor`, trains those `factor` times as far, and so on.
+
+    Each choice is made from the scalars logged at its step, so a second call makes the same ones.
+    Points that differ only in a seed go on or stop together, by their mean. See Jamieson and
+    Talwalkar, arXiv 1502.07943.
+    """
+    by_folder = {plan.trial.folder: plan for plan in plans}
+    sweep = Group(plans[0].trial.folder.parent, [plan.trial for plan in plans])
+    entries = [
+        [by_folder[trial.folder] for trial in repeats.trials] for repeats in ranking.repeats(sweep)
+    ]
+    step = first_step
+    while len(entries) > 1 and step < max(plan.steps for plan in _plans_in(entries)):
+        say(f"Halving   {len(_plans_in(entries))} points to step {step:,}")
+        advance(_plans_in(entries), step)
+        whole = [[plan for plan in entry if plan.trial.status != "failed"] for entry in entries]
+        entries = _best([entry for entry in whole if entry], factor, by, step)
+        kept = {plan.trial.folder for plan in _plans_in(entries)}
+        for trial in (plan.trial for plan in _plans_in(whole)):
+            if trial.folder not in kept and trial.status != "done":
+                trial.status = "dropped"
+        step *= factor
+    if entries:
+        say(f"Halving   {len(_plans_in(entries))} to the end")
+        advance(_plans_in(entries), None)
 
 
 def _record(plan: Plan, state: int | str, *, is_stopping: bool) -> bool:
@@ -105,14 +202,33 @@ def _record(plan: Plan, state: int | str, *, is_stopping: bool) -> bool:
     return trial.status != before
 
 
-@contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Collects the signals that would end this process, except those that `nohup` has ignored."""
-    caught: list[int] = []
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                    before = signal.signal(number, lambda got, _: caught.append(got))
-                    stack.callback(signal.signal, number, before)
-        yield caught
+def _best(entries: list[list[Plan]], factor: int, by: Criterion, step: int) -> list[list[Plan]]:
+    """Entries compete with those that were scored alike.
+
+    One that another command has trained past the step, unscored there, goes on as well.
+    """
+    then = [[dataclasses.replace(p.trial).refresh(min(step, p.steps)) for p in e] for e in entries]
+    trials.choose_measurements([trial for seeds in then for trial in seeds])
+    cohorts, unscored = collections.defaultdict(list), []
+    for index, entry in enumerate(Entry({}, seeds, by.name) for seeds in then):
+        if entry.score:
+            cohorts[entry.score.protocol].append((by.cost(entry.summary(by.name)[0]), index))
+        else:
+            unscored.append(index)
+    ahead = [i for i in unscored if any(plan.saved_step > step for plan in entries[i])]
+    if not cohorts and len(ahead) < len(entries):
+        known = {name for plan in _plans_in(entries) for name in plan.trial.scalars} - {"step"}
+        raise UserError(
+            f"No point logged {by.name!r} at step {step}. {suggest(by.name, known)} For an "
+            "evaluator's score, add --mode=train_eval. The training so far is kept."
+        )
+    if len(cohorts) > 1:
+        say(f"note: {by.name} was measured in {len(cohorts)} ways, and the best of each go on.")
+    best = [
+        i for each in cohorts.values() for _, i in sorted(each)[: math.ceil(len(each) / factor)]
+    ]
+    return [entries[i] for i in sorted(best + ahead)]
+
+
+def _plans_in(entries: list[list[Plan]]) -> list[Plan]:
+    return [plan for entry in entries for plan in entry]

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Sequence
@@ -17,10 +18,8 @@ from etils import epath
 from submitit.core.utils import FailedJobError
 
 from diffuse.errors import UserError
-from diffuse.runs.trials import last_lines
-from diffuse.sweeps import slurm_environment, slurm_options
-from diffuse.sweeps.jobs import Job, open_log
-from diffuse.sweeps.slurm_task import Task
+from diffuse.sweeps import slurm_options
+from diffuse.sweeps.launchers import Job, open_log
 from diffuse.utils import files
 from diffuse.utils.progress import say
 
@@ -55,9 +54,9 @@ class SlurmLauncher:
         self._folder = _slurm_folder(sweep_folder)
         self._waiting: list[Job] = []
         self._submitted: dict[str, _Submitted] = {}
-        self._told: set[str] = set()
+        self._notes_shown: set[str] = set()
         self._is_stopping = False
-        self._started = self._next_look = time.monotonic()
+        self._started = self._next_poll = time.monotonic()
 
     @property
     def is_busy(self) -> bool:
@@ -77,15 +76,15 @@ class SlurmLauncher:
                 self._waiting.append(job)
         if self._submitted:
             say(f"Slurm     following {len(self._submitted)} jobs that are already in the queue")
-        self._started = self._next_look = time.monotonic()
+        self._started = self._next_poll = time.monotonic()
         self._submit_array()
 
     def poll(self) -> dict[str, int | str]:
         now = time.monotonic()
-        if now < self._next_look:
+        if now < self._next_poll:
             return {}
-        # The controller serves everyone, so a long sweep asks it less often.
-        self._next_look = now + min((now - self._started) / 30, 30)
+        # The controller serves everyone, so a long sweep polls it less often.
+        self._next_poll = now + min((now - self._started) / 30, 30)
         if not self._submitted:
             self._submit_array()
         if (queue := self._queue()) is None:
@@ -105,10 +104,10 @@ class SlurmLauncher:
 
     def stop(self, *, force: bool) -> None:
         self._waiting.clear()
-        self._is_stopping, self._started, self._next_look = True, time.monotonic(), 0
+        self._is_stopping, self._started, self._next_poll = True, time.monotonic(), 0
         if ids := [submitted.id for submitted in self._submitted.values()]:
             how = ["--signal=KILL"] if force else []
-            environment = slurm_environment.for_following()
+            environment = slurm_options.environment_for_following()
             subprocess.run(["scancel", "--quiet", *how, *ids], env=environment, process_group=0)
         if force:
             self._submitted.clear()
@@ -123,7 +122,7 @@ class SlurmLauncher:
         executor = submitit.SlurmExecutor(self._folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(**self._parameters)
         try:
-            with slurm_environment.for_submitting(self._settled):
+            with slurm_options.environment_for_submitting(self._settled):
                 made = executor.map_array(Task(), [j.command for j in jobs], [j.log for j in jobs])
         except FailedJobError as error:
             causes = "\n  ".join(line for line in str(error).splitlines() if line.strip())
@@ -140,11 +139,8 @@ class SlurmLauncher:
         say(f"Slurm     job {made[0].job_id.partition('_')[0]}, of {len(jobs)} points")
 
     def _read_record(self) -> dict[str, dict[str, str]]:
-        if not (path := self._folder / "jobs.json").exists():
-            return {}
-        record = files.read_json(path)
-        files.check_format_version(record, FORMAT_VERSION, path)
-        return record["jobs"]
+        record = files.read_record(self._folder / "jobs.json", FORMAT_VERSION)
+        return record["jobs"] if record else {}
 
     def _queue(self) -> dict[str, str] | None:
         """Returns the state of each of the user's jobs, or None if Slurm did not answer."""
@@ -153,22 +149,22 @@ class SlurmLauncher:
             [*query, f"--user={os.getuid()}"],
             capture_output=True,
             text=True,
-            env=slurm_environment.for_following(),
+            env=slurm_options.environment_for_following(),
             process_group=0,
         )
         if answer.returncode:
-            self._tell(f"squeue failed ({answer.stderr.strip()})")
+            self._note_once(f"squeue failed ({answer.stderr.strip()})")
             return None
         rows = [line.split("|", 2) for line in answer.stdout.splitlines() if line.count("|") > 1]
-        own = {submitted.id for submitted in self._submitted.values()}
+        ours = {submitted.id for submitted in self._submitted.values()}
         for job, state, reason in rows:
-            if job in own and state == "PENDING" and reason not in _USUAL_REASONS:
-                self._tell(f"Slurm holds the points back ({reason})")
+            if job in ours and state == "PENDING" and reason not in _USUAL_REASONS:
+                self._note_once(f"Slurm holds the points back ({reason})")
         return {job: state for job, state, _ in rows}
 
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
+    def _note_once(self, message: str) -> None:
+        if message not in self._notes_shown:
+            self._notes_shown.add(message)
             say(f"note: {message}.")
 
     def _exit_status(self, submitted: _Submitted) -> int | None:
@@ -182,11 +178,45 @@ class SlurmLauncher:
             submitted.gone_since = submitted.gone_since or time.monotonic()
             if time.monotonic() - submitted.gone_since < _SECONDS_FOR_A_RESULT:
                 return None
-        lines = last_lines(epath.Path(job.paths.stdout), 4)
+        lines = files.last_lines(epath.Path(job.paths.stdout), 4)
         lines.append(f"error: Slurm's job {submitted.id} ended early. See {job.paths.stdout}.")
         with open_log(submitted.job.log) as log:
             log.write("".join(f"{line}\n" for line in lines).encode())
         return 1
+
+
+class Task(submitit.helpers.Checkpointable):
+    """Runs on each node. At a pre-emption or a time limit, the point saves and is queued again."""
+
+    def __call__(self, command: list[str], log: str) -> int:
+        signals: list[int] = []
+        # On an object store, each process would replace the others' log. Slurm keeps theirs.
+        is_logged = not files.is_remote(log) or os.environ.get("SLURM_PROCID", "0") == "0"
+        with (
+            open_log(log if is_logged else os.devnull) as file,
+            subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=file if is_logged else None,
+                stderr=subprocess.STDOUT,
+            ) as process,
+        ):
+
+            def stop(number: int, frame: object) -> None:
+                signals.append(number)
+                process.terminate()
+
+            signal.signal(signal.SIGTERM, stop)
+            requeue = signal.signal(signal.SIGUSR2, stop)
+            status = process.wait()
+        if status == 0 or not signals:
+            return status
+        # Otherwise Slurm has cancelled the job, or has queued it again already.
+        if _is_still_running():
+            signal.signal(signal.SIGUSR2, requeue)
+            signal.raise_signal(signal.SIGUSR2)
+        # No result is written, since the work is not over. A failure could end the other nodes.
+        raise SystemExit(0)
 
 
 def _slurm_folder(sweep_folder: epath.Path) -> epath.Path:
@@ -202,3 +232,9 @@ def _slurm_folder(sweep_folder: epath.Path) -> epath.Path:
 
 def _digest(job: Job) -> str:
     return hashlib.sha256(json.dumps(job.command).encode()).hexdigest()[:16]
+
+
+def _is_still_running() -> bool:
+    job = submitit.JobEnvironment().job_id
+    query = ["squeue", "--noheader", "--format=%T", f"--jobs={job}"]
+    return subprocess.run(query, capture_output=True, text=True).stdout.split() == ["RUNNING"]

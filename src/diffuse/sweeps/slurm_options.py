@@ -1,19 +1,48 @@
-"""`--slurm`: sbatch's own long options, as submitit takes them."""
+"""`--slurm`: sbatch's long options, as submitit takes them.
 
+Slurm's variables would override a job's script, so only those that these options leave open stay.
+"""
+
+import contextlib
 import math
 import os
 import re
 import shlex
+from collections.abc import Iterator, Mapping
+
+import submitit
 
 from diffuse.errors import UserError
+from diffuse.sweeps.launchers import outside_any_job
 
 _EXAMPLE = '--slurm="partition=gpu nodes=2 gpus-per-node=8 time=12:00:00"'
 _SET_BY_THE_SWEEP = ("array", "error", "open_mode", "output", "wait", "wrap")
 # A job that reaches its limit saves and is queued again, so any limit finishes the work.
 _DEFAULT_TIME = "60"
 _MINUTES_IN_A_YEAR = 365 * 24 * 60
-# Slurm may send its warning this much earlier than it is asked to.
+# Slurm may send its warning this much earlier than requested.
 _SECONDS_EARLY = 60
+_FILTERS = ("SQUEUE_", "SCANCEL_")
+# `srun` reads any other `SLURM_*` or `SRUN_*` as an option, and would not run the job as requested.
+_OF_THE_SITE = (
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE"),
+    *("SLURM_CPU_BIND", "SLURM_HINT", "SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV"),
+)
+# An option's variable is named after it. These options and variables also settle the same thing.
+_EQUIVALENTS = (
+    {"time", "timelimit"},
+    {"array", "array_inx"},
+    {"requeue", "no_requeue"},
+    {"mem", "mem_per_node", "mem_per_cpu", "mem_per_gpu"},
+    {"gpus", "gpus_per_node", "gpus_per_task", "gpus_per_socket"},
+    {"cpus_per_task", "cpus_per_gpu"},
+    {"hint", "threads_per_core", "ntasks_per_core"},
+    {"exclusive", "oversubscribe"},
+    {"export", "export_env"},
+    {"switches", "req_switch", "wait4switch"},
+    {"cpu_freq", "cpu_freq_req"},
+    {"bb", "burst_buffer"},
+)
 
 
 def parameters(text: str | None, name: str, parallel: int) -> dict[str, object]:
@@ -60,6 +89,27 @@ def parse(text: str) -> dict[str, str | bool]:
     return options
 
 
+@contextlib.contextmanager
+def environment_for_submitting(options: Mapping[str, object]) -> Iterator[None]:
+    """Leaves only the defaults, such as `SBATCH_ACCOUNT`, that none of the options settles."""
+    settled = {subject for option in options.items() for subject in _subjects(*option)}
+    with outside_any_job():
+        defaults = {
+            name: value
+            for name, value in os.environ.items()
+            if (name.startswith("SBATCH_") or name in _OF_THE_SITE)
+            and not settled & _subjects(name.partition("_")[2].lower(), value)
+        }
+        with submitit.helpers.clean_env([n for n in os.environ if n.startswith(_FILTERS)]):
+            os.environ.update(defaults)
+            yield
+
+
+def environment_for_following() -> dict[str, str]:
+    """With a filter such as `SQUEUE_STATES`, jobs that still run would seem to have ended."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+
+
 def _minutes(options: dict[str, str | bool]) -> int:
     """Reads M, M:S, H:M:S, D-H, D-H:M or D-H:M:S, as sbatch does."""
     text = str(options.get("time", os.environ.get("SBATCH_TIMELIMIT", _DEFAULT_TIME)))
@@ -86,3 +136,9 @@ def _seconds_to_save(options: dict[str, str | bool]) -> int:
             f"its limit. With this time limit it is at most {most}."
         )
     return int(given[1])
+
+
+def _subjects(option: str, value: object) -> set[str]:
+    is_of_gpus = option in ("gres", "tres_per_task") and "gpu" in str(value)
+    named = {option, "gpus"} if is_of_gpus else {option}
+    return named.union(*(names for names in _EQUIVALENTS if names & named))

@@ -1,4 +1,4 @@
-"""Saves Orbax checkpoints in the background, with checksums, and chooses which ones stay."""
+"""Saves Orbax checkpoints in the background, prunes them, and reads them onto any devices."""
 
 import concurrent.futures
 import contextlib
@@ -9,28 +9,31 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from kauldron import kd
 from kauldron.checkpoints import checkpointer
 from kauldron.utils import config_util
 
+from diffuse import migrations
 from diffuse.errors import RunFailure, UserError
 from diffuse.models import weights
 from diffuse.optim.averages import Average, PowerEMA
-from diffuse.runs import checkpoints, layout, metrics, retention
-from diffuse.training import hosts, restoring
+from diffuse.runs import checkpoints, metrics
+from diffuse.training import hosts
 from diffuse.training.divergence import diverged
 from diffuse.training.step import AVERAGES
 from diffuse.utils import files
 from diffuse.utils.trees import Json, Params
 
 _SECONDS_FOR_A_SAVE = 30 * 60
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, ocp.metadata.ArrayMetadata)
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Checkpointer(checkpointer.BaseCheckpointer):
-    """Kauldron's own cannot check a checkpoint, or keep the best by another process's score.
+    """Unlike Kauldron's, it has checksums, and keeps the best by another process's score.
 
     Attributes:
         save_interval_steps: Updates between checkpoints. The last update is always saved.
@@ -72,18 +75,18 @@ class Checkpointer(checkpointer.BaseCheckpointer):
 
     @property
     def all_steps(self) -> list[int]:
-        return layout.checkpoint_steps(self.run)
+        return checkpoints.checkpoint_steps(self.run)
 
     @property
     def latest_step(self) -> int | None:
-        return layout.saved_step(self.run) or None
+        return checkpoints.saved_step(self.run) or None
 
     @property
     def best_step(self) -> int | None:
         """The best of the kept checkpoints by `keep_best`, if any has that score."""
         if self.keep_best is None:
             return None
-        return retention.best_step(self.run, self.all_steps, self.keep_best, self.best_mode)
+        return checkpoints.best_step(self.run, self.all_steps, self.keep_best, self.best_mode)
 
     def should_save(self, step: int) -> bool:
         is_due = step % self.save_interval_steps == 0 or step in (self.save_on_steps or ())
@@ -113,7 +116,7 @@ class Checkpointer(checkpointer.BaseCheckpointer):
         if not _is_finite(state):
             raise RunFailure(diverged(f"the weights are not finite at step {step}", "loss"))
         snapshots = {
-            layout.snapshot_path(self.run, step, average.length): _on_host(
+            checkpoints.snapshot_path(self.run, step, average.length): _on_host(
                 state.collections[AVERAGES][name][weights.NETWORK]
             )
             for name, average in self.averages.items()
@@ -139,7 +142,7 @@ class Checkpointer(checkpointer.BaseCheckpointer):
         if chosen is None and noop_if_missing:
             return state
         folder = hosts.on_first(lambda: weights.checked_checkpoint(self.run, chosen))
-        return restoring.read(folder, state, donate=donate)
+        return read_state(folder, state, donate=donate)
 
     def check_for_errors(self) -> None:
         """Raises the error of a save that has failed. It does not wait."""
@@ -179,11 +182,12 @@ class Checkpointer(checkpointer.BaseCheckpointer):
                 self._remove_old()
 
     def _remove_old(self) -> None:
+        """`ocp.CheckpointManager` would prune before our checksums make the new one count."""
         old = self.all_steps[: -self.max_to_keep] if self.max_to_keep else []
         # In this order, since a claim ends only after its score is written.
-        kept = retention.claimed_steps(self.run) if old else set()
+        kept = checkpoints.claimed_steps(self.run) if old else set()
         if old and self.keep_best:
-            best = retention.best_steps(self.run, self.all_steps, self.keep_best, self.best_mode)
+            best = checkpoints.best_steps(self.run, self.all_steps, self.keep_best, self.best_mode)
             kept.update(best)
         for step in old:
             if step not in kept and not (self.keep_period and step % self.keep_period == 0):
@@ -201,6 +205,44 @@ class Checkpointer(checkpointer.BaseCheckpointer):
             raise
 
 
+def read_state(
+    checkpoint: epath.Path, like: kd.train.TrainState, donate: bool = False
+) -> kd.train.TrainState:
+    """Reads the parts that `like` has. `donate` frees its arrays first."""
+    check_fit(checkpoint, like)
+    parts = _parts(like)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), parts
+    )
+    for leaf in jax.tree.leaves(parts) if donate else ():
+        if isinstance(leaf, jax.Array):
+            leaf.delete()
+    arguments = ocp.args.PyTreeRestore(
+        item=shapes,
+        restore_args=ocp.checkpoint_utils.construct_restore_args(shapes),
+        partial_restore=True,
+    )
+    with migrations.arrays_of(checkpoint) as tree:
+        restored = ocp.PyTreeCheckpointer().restore(tree, args=arguments)
+    return like.replace(**jax.tree.map(_zeros_if_absent, restored))
+
+
+def check_fit(checkpoint: epath.Path, like: kd.train.TrainState) -> None:
+    checkpoints.contents(checkpoint)
+    with migrations.arrays_of(checkpoint) as tree:
+        stored = _shapes(ocp.PyTreeCheckpointHandler().metadata(tree).tree)
+    wanted = _shapes(_parts(like))
+    # A network must use all its weights. An average or an optimiser's state may be left behind.
+    for name in [*wanted, *(name for name in stored if name.startswith("params."))]:
+        if stored.get(name) != wanted.get(name) and name not in migrations.STATE_ADDED_LATER:
+            raise UserError(
+                f"{checkpoint} does not fit this config: {name} is {stored.get(name, 'absent')} "
+                f"there, and {wanted.get(name, 'absent')} here. A run keeps its network, optimiser "
+                "and averages. To change them, start another --workdir, perhaps from this run's "
+                "weights with configs/finetune.py."
+            )
+
+
 @jax.jit
 def _is_finite(state: kd.train.TrainState) -> jax.Array:
     # An optimiser may rightly hold an infinity, such as the best loss so far.
@@ -211,3 +253,21 @@ def _is_finite(state: kd.train.TrainState) -> jax.Array:
 def _on_host(tree: Params) -> Params:
     """On a CPU, `device_get` returns a view of the buffer that the next update overwrites."""
     return jax.tree.map(lambda x: x.copy(), jax.device_get(hosts.whole(tree)))
+
+
+def _zeros_if_absent(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+    return leaf
+
+
+def _parts(state: kd.train.TrainState) -> Params:
+    return {name: part for name, part in vars(state).items() if jax.tree.leaves(part)}
+
+
+def _shapes(tree: Params) -> dict[str, tuple[int, ...]]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): tuple(leaf.shape)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if isinstance(leaf, _ARRAYS)
+    }

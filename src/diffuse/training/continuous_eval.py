@@ -9,10 +9,9 @@ import jax
 from etils import epath
 from kauldron import kd
 
-from diffuse.config.scripts import brief
-from diffuse.errors import RunFailure, UserError, suggest
-from diffuse.runs import checksums, descriptions, layout, modules, ownership, record, retention
-from diffuse.training import hosts, restoring
+from diffuse.errors import RunFailure, UserError, brief, suggest
+from diffuse.runs import checkpoints, descriptions, locking, modules, record
+from diffuse.training import checkpointer, hosts
 from diffuse.training.base import Checked, TrainerBase
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.step import SKIPPED
@@ -21,8 +20,8 @@ from diffuse.utils.progress import say, warn
 
 Results = dict[str, Any]
 """What each evaluator returned, by its name."""
-_SECONDS_BETWEEN_LOOKS = 1.0
-_SECONDS_BETWEEN_REMOTE_LOOKS = 5.0
+_POLL_SECONDS = 1.0
+_REMOTE_POLL_SECONDS = 5.0
 
 
 def watch(trainer: TrainerBase, names: list[str], all_checkpoints: bool = False) -> Results:
@@ -51,10 +50,10 @@ def _follow(
     has_waited = False
     while True:
         # In this order, so that a checkpoint saved just before the trainer exits is not missed.
-        is_training, step = hosts.on_first(lambda: (ownership.is_held(run), queue.next()))
+        is_training, step = hosts.on_first(lambda: (locking.is_held(run), queue.next()))
         if step is not None:
             if (found := _evaluate(trainer, evaluators, step, failures)) is None:
-                queue.pass_over(step)
+                queue.skip(step)
             else:
                 results[step] = found
         elif is_training:
@@ -62,7 +61,7 @@ def _follow(
                 say("Waiting for the trainer's next checkpoints.")
             has_waited = True
             is_remote = files.is_remote(run)
-            time.sleep(_SECONDS_BETWEEN_REMOTE_LOOKS if is_remote else _SECONDS_BETWEEN_LOOKS)
+            time.sleep(_REMOTE_POLL_SECONDS if is_remote else _POLL_SECONDS)
         elif not results:
             raise UserError(
                 f"{run} has no checkpoint that is whole, and no trainer is running. Train it first."
@@ -77,7 +76,7 @@ def _follow(
 
 
 class _Queue:
-    """Gives each checkpoint once, and again only if it has been written anew."""
+    """Yields each checkpoint's step once, and again only if it has been written anew."""
 
     def __init__(self, run: epath.Path, all_checkpoints: bool) -> None:
         self._run, self._takes_all = run, all_checkpoints
@@ -85,9 +84,9 @@ class _Queue:
         self._unusable: set[int] = set()
 
     def next(self) -> int | None:
-        steps = layout.checkpoint_steps(self._run)
+        steps = checkpoints.checkpoint_steps(self._run)
         for step in steps if self._takes_all else reversed(steps):
-            identity = checksums.identity(layout.checkpoint_folder(self._run, step))
+            identity = checkpoints.identity(checkpoints.checkpoint_folder(self._run, step))
             if self._given.get(step) != identity:
                 self._given[step] = identity
                 self._unusable.discard(step)
@@ -96,7 +95,7 @@ class _Queue:
                 break
         return None
 
-    def pass_over(self, step: int) -> None:
+    def skip(self, step: int) -> None:
         self._unusable.add(step)
 
 
@@ -105,7 +104,7 @@ def _checked_evaluators(trainer: TrainerBase, names: list[str]) -> list[kd.evals
         if name not in trainer.evals:
             raise UserError(f"There is no evaluator {name!r}. {suggest(name, trainer.evals)}")
     run = trainer.checkpointer.run
-    if record.read(run) is None and not ownership.is_held(run):
+    if record.read(run) is None and not locking.is_held(run):
         raise UserError(f"There is no run in {run}. Train it first, or set --workdir.")
     trainer.check_evaluation()
     evaluators = [trainer.evals[name] for name in names]
@@ -124,12 +123,12 @@ def _evaluate(
     """Returns None if the checkpoint cannot be used. Evaluators' errors go to `failures`."""
     run, results = trainer.checkpointer.run, {}
     if hosts.on_first(lambda: _is_another_model(trainer, step)):
-        warn(f"Step {step} was trained as another model, so it is passed over.")
+        warn(f"Step {step} was trained as another model, so it is skipped.")
         return None
     with contextlib.ExitStack() as stack:
         if trainer.checkpointer.keep_best and run == trainer.workdir and hosts.is_first():
             owner = "_".join(evaluator.name for evaluator in evaluators)
-            stack.enter_context(retention.claimed(run, step, owner))
+            stack.enter_context(checkpoints.claimed(run, step, owner))
         state = None
         if not hosts.on_first(lambda: all(_is_recorded(e, step) for e in evaluators)):
             state = _read(trainer, evaluators, step)
@@ -138,17 +137,15 @@ def _evaluate(
         for evaluator in evaluators:
             try:
                 results[evaluator.name] = evaluator.evaluate(state, step)
-            except Exception as error:  # Other evaluators and checkpoints still get their turn.
-                is_ours = isinstance(error, UserError | RunFailure)
-                if not is_ours and jax.process_count() > 1:
+            except Exception as error:  # Other evaluators and checkpoints are still evaluated.
+                if not isinstance(error, UserError | RunFailure) and jax.process_count() > 1:
                     raise  # The other processes may not have met it, and would wait for this one.
                 logging.getLogger(__name__).debug("An evaluator failed.", exc_info=True)
-                cause = str(error) if is_ours else brief(error)
                 kind = UserError if isinstance(error, UserError) else RunFailure
-                failures.append(kind(f"{evaluator.name}, at step {step}: {cause}"))
+                failures.append(kind(f"{evaluator.name}, at step {step}: {brief(error)}"))
                 failures[-1].__cause__ = error
-                if trainer.saved_step > step or ownership.is_held(run) or len(failures) > 1:
-                    warn(f"{failures[-1]}")
+                if trainer.saved_step > step or locking.is_held(run) or len(failures) > 1:
+                    warn(str(failures[-1]))
     return results
 
 
@@ -168,18 +165,18 @@ def _is_recorded(evaluator: kd.evals.EvaluatorBase, step: int) -> bool:
 def _read(
     trainer: TrainerBase, evaluators: list[kd.evals.EvaluatorBase], step: int
 ) -> kd.train.TrainState | None:
-    folder = layout.checkpoint_folder(trainer.checkpointer.run, step)
+    folder = checkpoints.checkpoint_folder(trainer.checkpointer.run, step)
     like = trainer.state_shapes
     like = like.replace(collections={k: v for k, v in like.collections.items() if k != SKIPPED})
     if all(evaluator.discard_opt for evaluator in evaluators):
         like = like.replace(opt_state=None)
     # A trainer may remove it at any moment, and Orbax and TensorStore then raise many types.
-    if not (damage := hosts.on_first(lambda: checksums.damage(folder))):
+    if not (damage := hosts.on_first(lambda: checkpoints.damage(folder))):
         try:
-            return restoring.read(folder, like)
+            return checkpointer.read_state(folder, like)
         except Exception:
-            if not (damage := checksums.damage(folder)):
+            if not (damage := checkpoints.damage(folder)):
                 raise
     cause = f"is damaged ({damage})" if folder.exists() else "has been removed"
-    warn(f"The checkpoint of step {step} {cause}, so it is passed over.")
+    warn(f"The checkpoint of step {step} {cause}, so it is skipped.")
     return None

@@ -3,13 +3,11 @@
 import contextlib
 import os
 import socket
-import struct
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from clu import metric_writers
 from etils import epath
@@ -21,13 +19,17 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.image import metadata as image_metadata
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from diffuse import pixels
 
 
 class EventWriter(metric_writers.MetricWriter):
-    """Appends to a new file in a local folder. It buffers nothing."""
+    """Appends to a new file in a local folder. It buffers nothing.
+
+    TensorBoard's `EventFileWriter` writes in a thread, so a full disk would not stop training.
+    """
 
     def __init__(self, folder: epath.Path, suffix: str = "") -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,25 +92,19 @@ class EventWriter(metric_writers.MetricWriter):
         self._append(Event(wall_time=time.time(), step=int(step), summary=s) for s in summaries)
 
     def _append(self, events: Iterable[Event]) -> None:
-        """A TFRecord is a length and then the data, each followed by its checksum."""
-        records = b""
-        for event in events:
-            data = event.SerializeToString()
-            records += _checksummed(struct.pack("<Q", len(data))) + _checksummed(data)
         with open(self._path, "ab") as file:
-            file.write(records)
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
 
 
-def _checksummed(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+def as_bytes(images: np.ndarray) -> np.ndarray:
+    """Takes uint8 images, or floats from 0 to 1 as Kauldron's summaries are."""
+    return images if images.dtype == np.uint8 else pixels.to_bytes(2.0 * images - 1)
 
 
 def _image_pb(tag: str, images: np.ndarray) -> Summary:
-    """Takes HWC or NHWC, as bytes or as floats from 0 to 1."""
-    images = images.reshape(-1, *images.shape[-3:])
-    if images.dtype != np.uint8:
-        images = pixels.to_bytes(2.0 * images - 1)
+    """Takes HWC or NHWC."""
+    images = as_bytes(images.reshape(-1, *images.shape[-3:]))
     parts = [b"%d" % images.shape[2], b"%d" % images.shape[1], *map(pixels.as_png, images)]
     about = image_metadata.create_summary_metadata(display_name=None, description=None)
     tensor = make_tensor_proto(np.array(parts, object))

@@ -49,9 +49,9 @@ def on_first(function: Callable[[], T]) -> T:
     return together(function if is_first() else lambda: None)  # type: ignore[arg-type,return-value]
 
 
-def in_turn(own: Iterable[T]) -> Iterator[T]:
-    """Yields an item of each process in turn, in all of them, until none has any left."""
-    for item in itertools.chain(own, itertools.repeat(None)):
+def in_turn(local: Iterable[T]) -> Iterator[T]:
+    """Yields every process's items, interleaved, in all of the processes."""
+    for item in itertools.chain(local, itertools.repeat(None)):
         items = [other for other in gather(item) if other is not None]
         if not items:
             return
@@ -69,7 +69,7 @@ def whole(tree: Any) -> Any:
 
 
 class Ballot:
-    """Tells all processes, at the same step, whether any of them wants something.
+    """Lets all processes learn, at the same step, whether any of them has set a flag.
 
     A vote is counted on the devices and read one step later, so they never wait for the host.
     """
@@ -78,11 +78,11 @@ class Ballot:
         self._counted: jax.Array | None = None
         self._count = jax.jit(lambda rows: rows.max(axis=0), out_shardings=kd.sharding.REPLICATED)
 
-    def vote(self, *wishes: int) -> list[int]:
-        """Returns the largest value that any process gave for each wish."""
+    def vote(self, *flags: int) -> list[int]:
+        """Returns the largest value that any process gave for each flag."""
         if jax.process_count() == 1:
-            return list(wishes)
-        rows = np.tile(np.array(wishes, np.int32), (jax.local_device_count(), 1))
+            return list(flags)
+        rows = np.tile(np.array(flags, np.int32), (jax.local_device_count(), 1))
         earlier = self._counted
         self._counted = self._count(kd.sharding.device_put(rows, kd.sharding.FIRST_DIM))
-        return [0] * len(wishes) if earlier is None else np.asarray(earlier).tolist()
+        return [0] * len(flags) if earlier is None else np.asarray(earlier).tolist()

@@ -1,9 +1,12 @@
-"""Writes scalars to `metrics.jsonl` and TensorBoard. Only the first process writes."""
+"""Writes scalars, images and hyper-parameters, from the first process only."""
 
 import contextlib
 import dataclasses
 import functools
+import importlib.util
+import os
 import re
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,18 +19,26 @@ from kauldron.train import metric_writer
 from kauldron.train.auxiliaries import AuxiliariesState
 
 from diffuse import pixels
-from diffuse.runs import metrics, record, staging
-from diffuse.training import hosts, hyperparameters
-from diffuse.training.events import EventWriter
+from diffuse.config.fields import experiment_fields, shown
+from diffuse.errors import RunFailure, UserError, how_to_install
+from diffuse.runs import metrics, record
+from diffuse.training import hosts
+from diffuse.training.events import EventWriter, as_bytes
 from diffuse.training.step import SKIPPED
 from diffuse.training.timing import Timer
 from diffuse.utils import files
+from diffuse.utils.progress import say
 from diffuse.utils.trees import Json
+
+_HPARAMS_SUFFIX = ".hparams"
+_WANDB_FORMAT_VERSION = 1
+# Kauldron gives each evaluator a copy of the writer, and all copies log to one run.
+_WANDB_RUNS: dict[epath.Path, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
 class Writer(metric_writer.KDMetricWriter):
-    """Here `step` counts finished updates."""
+    """Writes `metrics.jsonl` and TensorBoard's files. `step` counts finished updates."""
 
     @contextlib.contextmanager
     def session(self, config: Json | None, job: str) -> Iterator[None]:
@@ -35,7 +46,7 @@ class Writer(metric_writer.KDMetricWriter):
         run = files.absolute(self.workdir)
         if config and hosts.is_first() and (job == "train" or record.read(run) is None):
             with self._writing():
-                hyperparameters.write(run, config)
+                _write_hyperparameters(run, config)
         yield
 
     def write_update(
@@ -99,7 +110,7 @@ class Writer(metric_writer.KDMetricWriter):
     def _tf_summary_writer(self) -> metric_writers.MetricWriter:
         if not hosts.is_first():
             return metric_writers.MultiWriter([])
-        folder = staging.folder(files.absolute(self.workdir)) / self.collection
+        folder = metrics.local_folder(files.absolute(self.workdir)) / self.collection
         return EventWriter(folder)
 
     def _show_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
@@ -107,6 +118,74 @@ class Writer(metric_writer.KDMetricWriter):
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return files.writing(f"the logs of {self.workdir}")
+
+
+@dataclasses.dataclass(frozen=True, eq=True, kw_only=True)
+class WandbWriter(Writer):
+    """Also logs to Weights & Biases, whose variables, such as `WANDB_MODE`, apply.
+
+    Training and evaluation may go on at once, so each has its own W&B run.
+    """
+
+    project: str = "diffuse"
+    entity: str | None = None
+
+    def __post_init__(self) -> None:
+        if not importlib.util.find_spec("wandb"):
+            raise UserError(f"To log to Weights & Biases, {how_to_install('wandb')}")
+
+    @contextlib.contextmanager
+    def session(self, config: Json | None, job: str) -> Iterator[None]:
+        folder = files.absolute(self.workdir)
+        with super().session(config, job), contextlib.ExitStack() as stack:
+            hosts.on_first(lambda: self._open(folder, config, job, stack))
+            yield
+
+    def _show_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        super()._show_scalars(step, scalars)
+        self._log(step, {f"{self.collection}/{name}": value for name, value in scalars.items()})
+
+    def write_images(self, step: int, images: Mapping[str, Any]) -> None:
+        import wandb
+
+        super().write_images(step, images)
+        self._log(step, {name: wandb.Image(_as_grid(each)) for name, each in images.items()})
+
+    def _log(self, step: int, values: dict[str, Any]) -> None:
+        if values and (run := _WANDB_RUNS.get(files.absolute(self.workdir))):
+            run.log({"step": step, **values})
+
+    def _open(
+        self, folder: epath.Path, config: Json | None, job: str, stack: contextlib.ExitStack
+    ) -> None:
+        import wandb
+
+        name = folder.name if job == "train" else f"{folder.name} ({job})"
+        try:
+            run = wandb.init(
+                project=self.project,
+                entity=self.entity,
+                id=_wandb_id(folder / "wandb" / f"{job}.json"),
+                name=name,
+                job_type=job,
+                config=_hyperparameters(config or {}),
+                dir=os.fspath(files.cache_dir("wandb") if files.is_remote(folder) else folder),
+                resume="allow",
+                reinit="create_new",
+                settings=wandb.Settings(console="off", silent=True),
+            )
+        except wandb.Error as error:
+            kind = UserError if isinstance(error, wandb.errors.UsageError) else RunFailure
+            raise kind(
+                f"Weights & Biases did not start: {error}\nTo log without an account or a "
+                "network, set WANDB_MODE=offline."
+            ) from error
+        _WANDB_RUNS[folder] = stack.enter_context(run)
+        stack.callback(_WANDB_RUNS.pop, folder)
+        # W&B's counter may only rise, and neither resumed steps nor evaluations do.
+        run.define_metric("*", step_metric="step")
+        place = files.shortened(os.path.dirname(run.dir)) if run.offline else run.url
+        say(f"W&B       {place}")
 
 
 def _lagged(schedule: optax.Schedule, lag: int) -> optax.Schedule:
@@ -117,3 +196,35 @@ def _short(name: str) -> str:
     if name in ("losses/loss", "losses/total"):
         return "loss"
     return re.sub("^(metrics|schedules|perf_stats)/", "", name)
+
+
+def _hyperparameters(config: Json) -> dict[str, bool | int | float | str]:
+    return {
+        path: value if isinstance(value, int | float) else shown(value)
+        for path, value in experiment_fields(config).items()
+    }
+
+
+def _write_hyperparameters(run: epath.Path, config: Json) -> None:
+    """TensorBoard joins them to the scalars in every folder below theirs, so they go at the top."""
+    # Of several such files it would read the oldest.
+    for name in files.names_in(run):
+        if "tfevents" in name and name.endswith(_HPARAMS_SUFFIX):
+            (run / name).unlink(missing_ok=True)
+    EventWriter(metrics.local_folder(run), _HPARAMS_SUFFIX).write_hparams(
+        _hyperparameters(config), files.shortened(run)
+    )
+
+
+def _wandb_id(path: epath.Path) -> str:
+    """It is kept in the run folder, so that a resumed or moved run goes on in the same place."""
+    if not path.exists():
+        files.write_json(
+            path, {"format_version": _WANDB_FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}
+        )
+    return files.read_record(path, _WANDB_FORMAT_VERSION)["id"]
+
+
+def _as_grid(images: Any) -> np.ndarray:
+    images = as_bytes(np.asarray(images))
+    return images[0] if len(images) == 1 else pixels.grid(images)

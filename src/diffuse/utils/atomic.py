@@ -1,20 +1,21 @@
-"""Hidden names for work under way, and telling a dead process's from a live one's.
+"""Temporary names for atomic writes, and the removal of those that killed processes left.
 
 A writer holds a lock on a file beside its work, and the system frees it however the writer ends.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterator
 
+import filelock
 from etils import epath
 
 SUFFIX = ".partial"
 _TAG = r"[0-9a-f]{8}"
 _LOCK_SUFFIX = f".lock{SUFFIX}"
+_NO_LOCK = (OSError, NotImplementedError)
 
 
 @contextlib.contextmanager
@@ -40,11 +41,10 @@ def remove_abandoned(
     for stem in {found[1] for found in map(pattern.fullmatch, os.listdir(folder)) if found}:
         lock, partial = folder / f"{stem}{_LOCK_SUFFIX}", folder / f"{stem}{SUFFIX}"
         # It stays if its writer lives, if it is another user's, or if there are no locks to tell.
-        with contextlib.suppress(OSError), open(lock, "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(*_NO_LOCK), filelock.FileLock(lock, timeout=0):
             undo(partial)
             remove(partial)
-            lock.unlink()
+            lock.unlink(missing_ok=True)
 
 
 def remove(path: epath.Path) -> None:
@@ -62,7 +62,8 @@ def _needs_locks(folder: epath.Path) -> bool:
 def _hold(lock: epath.Path, stack: contextlib.ExitStack) -> bool:
     """Returns False if another process took the new file for abandoned before it was locked."""
     stack.callback(lock.unlink, missing_ok=True)
-    file = stack.enter_context(open(lock, "ab"))  # noqa: SIM115
-    with contextlib.suppress(OSError):  # Some file systems have no locks.
-        fcntl.flock(file, fcntl.LOCK_EX)
+    try:
+        stack.enter_context(filelock.FileLock(lock))
+    except _NO_LOCK:  # Some file systems have none. Any other fault shows in the write itself.
+        return True
     return lock.exists()

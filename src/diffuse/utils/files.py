@@ -14,7 +14,7 @@ import chardet
 from etils import epath
 from etils.epath import gpath
 
-from diffuse.errors import RunFailure, UserError
+from diffuse.errors import RunFailure, UserError, first_line
 from diffuse.utils import atomic
 
 
@@ -61,7 +61,7 @@ def cache_dir(name: str) -> epath.Path:
 def replacing(path: epath.PathLike) -> Iterator[epath.Path]:
     """Yields a temporary file or folder name that becomes `path` if the block succeeds.
 
-    It first removes what killed processes left of their own tries at `path`.
+    It first removes what killed processes left of their attempts at `path`.
     """
     target = absolute(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ def files_below(folder: epath.Path) -> list[str]:
 
 @functools.cache
 def check_bucket(path: epath.PathLike) -> None:
-    """Takes a first look at an object store, whose client has error types of its own."""
+    """Raises `UserError` if an object store cannot be reached. Its client has many error types."""
     if not is_remote(path):
         return
     if found := re.search(r"[*?[]", os.fspath(path)):
@@ -133,7 +133,8 @@ def check_bucket(path: epath.PathLike) -> None:
     try:
         next(absolute(place).iterdir(), None)
     except Exception as error:
-        cause = "there is no such bucket" if isinstance(error, FileNotFoundError) else _brief(error)
+        is_missing = isinstance(error, FileNotFoundError)
+        cause = "there is no such bucket" if is_missing else first_line(error) or repr(error)
         raise UserError(
             f"Cannot reach {place}: {cause}. Check the name, the network and your credentials."
         ) from error
@@ -151,15 +152,11 @@ def writing(
     except errors as error:
         # TensorStore buries the system's reason in a page of paths and source lines.
         number = re.search(r"(?:OS error |os_error_code=')(\d+)", str(error))
-        text = os.strerror(int(number[1])) if number else _brief(error)
+        text = os.strerror(int(number[1])) if number else first_line(error) or repr(error)
         raise RunFailure(
             f"Cannot write {what}: {text}. Earlier checkpoints are whole. "
             "Free some space or repair the storage, and run the same command again."
         ) from error
-
-
-def _brief(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def write_json(path: epath.PathLike, value: object) -> None:
@@ -171,6 +168,25 @@ def read_json(path: epath.PathLike) -> Any:
         return json.loads(absolute(path).read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair or restore it.") from error
+
+
+def read_record(path: epath.Path, newest: int) -> Any:
+    """Returns a JSON file whose `format_version` is at most `newest`, or None if it is absent."""
+    if not path.exists():
+        return None
+    record = read_json(path)
+    check_format_version(record, newest, path)
+    return record
+
+
+def last_lines(log: epath.Path, count: int) -> list[str]:
+    """Returns the last lines that are not blank. The file need not exist."""
+    if not log.exists():
+        return []
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().length - 2**15))
+        lines = file.read().decode(errors="replace").splitlines()
+    return [line for line in lines if line.strip()][-count:]
 
 
 def check_format_version(record: object, newest: int, what: object) -> None:

@@ -16,7 +16,7 @@ import jax
 import psutil
 from jax.extend import core
 
-from diffuse.errors import UserError, is_out_of_memory
+from diffuse.errors import UserError, first_line, is_out_of_memory
 
 # Files of a control group, in version 2 and version 1. Only version 1's swap includes the memory.
 _MEMORY_FILES = ("memory.max", "memory.limit_in_bytes")
@@ -70,8 +70,7 @@ def check(program: jax.stages.Traced, what: str, advice: str, at_once: int = 1) 
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):  # An accelerator's compiler may refuse it first.
             raise
-        cause = str(error).partition("\n")[0][:300]
-        raise UserError(f"{what} does not fit in memory ({cause}). {advice}") from error
+        raise UserError(f"{what} does not fit in memory ({first_line(error)}). {advice}") from error
     require(needed_by(compiled, at_once), what, advice)
 
 
@@ -97,7 +96,7 @@ def in_units(value: float, unit: str, base: int) -> str:
 
 
 def largest_product(program: jax.stages.Traced) -> int:
-    """Returns the bytes of the largest result of a matrix product or a convolution."""
+    """Returns the bytes of the largest result of a matmul or a convolution."""
     names = ("dot_general", "conv_general_dilated")
     steps = (step for step in _steps(program.jaxpr.jaxpr) if step.primitive.name in names)
     return max((_bytes(step.outvars) for step in steps), default=0)

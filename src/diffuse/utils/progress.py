@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import io
 import logging
 import sys
 import time
@@ -33,10 +32,12 @@ LOGGER.propagate = False
 
 
 def say(message: str) -> None:
+    """Logs to the `diffuse` logger, which writes to stderr."""
     LOGGER.info(message)
 
 
 def warn(message: str) -> None:
+    """Issues a `DiffuseWarning`."""
     warnings.warn(message, DiffuseWarning, stacklevel=2)
 
 
@@ -64,23 +65,22 @@ class Progress:
     """
 
     def __init__(self, title: str, total: int, *, unit: str = "images", shown: bool = True) -> None:
-        shown = shown and LOGGER.isEnabledFor(logging.INFO)
+        self._is_shown = shown and LOGGER.isEnabledFor(logging.INFO)
         self._title, self._total, self._unit = title, total, unit
-        self._stream = sys.stderr if shown else io.StringIO()
         self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
         # A notebook shows a carriage return as a terminal does, and needs no widget for it.
-        self._is_notebook = shown and type(sys.stderr).__module__.startswith("ipykernel.")
+        self._is_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
         self._has_line = False
         self._bar: rich.progress.Progress | None = None
 
     def __enter__(self) -> Self:
-        if self._stream.isatty() and not self._is_notebook:
+        if self._is_shown and sys.stderr.isatty() and not self._is_notebook:
             self._bar = rich.progress.Progress(
                 rich.progress.TextColumn("{task.description}", markup=False),
                 rich.progress.BarColumn(bar_width=20),
                 rich.progress.TextColumn("{task.fields[status]}", markup=False),
-                console=rich.console.Console(file=self._stream),
+                console=rich.console.Console(file=sys.stderr),
                 refresh_per_second=2,
                 redirect_stdout=False,
                 transient=self._unit == "images",
@@ -97,6 +97,8 @@ class Progress:
 
     def update(self, done: int, note: str = "") -> None:
         """Records that `done` units are finished in all."""
+        if not self._is_shown:
+            return
         now = time.monotonic()
         self._first = self._first or (now, done)
         parts = [f"{done}/{self._total}", note]
@@ -114,4 +116,4 @@ class Progress:
                 print(f"\r{self._title}  {bar:░<20}  {status:<60}", end="", flush=True)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            print(f"{self._title}  {status}", file=self._stream, flush=True)
+            say(f"{self._title}  {status}")

@@ -65,12 +65,12 @@ def add_xla_flag(name: str, value: object) -> None:
 
 
 def is_deterministic() -> bool:
-    """Says whether XLA has been told to give the same bits on every run on a GPU."""
+    """Says whether XLA is set to give the same bits on every run on a GPU."""
     return "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
 
 
-def quieten_tensorflow() -> None:
-    """For the data sets and the user's code that load it. It reads these as it starts."""
+def quieten_libraries() -> None:
+    """Leaves XLA and TensorFlow only their fatal messages. They read these as they load."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # It announces itself at any level.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # JAX needs that memory.
@@ -79,10 +79,11 @@ def quieten_tensorflow() -> None:
 def configure() -> None:
     """Turns on the persistent compilation cache and, on a CPU, wide vectors and memory reuse.
 
-    Commands and the trainer call it. Call it yourself before JAX computes, to sample faster.
+    Commands and the trainer call it, and `diffuse.load` does not. To sample faster, call it
+    yourself before JAX computes.
     It may be called again, and then follows the flags that have been set since.
     """
-    quieten_tensorflow()
+    quieten_libraries()
     add_xla_flag("xla_cpu_prefer_vector_width", 512)
     keep_freed_memory()
     import jax

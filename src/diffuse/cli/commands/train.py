@@ -5,7 +5,8 @@ import pdb
 import sys
 import traceback
 
-from diffuse.cli.sweeping import flags as sweep_flags
+from diffuse.errors import UserError
+from diffuse.utils import signals
 
 TAKES_OPEN_FLAGS = True
 
@@ -13,7 +14,7 @@ TAKES_OPEN_FLAGS = True
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "--cfg.PATH=VALUE overrides a field, as in --cfg.aux.batch_size=32. "
-        "--jax_NAME=VALUE sets one of JAX's own flags."
+        "--jax_NAME=VALUE sets one of JAX's flags."
     )
     add = parser.add_argument
     add("--cfg", "--config", metavar="FILE[:ARG]", help="A config file, or a shipped one's name.")
@@ -40,24 +41,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("accept_changes", "Resumes even if the config or the data have changed."),
         ("allow_imports", "Runs the code that a resumed run or a base model holds or names."),
         ("all_checkpoints", "Evaluates every kept checkpoint, and not only the newest."),
-        ("deterministic", "Asks XLA for repeatable GPU kernels."),
+        ("deterministic", "Makes XLA use repeatable GPU kernels."),
         ("dry_run", "Checks and prints the config or the sweep, and writes nothing."),
         ("is_test", "One step and one small pass of each evaluator, in a temporary folder."),
         ("catch_post_mortem", "Opens the debugger on an error, when there is a terminal."),
     ):
         add(f"--{name}", nargs="?", type=_boolean, const=True, default=False, help=summary)
-    sweep_flags.add_arguments(parser)
+    _add_sweep_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from diffuse.cli import running
-    from diffuse.cli.request import Request
-    from diffuse.cli.sweeping import running as sweeping
+    with signals.exiting_at_ctrl_c():
+        from diffuse.cli import single_run, sweep
+        from diffuse.cli.request import Request
 
     try:
         request = Request.from_flags(args)
-        sweep_flags.check(args)
-        return sweeping.run(request) if args.sweep else running.run(request)
+        _check_sweep_flags(args)
+        return sweep.run(request) if args.sweep else single_run.run(request)
     except Exception as error:
         if args.catch_post_mortem and sys.stdin.isatty():
             traceback.print_exc()
@@ -70,3 +71,42 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
         raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
     return text.lower() in ("true", "1")
+
+
+def _add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sweeps").add_argument
+    add("--sweep", metavar="FILE[:A,B]", help="Runs every point of a sweep.")
+    add("--parallel", type=int, metavar="N", help="How many points run at once.")
+    add("--launcher", choices=("local", "slurm"), default="local", help="Where they run.")
+    add("--slurm", metavar="OPTIONS", help='For sbatch, as in "partition=gpu nodes=2".')
+    add("--rank_by", metavar="SCALAR[:max]", help="What the best point is best at.")
+    add(
+        "--halving",
+        type=int,
+        nargs="?",
+        const=2,
+        metavar="FACTOR",
+        help="Trains all points to --stop_at, then the best 1/FACTOR that much further, and so on.",
+    )
+
+
+def _check_sweep_flags(flags: argparse.Namespace) -> None:
+    given = [n for n in ("parallel", "slurm", "rank_by", "halving") if vars(flags)[n] is not None]
+    given += ["launcher"] * (flags.launcher != "local")
+    if given and not flags.sweep:
+        raise UserError(f"--{given[0]} is for sweeps. Add --sweep=FILE, or drop it.")
+    if flags.parallel is not None and flags.parallel < 1:
+        raise UserError(f"--parallel must be at least 1, not {flags.parallel}.")
+    if flags.slurm is not None and flags.launcher != "slurm":
+        raise UserError("--slurm holds options for the cluster. Add --launcher=slurm.")
+    if flags.halving is None:
+        return
+    if flags.halving < 2:
+        raise UserError(f"--halving keeps one point in 2 or more, not one in {flags.halving}.")
+    if flags.stop_at is None or flags.rank_by is None:
+        raise UserError(
+            "--halving needs the step of its first choice and a scalar to choose by, as in "
+            "--stop_at=100 --rank_by=loss."
+        )
+    if flags.mode == "eval" or (flags.mode == "train" and flags.eval_names is not None):
+        raise UserError("--halving trains. To choose by a score, pass --mode=train_eval.")

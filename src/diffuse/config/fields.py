@@ -1,4 +1,4 @@
-"""Config values, in konfig's JSON form, as text and as flat fields."""
+"""Config values, in konfig's JSON form, as text and as flat fields. It needs no Kauldron."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,8 @@ from typing import TypeGuard
 
 from diffuse.utils.trees import Json
 
-_CALL, _CONSTANT = "__qualname__", "__const__"
+CONSTRUCTOR, CONSTANT = "__qualname__", "__const__"
+"""The keys that hold the import path of a call, and of an object that is only named."""
 # Fields that differ between two commands on the same experiment.
 OF_THE_COMMAND = ("workdir", "accept_changes", "stop_after_steps", "checkpointer.create")
 
@@ -17,14 +18,14 @@ def shown(value: object) -> str:
         return f"[{', '.join(map(shown, value))}]"
     if not isinstance(value, dict):
         return str(value)
-    if _CONSTANT in value:
-        return _last_name(value[_CONSTANT])
+    if CONSTANT in value:
+        return _last_name(value[CONSTANT])
     parts = ", ".join(
-        shown(item) if key.isdigit() and _CALL in value else f"{key}={shown(item)}"
+        shown(item) if key.isdigit() and CONSTRUCTOR in value else f"{key}={shown(item)}"
         for key, item in value.items()
         if not key.startswith("__")
     )
-    return f"{_last_name(value[_CALL])}({parts})" if _CALL in value else f"{{{parts}}}"
+    return f"{_last_name(value[CONSTRUCTOR])}({parts})" if CONSTRUCTOR in value else f"{{{parts}}}"
 
 
 def printable(text: str) -> str:
@@ -44,7 +45,7 @@ def shortened_apart(texts: Sequence[str], length: int = 80) -> list[str]:
     return [shortened(text, length) for text in texts]
 
 
-def figure(value: float | None) -> str:
+def formatted(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:.5g}" if isinstance(value, float) else str(value)
@@ -56,10 +57,10 @@ def is_number(value: object) -> TypeGuard[float]:
 
 def flattened(node: Json, prefix: str = "") -> Json:
     """Returns a config's leaves by path. An object's own path holds the name of its class."""
-    fields = {prefix: _last_name(node[_CALL])} if prefix and _CALL in node else {}
+    fields = {prefix: _last_name(node[CONSTRUCTOR])} if prefix and CONSTRUCTOR in node else {}
     for key, value in node.items():
         path = f"{prefix}.{key}" if prefix else key
-        if isinstance(value, dict) and _CONSTANT not in value:
+        if isinstance(value, dict) and CONSTANT not in value:
             fields |= flattened(value, path)
         elif not key.startswith("__"):
             fields[path] = value

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from kauldron import konfig
 
-from diffuse.cli import cluster, eval_worker, logs, platform
+from diffuse.cli import devices, logs, workers
 from diffuse.cli.request import Request
 from diffuse.config.stored import check_trusted
 from diffuse.errors import UserError
-from diffuse.reports import ending
-from diffuse.runs import modules, ownership, record
-from diffuse.utils import files, runtime
+from diffuse.reports import page
+from diffuse.runs import locking, modules, record
+from diffuse.utils import files, runtime, signals
 from diffuse.utils.progress import say, warn
 
 if TYPE_CHECKING:
@@ -34,18 +34,17 @@ def run(request: Request) -> int:
         os.environ["HF_HUB_OFFLINE"] = "1"
         os.environ["WANDB_MODE"] = "offline"
     # In this order, so that a process's error reaches the terminal.
-    with cluster.leaving_on_error(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
-        with runtime.loading_libraries():
-            platform.start(request)
+    with devices.leaving_on_error(), logs.quiet_libraries() as log, contextlib.ExitStack() as stack:
+        with signals.exiting_at_ctrl_c(), runtime.loading_libraries():
+            devices.start(request)
             from diffuse.training import hosts
             from diffuse.training.building import build, summary
 
-        log.mark_as_survived()
         if not hosts.is_first():
             log.discard_all()
         if flags.resume is not None and not flags.allow_imports:
             check_trusted(flags.resume)
-        # Another run may take the next number between two processes' looks at a bucket.
+        # Another run may take the next number while these processes list the bucket.
         cfg.workdir = hosts.on_first(lambda: cfg.workdir)
         trainer = build(cfg)
         if flags.is_test:
@@ -69,8 +68,8 @@ def run(request: Request) -> int:
             log.keep_in(trainer.workdir / "eval.log")
             _log_start(trainer)
             trainer.continuous_eval(names, all_checkpoints=flags.all_checkpoints)
-            if hosts.is_first() and not eval_worker.is_this_process():
-                ending.report(trainer.workdir)
+            if hosts.is_first() and not workers.is_this_process():
+                page.write_at_end(trainer.workdir)
         else:
             return _train(request, trainer, log, cfg)
     return 0
@@ -79,13 +78,13 @@ def run(request: Request) -> int:
 def check_run_folder(request: Request, cfg: konfig.ConfigDict) -> None:
     """Makes the checks that need no trainer, so that they answer at once."""
     folder = request.weights_folder(cfg)
-    if request.evaluates and record.read(folder) is None and not ownership.is_held(folder):
+    if request.evaluates and record.read(folder) is None and not locking.is_held(folder):
         raise UserError(
             f"There is no run in {folder} to evaluate. Train it first, or name its folder with "
             + ("--from_run." if request.flags.from_run else "--workdir.")
         )
     if not request.evaluates:
-        ownership.check_free(folder)
+        locking.check_free(folder)
 
 
 def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.ConfigDict) -> int:
@@ -93,7 +92,7 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
     from diffuse.training.building import summary
 
     has_evaluator = request.flags.mode == "train_eval" and hosts.is_first()
-    evaluation = eval_worker.Evaluation(request, trainer, request.eval_names(cfg))
+    evaluation = workers.Evaluation(request, trainer, request.eval_names(cfg))
     with contextlib.ExitStack() as at_end, evaluation:
 
         def begin(step: int) -> None:
@@ -102,7 +101,7 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
             log.keep_in(trainer.workdir / "train.log")
             _log_start(trainer)
             if hosts.is_first():
-                at_end.enter_context(ending.of_training(trainer.workdir))
+                at_end.enter_context(page.recording_outcome(trainer.workdir))
             if has_evaluator:
                 evaluation.start()
 
@@ -113,7 +112,7 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
             evaluation.stop()
             return 128 + stop.number
         if request.flags.mode == "train_eval":
-            cluster.leave()  # The other processes must not wait for the last score.
+            devices.leave_cluster()  # The other processes must not wait for the last score.
     _say_what_is_next(request, trainer)
     return 0
 
@@ -123,8 +122,8 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
 
     folder = files.shortened(trainer.workdir)
     samples = trainer.workdir / "samples"
-    if pictures := [name for name in files.names_in(samples) if re.fullmatch(r"\d+\.png", name)]:
-        say(f"Pictures  {files.shortened(samples / pictures[-1])}")
+    if grids := [name for name in files.names_in(samples) if re.fullmatch(r"\d+\.png", name)]:
+        say(f"Pictures  {files.shortened(samples / grids[-1])}")
     if name := trainer.checkpointer.keep_best:
         best = trainer.checkpointer.best_step
         if best:

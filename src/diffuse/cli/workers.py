@@ -1,13 +1,22 @@
-"""`--mode=train_eval`: an evaluator process beside the trainer. This module is also its program."""
+"""Child processes of the launcher: a sweep's points, and the evaluator beside a trainer.
 
+This module is also their program. A point trains and then evaluates in one process, so that it
+loads the libraries once.
+"""
+
+import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+from diffuse.cli.main import main
 from diffuse.errors import RunFailure, UserError
+from diffuse.utils import runtime
 from diffuse.utils.progress import say, warn
 
 if TYPE_CHECKING:
@@ -20,16 +29,26 @@ _NOT_FOR_THE_EVALUATOR = (
 )
 
 
+def command(stages: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the command that runs `diffuse train` with each list of arguments in order."""
+    # A point may name classes from modules beside the sweep file, which are on this path.
+    order = {"stages": stages, "path": sys.path, "program": sys.argv[0]}
+    return [sys.executable, "-P", "-u", "-m", __name__, json.dumps(order)]
+
+
 class Evaluation:
-    """At its end it waits for the last score, or after an interruption stops the evaluator."""
+    """The evaluator process of `--mode=train_eval`, which runs beside the trainer.
+
+    On exit it waits for the last score, or after an interruption stops the evaluator.
+    """
 
     def __init__(self, request: "Request", trainer: "Trainer", names: list[str]) -> None:
         self._request, self._trainer = request, trainer
         self._names = names
         if request.flags.eval_names is None:
             # The trainer itself runs those that are due every so many steps.
-            own = [evaluator.name for evaluator in trainer.evaluators_due(trainer.last_step)]
-            self._names = [name for name in names if name not in own] or names
+            periodic = [evaluator.name for evaluator in trainer.evaluators_due(trainer.last_step)]
+            self._names = [name for name in names if name not in periodic] or names
         if request.flags.mode == "train_eval" and not names:
             raise UserError("The config has no evaluators. Add one, or use --mode=train.")
         self._process: subprocess.Popen[bytes] | None = None
@@ -53,7 +72,7 @@ class Evaluation:
         def report() -> None:
             if process.wait() and self._is_training:
                 warn(
-                    f"The evaluator {_ending(process)}. Training goes on, and the "
+                    f"The evaluator {_describe_exit(process)}. Training goes on, and the "
                     "evaluator gets another try at the last checkpoint."
                 )
 
@@ -73,7 +92,9 @@ class Evaluation:
         self.stop()
         second = self._process = self._launch()
         outcome = "failed again" if second.wait() else "then scored the last checkpoint"
-        message = f"The evaluator {_ending(first)}, and {outcome}. The checkpoints are whole."
+        message = (
+            f"The evaluator {_describe_exit(first)}, and {outcome}. The checkpoints are whole."
+        )
         if is_reported:
             raise RunFailure(message)
         say(f"error: {message}")  # The trainer's own error follows.
@@ -87,40 +108,39 @@ class Evaluation:
         if jax.default_backend() == "tpu":  # A chip serves one process.
             arguments += ["--jax_platforms=cpu"]
         # In a session of its own it gets no Ctrl-C, and this process alone decides when it ends.
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, *arguments],
-            stdin=subprocess.PIPE,
-            stderr=_terminal(),
-            start_new_session=True,
-        )
+        return subprocess.Popen(command([arguments]), stdin=subprocess.PIPE, start_new_session=True)
 
 
 def is_this_process() -> bool:
-    return sys.argv[0] == __file__
+    return getattr(sys.modules["__main__"].__spec__, "name", None) == __name__
 
 
-def _terminal() -> int | None:
-    """This process's own descriptor 2 leads to its log."""
-    try:
-        return sys.stderr.fileno()
-    except OSError:
-        return None
+def _main() -> int:
+    # Slurm warns every process of a job with this signal, and it is meant for the parent.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    runtime.keep_freed_memory()
+    if stat.S_ISFIFO(os.fstat(0).st_mode):
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+    order = json.loads(sys.argv[1])
+    sys.path[:], sys.argv[0] = order["path"], order["program"]
+    for arguments in order["stages"]:
+        if status := main(["train", *arguments]):
+            return status
+    return 0
 
 
-def _ending(process: subprocess.Popen[bytes]) -> str:
+def _stop_with_parent() -> None:
+    """The parent holds the other end of stdin, which closes however it ends, even by SIGKILL."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _describe_exit(process: subprocess.Popen[bytes]) -> str:
     if process.returncode < 0:
         return f"was killed by {signal.Signals(-process.returncode).name}"
     return f"failed with status {process.returncode}"
 
 
-def _end_with_the_trainer() -> None:
-    """The pipe closes however the trainer's process ends, even by SIGKILL."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    from diffuse.cli.main import main
-
-    threading.Thread(target=_end_with_the_trainer, daemon=True).start()
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(_main())
