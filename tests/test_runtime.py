@@ -12,8 +12,9 @@ import pytest
 import reference_run
 
 import diffuse
+from diffuse.cli.main import main
 from diffuse.config import links
-from diffuse.utils import progress
+from diffuse.utils import progress, runtime
 
 PROGRAM = """
 import os, jax
@@ -76,6 +77,13 @@ def test_only_configure_changes_the_settings_of_a_users_process():
     found = subprocess.check_output(command, text=True, env=environment | {"JAX_PLATFORMS": "cpu"})
     opted_in = ["environment", "jax"] + ["mallopt"] * (platform.libc_ver()[0] == "glibc")
     assert found.splitlines() == ["[]", str(opted_in)]
+
+
+def test_a_command_that_loads_a_model_opts_in(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr(runtime, "configure", lambda: calls.append("configure"))
+    assert main(["sample", str(tmp_path), f"--out={tmp_path}/grid.png"]) == 2
+    assert calls == ["configure"]
 
 
 def test_a_python_user_can_catch_or_filter_a_warning(tmp_path):

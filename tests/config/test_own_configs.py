@@ -11,9 +11,9 @@ from kauldron import konfig
 import diffuse
 from diffuse import migrations
 from diffuse.config import changes, links
-from diffuse.config.loading import shipped_names
+from diffuse.config.config_files import shipped_names
 from diffuse.config.resolving import resolve
-from diffuse.config.stored import stored_config
+from diffuse.config.run_config import stored_config
 
 
 def written(folder, *lines):

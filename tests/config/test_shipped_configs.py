@@ -5,7 +5,7 @@ import tiny
 from kauldron import konfig
 
 import diffuse
-from diffuse.config.loading import shipped_names
+from diffuse.config.config_files import shipped_names
 from diffuse.runs import metrics
 
 COMMON = {"data", "image_size", "batch_size", "learning_rate", "checkpoint_every"}

@@ -9,8 +9,8 @@ import tiny
 
 import diffuse
 from diffuse.cli.main import main
-from diffuse.config import changes, stored
-from diffuse.config.loading import shipped_names
+from diffuse.config import changes, run_config
+from diffuse.config.config_files import shipped_names
 
 
 def plant(folder, names, witness):
@@ -22,7 +22,7 @@ def plant(folder, names, witness):
 
 def test_every_shipped_config_is_made_of_building_blocks():
     for name in shipped_names("configs"):
-        assert stored.foreign_code(changes.as_json(diffuse.load_config(name))) == [], name
+        assert run_config.foreign_code(changes.as_json(diffuse.load_config(name))) == [], name
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_every_shipped_config_is_made_of_building_blocks():
     ids=lambda node: next(iter(node.values())),
 )
 def test_a_name_is_judged_by_what_it_leads_to(node):
-    assert len(stored.foreign_code({"aux": {"more": [node]}})) == 1
+    assert len(run_config.foreign_code({"aux": {"more": [node]}})) == 1
 
 
 def test_resuming_imports_no_copy_and_calls_nothing_that_is_not_trusted(tmp_path, capsys):

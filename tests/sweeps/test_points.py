@@ -5,7 +5,7 @@ import pytest
 from kauldron import konfig
 
 import diffuse
-from diffuse.config.loading import Script, shipped_names
+from diffuse.config.config_files import Script, shipped_names
 from diffuse.errors import UserError
 from diffuse.sweeps.points import MOST_POINTS, Point, read_points
 

@@ -14,9 +14,9 @@ from etils import epath
 from kauldron import konfig
 
 from diffuse.config import links
-from diffuse.config.loading import load_config
+from diffuse.config.config_files import load_config
 from diffuse.config.overrides import Typed, apply_overrides
-from diffuse.config.stored import stored_config
+from diffuse.config.run_config import stored_config
 from diffuse.errors import UserError, suggest
 from diffuse.runs import record
 from diffuse.utils import files

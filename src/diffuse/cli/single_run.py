@@ -12,7 +12,7 @@ from kauldron import konfig
 
 from diffuse.cli import devices, logs, workers
 from diffuse.cli.request import Request
-from diffuse.config.stored import check_trusted
+from diffuse.config.run_config import check_trusted
 from diffuse.errors import UserError
 from diffuse.reports import page
 from diffuse.runs import locking, modules, record

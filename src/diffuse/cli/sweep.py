@@ -15,8 +15,8 @@ from kauldron import konfig
 from diffuse.cli import devices, logs, single_run, workers
 from diffuse.cli.request import Request
 from diffuse.config import changes
+from diffuse.config.config_files import Script
 from diffuse.config.fields import OF_THE_COMMAND
-from diffuse.config.loading import Script
 from diffuse.errors import RunFailure, UserError
 from diffuse.reports import page, ranking, table_files, trials
 from diffuse.reports.trials import Group, Trial

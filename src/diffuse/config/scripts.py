@@ -1,5 +1,5 @@
-"""Moved to `diffuse.config.loading`."""
+"""Moved to `diffuse.config.config_files`."""
 
-from diffuse.config.loading import shipped_names
+from diffuse.config.config_files import shipped_names
 
 __all__ = ["shipped_names"]

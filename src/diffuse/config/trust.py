@@ -1,5 +1,5 @@
-"""Moved to `diffuse.config.stored`."""
+"""Moved to `diffuse.config.run_config`."""
 
-from diffuse.config.stored import foreign_code
+from diffuse.config.run_config import foreign_code
 
 __all__ = ["foreign_code"]

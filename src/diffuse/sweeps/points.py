@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 from kauldron import konfig
 
+from diffuse.config.config_files import Script
 from diffuse.config.fields import printable, shown
-from diffuse.config.loading import Script
 from diffuse.errors import UserError, suggest
 from diffuse.utils.trees import Json
 
