@@ -105,7 +105,7 @@ def test_sampling_needs_only_the_description_and_a_checkpoint(run, tmp_path):
         ("--cfg=configs/ditt.py", "Did you mean 'dit'"),
         ("--sweep_config={seed:1}", "not valid JSON"),
         ("--cfg.aux.data={empty}", "no images"),
-        ("--cfg.aux.image_size=10", "does not divide"),
+        ("--cfg.model.network.patch=0", "The DiT's patch is 0"),
         ("--cfg.aux.solver=flow_map", "few_step"),
         ("--cfg.model.objective.label_dropout=0", "without label dropping"),
         ("--eval_names=fdi", "no evaluator 'fdi'"),

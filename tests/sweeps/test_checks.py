@@ -21,7 +21,7 @@ def launch(tmp_path, capsys):
         ({"aux.learning_rat": 1}, "Did you mean 'learning_rate'"),
         ({"aux.learning_rate": "fast"}, "is a number"),
         ({"model.network.widht": 8}, "Did you mean 'width'"),
-        ({"aux.image_size": 9}, "patch"),
+        ({"model.network.patch": 0}, "The DiT's patch is 0"),
     ],
 )
 def test_a_fault_in_the_last_point_stops_the_first_from_starting(launch, last, message):
