@@ -14,6 +14,7 @@ from diffuse.cli.main import main
 
 assert main(["train", *sys.argv[1:]]) == 0
 unused = "tensorflow tensorflow_datasets keras sklearn pandas matplotlib IPython cv2 torch"
+unused += " submitit"  # It closes every logging handler as it loads.
 assert not (loaded := set(unused.split()) & sys.modules.keys()), loaded
 
 import keras, pandas, tensorflow as tf

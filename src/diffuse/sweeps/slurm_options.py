@@ -10,8 +10,6 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 
-import submitit
-
 from diffuse.errors import UserError
 from diffuse.sweeps.launchers import outside_any_job
 
@@ -92,6 +90,8 @@ def parse(text: str) -> dict[str, str | bool]:
 @contextlib.contextmanager
 def environment_for_submitting(options: Mapping[str, object]) -> Iterator[None]:
     """Leaves only the defaults, such as `SBATCH_ACCOUNT`, that none of the options settles."""
+    import submitit  # Importing it reconfigures logging, so only a sweep on Slurm does.
+
     settled = {subject for option in options.items() for subject in _subjects(*option)}
     with outside_any_job():
         defaults = {
