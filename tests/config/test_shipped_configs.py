@@ -1,11 +1,14 @@
 """Every shipped config has the common fields, resolves, and traces a step by shape alone."""
 
+import jax
+import numpy as np
 import pytest
 import tiny
 from kauldron import konfig
 
 import diffuse
 from diffuse.config.config_files import shipped_names
+from diffuse.models import export
 from diffuse.runs import metrics
 
 COMMON = {"data", "image_size", "batch_size", "learning_rate", "checkpoint_every"}
@@ -65,3 +68,35 @@ def test_no_codec_means_pixels():
     overrides = {"aux.data": "synthetic:32x32x3:2", "aux.image_size": 32, "aux.codec": None}
     trainer = konfig.resolve(diffuse.load_config("imagenet/sit", overrides))
     assert trainer.model.description.shape == (32, 32, 3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "interval", "internal_guidance"),
+    [("dit", (0.0, 0.7), 1.3), ("edm", None, 1.0)],
+    ids=["with an early head", "without, on another path"],
+)
+def test_finetune_fits_its_recipe_to_the_base(recipe, interval, internal_guidance, tmp_path, capfd):
+    task = tiny.trainer(tmp_path, config=recipe).model
+    params = jax.eval_shape(task.description.init_params, jax.random.key(0))
+    params = jax.tree.map(lambda leaf: np.full(leaf.shape, 0.1, leaf.dtype), params)
+    export.write(task.trained({"net": params}), tmp_path / "base", {})
+    overrides = {"aux.base": str(tmp_path / "base"), "workdir": str(tmp_path / "run")}
+    trainer = konfig.resolve(diffuse.load_config("finetune", overrides))
+    trainer.check()
+    _, logs = trainer.trace_step().out_info
+    assert ("auxiliary_mse" in logs.metric_states) == (recipe == "dit")
+    assert "early head" not in capfd.readouterr().err
+
+    sampler, process = trainer.model.sampler, trainer.model.process
+    assert (sampler.guidance.scale, sampler.guidance.interval) == (2.5, interval)
+    assert sampler.internal_guidance.scale == internal_guidance
+
+    def noise_levels(model):
+        alpha, sigma = model.process.path.scales(
+            model.objective.times(model.process, jax.random.key(0), 100)
+        )
+        return sigma / alpha
+
+    assert process == task.process
+    default = tiny.trainer(tmp_path).model
+    np.testing.assert_allclose(noise_levels(trainer.model), noise_levels(default), rtol=0.01)
