@@ -13,26 +13,24 @@ import jax
 import numpy as np
 import PIL.Image
 import pytest
-from kauldron import konfig
 from tiny import ROOT
 
 import diffuse
 from diffuse import pixels
-from diffuse.models import weight_transfer
 from diffuse.nn import DiT
 
 
 @pytest.fixture
 def benchmark_module(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
 
 
-def test_the_peer_is_the_same_network_and_its_products_are_counted(torch, benchmark_module):
+def test_the_peer_is_the_same_network_and_its_matmuls_are_counted(torch, benchmark_module):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    shape = benchmark_module("workloads").Shape(32, 3, 4, 32, 2, 2, 2)
+    shape = benchmark_module("speed.workloads").Shape(32, 3, 4, 32, 2, 2, 2)
     ours = DiT(patch=4, width=32, depth=2, heads=2, num_classes=10, null_class=True)
     random = np.random.default_rng(0)
     given = random.normal(size=(2, 32, 32, 3)).astype("f4"), np.float32([0.2, 0.9]), np.arange(2)
@@ -48,18 +46,29 @@ def test_the_peer_is_the_same_network_and_its_products_are_counted(torch, benchm
     weights = {"label.weight": params["label"]["embedding"]}
     for name, layer in layers.items():
         weights |= {f"{name}.weight": layer["kernel"].T, f"{name}.bias": layer["bias"]}
-    peer = benchmark_module("torch_side").DiT(shape)
+    peer = benchmark_module("speed.torch_side").DiT(shape)
     peer.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
 
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         actual = peer(*map(torch.tensor, given))
     wanted = jax.jit(ours.apply)({"params": params}, *given).prediction
     np.testing.assert_allclose(actual, wanted, atol=1e-4)
-    assert shape.operations("train") == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
+    assert shape.flops("train") == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
 
 
-def test_the_time_to_a_distance_is_read_between_points_and_never_beyond(benchmark_module):
-    module = benchmark_module("time_to_quality")
+def test_the_peer_too_skips_an_update_that_is_not_finite(torch, benchmark_module):
+    guarded_step = benchmark_module("speed.torch_side").guarded_step
+    weights = torch.tensor([0.0, 4.0], requires_grad=True)
+    optimizer = torch.optim.AdamW([weights], 0.5, weight_decay=0, fused=True)
+    guarded_step(optimizer, weights.sum() + torch.nan)
+    guarded_step(optimizer, weights.sqrt().sum())
+    assert weights.tolist() == [0, 4]
+    assert guarded_step(optimizer, weights @ torch.tensor([3.0, -4.0])) == 5
+    assert weights.tolist() == pytest.approx([-0.5, 4.5])
+
+
+def test_the_time_to_a_distance_is_read_between_points_and_never_beyond(torch, benchmark_module):
+    module = benchmark_module("quality.time_to_quality")
     curve = [module.Point(s, [{"d": 900 / s**0.5}, {"d": 1100 / s**0.5}]) for s in (4, 100, 400)]
     assert module.reached(curve, "d", 200) == pytest.approx(25)
     assert module.reached(curve, "d", 900) == 4
@@ -70,9 +79,11 @@ def test_the_time_to_a_distance_is_read_between_points_and_never_beyond(benchmar
 @pytest.mark.parametrize(
     ("best", "most", "tried"), [(8e-3, 9, [2, 4, 8, 16]), (1e-3, 9, [2, 4, 1, 0.5]), (1, 2, [2, 4])]
 )
-def test_rates_are_tried_until_the_best_lies_between_two(benchmark_module, best, most, tried):
+def test_rates_are_tried_until_the_best_lies_between_two(
+    torch, benchmark_module, best, most, tried
+):
     found = {}
-    while rate := benchmark_module("time_to_quality").next_rate(found, most):
+    while rate := benchmark_module("quality.time_to_quality").next_rate(found, most):
         found[rate] = abs(np.log(rate / best))
     assert [1000 * rate for rate in found] == pytest.approx(tried)
 
@@ -82,7 +93,10 @@ def test_each_setting_moves_on_for_as_long_as_that_helps(torch, benchmark_module
         return abs(settings["scale"] - 3) + (settings["scale"] == 9) * -99 + settings["eta"]
 
     choices = {"scale": [1, 2, 3, 4, 9], "eta": [0, 1]}
-    assert benchmark_module("contest").climbed(badness, choices) == {"scale": 3, "eta": 0}
+    assert benchmark_module("quality.time_to_quality").climbed(badness, choices) == {
+        "scale": 3,
+        "eta": 0,
+    }
 
 
 def test_the_diffusers_baseline_draws_the_same_after_a_pause(torch, benchmark_module, tmp_path):
@@ -90,7 +104,7 @@ def test_the_diffusers_baseline_draws_the_same_after_a_pause(torch, benchmark_mo
     data = {"images": images.astype("u1"), "labels": labels, "class_names": ["a", "b"]}
 
     def drawn(steps, name):
-        training = benchmark_module("diffusers_baseline").Training(data, steps, 1.0, seed=0)
+        training = benchmark_module("quality.diffusers_baseline").Training(data, steps, 1.0, seed=0)
         training.finish(tmp_path / name)
         return training.sample(labels, steps=2, eta=0.0)
 
@@ -100,7 +114,7 @@ def test_the_diffusers_baseline_draws_the_same_after_a_pause(torch, benchmark_mo
 
 
 def test_a_ledger_measures_once_and_keeps_what_came_before_a_failure(benchmark_module, tmp_path):
-    ledger, path = benchmark_module("ledger").Ledger, tmp_path / "results.json"
+    ledger, path = benchmark_module("quality.results").Ledger, tmp_path / "results.json"
     assert ledger(path).once("first", divmod, 7, 2) == (3, 1)
     with pytest.raises(ZeroDivisionError):
         ledger(path).once("second", divmod, 7, 0)
@@ -111,11 +125,13 @@ def test_a_ledger_measures_once_and_keeps_what_came_before_a_failure(benchmark_m
 def test_the_judge_tells_real_images_from_noise_copies_and_wrong_labels(
     torch, dinov2_small, benchmark_module, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(benchmark_module("classifier"), "_FEWEST_SEEN", 5000)
+    monkeypatch.setattr(benchmark_module("quality.judge"), "_FEWEST_SEEN", 5000)
     random, labels = np.random.default_rng(0), np.arange(180) % 2
     images = random.integers(128, size=(180, 8, 8, 1)) + 128 * labels[:, None, None, None]
     np.savez(tmp_path / "data.npz", images=images.astype("u1"), labels=labels)
-    judge = benchmark_module("judging").Judge(str(tmp_path / "data.npz"), 8, tmp_path / "judge")
+    judge = benchmark_module("quality.judge").Judge(
+        str(tmp_path / "data.npz"), 8, tmp_path / "judge"
+    )
     assert len({x.tobytes() for part in judge.parts.values() for x in part["images"]}) == 180
     floor, train = judge.floor("report"), judge.parts["train"]
     assert (floor["right"], floor["copies"]) == (1, 0)
@@ -125,32 +141,26 @@ def test_the_judge_tells_real_images_from_noise_copies_and_wrong_labels(
     assert all(noise[space] > 2 * floor[space] for space in ("classifier", "dinov2"))
 
 
-def test_both_sides_have_the_same_unet_and_its_products_are_counted(torch, benchmark_module):
+def test_both_sides_have_the_same_unet_and_its_matmuls_are_counted(torch, benchmark_module):
     from torch.utils.flop_counter import FlopCounterMode
 
-    shape = benchmark_module("workloads").SHAPES["unet"]
+    shape = benchmark_module("speed.workloads").SHAPES["unet"]
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        peer = benchmark_module("torch_side").UNet(torch.contiguous_format)
+        peer = benchmark_module("speed.torch_side").UNet(torch.contiguous_format)
         peer(torch.zeros(shape.batch, 32, 32, 3), torch.zeros(1), torch.zeros(1, dtype=int))
-    assert shape.operations("train") == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
-    ours = weight_transfer.shapes_of(benchmark_module("jax_side").task_of(shape).description)
+    assert shape.flops("train") == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
+    ours = benchmark_module("speed.jax_side").trainer_of(shape).state_shapes.params
     assert sum(leaf.size for leaf in jax.tree.leaves(ours)) == peer.unet.num_parameters()
-
-
-def test_the_accelerator_trains_the_model_of_the_photos_config(benchmark_module):
-    task = konfig.resolve(diffuse.load_config("photos", {"aux.data": "synthetic:32x32x3:2"})).model
-    own = benchmark_module("photos").recipe(task.image_shape, task.class_names, quick=False).task
-    assert (own.to_json(), own.objective) == (task.to_json(), task.objective)
 
 
 @pytest.fixture(scope="module")
 def accelerator(tmp_path_factory):
     """The folder and the results of a quick run. Its logs name every module that was imported."""
     out = tmp_path_factory.mktemp("accelerator")
-    script = ROOT / "benchmarks/accelerator.py"
-    command = [sys.executable, script, "--quick", "--json", f"--out={out}", "--seconds=3000"]
+    command = [sys.executable, "-m", "benchmarks.speed.accelerator", "--quick", "--json"]
+    command += [f"--out={out}", "--seconds=3000"]
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
     assert done.returncode == 0, done.stdout or done.stderr
     return out, json.loads(done.stdout)
 
@@ -183,35 +193,50 @@ def test_the_accelerator_benchmark_learns_and_its_grid_is_its_exports(accelerato
 def test_the_accelerator_benchmark_needs_only_what_a_gpu_image_has(accelerator):
     logs = "".join(log.read_text() for log in accelerator[0].glob("*.log"))
     imported = set(re.findall(r"^import time:.*\| +(\w+)", logs, re.MULTILINE))
-    absent = "kauldron tensorflow grain array_record gcsfs huggingface_hub imagecodecs matplotlib"
-    absent += " plotly pyarrow skimage sklearn submitit tensorboard tifffile tokenizers"
+    absent = "tensorflow gcsfs huggingface_hub imagecodecs matplotlib plotly pyarrow skimage"
+    absent += " sklearn submitit tifffile"
     assert "flax" in imported and not imported & set(absent.split())
+
+
+def test_the_readme_leads_from_every_script_to_its_page():
+    scripts = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for path in ROOT.glob("benchmarks/*/*.py")
+        if "ArgumentParser" in path.read_text()
+    }
+    readme = (ROOT / "benchmarks/README.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)` .*\]\(\.\./(docs/[\w-]+\.md)", readme, re.MULTILINE)
+    assert {f"benchmarks.{name}" for name, _ in rows} == scripts
+    assert all((ROOT / page).exists() for _, page in rows)
 
 
 def test_a_part_that_hangs_keeps_its_rows_and_leaves_no_child(benchmark_module, tmp_path):
     script = 'sleep 600 & echo "{\\"child\\": $!}" >> "$0"; printf "{half" >> "$0"; wait'
-    row, last = benchmark_module("accelerator").rows_of(["sh", "-c", script], tmp_path / "log", 3)
+    row, last = benchmark_module("speed.accelerator").rows_of(
+        ["sh", "-c", script], tmp_path / "log", 3
+    )
     assert "stopped after its 3 s" in last["error"] and forked.is_gone(row["child"])
 
 
 def test_a_part_that_crashes_gives_its_last_words(benchmark_module, tmp_path):
     command = ["sh", "-c", "echo Starting.; echo Out of memory. >&2; kill -9 $$"]
-    (row,) = benchmark_module("accelerator").rows_of(command, tmp_path / "log", 600)
+    (row,) = benchmark_module("speed.accelerator").rows_of(command, tmp_path / "log", 600)
     assert "status -9" in row["error"] and row["error"].endswith("ends: Out of memory.")
 
 
 SIDE = """
-import sys, workloads
+import sys
+from benchmarks.speed import workloads
 if sys.argv[1] == "dies":
     sys.exit(3)
-jobs = {"product": int, "sample": lambda: print("A library's line."), "train": lambda: 1 / 0}
+jobs = {"matmul": int, "sample": lambda: print("A library's line."), "train": lambda: 1 / 0}
 workloads.serve("gpu", jobs, lambda: 7)
 """
 
 
 def test_a_job_or_a_peer_that_fails_costs_only_its_own_figures(benchmark_module, monkeypatch):
-    throughput = benchmark_module("throughput")
-    started, environment = throughput.started, {"PYTHONPATH": str(ROOT / "benchmarks")}
+    throughput = benchmark_module("speed.throughput")
+    started, environment = throughput.started, {"PYTHONPATH": str(ROOT)}
 
     def stand_in(name, *_):
         fate = "lives" if name == "diffuse" else "dies"

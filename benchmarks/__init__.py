@@ -1,0 +1,1 @@
+"""The scripts behind the figures in docs/. README.md lists them."""

@@ -1,0 +1,1 @@
+"""How memory grows with the amount of work."""

@@ -1,0 +1,1 @@
+"""How good the samples are, and how soon."""

@@ -1,0 +1,1 @@
+"""How fast training, sampling and reading are."""
