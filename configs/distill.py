@@ -50,7 +50,7 @@ def get_config() -> konfig.ConfigDict:
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            # Beyond this noise, an image that follows from predicted noise is mostly error.
+            # Beyond this noise level, an image that follows from predicted noise is mostly error.
             grid=diffusion.KarrasGrid(sigma_min=0.6, sigma_max=20.0),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),

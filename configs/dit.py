@@ -42,7 +42,7 @@ def get_config() -> konfig.ConfigDict:
             solver=aux.solver,
             steps=aux.sample_steps,
             grid=diffusion.UniformGrid(),
-            # Guidance at more noise than this makes every garment too bright.
+            # Guidance at higher noise levels makes every garment too bright.
             guidance=diffusion.Guidance(scale=aux.guidance, interval=(0.0, 0.7)),
             internal_guidance=diffusion.InternalGuidance(scale=aux.internal_guidance),
         ),

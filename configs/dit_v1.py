@@ -1,4 +1,4 @@
-"""The default recipe of release 7ca1773, for its runs and sweeps, and to compare with."""
+"""The default recipe of release 7ca1773, for its runs and sweeps."""
 
 from kauldron import konfig
 

@@ -1,4 +1,4 @@
-"""EDM with EDM2's learned loss weight and post-hoc averages, small. `edm.py:unet` uses a U-Net."""
+"""EDM with EDM2's learned loss weight and post-hoc EMA, small. `edm.py:unet` uses a U-Net."""
 
 from kauldron import konfig
 

@@ -1,6 +1,6 @@
-"""Improved MeanFlow, small: one network evaluation a sample, at any guidance from 1 to 4.
+"""Improved MeanFlow, small: one network evaluation (1 NFE) a sample, at any guidance from 1 to 4.
 
-It draws pixels, so it predicts the image, as the same authors' pixel MeanFlow does.
+It works on pixels, so it predicts the image, as the same authors' pixel MeanFlow does.
 """
 
 from kauldron import konfig

@@ -1,4 +1,4 @@
-"""Low-rank adapters on a frozen model: a run, an export or an import.
+"""Low-rank adapters (LoRA) on a frozen model: a run, an export or an import.
 
     python kd_main.py --cfg=configs/lora.py --cfg.aux.base=runs/dit --cfg.aux.data=~/photos
 

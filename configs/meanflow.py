@@ -1,4 +1,4 @@
-"""MeanFlow, small: one network evaluation a sample, with guidance learned in training."""
+"""MeanFlow, small: one network evaluation (1 NFE) a sample, with guidance learned in training."""
 
 from kauldron import konfig
 

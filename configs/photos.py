@@ -48,7 +48,7 @@ def get_config() -> konfig.ConfigDict:
             solver=aux.solver,
             steps=aux.sample_steps,
             grid=diffusion.UniformGrid(),
-            # At more noise guidance saturates the colours, and at less it smooths the textures.
+            # Guidance saturates colours at higher noise levels, and smooths textures at lower.
             guidance=diffusion.Guidance(scale=aux.guidance, interval=(0.3, 0.75)),
             internal_guidance=diffusion.InternalGuidance(
                 scale=aux.internal_guidance, interval=(0.2, 1.0)

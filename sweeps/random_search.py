@@ -1,4 +1,4 @@
-"""Six random draws of learning rate and label dropout. Raise the count to add more."""
+"""Six random samples of learning rate and label dropout. Raise the count to add more."""
 
 from collections.abc import Iterator
 

@@ -1,8 +1,8 @@
 """MiniT2I-B/16's pretraining on CC12M, at 512 pixels. This config has never been trained.
 
 The data, the encoder, the loss, the optimiser and the sampler are those of PeppaKing8/minit2i-jax.
-The network has its sizes, but is a DiT: it is modulated by the time and attends to a fixed text,
-where theirs updates text and image jointly. Their GenEval of 0.873 is not a figure for it.
+The network has its sizes, but is a DiT: it is modulated by the timestep and attends to a fixed
+text, where theirs updates text and image jointly. Their GenEval of 0.873 is not a figure for it.
 """
 
 from kauldron import konfig

@@ -1,7 +1,7 @@
 """EDM's class-conditional DDPM++ on CIFAR-10.
 
 Published FID (arXiv 2206.00364): 1.79 conditional, 1.97 unconditional. The paper also uses a
-geometric augmentation that the network is told of. It is left out here, so expect a somewhat
+geometric augmentation that the network is conditioned on. It is left out here, so expect a somewhat
 higher figure. This config has never been trained.
 """
 

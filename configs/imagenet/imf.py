@@ -1,8 +1,8 @@
 """Improved MeanFlow's B/2 on ImageNet at 256 pixels, sampled in one step.
 
 Published FID (arXiv 2512.02012 and its code): 3.39 after 640 epochs. The loss, the sizes, the
-optimiser and the sampler are the authors'. Their network takes its conditions as tokens, and is not
-told the time. This one is a DiT, modulated by them all, so it has more weights, and that figure is
+optimiser and the sampler are the authors'. Their network takes its conditions as tokens, and takes
+no timestep. This one is a DiT, modulated by them all, so it has more weights, and that figure is
 not one for it. This config has never been trained.
 """
 

@@ -1,6 +1,6 @@
 """RAE's XL model with its wide head, on ImageNet at 256 pixels. It needs a decoder first.
 
-Published FID (arXiv 2510.11690), with equal shares of each class: 2.16 after 80 epochs, 1.51 at
+Published FID (arXiv 2510.11690), with equal numbers of each class: 2.16 after 80 epochs, 1.51 at
 the end, and 1.13 with autoguidance at 1.42. They need the authors' decoder, imported, as
 aux.decoder: imagenet/rae_decoder lacks the paper's LPIPS and GAN losses. This config has never
 been trained.
