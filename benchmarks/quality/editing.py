@@ -12,7 +12,7 @@ from kauldron import konfig
 
 import diffuse
 from diffuse import pixels
-from diffuse.config.stored import stored_config
+from diffuse.config.run_config import stored_config
 
 HALVES = {"bottom": np.s_[14:], "top": np.s_[:14], "right": np.s_[:, 14:], "left": np.s_[:, :14]}
 

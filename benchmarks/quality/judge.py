@@ -15,9 +15,8 @@ from torch.nn import functional
 
 from benchmarks.quality.results import SPACES, Scores
 from diffuse.data import open_dataset
-from diffuse.pretrained.extractors import open_extractor
-from diffuse.scores.frechet import Frechet
-from diffuse.scores.moments import Moments
+from diffuse.pretrained.features.extractors import open_extractor
+from diffuse.scores.frechet import Frechet, Moments
 
 HELD_OUT = "choose", "report"
 _MOST_HELD_OUT, _MOST_SAMPLES, _DINOV2_BATCH = 2000, 1000, 50

@@ -16,8 +16,8 @@ import numpy as np
 import diffuse
 from benchmarks.common import commands
 from benchmarks.quality.shape_reading import read_scene
-from diffuse import captioning, data, pixels
-from diffuse.data.sources import captioned_shapes as scenes
+from diffuse import data, pictures, pixels
+from diffuse.data.generated import captioned_shapes as scenes
 
 TONES = ("light", "medium-light", "medium", "medium-dark", "dark")
 EMOJI = {"num_train_steps": 12_000}
@@ -37,7 +37,7 @@ def folder(args: argparse.Namespace) -> pathlib.Path:
 
 def show(args: argparse.Namespace, images: np.ndarray, prompts: Sequence[str]) -> None:
     chosen = np.linspace(0, len(images) - 1, 14).astype(int)
-    cards = captioning.with_captions(images[chosen], [prompts[index] for index in chosen])
+    cards = pictures.with_captions(images[chosen], [prompts[index] for index in chosen])
     pixels.write_png(folder(args) / "benchmark.png", pixels.grid(cards, columns=7))
 
 

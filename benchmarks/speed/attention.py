@@ -11,7 +11,7 @@ import numpy as np
 import diffuse
 from benchmarks.common import timing
 from benchmarks.speed.workloads import Row, row_or_error
-from diffuse.nn.attention import attend
+from diffuse.nn.attention import dot_product_attention
 
 # Both forms round to bfloat16's 8 bits several times, which leaves them about 0.005 apart.
 TOLERANCE = 0.03
@@ -19,16 +19,17 @@ _QUEUED = 20
 
 
 class Case(NamedTuple):
-    """`heads` counts those of all the images. With `text`, the keys are that many padded tokens."""
+    """With `text`, the keys are that many padded tokens."""
 
+    batch: int
     heads: int
     tokens: int
     head_size: int
     text: int = 0
 
 
-CASES = [Case(128 * 12, 256, 64), Case(128 * 12, 256, 64, text=32), Case(32 * 16, 256, 72)]
-TOY_CASES = [Case(4, 16, 8), Case(4, 16, 8, text=6)]
+CASES = [Case(128, 12, 256, 64), Case(128, 12, 256, 64, text=32), Case(32, 16, 256, 72)]
+TOY_CASES = [Case(4, 1, 16, 8), Case(4, 1, 16, 8, text=6)]
 
 
 def compare(quick: bool) -> Iterator[Row]:
@@ -37,14 +38,16 @@ def compare(quick: bool) -> Iterator[Row]:
         yield row_or_error(_measure, 0 if quick else 0.1, **case._asdict())
 
 
-def _measure(at_least: float, heads: int, tokens: int, head_size: int, text: int) -> Row:
+def _measure(
+    at_least: float, batch: int, heads: int, tokens: int, head_size: int, text: int
+) -> Row:
     random, keys = np.random.default_rng(0), text or tokens
     inputs = [
-        random.standard_normal((heads, length, head_size), np.float32).astype(jnp.bfloat16)
+        random.standard_normal((batch, length, heads, head_size), np.float32).astype(jnp.bfloat16)
         for length in (tokens, keys, keys, tokens)
     ]
     # Captions of every length, from one token to all.
-    mask = np.arange(keys) <= np.arange(heads)[:, None] % keys if text else None
+    mask = np.arange(keys) <= np.arange(batch)[:, None] % keys if text else None
     inputs = jax.device_put([*inputs, mask])
     forms = {
         name: jax.jit(functools.partial(_both_ways, name == "plain")).lower(*inputs).compile()
@@ -79,12 +82,13 @@ def _both_ways(
     mask: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
     """Returns the values, and the gradients of `q`, `k` and `v`."""
-    mixed, back = jax.vjp(functools.partial(attend, mask=mask, forward_mode=is_plain), q, k, v)
+    attend = functools.partial(dot_product_attention, mask=mask, forward_mode=is_plain)
+    mixed, back = jax.vjp(attend, q, k, v)
     return mixed, *back(pull)
 
 
 def _relative_error(found: np.ndarray, wanted: np.ndarray) -> float:
     """That of the worst head, so that no single fault is averaged away."""
-    found, wanted = (x.astype(np.float32).reshape(len(x), -1) for x in (found, wanted))
-    sizes = np.linalg.norm(wanted, axis=1)
-    return float((np.linalg.norm(found - wanted, axis=1) / np.maximum(sizes, sizes.mean())).max())
+    found, wanted = (x.astype(np.float32) for x in (found, wanted))
+    sizes, errors = (np.linalg.norm(x, axis=(1, 3)) for x in (wanted, found - wanted))
+    return float((errors / np.maximum(sizes, sizes.mean())).max())

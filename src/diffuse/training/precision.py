@@ -3,7 +3,7 @@
 import flax.linen as nn
 from etils import epath
 
-from diffuse.nn.matmul import has_bfloat16_units
+from diffuse.nn.cpu.matmul import has_bfloat16_units
 from diffuse.nn.mesh import is_one_cpu
 from diffuse.runs import checkpoints
 from diffuse.tasks import Generation

@@ -18,7 +18,7 @@ from kauldron.train.train_step import TrainState, forward_with_loss
 from kauldron.utils import config_util
 
 from diffuse.models.weights import NETWORK
-from diffuse.nn import matmul
+from diffuse.nn.cpu import matmul
 from diffuse.nn.protocol import traits_of
 from diffuse.optim import averages, optimizers
 from diffuse.optim.averages import Average
