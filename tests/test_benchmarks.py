@@ -213,9 +213,9 @@ def test_the_readme_leads_from_every_script_to_its_page():
 def test_a_part_that_hangs_keeps_its_rows_and_leaves_no_child(benchmark_module, tmp_path):
     script = 'sleep 600 & echo "{\\"child\\": $!}" >> "$0"; printf "{half" >> "$0"; wait'
     row, last = benchmark_module("speed.accelerator").rows_of(
-        ["sh", "-c", script], tmp_path / "log", 3
+        ["sh", "-c", script], tmp_path / "log", 2
     )
-    assert "stopped after its 3 s" in last["error"] and forked.is_gone(row["child"])
+    assert "stopped after its 2 s" in last["error"] and forked.is_gone(row["child"])
 
 
 def test_a_part_that_crashes_gives_its_last_words(benchmark_module, tmp_path):
