@@ -11,11 +11,11 @@ import diffuse
 from diffuse import conditions, diffusion
 from diffuse.diffusion import Guidance, Process, Sampler
 from diffuse.diffusion.codecs import Standardised
-from diffuse.diffusion.grids import SpacedGrid
-from diffuse.diffusion.schedulers import SchedulerDDIM
+from diffuse.diffusion.solvers import SchedulerDDIM
+from diffuse.diffusion.timesteps import SpacedGrid
 from diffuse.models.description import Description
 from diffuse.nn import DiT, UNet
-from diffuse.nn.unet_design import UNetDesign
+from diffuse.nn.unet import UNetDesign
 from diffuse.pretrained.vae import StableDiffusionVAE
 
 COUNT = 3

@@ -7,8 +7,8 @@ import numpy as np
 from kauldron import kd
 
 import diffuse
+from diffuse.config.config_files import shipped_names
 from diffuse.config.resolving import resolve
-from diffuse.config.scripts import shipped_names
 
 CONFIGS = [name for name in shipped_names("configs") if not name.endswith("base")] + ["edm:unet"]
 UPDATES = 3

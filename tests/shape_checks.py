@@ -14,9 +14,8 @@ import numpy as np
 import typeguard
 
 _EVERY_ITEM = typeguard.CollectionCheckStrategy.ALL_ITEMS
-_SCORES = "frechet inception_score kernel manifolds moments"
 MODULES = ["diffuse.diffusion", "diffuse.nn", "diffuse.projects"]
-MODULES += [*(f"diffuse.scores.{m}" for m in _SCORES.split())]
+MODULES += ["diffuse.scores.frechet", "diffuse.scores.manifolds"]
 
 
 def install():

@@ -17,7 +17,7 @@ from PIL import Image
 import diffuse
 from benchmarks.common import commands, steps
 from diffuse import data, pixels
-from diffuse.data.generated import random_fields
+from diffuse.data.sources import random_fields
 from diffuse.models.sample_request import ask
 from diffuse.pretrained.features.extractors import open_extractor
 from diffuse.scores.frechet import Frechet, Moments

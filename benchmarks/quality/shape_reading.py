@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from diffuse.data.generated import captioned_shapes as scenes
+from diffuse.data.sources import captioned_shapes as scenes
 
 LEAST_OVERLAP, MOST_COLOUR_ERROR, MOST_PLACE_ERROR = 0.8, 50, 0.1
 

@@ -17,7 +17,7 @@ import diffuse
 from benchmarks.common import commands
 from benchmarks.quality.shape_reading import read_scene
 from diffuse import data, pictures, pixels
-from diffuse.data.generated import captioned_shapes as scenes
+from diffuse.data.sources import captioned_shapes as scenes
 
 TONES = ("light", "medium-light", "medium", "medium-dark", "dark")
 EMOJI = {"num_train_steps": 12_000}

@@ -6,10 +6,10 @@ from diffuse.errors import DiffuseWarning, UserError
 from diffuse.utils import lazy
 
 if TYPE_CHECKING:
-    from diffuse.config.loading import load_config
+    from diffuse.config.config_files import load_config
     from diffuse.models.loading import load
     from diffuse.models.model import Model
-    from diffuse.training.from_python import train
+    from diffuse.training.building import train
     from diffuse.utils.runtime import configure
 
 __all__ = ["DiffuseWarning", "Model", "UserError", "configure", "load", "load_config", "train"]
@@ -19,8 +19,8 @@ _HOMES = {
     "Model": "models.model",
     "configure": "utils.runtime",
     "load": "models.loading",
-    "load_config": "config.loading",
-    "train": "training.from_python",
+    "load_config": "config.config_files",
+    "train": "training.building",
 }
 __getattr__ = lazy.attributes(__name__, _HOMES)
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
 
 
 class UserError(ValueError):
@@ -15,6 +16,12 @@ class RunFailure(RuntimeError):
 
 class DiffuseWarning(UserWarning):
     """The category of diffuse's warnings. The result is correct despite them."""
+
+
+@runtime_checkable
+class Checked(Protocol):
+    def check(self) -> None:
+        """Raises `UserError` for settings that would fail later."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

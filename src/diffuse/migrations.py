@@ -101,6 +101,11 @@ def config(stored: Json, trained_on: Json | None = None) -> Json:
     return stored
 
 
+def shards(manifest: Json) -> Json:
+    """Takes a `prepared.json`."""
+    return {"masks": None, "mask_ids_vary": False, "features_sha256": None} | manifest
+
+
 def settings(node: Any) -> Any:
     """Takes an evaluator's settings, from a row of `metrics.jsonl` or from `sweep.json`."""
     if not isinstance(node, dict):

@@ -13,7 +13,7 @@ import diffuse
 from diffuse import conditions, data, diffusion, nn, pictures
 from diffuse.cli import sample_files
 from diffuse.cli.main import main
-from diffuse.data.sources.solver_output import open_solver_output
+from diffuse.data.readers.npy import open_solver_output
 from diffuse.models import export
 from diffuse.models.description import Description
 from diffuse.scores.neighbours import memorisation

@@ -8,8 +8,8 @@ from PIL import Image
 
 from diffuse.cli import sample_files
 from diffuse.cli.main import main
-from diffuse.pretrained import download
-from diffuse.pretrained.siglip import Siglip
+from diffuse.pretrained import hub
+from diffuse.pretrained.features.siglip import Siglip
 from diffuse.utils import files
 
 FAKE, REAL = np.random.default_rng(0).integers(256, size=(2, 16, 8, 8, 3), dtype=np.uint8)
@@ -19,7 +19,7 @@ PROMPTS = ["a red circle", "a blue square", "top left", "the photo"]
 @pytest.fixture(autouse=True)
 def sides(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(download, "fetch")  # Inception is not to be had.
+    monkeypatch.delattr(hub, "fetch")  # Inception is not to be had.
     tiny_siglip.write(tmp_path / "tiny")
     np.savez("real.npz", images=REAL, texts=PROMPTS[::-1] * 4)
     np.savez("bare.npz", FAKE)

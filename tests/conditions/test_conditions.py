@@ -8,7 +8,7 @@ import pytest
 
 import diffuse
 from diffuse import conditions, data, diffusion, nn, tasks
-from diffuse.conditions.inpainting import random_mask
+from diffuse.conditions.images import random_mask
 from diffuse.data import field_statistics
 from diffuse.models import inference, serialising
 from diffuse.models.description import Description

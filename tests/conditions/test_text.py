@@ -168,8 +168,8 @@ def test_the_seed_chooses_among_an_images_captions():
 
 
 def test_the_rule_reads_generated_shapes_whose_held_out_captions_are_new(monkeypatch):
-    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "benchmarks")
-    from shape_reading import read_scene
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2])
+    from benchmarks.quality.shape_reading import read_scene
 
     trained, held_out = (
         data.open_dataset("captioned_shapes", split=split, extra_fields=["text"]).read(range(72))

@@ -20,7 +20,7 @@ from diffuse.cli.main import main
 from diffuse.convert import diffusers_pipelines
 from diffuse.convert.diffusers_pipelines import import_pipeline
 from diffuse.diffusion import LinearClock, RespacedGrid
-from diffuse.diffusion.schedulers import SchedulerDDIM
+from diffuse.diffusion.solvers import SchedulerDDIM
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.model import Model
 from diffuse.nn import DiT, UNet

@@ -27,9 +27,9 @@ from diffuse.cli.main import main
 from diffuse.conditions import Vector
 from diffuse.convert.pipeline_export import write_for_diffusers
 from diffuse.diffusion import Process, Sampler
-from diffuse.diffusion.denoisers import NetworkDenoiser
-from diffuse.diffusion.grids import SpacedGrid
-from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
+from diffuse.diffusion.guidance import NetworkDenoiser
+from diffuse.diffusion.solvers import SchedulerDDIM, SchedulerDDPM
+from diffuse.diffusion.timesteps import SpacedGrid
 from diffuse.errors import UserError
 from diffuse.models import batching, export, serialising
 from diffuse.nn import DiT

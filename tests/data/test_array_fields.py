@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from diffuse.data import open_dataset
-from diffuse.data.generated import random_fields
+from diffuse.data.sources import random_fields
 from diffuse.errors import UserError
 
 BOTH = {"extra_fields": ("source", "vector")}

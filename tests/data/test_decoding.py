@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from diffuse.data import decoding, open_dataset
+from diffuse.data import decoding, open_dataset, transforms
 from diffuse.errors import UserError
 
 
 def pixels(data, channels=3):
     image = decoding.decode(data)
-    return decoding.to_array(image, (image.height, image.width, channels))
+    return transforms.to_array(image, (image.height, image.width, channels))
 
 
 def png(width, height, depth, colour_type, rows, key=None):
@@ -115,15 +115,15 @@ def test_the_crop_halves_with_a_box_then_scales_then_cuts_the_middle():
     box, bicubic = Image.Resampling.BOX, Image.Resampling.BICUBIC
     quarter = image.resize((65, 37), box).resize((32, 18), box)
     square = np.asarray(quarter.resize((28, 16), bicubic))[:, 6:22]
-    np.testing.assert_array_equal(decoding.to_array(image, (16, 16, 3)), square)
+    np.testing.assert_array_equal(transforms.to_array(image, (16, 16, 3)), square)
     wide = np.asarray(quarter.resize((30, 17), bicubic))[3:13]
-    np.testing.assert_array_equal(decoding.to_array(image, (10, 30, 3)), wide)
+    np.testing.assert_array_equal(transforms.to_array(image, (10, 30, 3)), wide)
 
 
 def test_a_thin_strip_is_not_enlarged_whole():
     strip = np.zeros((1, 1_000_000), np.uint8)
     strip[:, 499_990:500_010] = 77
-    assert (decoding.to_array(Image.fromarray(strip), (256, 256, 1)) == 77).all()
+    assert (transforms.to_array(Image.fromarray(strip), (256, 256, 1)) == 77).all()
 
 
 @pytest.mark.parametrize("side", [9_000, 10_000, 60_000])

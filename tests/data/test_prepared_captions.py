@@ -15,7 +15,7 @@ from diffuse.data import prepared_tokens
 from diffuse.data.field_statistics import FieldSurvey
 from diffuse.errors import UserError
 from diffuse.models.serialising import describe
-from diffuse.pretrained import t5
+from diffuse.pretrained.text import t5
 
 LONG = "a red circle in the top left"
 CAPTIONS = [("a red circle", "猫\t🐈"), (), (LONG,), ("a  red circle",)]

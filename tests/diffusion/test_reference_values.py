@@ -9,9 +9,9 @@ import optax
 import pytest
 
 from diffuse import diffusion
-from diffuse.convert.importing import import_checkpoint
-from diffuse.diffusion.denoisers import NetworkDenoiser
-from diffuse.optim import averages, post_hoc
+from diffuse.convert.papers import import_checkpoint
+from diffuse.diffusion.guidance import NetworkDenoiser
+from diffuse.optim import averages
 
 
 def assert_matches(actual, expected, tolerance=1e-4):
@@ -119,7 +119,7 @@ def test_post_hoc_weights(references):
     values = np.load(references / "edm.npz")
     lengths = np.atleast_1d(values["target_std"])
     snapshots = values["snapshot_step"], values["snapshot_std"]
-    weights = np.stack([post_hoc.mixing_weights(*snapshots, 8000, s) for s in lengths], axis=-1)
+    weights = np.stack([averages.mixing_weights(*snapshots, 8000, s) for s in lengths], axis=-1)
     assert_matches(weights.reshape(values["target_weights"].shape), values["target_weights"])
     exponents = [averages.power_exponent(length) for length in lengths]
     assert_matches(exponents, np.atleast_1d(values["exponent_of_target_std"]))

@@ -11,7 +11,7 @@ import tiny_diffusers
 from diffuse.convert import diffusers_scheduler
 from diffuse.convert.diffusers_config import Config
 from diffuse.diffusion import Output, sample
-from diffuse.diffusion.denoisers import NetworkDenoiser
+from diffuse.diffusion.guidance import NetworkDenoiser
 from diffuse.errors import UserError
 from diffuse.models import serialising
 

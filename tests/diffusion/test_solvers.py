@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from diffuse import UserError, diffusion
-from diffuse.diffusion.denoisers import Autoguidance, ClassifierFree, Clipping, NetworkDenoiser
+from diffuse.diffusion.guidance import Autoguidance, ClassifierFree, Clipping, NetworkDenoiser
 from diffuse.diffusion.sampling import SOLVERS
 
 MEAN, DEVIATION = 0.3, 0.6

@@ -9,7 +9,7 @@ from kauldron import kd
 from reference_run import rows, state
 
 from diffuse.errors import RunFailure
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 
 
 @dataclasses.dataclass(eq=True, frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ def test_bad_updates_are_skipped_and_counted_and_five_in_a_row_stop_the_run(tmp_
     assert [row["skipped_updates"] for row in logged] == [0, 1, 1, 2, 2, 2, 3, 4, 5, 6, 7]
     assert logged[1]["loss"] is None
     assert logged[3]["loss"] > 0 and logged[3]["grad_norm"] is None
-    assert layout.checkpoint_steps(trainer.workdir) == [1, 2, 3, 5, 6]
+    assert checkpoints.checkpoint_steps(trainer.workdir) == [1, 2, 3, 5, 6]
     assert all(np.isfinite(array).all() for array in state(tmp_path, 6).values())
 
     # A finite gradient can still overflow a weight.

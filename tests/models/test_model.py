@@ -9,7 +9,7 @@ import pytest
 import diffuse
 from diffuse import diffusion
 from diffuse.models.description import Description
-from diffuse.models.labels import label_numbers
+from diffuse.models.sample_request import label_numbers
 from diffuse.nn import DiT
 from diffuse.utils import runtime
 

@@ -10,8 +10,7 @@ import tiny
 
 from diffuse import migrations
 from diffuse.nn.cpu import matmul
-from diffuse.runs import checkpoints, layout, metrics
-from diffuse.training import precision
+from diffuse.runs import checkpoints, metrics
 
 RANDOM = np.random.default_rng(0)
 
@@ -82,8 +81,8 @@ def test_a_new_run_uses_the_units_and_a_resumed_one_keeps_its_precision(tmp_path
     assert found != wanted and found == pytest.approx(wanted, rel=0.02)
     assert not trainer("new", True, **{"model.network.dtype": "float32"}).bfloat16_products
 
-    contents = checkpoints.contents(layout.checkpoint_folder(tmp_path / "rounded", 4))
-    earlier = json.loads(json.dumps(contents).replace(precision.KEY, "unknown"))
+    contents = checkpoints.contents(checkpoints.checkpoint_folder(tmp_path / "rounded", 4))
+    earlier = json.loads(json.dumps(contents).replace("bfloat16_products", "unknown"))
     earlier = migrations.checkpoint(earlier | {"format_version": 2})
     monkeypatch.setattr(checkpoints, "newest_contents", lambda run: earlier)
     assert not trainer("rounded", True).bfloat16_products

@@ -20,9 +20,9 @@ from diffuse.convert.papers import import_checkpoint
 from diffuse.models import inference, rae
 from diffuse.models.autoencoders import open_codec
 from diffuse.models.description import Description
-from diffuse.nn.dit_blocks import FinalLayer
+from diffuse.nn.transformer import FinalLayer
 from diffuse.pretrained.dinov2 import IMAGENET_MEAN, IMAGENET_STD
-from diffuse.projects.slots.frames import Frames, coordinates
+from diffuse.projects.slots.slot_attention import Frames, coordinates
 
 ROOT = pathlib.Path(__file__).parents[2]
 KEY = jax.random.key(0)

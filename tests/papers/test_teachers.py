@@ -6,7 +6,7 @@ import numpy as np
 import tiny
 
 from diffuse import data
-from diffuse.runs import checksums, layout
+from diffuse.runs import checkpoints
 
 PLAIN, AUTHORS = "dinov2_small_56", "dinov2_small_56_antialiased"
 NAMED = {"name": "synthetic:8x8x3:2", "fingerprint": ""}
@@ -21,9 +21,9 @@ def teacher_of(trainer):
 
 def test_a_run_keeps_its_teacher(tmp_path, monkeypatch):
     assert teacher_of(tiny.trainer(tmp_path, OVERRIDES, "repa")) == AUTHORS
-    monkeypatch.setattr(layout, "checkpoint_steps", lambda run: [2])
-    monkeypatch.setattr(checksums, "damage", lambda *_, **__: None)
-    contents = layout.checkpoint_folder(tmp_path, 2) / checksums.CONTENTS
+    monkeypatch.setattr(checkpoints, "checkpoint_steps", lambda run: [2])
+    monkeypatch.setattr(checkpoints, "damage", lambda *_, **__: None)
+    contents = checkpoints.checkpoint_folder(tmp_path, 2) / checkpoints.CONTENTS
     contents.parent.mkdir(parents=True)
     for record, name in [({}, PLAIN), ({"teacher": PLAIN}, PLAIN), ({"teacher": AUTHORS}, AUTHORS)]:
         contents.write_text(

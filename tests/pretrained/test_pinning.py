@@ -13,7 +13,7 @@ from tiny_vae import write_tiny_vae
 import diffuse
 from diffuse import data
 from diffuse.cli.main import main
-from diffuse.data import codec_identity
+from diffuse.data import latents
 from diffuse.errors import UserError
 from diffuse.models import serialising
 from diffuse.models.autoencoders import open_codec
@@ -21,7 +21,7 @@ from diffuse.models.rae import RepresentationAutoencoder
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.pretrained.text.t5 import T5
 from diffuse.pretrained.vae import StableDiffusionVAE
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 from diffuse.utils import files
 
 NAME = "owner/model"
@@ -216,7 +216,7 @@ def test_a_decoders_run_may_train_on(tmp_path):
     assert main(["train", f"--resume={run}", "--stop_at=4"]) == 0
     assert not np.allclose(open_codec(str(run)).decode(tokens), expected)
     np.testing.assert_array_equal(reloaded(codec).decode(tokens), expected)
-    shutil.rmtree(layout.checkpoint_folder(files.absolute(run), 2))
+    shutil.rmtree(checkpoints.checkpoint_folder(files.absolute(run), 2))
     with pytest.raises(UserError, match="It was the checkpoint of step 2"):
         reloaded(codec).decode(tokens)
 
@@ -224,7 +224,7 @@ def test_a_decoders_run_may_train_on(tmp_path):
 def prepared(tmp_path, source, name, *, is_pinned):
     codec = open_codec(str(source))
     description = serialising.describe(codec)
-    description = codec_identity.record(description, codec) if is_pinned else description
+    description = latents.record(description, codec) if is_pinned else description
     np.save(tmp_path / "images.npy", IMAGES)
     images = data.open_dataset(f"{tmp_path}/images.npy")
     return data.prepare(images, tmp_path / name, codec=codec, codec_description=description).info
@@ -232,7 +232,7 @@ def prepared(tmp_path, source, name, *, is_pinned):
 
 def check(info, source):
     codec = open_codec(str(source))
-    codec_identity.check_codec(info, serialising.describe(codec), codec)
+    latents.check_codec(info, serialising.describe(codec), codec)
 
 
 def test_shards_notice_another_encoder_in_the_same_folder(tmp_path):
@@ -258,8 +258,8 @@ def test_shards_keep_a_hub_codecs_revision_and_need_no_download(stand_in, tmp_pa
     write_tiny_vae(stand_in.root / NAME, seed=1)
     stand_in.use_cache("elsewhere")
     stand_in.requests.clear()
-    codec = codec_identity.as_prepared(info, StableDiffusionVAE(NAME))
-    codec_identity.check_codec(info, serialising.describe(codec), codec)
+    codec = latents.as_prepared(info, StableDiffusionVAE(NAME))
+    latents.check_codec(info, serialising.describe(codec), codec)
     assert codec == first and stand_in.requests == []
     open_codec(NAME).pinned()
     with pytest.raises(UserError, match="does not encode as it did"):

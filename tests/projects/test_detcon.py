@@ -16,7 +16,7 @@ from sklearn import linear_model, neighbors, pipeline, preprocessing
 import diffuse
 from diffuse.cli.main import main
 from diffuse.config.resolving import resolve
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 from diffuse.tasks.detcon import detcon_loss
 
 ARGUMENTS = [f"{name}_{view}" for name in ("prediction", "target", "mask_id") for view in (1, 2)]
@@ -83,7 +83,7 @@ def run(tmp_path_factory):
     trainer.train()
     saved = [trainer.checkpointer.restore(trainer.state_shapes, step=step) for step in (1, 2, 3)]
     states = jax.device_get([trainer.init_state(), *saved])
-    layout.checkpoint_folder(trainer.workdir, 3).rmtree()
+    checkpoints.checkpoint_folder(trainer.workdir, 3).rmtree()
     return trainer, states, trainer.replace().train()[0]
 
 

@@ -9,7 +9,7 @@ from flax import linen
 from scipy import special
 
 from diffuse import UserError, nn
-from diffuse.projects.slots.attention import INVARIANCES, Frames, coordinates
+from diffuse.projects.slots.slot_attention import INVARIANCES, Frames, coordinates
 
 SIDE, SLOTS, WIDTH = 9, 3, 8
 GRID = np.asarray(coordinates(SIDE, SIDE))

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 from made_runs import make_run, make_sweep
 
-from diffuse import captioning, pictures, pixels
+from diffuse import pictures, pixels
 from diffuse.cli.main import main
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">&amp;<b>%{y}'
@@ -80,7 +80,7 @@ def runs(mailed, tmp_path_factory):
     folder = epath.Path(tmp_path_factory.mktemp("runs"))
     noise = np.random.default_rng(0).integers(256, size=(8, 128, 128, 3), dtype=np.uint8)
     drawn = {
-        "a #1?": pixels.grid(captioning.with_captions(noise, ["a red circle"] * 8), 8),
+        "a #1?": pixels.grid(pictures.with_captions(noise, ["a red circle"] * 8), 8),
         "javascript:b": pictures.cards(pictures.columns("sample", noise[:, :32, :32])).grid(8),
         "c": pixels.grid(noise, 8),
     }

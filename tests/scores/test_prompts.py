@@ -6,8 +6,8 @@ import pytest
 import tiny_siglip
 
 from diffuse.errors import UserError
-from diffuse.pretrained.siglip import Siglip
-from diffuse.runs.ranking import Criterion
+from diffuse.pretrained.features.siglip import Siglip
+from diffuse.reports.ranking import Criterion
 from diffuse.scores import prompts
 from diffuse.scores.prompts import Pairs
 

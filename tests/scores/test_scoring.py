@@ -12,8 +12,8 @@ import scipy.special
 
 from diffuse.data import Dataset, open_dataset
 from diffuse.errors import UserError
-from diffuse.pretrained import inception
-from diffuse.pretrained.extractors import Inception, PixelFeatures, open_extractor
+from diffuse.pretrained.features import inception
+from diffuse.pretrained.features.extractors import Inception, PixelFeatures, open_extractor
 from diffuse.scores import reference, scoring
 from diffuse.scores.extraction import ImageStream, choose
 from diffuse.scores.manifolds import kernel_distance, manifold_scores

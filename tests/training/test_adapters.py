@@ -17,7 +17,7 @@ from diffuse.cli.main import main
 from diffuse.models import export, weight_transfer, weights
 from diffuse.models.description import Description
 from diffuse.pretrained.vae import StableDiffusionVAE
-from diffuse.runs import checksums, descriptions, layout, modules
+from diffuse.runs import checkpoints, descriptions, modules
 from diffuse.tasks import fitting
 from diffuse.training import resuming
 from diffuse.utils import files
@@ -272,9 +272,9 @@ def test_a_text_encoder_may_move_and_may_not_change(tmp_path):
 
     then = {"text encoder": {"source": "here", "sha256": "1" * 64}}
     contents = {"format_version": 2, "config": config("here"), "data": None, "frozen": then}
-    checkpoint = layout.checkpoint_folder(run := files.absolute(tmp_path), 1)
-    files.write_json(checkpoint / checksums.CONTENTS, contents)
-    checksums.write(checkpoint)
+    checkpoint = checkpoints.checkpoint_folder(run := files.absolute(tmp_path), 1)
+    files.write_json(checkpoint / checkpoints.CONTENTS, contents)
+    checkpoints.write_checksums(checkpoint)
     files.write_json(run / "model.json", described("here", "1"))
 
     def check(place, digit):

@@ -14,7 +14,7 @@ from tiny_vae import write_tiny_vae
 
 import diffuse
 from diffuse.cli.main import main
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 from diffuse.utils import files
 
 
@@ -59,4 +59,4 @@ def test_a_finished_run_keeps_its_last_checkpoint_when_it_trains_on(tmp_path):
     run = reference_run.copy(tmp_path / "run")
     longer = "--cfg.num_train_steps=10", "--cfg.checkpointer.max_to_keep=1"
     assert reference_run.launch(run, *longer) == 0
-    assert layout.checkpoint_steps(files.absolute(run)) == [6, 10]
+    assert checkpoints.checkpoint_steps(files.absolute(run)) == [6, 10]

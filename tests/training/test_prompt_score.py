@@ -10,7 +10,7 @@ from kauldron import konfig
 
 import diffuse
 from diffuse.data.dataset import stratified
-from diffuse.pretrained.siglip import Siglip
+from diffuse.pretrained.features.siglip import Siglip
 from diffuse.training.evaluators import sample_scores
 
 with konfig.imports(lazy=True):

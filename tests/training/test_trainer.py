@@ -17,6 +17,7 @@ from diffuse.errors import RunFailure
 from diffuse.models import export
 from diffuse.models.description import Description
 from diffuse.runs import metrics
+from diffuse.training import loop
 
 with konfig.imports(lazy=True):
     from diffuse import optim as lazy_optim
@@ -53,7 +54,7 @@ def test_the_trainer_that_has_just_trained_can_evaluate(trainer):
 
 def test_at_most_two_updates_are_under_way(tmp_path, monkeypatch):
     """Else a slow step's progress would run ahead of it, and a signal's save would come late."""
-    update, results, under_way = training.Trainer._update, [], []
+    update, results, under_way = loop._update, [], []
 
     class Result:
         is_done = False
@@ -67,7 +68,7 @@ def test_at_most_two_updates_are_under_way(tmp_path, monkeypatch):
         state, aux = update(self, *arguments)
         return state, aux.replace(error=results[-1])
 
-    monkeypatch.setattr(training.Trainer, "_update", watched)
+    monkeypatch.setattr(loop, "_update", watched)
     tiny.trainer(tmp_path, {"log_metrics_every": 100, "evals.samples.every": None}).train()
     assert under_way == [1, 1, 2, 2, 2, 2]  # The first is logged, and so awaited.
 

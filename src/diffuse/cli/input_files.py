@@ -14,10 +14,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from diffuse.data import classes, decoding, ranges, storage, tiff, tree
-from diffuse.data import floats as float_files
-from diffuse.data import masks as mask_files
-from diffuse.data.sources.solver_output import open_solver_output
+from diffuse.data import classes, decoding, ranges, storage, tiff, transforms
+from diffuse.data.readers.npy import open_solver_output
 from diffuse.errors import UserError
 from diffuse.models.editing import touched
 from diffuse.models.masks import marked_pixels
@@ -102,7 +100,7 @@ def images(
 
     def decode(data: bytes) -> _Decoded:
         if floats:
-            values = float_files.decode(data)[0]
+            values = decoding.decode_floats(data)[0]
             return values, values.shape[:2]
         facts = decoding.inspect(data, quick=True)
         if white is None and facts.white > 255 and ranges.is_dark(facts.high, facts.white):
@@ -111,7 +109,7 @@ def images(
                 "in --white=4095"
             )
         image = decoding.decode(data, {facts.white: white} if white else None)
-        return decoding.to_array(image, (height, width, channels)), (image.height, image.width)
+        return transforms.to_array(image, (height, width, channels)), (image.height, image.width)
 
     return _stacked(text, shape, decode, may_resize=may_resize and not floats)
 
@@ -120,10 +118,10 @@ def class_maps(text: str, shape: tuple[int, ...]) -> Rows:
     """Returns NHW grey values or palette indices, cropped as their images are."""
 
     def decode(data: bytes) -> _Decoded:
-        ids, is_renumbered = mask_files.read(data, as_classes=True)
+        ids, is_renumbered = decoding.decode_mask(data, as_classes=True)
         if is_renumbered:
             raise ValueError("it is in colour, and a class map holds each class as a grey value")
-        return mask_files.centre_crop(ids, *shape[:2]), ids.shape
+        return transforms.crop_masks(ids, *shape[:2]), ids.shape
 
     return _stacked(text, shape, decode, are_masks=True)
 
@@ -137,7 +135,7 @@ def masks(text: str, shape: tuple[int, ...], redraw: str | None) -> Rows:
             marked = marked_pixels(image, redraw)
         except ValueError as error:
             raise ValueError(f"{error}. {_SAY_WHICH}") from None
-        (columns, rows), (left, top, right, bottom) = decoding.crop_window(image.size, *shape[:2])
+        (columns, rows), (left, top, right, bottom) = transforms.crop_window(image.size, *shape[:2])
         cropped = touched(marked[None], rows, columns)[0, top:bottom, left:right]
         if marked.any() and not cropped.any():
             raise ValueError("all that it marks lies outside the centre crop. Crop the images")
@@ -152,7 +150,7 @@ def _mask_image(data: bytes) -> Image.Image:
     if values.ndim == 3 or values.dtype != np.uint8:
         return Image.fromarray(values)
     if data.startswith(tiff.SIGNATURES):
-        return tiff.read(data, decoding.MAX_PIXELS).picture()
+        return tiff.read(data, transforms.MAX_PIXELS).picture()
     return decoding._turned(decoding._open(data))
 
 
@@ -190,7 +188,7 @@ def _stacked(
 def _image_names(folder: str, are_masks: bool) -> list[str]:
     """They come with 2 before 10. One folder may hold both `NAME.png` and `NAME_mask.png`."""
     names = classes.natural_order(storage.walk(files.absolute(folder)))
-    chosen = [name for name in names if tree.suffix(name) in decoding.IMAGE_SUFFIXES]
+    chosen = [name for name in names if storage.suffix(name) in decoding.IMAGE_SUFFIXES]
     if not chosen:
         raise UserError(f"{folder} holds no images. Give an image, a folder of them, or a .npy.")
     if others := sorted(set(names) - set(chosen)):

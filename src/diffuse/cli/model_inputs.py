@@ -12,12 +12,11 @@ from diffuse.cli import input_files
 from diffuse.cli.input_files import Rows
 from diffuse.cli.sample_files import NULL_CLASS
 from diffuse.conditions import Condition, KnownPixels, Vector
-from diffuse.data import decoding, open_dataset, storage, tree
+from diffuse.data import decoding, open_dataset, storage
 from diffuse.errors import UserError
 from diffuse.models import validation
 from diffuse.models.description import Description
-from diffuse.models.labels import label_numbers
-from diffuse.models.sample_request import SampleRequest, ask, routed
+from diffuse.models.sample_request import SampleRequest, ask, label_numbers, routed
 from diffuse.utils import files
 from diffuse.utils.progress import say
 
@@ -156,7 +155,7 @@ def _plain_examples(args: argparse.Namespace, model: Description, upscale: int) 
     """Reads an array, an image, or a folder of nothing but images. The rest are data sets."""
     path, is_array = files.absolute(args.images), input_files.is_array(args.images)
     names = list(storage.walk(path)) if path.is_dir() else [path.name]
-    are_images = all("/" not in n and tree.suffix(n) in decoding.IMAGE_SUFFIXES for n in names)
+    are_images = all("/" not in n and storage.suffix(n) in decoding.IMAGE_SUFFIXES for n in names)
     needs_reader = path.is_dir() and (args.split != "train" or args.all_images)
     if not (are_images or is_array) or needs_reader:
         return None

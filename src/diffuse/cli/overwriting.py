@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from etils import epath
 
 from diffuse.errors import UserError
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 from diffuse.utils import files
 
 # Users keep their samples in a run's folder. The run's grids are named by their step.
@@ -29,7 +29,7 @@ def check(
     for text in filter(None, models):
         folder = _resolved(text)
         is_models = is_file and not _USERS_FILES.fullmatch(target.name) and _holds(folder, target)
-        if is_models or folder / layout.CHECKPOINTS in (target, *target.parents):
+        if is_models or folder / checkpoints.CHECKPOINTS in (target, *target.parents):
             raise UserError(
                 f"{flag}={out} would overwrite files of the model {text}. Choose another path."
             )

@@ -15,7 +15,7 @@ from etils import epath
 
 from diffuse import kinds, pictures, pixels
 from diffuse.cli import overwriting
-from diffuse.data.sources import solver_output
+from diffuse.data.readers import npy
 from diffuse.errors import UserError
 from diffuse.models import folders
 from diffuse.models.description import Description
@@ -117,7 +117,7 @@ def write(path: epath.Path, batches: Batches, count: int, contents: Contents = C
                 _write_npy(stream, samples, count)
                 if not isinstance(contents.kind, kinds.Image):
                     stream.write(kinds.mark(contents.kind))
-                solver_output.write_record(stream, contents.scale, contents.is_latent)
+                npy.write_record(stream, contents.scale, contents.is_latent)
     if contents.scale and not is_decoded(path):
         say(
             "note: A .npy holds the solver's output, in which each channel is standardised. For "

@@ -8,7 +8,7 @@ import numpy as np
 from diffuse.diffusion.network import Role, check_role, usual_role
 
 if TYPE_CHECKING:
-    from diffuse.pretrained.text_cache import Store
+    from diffuse.pretrained.text.text_cache import Store
 
 Arrays = Mapping[str, np.ndarray]
 """By name, arrays with a row for each example."""

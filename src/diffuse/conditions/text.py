@@ -10,7 +10,7 @@ import numpy as np
 
 from diffuse.conditions.protocol import Arrays, Condition, Randoms, Survey
 from diffuse.errors import UserError
-from diffuse.pretrained import t5, text_cache
+from diffuse.pretrained.text import t5, text_cache
 from diffuse.utils.progress import warn
 
 BUNDLED_ENCODER = "text_encoder"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from diffuse.convert.diffusers_config import Config, are, is_count
 from diffuse.convert.tensor_names import Layer, Table, Tensors
 from diffuse.diffusion.codecs import Shape
 from diffuse.nn.dit import DiT
-from diffuse.nn.unet import UNet
-from diffuse.nn.unet_design import UNetDesign
+from diffuse.nn.unet import UNet, UNetDesign
 from diffuse.utils.trees import Json
 
 # A level that resamples by a convolution, one that attends, and one that resamples by a block.
@@ -278,7 +277,7 @@ def _dit_table(network: DiT) -> Table:
     is_shared = not network.embedders_per_block
     tables = tuple(f"{block}.norm1.emb.class_embedder.embedding_table" for block in blocks)
     layers: dict[str, str | Layer] = {
-        "patches": Layer(("pos_embed.proj",), side=network.patch),
+        "patches": Layer(("pos_embed.proj",), side=cast(int, network.patch)),
         "label": Layer(tables, are_copies=is_shared),
         "final.modulation": "proj_out_1",
         "final.out": "proj_out_2",

@@ -14,7 +14,7 @@ from diffuse.convert import diffusers_scheduler, tensor_names
 from diffuse.convert.diffusers_config import Config
 from diffuse.convert.diffusers_networks import CONVERTERS, DIT_CLASSES, embedders_differ
 from diffuse.diffusion.codecs import Codec, Pixels, Shape
-from diffuse.diffusion.denoisers import Guidance
+from diffuse.diffusion.guidance import Guidance
 from diffuse.diffusion.process import gaussian
 from diffuse.errors import UserError
 from diffuse.models import serialising

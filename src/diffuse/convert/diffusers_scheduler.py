@@ -7,13 +7,12 @@ import numpy as np
 
 from diffuse.convert.diffusers_config import Config, are, is_number
 from diffuse.diffusion import parameterizations
-from diffuse.diffusion.clocks import LinearClock
-from diffuse.diffusion.grids import SPACINGS, SpacedGrid
+from diffuse.diffusion.parameterizations import LinearClock
 from diffuse.diffusion.paths import DiscretePath
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
-from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
-from diffuse.diffusion.times import discrete_path
+from diffuse.diffusion.solvers import SchedulerDDIM, SchedulerDDPM
+from diffuse.diffusion.timesteps import SPACINGS, SpacedGrid, discrete_path
 from diffuse.errors import UserError
 from diffuse.utils.trees import Json
 

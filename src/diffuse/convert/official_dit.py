@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.serialization
 import jax
@@ -14,8 +14,7 @@ from etils import epath
 from diffuse.convert import tensor_names
 from diffuse.convert.tensor_names import Layer, Table, Tensors
 from diffuse.errors import UserError
-from diffuse.nn.dit import DiT
-from diffuse.nn.dit_options import SIZES
+from diffuse.nn.dit import SIZES, DiT
 from diffuse.nn.embeddings import position_table, rope_angles
 from diffuse.pretrained import torch_file
 from diffuse.utils import files
@@ -197,7 +196,8 @@ def convert(
 
 def arranged(tensors: Tensors, network: DiT, channels: int, fixed: Collection[str] = ()) -> Params:
     """Returns the network's weights. The tensors hold just those, and perhaps `fixed` tables."""
-    x = np.zeros((1, network.patch, network.patch, channels), np.float32)
+    patch = cast(int, network.patch)
+    x = np.zeros((1, patch, patch, channels), np.float32)
     inputs = x, np.zeros(1, np.float32), np.zeros(1, np.int32)
     shapes = jax.eval_shape(network.init, jax.random.key(0), *inputs)["params"]
     learned = {name: tensor for name, tensor in tensors.items() if name not in fixed}
@@ -205,11 +205,12 @@ def arranged(tensors: Tensors, network: DiT, channels: int, fixed: Collection[st
 
 
 def _table(network: DiT) -> Table:
+    patch = cast(int, network.patch)
     table: dict[str, str | Layer] = {
         **_LAYERS,
-        "bottleneck": Layer(("x_embedder.proj1",), network.patch),
-        "patches": Layer((_patch_embedder(network),), 1 if network.bottleneck else network.patch),
-        "head_patches": Layer(("x_embedder.proj",), network.patch),
+        "bottleneck": Layer(("x_embedder.proj1",), patch),
+        "patches": Layer((_patch_embedder(network),), 1 if network.bottleneck else patch),
+        "head_patches": Layer(("x_embedder.proj",), patch),
     }
     blocks = [f"block_{index}" for index in range(network.depth or 0)]
     blocks += [f"head_block_{index}" for index in range(network.head_depth)]

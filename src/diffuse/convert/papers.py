@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from etils import epath
@@ -15,13 +15,12 @@ from diffuse.convert import official_dit
 from diffuse.convert.official_dit import Checkpoint, count_blocks, shape_of
 from diffuse.convert.tensor_names import Tensors
 from diffuse.diffusion import paths
-from diffuse.diffusion.clocks import LinearClock
 from diffuse.diffusion.codecs import Codec, Pixels, Shape, Undecoded
-from diffuse.diffusion.denoisers import Guidance
-from diffuse.diffusion.grids import RespacedGrid, UniformGrid
-from diffuse.diffusion.parameterizations import Data, Noise, Velocity
+from diffuse.diffusion.guidance import Guidance
+from diffuse.diffusion.parameterizations import Data, LinearClock, Noise, Velocity
 from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import Sampler
+from diffuse.diffusion.timesteps import RespacedGrid, UniformGrid
 from diffuse.errors import UserError, suggest
 from diffuse.models.description import Description
 from diffuse.models.model import Model
@@ -101,11 +100,12 @@ def import_checkpoint(
     codec = codec or _default_codec(format, channels, checkpoint.saved.get("vae"))
     if statistics:
         codec = _with_statistics(codec, statistics)
+    patch = cast(int, network.patch)
     if grid:
-        rows, columns = (count * network.patch for count in grid)
+        rows, columns = (count * patch for count in grid)
         image_shape = _image_shape(codec, (rows, columns, channels))
     elif "image_size" in PAPERS[format].settings:
-        image_shape = _square_image(codec, channels, network.patch, settings.image_size)
+        image_shape = _square_image(codec, channels, patch, settings.image_size)
     else:
         raise official_dit.not_official("it has no table of positions, such as pos_embed")
     if not network.null_class:

@@ -24,8 +24,7 @@ from diffuse.errors import UserError
 from diffuse.models import cards, folders, serialising
 from diffuse.models.description import Description
 from diffuse.models.model import Model
-from diffuse.nn.dit import DiT
-from diffuse.nn.dit_options import SIZES
+from diffuse.nn.dit import SIZES, DiT
 from diffuse.nn.protocol import traits_of
 from diffuse.pretrained import frozen_weights, pinning
 from diffuse.pretrained.vae import StableDiffusionVAE

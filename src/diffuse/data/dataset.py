@@ -10,11 +10,10 @@ import numpy as np
 
 from diffuse import kinds
 from diffuse.data import transforms
-from diffuse.data.transforms import MIRRORED_FIELDS as MIRRORED_FIELDS
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
-    from diffuse.pretrained.text_cache import Store
+    from diffuse.pretrained.text.text_cache import Store
 
 Examples = dict[str, np.ndarray]
 """An array for each field, with a row for each example."""

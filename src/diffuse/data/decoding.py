@@ -11,9 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from diffuse.data import ranges, tiff, transforms
-from diffuse.data.transforms import MAX_PIXELS as MAX_PIXELS
-from diffuse.data.transforms import crop_window as crop_window
-from diffuse.data.transforms import to_array as to_array
+from diffuse.data.transforms import MAX_PIXELS
 
 # Pillow knows many more, some through outside programs that untrusted files should not reach.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")

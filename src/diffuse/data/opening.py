@@ -25,9 +25,9 @@ from diffuse.data import (
     storage,
 )
 from diffuse.data.dataset import Dataset, Examples
-from diffuse.data.generated import captioned_shapes, random_fields, scenes, synthetic
 from diffuse.data.query import Query
 from diffuse.data.readers import file_tree, image_folder, metadata, npy, tars, tfrecords
+from diffuse.data.sources import captioned_shapes, random_fields, scenes, synthetic
 from diffuse.data.storage import suffix
 from diffuse.errors import UserError
 from diffuse.utils import files

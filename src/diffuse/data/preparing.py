@@ -12,6 +12,7 @@ import filelock
 import numpy as np
 from etils import epath
 
+from diffuse import migrations
 from diffuse.data import latents, prepared_tokens, shards, storage
 from diffuse.data.dataset import WHERE_CAPTIONS_GO, Captions, Dataset, digest
 from diffuse.data.query import Query
@@ -251,7 +252,7 @@ def _record(path: epath.Path) -> Json:
     """Returns a manifest or plan, or nothing if it is absent, garbled or someone else's."""
     with contextlib.suppress(OSError, UserError):
         if isinstance(record := files.read_json(path), dict) and "recipe" in record:
-            return shards.upgraded(record)
+            return migrations.shards(record)
     return {}
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from diffuse import migrations
 from diffuse.data import captions, storage, threads
 from diffuse.data.dataset import (
     ENCODED_FIELDS,
@@ -38,11 +39,6 @@ FORMAT_VERSION = 3
 MANIFEST, CAPTIONS = "prepared.json", "captions.jsonl"
 
 
-def upgraded(manifest: Json) -> Json:
-    """Fills in what format versions 1 and 2 left out."""
-    return {"masks": None, "mask_ids_vary": False, "features_sha256": None} | manifest
-
-
 def shard_name(number: int) -> str:
     return f"shard-{number:05d}.array_record"
 
@@ -50,7 +46,7 @@ def shard_name(number: int) -> str:
 def read_manifest(folder: epath.Path) -> Json:
     manifest = files.read_json(folder / MANIFEST)
     files.check_format_version(manifest, FORMAT_VERSION, folder / MANIFEST)
-    return upgraded(manifest)
+    return migrations.shards(manifest)
 
 
 def planned(folder: epath.Path, plan: Json) -> dict[epath.Path, range]:

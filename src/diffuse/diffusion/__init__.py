@@ -1,21 +1,18 @@
 """The core that every method shares: processes, objectives, guidance and solvers."""
 
 from diffuse.diffusion.alignment import Aligned
-from diffuse.diffusion.clocks import Clock, LinearClock, LogNoiseClock
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.consistency import Consistency
-from diffuse.diffusion.denoisers import (
+from diffuse.diffusion.feature_matching import FeatureMatching
+from diffuse.diffusion.guidance import (
     ConditionalDenoiser,
     Denoiser,
     Guidance,
     InternalGuidance,
     Wrapper,
 )
-from diffuse.diffusion.feature_matching import FeatureMatching
-from diffuse.diffusion.grids import Grid, KarrasGrid, RespacedGrid, SpacedGrid, UniformGrid
 from diffuse.diffusion.hybrid import Hybrid
-from diffuse.diffusion.improved_meanflow import ImprovedMeanFlow
-from diffuse.diffusion.meanflow import MeanFlow
+from diffuse.diffusion.meanflow import ImprovedMeanFlow, MeanFlow
 from diffuse.diffusion.network import Network, Output, per_example
 from diffuse.diffusion.objectives import (
     BalancedWeight,
@@ -29,7 +26,10 @@ from diffuse.diffusion.objectives import (
     drop_labels,
 )
 from diffuse.diffusion.parameterizations import (
+    Clock,
     Data,
+    LinearClock,
+    LogNoiseClock,
     Noise,
     Parameterization,
     Preconditioned,
@@ -39,7 +39,6 @@ from diffuse.diffusion.parameterizations import (
 from diffuse.diffusion.paths import CosinePath, DiscretePath, EDMPath, LinearPath, Path, VPPath
 from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
 from diffuse.diffusion.sampling import Sampler, sample
-from diffuse.diffusion.schedulers import SchedulerDDIM, SchedulerDDPM
 from diffuse.diffusion.solvers import (
     DDIM,
     DDPM,
@@ -49,14 +48,21 @@ from diffuse.diffusion.solvers import (
     EulerMaruyama,
     FlowMap,
     Heun,
+    SchedulerDDIM,
+    SchedulerDDPM,
     Solver,
     Step,
 )
-from diffuse.diffusion.times import (
+from diffuse.diffusion.timesteps import (
     DiscreteTimes,
+    Grid,
+    KarrasGrid,
     LogitNormalTimes,
     LogNormalNoise,
+    RespacedGrid,
+    SpacedGrid,
     TimeDensity,
+    UniformGrid,
     UniformTimes,
 )
 

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from diffuse.diffusion.denoisers import Denoiser, NetworkDenoiser
-from diffuse.diffusion.network import Network, Output, per_example
+from diffuse.diffusion.guidance import Denoiser, NetworkDenoiser
+from diffuse.diffusion.network import Batched, Elementwise, Network, Output, PerExample, per_example
 from diffuse.diffusion.objectives import Batch, Losses, example_mean, teacher_of
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Batched, Elementwise, PerExample
 from diffuse.errors import UserError
 
 # Sampling only ever asks at the start of a step, so this fraction of examples lies exactly there.

@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.consistency import time_at_level
-from diffuse.diffusion.denoisers import NetworkDenoiser
-from diffuse.diffusion.network import Labels, Network, Output
+from diffuse.diffusion.guidance import NetworkDenoiser
+from diffuse.diffusion.network import Batched, Labels, Network, Output, Scalar
 from diffuse.diffusion.objectives import Batch, Losses, teacher_of
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Batched, Scalar
 from diffuse.diffusion.solvers import DDIM, Step
 from diffuse.errors import UserError
 

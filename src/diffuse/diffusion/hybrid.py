@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse.diffusion.network import Labels, Network, per_example
+from diffuse.diffusion.network import Batched, Labels, Network, Times, per_example
 from diffuse.diffusion.objectives import Denoising, Losses, example_mean
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Batched, Times
-from diffuse.diffusion.times import DiscreteTimes, TimeDensity, discrete_path
+from diffuse.diffusion.timesteps import DiscreteTimes, TimeDensity, discrete_path
 from diffuse.errors import UserError
 
 

@@ -1,4 +1,7 @@
-"""What the core expects of a network."""
+"""What the core expects of a network, and the names of its arrays.
+
+Within one call, axes of the same name have the same size.
+"""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol, Self, get_args
@@ -7,8 +10,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
-from diffuse.diffusion.shapes import Batched, PerExample
 from diffuse.errors import UserError, suggest
+
+Batched = Float[Array, "batch *example"]
+"""A batch in the model's space, or noise for one. Images are (batch, height, width, channels)."""
+PerExample = Float[Array, " batch"]
+Scalar = Float[Array, ""]
+Times = Scalar | PerExample
+"""One time for the whole batch, or one for each example."""
+Elementwise = Float[Array, "*shape"]
+"""For a function that treats each number on its own."""
+
 
 CLASS = "label"
 """The key of the class among a model's several conditions."""

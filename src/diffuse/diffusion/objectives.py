@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from diffuse.diffusion.denoisers import Denoiser
-from diffuse.diffusion.network import CLASS, Labels, Network, Nulls, Output, without
+from diffuse.diffusion.guidance import Denoiser
+from diffuse.diffusion.network import (
+    CLASS,
+    Batched,
+    Labels,
+    Network,
+    Nulls,
+    Output,
+    PerExample,
+    Times,
+    without,
+)
 from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Batched, PerExample, Times
-from diffuse.diffusion.times import LogitNormalTimes, TimeDensity
+from diffuse.diffusion.timesteps import LogitNormalTimes, TimeDensity
 from diffuse.errors import UserError
 
 _HEAVIEST = 50.0

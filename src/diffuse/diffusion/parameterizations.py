@@ -1,4 +1,4 @@
-"""Parameterizations say that the network predicts y = p(t)·x0 + q(t)·ε."""
+"""What a network predicts, y = p(t)·x0 + q(t)·ε, and the clock that gives it the timestep."""
 
 import dataclasses
 from typing import Protocol
@@ -6,8 +6,8 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
+from diffuse.diffusion.network import Elementwise
 from diffuse.diffusion.paths import Path
-from diffuse.diffusion.shapes import Elementwise
 
 
 class Parameterization(Protocol):
@@ -75,3 +75,27 @@ class Preconditioned(Parameterization):
     def input_scale(self, path: Path, t: Elementwise) -> Elementwise:
         alpha, sigma = path.scales(t)
         return jax.lax.rsqrt(sigma**2 + (alpha * self.data_deviation) ** 2)
+
+
+class Clock(Protocol):
+    def __call__(self, path: Path, t: Elementwise) -> Elementwise: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearClock:
+    """scale·t + offset. DiT's step index is (1000, −1), and SiT's reversed time is (−1, 1)."""
+
+    scale: float = 1.0
+    offset: float = 0.0
+
+    def __call__(self, path: Path, t: Elementwise) -> Elementwise:
+        return self.scale * t + self.offset
+
+
+@dataclasses.dataclass(frozen=True)
+class LogNoiseClock:
+    """EDM's c_noise, ln(σ/α)/4 (arXiv 2206.00364, Table 1)."""
+
+    def __call__(self, path: Path, t: Elementwise) -> Elementwise:
+        alpha, sigma = path.scales(t)
+        return jnp.log(sigma / alpha) / 4

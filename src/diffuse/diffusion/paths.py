@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from diffuse.diffusion.shapes import Elementwise
+from diffuse.diffusion.network import Elementwise
 from diffuse.errors import UserError, suggest
 
 _SCHEDULES = ("linear", "quadratic", "cosine")

@@ -8,11 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from diffuse.diffusion.clocks import Clock, LinearClock
-from diffuse.diffusion.network import Labels, Network, Output, per_example
-from diffuse.diffusion.parameterizations import Parameterization, Velocity
+from diffuse.diffusion.network import (
+    Batched,
+    Labels,
+    Network,
+    Output,
+    PerExample,
+    Times,
+    per_example,
+)
+from diffuse.diffusion.parameterizations import Clock, LinearClock, Parameterization, Velocity
 from diffuse.diffusion.paths import LinearPath, Path
-from diffuse.diffusion.shapes import Batched, PerExample, Times
 from diffuse.errors import UserError
 
 # How far to stay from a singular end, as a fraction of the path's length. They are SiT's margins.

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from diffuse.diffusion.denoisers import Denoiser, Guidance, InternalGuidance
-from diffuse.diffusion.grids import Grid, UniformGrid
+from diffuse.diffusion.guidance import Denoiser, Guidance, InternalGuidance
+from diffuse.diffusion.network import Batched, Times
 from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
-from diffuse.diffusion.shapes import Batched, Times
 from diffuse.diffusion.solvers import (
     DDIM,
     DDPM,
@@ -26,6 +25,7 @@ from diffuse.diffusion.solvers import (
     Solver,
     Step,
 )
+from diffuse.diffusion.timesteps import Grid, UniformGrid
 from diffuse.errors import UserError, suggest
 
 _Carry = tuple[Batched, Memory]

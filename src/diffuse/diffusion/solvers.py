@@ -1,16 +1,17 @@
-"""Solvers carry a batch from one time to an earlier one."""
+"""Solvers carry a batch from one timestep to an earlier one."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from diffuse.diffusion.denoisers import Denoiser
-from diffuse.diffusion.process import Process
-from diffuse.diffusion.shapes import Batched, Scalar
+from diffuse.diffusion.guidance import Denoiser
+from diffuse.diffusion.network import Batched, Scalar, Times
+from diffuse.diffusion.process import Prediction, Process
+from diffuse.diffusion.timesteps import discrete_path
 
 Memory: TypeAlias = PyTree[Array]
 """What a solver keeps from one step to the next."""
@@ -212,3 +213,61 @@ class Churn(Solver):
         noisier = new_alpha / alpha * x + self.noise_scale * added * step.noise
         step = step._replace(t=jnp.where(active, raised, step.t))
         return self.solver.step(denoise, process, jnp.where(active, noisier, x), memory, step)
+
+
+@dataclasses.dataclass(frozen=True)
+class SchedulerDDIM(Solver):
+    """`DDIMScheduler`, which adds no noise.
+
+    Attributes:
+        clip: Holds the predicted data within ±clip. Unlike `Sampler.clip`, it leaves the predicted
+            noise as it was.
+        ends_at_data: Otherwise it stops at the chain's first step, where a little noise is left.
+        whole_stride: Crosses at most ⌊chain / steps⌋ of the chain's steps at a time, even where the
+            grid goes on from further down.
+    """
+
+    clip: float | None = None
+    ends_at_data: bool = True
+    whole_stride: bool = False
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
+        def limited(x: Batched, t: Times, end: Times | None = None) -> Prediction:
+            prediction, limit = denoise(x, t, end), self.clip or jnp.inf
+            return prediction._replace(data=prediction.data.clip(-limit, limit))
+
+        total = discrete_path(process, "SchedulerDDIM").steps
+        end = jnp.maximum(step.end, 0 if self.ends_at_data else 1 / total)
+        if self.whole_stride:
+            end = jnp.maximum(end, (jnp.round(step.t * total) - total // step.total) / total)
+        return DDIM().step(limited, process, x, memory, step._replace(end=end))
+
+
+@dataclasses.dataclass(frozen=True)
+class SchedulerDDPM(Solver):
+    """`DDPMScheduler`.
+
+    Attributes:
+        clip: Holds the predicted data within ±clip.
+        variance: -1 is the least that a step may add, and 1 the most (arXiv 2006.11239,
+            Section 3.2). `None` leaves it to the network.
+    """
+
+    clip: float | None = None
+    variance: Literal[-1, 1] | None = -1
+
+    def step(
+        self, denoise: Denoiser, process: Process, x: Batched, memory: Memory, step: Step
+    ) -> tuple[Batched, Memory]:
+        def adjusted(x: Batched, t: Times, end: Times | None = None) -> Prediction:
+            prediction = denoise(x, t, end)
+            if self.clip:
+                data = prediction.data.clip(-self.clip, self.clip)
+                prediction = process.with_data(prediction, x, t, data)
+            if self.variance is None:
+                return prediction
+            return prediction._replace(variance=jnp.full_like(x, self.variance))
+
+        return DDPM().step(adjusted, process, x, memory, step)

@@ -10,15 +10,14 @@ import numpy as np
 import numpy.typing as npt
 
 from diffuse.conditions.images import as_dtype_of
-from diffuse.diffusion.denoisers import Wrapper
-from diffuse.diffusion.editing import Inpainting, times_from
+from diffuse.diffusion.guidance import Wrapper
+from diffuse.diffusion.inpainting import Inpainting, times_from
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError
 from diffuse.models import inference, validation
 from diffuse.models.description import Description
-from diffuse.models.labels import GivenLabels
-from diffuse.models.sample_request import Inputs, SampleRequest, ask, routed
+from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, ask, routed
 from diffuse.utils.progress import say
 
 _DEFAULT_STEPS, _FEWEST_STEPS = 32, 8

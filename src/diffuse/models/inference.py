@@ -13,9 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from diffuse.diffusion import codecs, denoisers, sampling
-from diffuse.diffusion.denoisers import Denoiser, Guidance, NetworkDenoiser, Wrapper
-from diffuse.diffusion.editing import Inpainting
+from diffuse.diffusion import codecs, sampling
+from diffuse.diffusion.guidance import (
+    Autoguidance,
+    ClassifierFree,
+    Clipping,
+    Denoiser,
+    Guidance,
+    LearnedGuidance,
+    NetworkDenoiser,
+    Wrapper,
+    split_off_negatives,
+)
+from diffuse.diffusion.inpainting import Inpainting
 from diffuse.diffusion.network import Labels, as_mapping
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
@@ -26,7 +36,7 @@ from diffuse.models.description import Description
 from diffuse.models.sample_request import SampleRequest
 from diffuse.models.validation import Trained
 from diffuse.nn.attention import in_forward_mode
-from diffuse.nn.matmul import in_bfloat16
+from diffuse.nn.cpu.matmul import in_bfloat16
 from diffuse.nn.protocol import traits_of
 from diffuse.utils.progress import warn
 from diffuse.utils.trees import Params
@@ -91,17 +101,17 @@ def guidance_of(
     if guidance.scale == 1:
         return internal
     if guide is not None:
-        return (*internal, denoisers.Autoguidance(guidance, guide.description, guide.params))
+        return (*internal, Autoguidance(guidance, guide.description, guide.params))
     if _has_learned(model, guidance) and not negatives:
-        return (*internal, denoisers.LearnedGuidance(guidance))
+        return (*internal, LearnedGuidance(guidance))
     nulls = {name: model.nulls[name] for name in guided_on}
-    return (*internal, denoisers.ClassifierFree(guidance, nulls))
+    return (*internal, ClassifierFree(guidance, nulls))
 
 
 def guided(model: Description, params: Params, labels: Labels, sampler: Sampler) -> Denoiser:
-    negatives = denoisers.split_off_negatives(as_mapping(labels))[1]
+    negatives = split_off_negatives(as_mapping(labels))[1]
     wrappers = guidance_of(model, sampler, negatives=negatives)
-    wrappers += (denoisers.Clipping(),) * sampler.clip
+    wrappers += (Clipping(),) * sampler.clip
     return NetworkDenoiser(model.bind(params), model.process, labels, wrappers)
 
 
@@ -190,7 +200,7 @@ def _sample(
     noise = noise_at(0) if noise is None else noise
     if start is not None:
         noise = process.noised(start, noise, times[0]) / process.path.start_deviation(times[0])
-    wrappers += ((inpainting,) if inpainting else ()) + (denoisers.Clipping(),) * clip
+    wrappers += ((inpainting,) if inpainting else ()) + (Clipping(),) * clip
     denoise = NetworkDenoiser(model.bind(params), process, labels, wrappers)
     x = sampling.sample(denoise, process, solver, times, noise, lambda index: noise_at(index + 1))
     return inpainting.imposed(x) if inpainting else x

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from diffuse.diffusion.codecs import Standardised
-from diffuse.diffusion.denoisers import NetworkDenoiser
-from diffuse.diffusion.likelihood import log_density
+from diffuse.diffusion.guidance import NetworkDenoiser
 from diffuse.diffusion.network import Labels
+from diffuse.diffusion.probability_flow import log_density
 from diffuse.diffusion.process import gaussian
 from diffuse.errors import UserError
 from diffuse.models import batching, inference, validation

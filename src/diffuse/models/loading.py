@@ -11,7 +11,7 @@ from diffuse.models import adapters, weights
 from diffuse.models.description import ADAPTERS, FILENAME, Description, read_record
 from diffuse.models.locating import locate
 from diffuse.models.model import Model
-from diffuse.runs import descriptions, layout
+from diffuse.runs import checkpoints, descriptions
 from diffuse.utils import files
 from diffuse.utils.trees import Json, Params
 
@@ -53,7 +53,7 @@ def _base_of(run: epath.Path, step: int | None, then: Json, allow_imports: bool)
         if (folder := locate(then["source"], then.get("revision"))) == run:
             raise UserError("It names the run itself.")
         # A run that has trained on keeps the checkpoint, and an export holds no other.
-        steps = layout.checkpoint_steps(folder)
+        steps = checkpoints.checkpoint_steps(folder)
         saved_step = then["saved_step"] if then["saved_step"] in steps else max(steps, default=None)
         ema = then["ema"] if steps else None
         base = load(folder, step=saved_step, ema=ema, allow_imports=allow_imports)
@@ -65,7 +65,11 @@ def _base_of(run: epath.Path, step: int | None, then: Json, allow_imports: bool)
             return base
         cause = adapters.what_changed(then, now)
     shown = files.shortened(run)
-    flags = [f"--resume={shown}", f"--stop_at={layout.saved_step(run)}", "--cfg.aux.base=PLACE"]
+    flags = [
+        f"--resume={shown}",
+        f"--stop_at={checkpoints.saved_step(run)}",
+        "--cfg.aux.base=PLACE",
+    ]
     flags += ["--allow_imports"] * allow_imports
     raise UserError(
         f"{shown} holds only adapters, and needs its base model, but {cause}\n"

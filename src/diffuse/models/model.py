@@ -12,15 +12,14 @@ import numpy.typing as npt
 
 from diffuse import pixels
 from diffuse.diffusion import codecs, sampling
-from diffuse.diffusion.denoisers import Guidance, InternalGuidance, Wrapper
+from diffuse.diffusion.guidance import Guidance, InternalGuidance, Wrapper
 from diffuse.diffusion.process import Process, gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
 from diffuse.models import batching, editing, inference, likelihood
 from diffuse.models.description import Description
-from diffuse.models.labels import GivenLabels
-from diffuse.models.sample_request import Inputs, SampleRequest, ask
+from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, ask
 from diffuse.utils.trees import Params
 
 _Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)

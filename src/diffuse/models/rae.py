@@ -17,7 +17,7 @@ from diffuse.errors import UserError
 from diffuse.models import description, loading, weights
 from diffuse.pretrained import frozen_weights, hub, pinning
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 from diffuse.utils import files
 from diffuse.utils.trees import Json, Params
 
@@ -193,7 +193,7 @@ class RepresentationAutoencoder(pinning.Pinnable):
 
     @functools.cached_property
     def _step(self) -> int | None:
-        steps = layout.checkpoint_steps(self._folder)
+        steps = checkpoints.checkpoint_steps(self._folder)
         return self.saved_step if self.saved_step in steps else max(steps, default=None)
 
     @functools.cached_property
@@ -240,6 +240,3 @@ class RepresentationAutoencoder(pinning.Pinnable):
 def decode_tokens(network: nn.Module, params: Params, tokens: jax.Array) -> Any:
     """Runs a decoder on tokens as DINOv2 gives them."""
     return network.apply({"params": params}, tokens)
-
-
-draw = decode_tokens

@@ -11,7 +11,7 @@ from diffuse.models import adapters, loading
 from diffuse.models.description import Description
 from diffuse.models.model import Model
 from diffuse.models.weight_transfer import shapes_of
-from diffuse.runs import layout
+from diffuse.runs import checkpoints
 from diffuse.utils import files
 from diffuse.utils.trees import Json, Params
 
@@ -65,7 +65,7 @@ class StoredModel:
     @functools.cached_property
     def _saved_step(self) -> int | None:
         """A run may save again at any moment, so its newest step is looked up once."""
-        newest = layout.saved_step(self.folder) or None
+        newest = checkpoints.saved_step(self.folder) or None
         return newest and (self.step or newest)
 
     @functools.cached_property

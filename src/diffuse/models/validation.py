@@ -27,10 +27,6 @@ class Trained(Protocol):
     def encode(self, images: npt.ArrayLike) -> jax.Array: ...
 
 
-def is_latent(model: Description) -> bool:
-    return model.is_latent
-
-
 def as_array(given: Any, name: str, read: Callable[[Image.Image], npt.ArrayLike]) -> np.ndarray:
     """Stacks what a caller gives. `read` takes each of Pillow's pictures."""
     if isinstance(given, Image.Image):

@@ -8,9 +8,9 @@ from flax import traverse_util
 
 from diffuse import migrations
 from diffuse.errors import UserError, suggest
-from diffuse.optim import post_hoc
-from diffuse.runs import checkpoints, checksums
-from diffuse.runs.layout import checkpoint_folder, checkpoint_steps
+from diffuse.optim import averages
+from diffuse.runs import checkpoints
+from diffuse.runs.checkpoints import checkpoint_folder, checkpoint_steps
 from diffuse.utils import files
 from diffuse.utils.trees import Params
 
@@ -68,7 +68,7 @@ def checked_checkpoint(folder: epath.Path, step: int | None) -> epath.Path:
     if step is not None and step not in steps:
         raise UserError(f"{folder} has no checkpoint of step {step}. It has {steps}.")
     checkpoint = checkpoint_folder(folder, steps[-1] if step is None else step)
-    if damage := checksums.damage(checkpoint):
+    if damage := checkpoints.damage(checkpoint):
         raise UserError(
             f"The checkpoint {checkpoint} is damaged and cannot be read: {damage}. "
             f"Choose another with --step. The run has {steps}."
@@ -137,7 +137,7 @@ def _rebuild(run: epath.Path, step: int | None, length: float) -> Params:
     steps, lengths, sources = zip(*(item for item in saved if item[0] <= step), strict=True)
     total = None
     for weight, path in zip(
-        post_hoc.mixing_weights(steps, lengths, step, length), sources, strict=True
+        averages.mixing_weights(steps, lengths, step, length), sources, strict=True
     ):
         # The weights are large and of both signs, so the sum needs float64.
         part = jax.tree.map(lambda a, w=weight: w * a.astype(np.float64), read_safetensors(path))

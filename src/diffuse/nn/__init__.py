@@ -4,8 +4,7 @@ from diffuse.nn.attention import ContextAttention
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit import DiT
 from diffuse.nn.protocol import DiffusionNetwork, Traits
-from diffuse.nn.unet import UNet
-from diffuse.nn.unet_design import UNetDesign
+from diffuse.nn.unet import UNet, UNetDesign
 from diffuse.nn.vit_decoder import ViTDecoder
 from diffuse.utils import lazy
 
@@ -13,7 +12,7 @@ _OF_PROJECTS = {
     "BroadcastDecoder": "projects.slots.autoencoder",
     "ConvEncoder": "projects.slots.autoencoder",
     "ResNet": "projects.detcon.resnet",
-    "SlotAttention": "projects.slots.attention",
+    "SlotAttention": "projects.slots.slot_attention",
     "SlotAutoencoder": "projects.slots.autoencoder",
 }
 __getattr__ = lazy.attributes(__name__, _OF_PROJECTS)

@@ -121,8 +121,3 @@ class ContextAttention(nn.Module):
         out = dot_product_attention(q, k, v, mask=mask, forward_mode=self.forward_mode)
         out = Linear(width, nn.initializers.zeros, name="out")(out.reshape(batch, -1, width))
         return jnp.where(has_any[..., None], out, 0).reshape(x.shape)
-
-
-def attend(q: Array, k: Array, v: Array, **options: object) -> Array:
-    """Only for benchmarks/attention_kernels.py, which has no axis of heads."""
-    return dot_product_attention(*(x[:, :, None] for x in (q, k, v)), **options)[:, :, 0]  # type: ignore[arg-type]

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from diffuse.diffusion.network import Labels, Output, guidance_in
-from diffuse.diffusion.shapes import Batched, PerExample
+from diffuse.diffusion.network import Batched, Labels, Output, PerExample, guidance_in
 from diffuse.errors import UserError, suggest
 from diffuse.nn import embeddings
 from diffuse.nn.attention import Context

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from diffuse.diffusion.shapes import PerExample
+from diffuse.diffusion.network import PerExample
 from diffuse.errors import UserError
 from diffuse.nn.cpu.kernels import Queries
 from diffuse.nn.layers import Linear

@@ -6,8 +6,7 @@ from typing import Protocol
 
 import flax.linen as nn
 
-from diffuse.diffusion.network import Labels, Output
-from diffuse.diffusion.shapes import Batched, PerExample
+from diffuse.diffusion.network import Batched, Labels, Output, PerExample
 from diffuse.errors import UserError
 
 _GUIDE = "docs/extending.md has an example."

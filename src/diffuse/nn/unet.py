@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from diffuse.diffusion.network import Labels, Output
-from diffuse.diffusion.shapes import Batched, PerExample
+from diffuse.diffusion.network import Batched, Labels, Output, PerExample
 from diffuse.errors import UserError
 from diffuse.nn.attention import Context, ContextAttention, dot_product_attention, split_heads
 from diffuse.nn.conditioning import Conditioning

@@ -11,8 +11,8 @@ from diffuse import kinds
 from diffuse.data import Dataset
 from diffuse.data.classes import natural_order
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Extractor
-from diffuse.pretrained.siglip import DEFAULT, Siglip
+from diffuse.pretrained.features.extractors import Extractor
+from diffuse.pretrained.features.siglip import DEFAULT, Siglip
 from diffuse.scores import extraction, requirements, scoring, spectra
 from diffuse.scores.extraction import ImageStream, Side
 from diffuse.scores.prompts import Pairs, check_images, first_captions, score_prompts

@@ -10,8 +10,9 @@ import numpy as np
 from diffuse.data import Dataset
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
-from diffuse.pretrained import extractors, resizing
-from diffuse.pretrained.extractors import Extractor, Inception, PixelFeatures, Provenance
+from diffuse.pretrained import resizing
+from diffuse.pretrained.features import extractors
+from diffuse.pretrained.features.extractors import Extractor, Inception, PixelFeatures, Provenance
 from diffuse.scores.frechet import PARTS, MomentStream, random_groups
 from diffuse.scores.spectra import scale_of
 from diffuse.scores.statistics import Statistics

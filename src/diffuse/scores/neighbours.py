@@ -7,7 +7,7 @@ import numpy as np
 from diffuse import kinds, pictures, pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Extractor, PixelFeatures
+from diffuse.pretrained.features.extractors import Extractor, PixelFeatures
 from diffuse.scores.extraction import ImageStream, Values, check_has_pixels, fitted
 from diffuse.scores.manifolds import squared_distances
 from diffuse.utils.progress import Progress

@@ -15,7 +15,7 @@ from diffuse import kinds
 from diffuse.data import Dataset, DatasetInfo
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
-from diffuse.pretrained.siglip import Siglip
+from diffuse.pretrained.features.siglip import Siglip
 from diffuse.scores.extraction import ImageStream, choose, padded
 from diffuse.scores.scoring import Comparison
 from diffuse.scores.statistics import cached_numbers

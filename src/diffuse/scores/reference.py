@@ -11,7 +11,7 @@ import numpy as np
 from diffuse import kinds
 from diffuse.data import Dataset, DatasetInfo, MissingSplitError, open_dataset
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Extractor
+from diffuse.pretrained.features.extractors import Extractor
 from diffuse.scores.extraction import ImageStream, Side, choose, extract
 from diffuse.scores.statistics import FORMAT_VERSION, Statistics, cached, read_statistics
 from diffuse.utils.progress import warn

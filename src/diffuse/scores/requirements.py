@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from diffuse.errors import UserError, suggest
-from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
+from diffuse.pretrained.features.extractors import Extractor, Provenance, frechet_name
 from diffuse.scores.statistics import Statistics
 
 MANIFOLD = ("precision", "recall", "density", "coverage")

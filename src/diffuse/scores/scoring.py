@@ -8,7 +8,7 @@ import numpy as np
 from diffuse.data import open_dataset
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Extractor, Provenance, frechet_name
+from diffuse.pretrained.features.extractors import Extractor, Provenance, frechet_name
 from diffuse.scores import requirements, spectra
 from diffuse.scores.extraction import ImageStream, extract, fitted
 from diffuse.scores.frechet import Frechet, Moments, MomentStream

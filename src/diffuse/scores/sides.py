@@ -8,11 +8,9 @@ import numpy as np
 from etils import epath
 
 from diffuse import kinds
-from diffuse.data import Dataset, MissingSplitError, decoding, storage, tree
+from diffuse.data import Dataset, MissingSplitError, decoding, storage
 from diffuse.data.dataset import FloatDataError, stratified
-from diffuse.data.sources import folders
-from diffuse.data.sources.array_files import StoredArray
-from diffuse.data.sources.solver_output import SolverOutput, open_solver_output
+from diffuse.data.readers.npy import SolverOutput, StoredArray, open_solver_output
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
 from diffuse.scores.extraction import Side, float_scale, holds_floats
@@ -122,8 +120,10 @@ def _peek(spec: str) -> _Stored:
         path = files.absolute(spec)
         if is_folder := path.is_dir():
             suffixes = (*decoding.IMAGE_SUFFIXES, "npy")
-            path /= next((name for name in storage.walk(path) if tree.suffix(name) in suffixes), "")
-        suffix, size = tree.suffix(path.name), storage.size_and_time(path)[0]
+            path /= next(
+                (name for name in storage.walk(path) if storage.suffix(name) in suffixes), ""
+            )
+        suffix, size = storage.suffix(path.name), storage.size_and_time(path)[0]
         if suffix in ("tif", "tiff") and is_folder:
             data = path.read_bytes()
             return _Stored(_is_fine(decoding.own_values(data)[0]), kinds.SAMPLE_MARK in data)
@@ -141,7 +141,7 @@ def _peek(spec: str) -> _Stored:
 def _largest_array(path: epath.Path) -> StoredArray | SolverOutput:
     if path.suffix.lower() == ".npy":
         return open_solver_output(path) or StoredArray(path)
-    with folders.open_zip(path) as archive:
+    with storage.open_zip(path) as archive:
         largest = max(archive.infolist(), key=lambda entry: entry.file_size)
         return StoredArray(path, archive, largest.filename.removesuffix(".npy"))
 

@@ -16,8 +16,8 @@ from etils import epath
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
-from diffuse.pretrained import inception
-from diffuse.pretrained.extractors import Provenance
+from diffuse.pretrained.features import inception
+from diffuse.pretrained.features.extractors import Provenance
 from diffuse.scores.frechet import Moments, MomentStream
 from diffuse.utils import files
 from diffuse.utils.progress import say, warn

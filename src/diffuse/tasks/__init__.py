@@ -11,7 +11,7 @@ from diffuse.utils import lazy
 
 _OF_PROJECTS = {
     "DetCon": "projects.detcon.task",
-    "ObjectDiscovery": "projects.slots.task",
+    "ObjectDiscovery": "projects.slots.discovery",
     "View": "projects.detcon.views",
 }
 __getattr__ = lazy.attributes(__name__, _OF_PROJECTS)

@@ -22,7 +22,7 @@ from diffuse.diffusion import (
     Process,
     Sampler,
 )
-from diffuse.diffusion.denoisers import InternalGuidance
+from diffuse.diffusion.guidance import InternalGuidance
 from diffuse.diffusion.network import CLASS, Network, Output
 from diffuse.diffusion.objectives import Losses, example_mean
 from diffuse.errors import UserError

@@ -8,18 +8,22 @@ runtime.configure()
 deferring.import_kauldron()
 
 from diffuse.training.checkpointer import Checkpointer
-from diffuse.training.evaluators.against_truth import Fidelity, Spectra
 from diffuse.training.evaluators.base import Evaluator, OnRequest, Result
-from diffuse.training.evaluators.held_out_loss import HeldOutLoss
-from diffuse.training.evaluators.prompt_score import PromptScore
-from diffuse.training.evaluators.reconstructions import Reconstructions
-from diffuse.training.evaluators.sampling import Memorisation, Samples, Scores
+from diffuse.training.evaluators.held_out import HeldOutLoss, Reconstructions
+from diffuse.training.evaluators.sample_scores import (
+    Fidelity,
+    Memorisation,
+    PromptScore,
+    Scores,
+    Spectra,
+)
+from diffuse.training.evaluators.samples import Samples
 from diffuse.training.finetuning import FromModel, data_of, description_of, objective_of
 from diffuse.training.pipeline import Images
-from diffuse.training.signals import Interrupted
 from diffuse.training.trainer import Trainer
-from diffuse.training.weights_and_biases import WandbWriter
+from diffuse.training.writer import WandbWriter
 from diffuse.utils import lazy
+from diffuse.utils.signals import Interrupted
 
 _OF_PROJECTS = {
     "LinearProbe": "projects.detcon.evaluators",

@@ -1,15 +1,28 @@
-"""From a config to a trainer, and a few lines that say what it will do."""
+"""From a config to a trainer, and `diffuse.train`."""
 
 import collections
+import contextlib
+import os
+from collections.abc import Mapping
 
 import jax
+from etils import epath
 from kauldron import konfig
 
+from diffuse.config import links
+from diffuse.config.config_files import load_config
+from diffuse.config.overrides import apply_overrides
 from diffuse.config.resolving import resolve
+from diffuse.data import in_memory
 from diffuse.errors import UserError
+from diffuse.models.model import Model
+from diffuse.tasks import Generation
 from diffuse.tasks.protocol import network_of
+from diffuse.training import hosts
+from diffuse.training.step import AVERAGES
 from diffuse.training.trainer import Trainer
 from diffuse.utils import files
+from diffuse.utils.progress import say
 
 
 def build(cfg: konfig.ConfigDict) -> Trainer:
@@ -42,3 +55,56 @@ def summary(trainer: Trainer) -> str:
             f"Folder    {files.shortened(trainer.workdir)}",
         ]
     )
+
+
+def train(
+    config: str | os.PathLike[str] | konfig.ConfigDict,
+    data: epath.PathLike | in_memory.Data | None = None,
+    workdir: epath.PathLike | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> Model | None:
+    """Trains as the launcher does, or goes on with the run in `workdir`, and returns the model.
+
+    Args:
+        config: `FILE[:ARG]`, a shipped config's name, or what `load_config` returned, which
+            the other arguments then change.
+        data: Anything that `aux.data` takes; an array of images; a mapping of arrays with a
+            `.npz`'s keys; or an object with `__len__` and `__getitem__`, whose items are images,
+            `(image, label)` pairs or mappings. What is in memory is read once, and saved in the
+            run's `data/` folder, so that the run resumes and scores like any other.
+        workdir: The run folder. By default, `runs/<config>`.
+        overrides: Values by path, such as `{"num_train_steps": 500}`. They may be functions and
+            dataclasses of your own.
+
+    Returns:
+        The model with its averaged weights, or `None` for a task that generates nothing.
+    """
+    cfg = config if isinstance(config, konfig.ConfigDict) else load_config(config)
+    links.check_all_are_read(cfg, overrides or {})
+    apply_overrides(cfg, {**(overrides or {}), **({} if workdir is None else {"workdir": workdir})})
+    if not cfg.get("workdir"):
+        raise UserError("The config names no run folder. Pass `workdir`.")
+    with contextlib.ExitStack() as unless_started:
+        if data is not None:
+            if not isinstance(data, str | os.PathLike):
+                folder, size = files.absolute(cfg.workdir) / "data", cfg.train_ds.get("image_size")
+                size = konfig.resolve(size) if isinstance(size, konfig.ConfigDict) else size
+                floats = bool(cfg.train_ds.get("floats"))
+                saved = in_memory.saved(data, folder, size, keeps_floats=floats)
+                data = unless_started.enter_context(saved)
+            field = "aux.data" if "data" in cfg.get("aux", ()) else "train_ds.source"
+            apply_overrides(cfg, {field: data})
+        trainer = build(cfg)
+
+        def begin(step: int) -> None:
+            unless_started.pop_all()
+            if step < trainer.last_step:
+                say(summary(trainer))
+
+        state, _ = trainer.train(show_progress=True, on_start=begin)
+    if not isinstance(trainer.model, Generation):
+        return None
+    # Not through `load`, which would need leave to import what the run and its base name.
+    first = next(iter(trainer.averages), None)
+    params = state.collections[AVERAGES][first] if first else state.params
+    return trainer.model.trained(jax.device_get(hosts.whole(params)))

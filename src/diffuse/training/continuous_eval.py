@@ -3,20 +3,22 @@
 import contextlib
 import logging
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from etils import epath
 from kauldron import kd
 
-from diffuse.errors import RunFailure, UserError, brief, suggest
+from diffuse.errors import Checked, RunFailure, UserError, brief, suggest
 from diffuse.runs import checkpoints, descriptions, locking, modules, record
 from diffuse.training import checkpointer, hosts
-from diffuse.training.base import Checked, TrainerBase
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.step import SKIPPED
 from diffuse.utils import files
 from diffuse.utils.progress import say, warn
+
+if TYPE_CHECKING:
+    from diffuse.training.trainer import Trainer
 
 Results = dict[str, Any]
 """What each evaluator returned, by its name."""
@@ -24,7 +26,7 @@ _POLL_SECONDS = 1.0
 _REMOTE_POLL_SECONDS = 5.0
 
 
-def watch(trainer: TrainerBase, names: list[str], all_checkpoints: bool = False) -> Results:
+def watch(trainer: "Trainer", names: list[str], all_checkpoints: bool = False) -> Results:
     """Returns each evaluator's result on the last checkpoint."""
     evaluators = _checked_evaluators(trainer, names)
     failures: list[Exception] = []
@@ -39,7 +41,7 @@ def watch(trainer: TrainerBase, names: list[str], all_checkpoints: bool = False)
 
 
 def _follow(
-    trainer: TrainerBase,
+    trainer: "Trainer",
     evaluators: list[kd.evals.EvaluatorBase],
     all_checkpoints: bool,
     failures: list[Exception],
@@ -99,7 +101,7 @@ class _Queue:
         self._unusable.add(step)
 
 
-def _checked_evaluators(trainer: TrainerBase, names: list[str]) -> list[kd.evals.EvaluatorBase]:
+def _checked_evaluators(trainer: "Trainer", names: list[str]) -> list[kd.evals.EvaluatorBase]:
     for name in names:
         if name not in trainer.evals:
             raise UserError(f"There is no evaluator {name!r}. {suggest(name, trainer.evals)}")
@@ -115,7 +117,7 @@ def _checked_evaluators(trainer: TrainerBase, names: list[str]) -> list[kd.evals
 
 
 def _evaluate(
-    trainer: TrainerBase,
+    trainer: "Trainer",
     evaluators: list[kd.evals.EvaluatorBase],
     step: int,
     failures: list[Exception],
@@ -149,7 +151,7 @@ def _evaluate(
     return results
 
 
-def _is_another_model(trainer: TrainerBase, step: int) -> bool:
+def _is_another_model(trainer: "Trainer", step: int) -> bool:
     """A run may have changed its model on the way, with `accept_changes`."""
     run, model = trainer.checkpointer.run, trainer.task.to_json()
     if model is None or descriptions.folder(run, step) == descriptions.folder(run, 0) == run:
@@ -163,7 +165,7 @@ def _is_recorded(evaluator: kd.evals.EvaluatorBase, step: int) -> bool:
 
 
 def _read(
-    trainer: TrainerBase, evaluators: list[kd.evals.EvaluatorBase], step: int
+    trainer: "Trainer", evaluators: list[kd.evals.EvaluatorBase], step: int
 ) -> kd.train.TrainState | None:
     folder = checkpoints.checkpoint_folder(trainer.checkpointer.run, step)
     like = trainer.state_shapes

@@ -1,14 +1,16 @@
 """What a training step will cost, from shapes and the compiler. It allocates no weights."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
 from diffuse.nn.protocol import traits_of
 from diffuse.tasks.protocol import network_of
-from diffuse.training.base import TrainerBase
 from diffuse.utils import memory
+
+if TYPE_CHECKING:
+    from diffuse.training.trainer import Trainer
 
 
 class Cost(NamedTuple):
@@ -29,7 +31,7 @@ class Cost(NamedTuple):
         )
 
 
-def of_a_step(trainer: TrainerBase) -> Cost:
+def of_a_step(trainer: "Trainer") -> Cost:
     lowered = trainer.trace_step().lower()
     compiled = lowered.compile()
     held = jax.tree.leaves((trainer.state_shapes, trainer.trainstep.frozen_shapes))
@@ -45,7 +47,7 @@ def of_a_step(trainer: TrainerBase) -> Cost:
     return Cost(flops, state, max(total - state, 0))
 
 
-def _without_loops(trainer: TrainerBase) -> TrainerBase:
+def _without_loops(trainer: "Trainer") -> "Trainer":
     """The compiler counts the body of a loop once."""
     if (unrolled := traits_of(network_of(trainer.task)).unrolled) is not None:
         trainer = trainer.replace(model=trainer.model.clone(network=unrolled))
@@ -56,7 +58,7 @@ def _bytes_on_a_device(leaf: jax.ShapeDtypeStruct) -> int:
     return math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
 
 
-def check_memory(trainer: TrainerBase) -> None:
+def check_memory(trainer: "Trainer") -> None:
     """Refuses a step that cannot fit. Training reuses what this traces and compiles."""
     batch, shape = trainer.train_ds.batch_size, trainer.train_ds.info.image_shape
     what = f"A training step on {batch:,} images of {'×'.join(map(str, shape))}"

@@ -11,8 +11,8 @@ import numpy as np
 from diffuse.conditions import Text
 from diffuse.conditions.protocol import Arrays, Condition, Randoms, null_of
 from diffuse.data import Dataset, DatasetInfo, prepare
-from diffuse.data.codec_identity import as_prepared, check_codec, probe
 from diffuse.data.dataset import digest
+from diffuse.data.latents import as_prepared, check_codec, probe
 from diffuse.data.segmenting import segments_as_it_reads
 from diffuse.diffusion.codecs import Codec, Shape, is_latent, is_pixels
 from diffuse.errors import UserError

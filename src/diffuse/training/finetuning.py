@@ -14,7 +14,7 @@ from diffuse.diffusion import Consistency, Objective
 from diffuse.errors import UserError, suggest
 from diffuse.models import weight_transfer, weights
 from diffuse.models.stored import StoredModel
-from diffuse.runs import checkpoints, layout, modules
+from diffuse.runs import checkpoints, modules
 from diffuse.tasks import Generation, fitting
 from diffuse.training.pipeline import Images
 from diffuse.utils import files
@@ -123,7 +123,7 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
 
     def check(self) -> None:
         is_denoising = not isinstance(self.model.description.objective, Consistency)
-        if is_denoising and not layout.saved_step(self.workdir):
+        if is_denoising and not checkpoints.saved_step(self.workdir):
             self.base.description.refuse_if_distilled("fine-tuning it")
 
     def transform(self, state: kd.train.TrainState) -> kd.train.TrainState:

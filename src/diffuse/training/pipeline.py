@@ -18,12 +18,12 @@ from diffuse import data, kinds
 from diffuse.conditions import Condition
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.dataset import (
-    MIRRORED_FIELDS,
     WHERE_CAPTIONS_GO,
     evenly_spaced,
     stratified,
 )
 from diffuse.data.field_statistics import FieldSurvey
+from diffuse.data.transforms import MIRRORED_FIELDS
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised, is_float, is_latent, is_pixels
 from diffuse.errors import UserError, suggest
 from diffuse.models.autoencoders import open_codec

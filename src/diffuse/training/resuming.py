@@ -13,10 +13,10 @@ from etils import epath
 from kauldron import konfig
 
 from diffuse import migrations
-from diffuse.config import changes, trust
+from diffuse.config import changes, run_config
 from diffuse.errors import UserError
 from diffuse.models import adapters
-from diffuse.runs import checkpoints, descriptions, layout, live_values, modules, record
+from diffuse.runs import checkpoints, descriptions, live_values, modules, record
 from diffuse.training.encoding import AUTOENCODER, FEATURE_ENCODER
 from diffuse.training.pipeline import SETTINGS, Images
 from diffuse.utils import files
@@ -118,7 +118,7 @@ def check_resume(run: epath.Path, now: Experiment) -> str | None:
         lines = lines or [f"{name}: it has changed" for name in values]
     else:
         lines.append(f"the data: {trained_on['name']} then; {data['name']} now, with other content")
-    if (step := layout.saved_step(run)) > config["num_train_steps"]:
+    if (step := checkpoints.saved_step(run)) > config["num_train_steps"]:
         lines.append(f"num_train_steps: {config['num_train_steps']} now, and it is at step {step}")
     if lines := lines or _other_model(run, now):
         raise UserError(
@@ -168,7 +168,7 @@ def _check_frozen(run: epath.Path, now: Experiment) -> None:
         )
         way_back = f"Say where the original is now, with --cfg.{field}=PLACE."
         step, base = then.get("saved_step"), now.frozen[name]
-        if step != base.get("saved_step") and step in layout.checkpoint_steps(
+        if step != base.get("saved_step") and step in checkpoints.checkpoint_steps(
             files.absolute(base["source"])
         ):
             way_back = f"To go on with step {step}, pass {_resume_flags(run, now)} alone."
@@ -189,7 +189,7 @@ def _other_model(run: epath.Path, now: Experiment) -> list[str]:
 
 
 def _resume_flags(run: epath.Path, now: Experiment) -> str:
-    has_own_code = now.cfg is not None and trust.foreign_code(changes.as_json(now.cfg))
+    has_own_code = now.cfg is not None and run_config.foreign_code(changes.as_json(now.cfg))
     return shlex.join(
         [f"--resume={files.shortened(run)}", *["--allow_imports"] * bool(has_own_code)]
     )

@@ -36,9 +36,7 @@ def changes(trainer: Any, workdir: str) -> dict[str, Any]:
 def _small(evaluator: Evaluator, data: DatasetInfo) -> Evaluator:
     own = {field.name: getattr(evaluator, field.name) for field in dataclasses.fields(evaluator)}
     # Memorisation would search all of a large data set, and latents alone cannot be compared.
-    needs_others = len(data.image_shape) == 3 and (
-        "metrics" not in own or "image" not in data.fields
-    )
+    needs_others = "metrics" not in own or "image" not in data.fields
     small = {
         **dict.fromkeys(("num_samples", "num_train", "num_test", "num_real"), 8),
         **dict.fromkeys(("ema", "guide", "siglip")),

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +26,6 @@ from diffuse.runs import metrics, record
 from diffuse.training import hosts
 from diffuse.training.events import EventWriter, as_bytes
 from diffuse.training.step import SKIPPED
-from diffuse.training.timing import Timer
 from diffuse.utils import files
 from diffuse.utils.progress import say
 from diffuse.utils.trees import Json
@@ -34,6 +34,38 @@ _HPARAMS_SUFFIX = ".hparams"
 _WANDB_FORMAT_VERSION = 1
 # Kauldron gives each evaluator a copy of the writer, and all copies log to one run.
 _WANDB_RUNS: dict[epath.Path, Any] = {}
+
+
+class Timer:
+    """Gives the speed of the updates since it was last read, and the run's whole time."""
+
+    def __init__(self, batch_size: int, seconds: float = 0.0) -> None:
+        self._batch_size, self._origin = batch_size, time.perf_counter() - seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self._steps = time.perf_counter(), 0
+
+    def count_step(self) -> None:
+        self._steps += 1
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What happens within it does not count against the speed."""
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+    def notes(self) -> dict[str, float]:
+        """Returns what a checkpoint keeps of it."""
+        return {"seconds": time.perf_counter() - self._origin}
+
+    def flush_metrics(self) -> dict[str, float]:
+        """Kauldron's writer calls this."""
+        rate = self._steps / (time.perf_counter() - self._since)
+        self.restart()
+        speeds = {"steps_per_second": rate, "images_per_second": rate * self._batch_size}
+        return speeds | {"hours": self.notes()["seconds"] / 3600}
 
 
 @dataclasses.dataclass(frozen=True, eq=True, kw_only=True)

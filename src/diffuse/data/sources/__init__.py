@@ -1,1 +1,49 @@
-"""`sources.random_fields.spectrum` is public under this name too."""
+"""Data sets that are generated on demand, each example from a seed and its index."""
+
+import dataclasses
+import math
+import os
+from typing import Any, TypeVar
+
+from diffuse.data import splits
+from diffuse.data.query import Query
+from diffuse.errors import UserError, suggest
+from diffuse.utils.progress import say
+
+Options = TypeVar("Options", bound=Any)
+
+
+def parse_options(
+    query: Query, defaults: Options, held_out: str, held_out_count: int, **highest: int
+) -> tuple[Options, str]:
+    """Reads `NAME:SWITCH,OPTION=NUMBER` into a dataclass with a `count`. Also returns the split."""
+    query.require_images()
+    spec, chosen = query.name, dataclasses.asdict(defaults)
+    data, _, listed = spec.partition(":")
+    subject = data.replace("_", " ")
+    for item in filter(None, listed.split(",")):
+        name, has_value, text = item.strip().partition("=")
+        if name not in chosen:
+            hint = suggest(name, chosen)
+            raise UserError(f"{subject.capitalize()} have no option {name!r}. {hint}")
+        if isinstance(chosen[name], bool):
+            if has_value:
+                raise UserError(f"{name} takes no value. Write {data}:{name}, or leave it out.")
+            chosen[name] = True
+        elif isinstance(chosen[name], float):
+            try:
+                chosen[name] = float(text)
+            except ValueError:
+                chosen[name] = math.nan
+            if not 1e-9 <= chosen[name] <= 1e9:
+                raise UserError(f"In {spec}, set {name} to a number from 1e-9 to 1e9.")
+        else:
+            low, high = int(name != "seed"), highest.get(name, 10**9)
+            if not text.isdecimal() or not low <= int(text) <= high:
+                raise UserError(f"In {spec}, set {name} to a whole number from {low} to {high:,}.")
+            chosen[name] = int(text)
+    if (split := splits.choose(["train", held_out], query)) != "train":
+        chosen["count"] = held_out_count
+    elif os.path.isdir(spec):
+        say(f"note: {spec} means generated {subject}. For the folder of that name, write ./{spec}.")
+    return dataclasses.replace(defaults, **chosen), split

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from diffuse.diffusion.shapes import Elementwise
+from diffuse.diffusion.network import Elementwise
 
 Queries = Float[Array, "batch tokens heads size"]
 """Queries, or the output of attention."""

@@ -193,7 +193,6 @@ class StableDiffusionVAE(pinning.Pinnable):
 class VQAutoencoder(StableDiffusionVAE):
     """diffusers' `VQModel`. Its latents are continuous: only decoding rounds them to codes."""
 
-    __module__ = "diffuse.pretrained.vq"  # `serialising` finds its stored name by this.
     CLASS_NAME: ClassVar[str] = autoencoder_kl.VQ
 
 

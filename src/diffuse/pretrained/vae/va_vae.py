@@ -55,8 +55,6 @@ class VAVAE(StableDiffusionVAE):
         mean, std: Of each channel. By default, those in the `latents_stats.pt` beside it.
     """
 
-    __module__ = "diffuse.pretrained.va_vae"  # `serialising` finds its stored name by this.
-
     source: str = RELEASED
     mean: _Numbers = ()
     std: _Numbers = ()

@@ -1,7 +1,7 @@
 """Probes: classifiers on a backbone's frozen features, with the untrained one as a baseline."""
 
 import warnings
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -54,9 +54,6 @@ class _Probe(Evaluator):
                 f"The held-out split of {data.source} has no labels for {self.name} to score. Set "
                 "train_ds.hold_out to keep some labelled examples out."
             )
-
-    def smoke_test(self) -> Self:
-        return self.replace(num_train=8, num_test=8, ema=None)
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         data, model = self.base_cfg.train_ds, self.base_cfg.model.description

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from diffuse.errors import UserError
 from diffuse.nn.embeddings import unpatchify
 from diffuse.nn.layers import NHWC, FeatureMap, Linear, conv2d
-from diffuse.projects.slots.attention import Frames, SlotAttention, Slots, coordinates
+from diffuse.projects.slots.slot_attention import Frames, SlotAttention, Slots, coordinates
 
 
 class Decomposition(NamedTuple):

@@ -13,7 +13,7 @@ from kauldron.evals import run_strategies
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError, suggest
 from diffuse.models import weights
-from diffuse.runs import checksums, layout, live_values, metrics, modules
+from diffuse.runs import checkpoints, live_values, metrics, modules
 from diffuse.training import hosts
 from diffuse.training.step import AVERAGES
 from diffuse.utils.progress import warn
@@ -82,7 +82,9 @@ class Evaluator(kd.evals.EvaluatorBase):
         """
         found = {"code": self._code, "values": self._values}
         if (source := self.base_cfg.checkpointer.run) != self.base_cfg.workdir:
-            found["from_run"] = checksums.identity(layout.checkpoint_folder(source, step)).hex()
+            found["from_run"] = checkpoints.identity(
+                checkpoints.checkpoint_folder(source, step)
+            ).hex()
         return {name: value[:32] for name, value in found.items() if value}
 
     @functools.cached_property

@@ -87,7 +87,7 @@ class Reconstructions(HeldOutEvaluator):
         pairs: list[np.ndarray] = []
         for _, batch in self._batches(["image"]):
             images = batch["image"]
-            decoded = rae.draw(network, params, data.encoding.teacher(images))
+            decoded = rae.decode_tokens(network, params, data.encoding.teacher(images))
             check_finite(decoded, "reconstructions")
             found = pixels.to_bytes(decoded)
             errors.extend(np.square(found - images.astype(np.float64)).mean(axis=(1, 2, 3)))

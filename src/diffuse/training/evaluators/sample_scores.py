@@ -14,8 +14,8 @@ from diffuse.conditions import KnownPixels
 from diffuse.data import Dataset
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
-from diffuse.pretrained.extractors import Extractor
-from diffuse.pretrained.siglip import DEFAULT, Siglip
+from diffuse.pretrained.features.extractors import Extractor
+from diffuse.pretrained.features.siglip import DEFAULT, Siglip
 from diffuse.scores import (
     extraction,
     neighbours,

@@ -16,11 +16,10 @@ from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
-from diffuse.models.labels import GivenLabels
 from diffuse.models.model import Drawn, Model
-from diffuse.models.sample_request import SampleRequest, ask, routed
-from diffuse.pretrained import download
-from diffuse.runs import checksums, descriptions, layout
+from diffuse.models.sample_request import GivenLabels, SampleRequest, ask, routed
+from diffuse.pretrained import pinning
+from diffuse.runs import checkpoints, descriptions
 from diffuse.scores.extraction import choose
 from diffuse.training import hosts
 from diffuse.training.encoding import Encoding
@@ -268,9 +267,15 @@ def _images_or_error(model: Model, batch: Drawn) -> np.ndarray | UserError:
 def _guide_fingerprint(guide: str, step: int | None) -> dict[str, str]:
     folder = loading.locate(guide)
     if (folder / weights.FILENAME).exists():
-        hashes = (download.sha256(folder / n) for n in (weights.FILENAME, descriptions.FILENAME))
+        hashes = (
+            pinning.digest_file(folder / n) for n in (weights.FILENAME, descriptions.FILENAME)
+        )
         return {"guide": digest(*hashes)}
-    step = layout.saved_step(folder) if step is None else step
-    if step not in layout.checkpoint_steps(folder):
+    step = checkpoints.saved_step(folder) if step is None else step
+    if step not in checkpoints.checkpoint_steps(folder):
         return {}
-    return {"guide": digest(step, checksums.identity(layout.checkpoint_folder(folder, step)).hex())}
+    return {
+        "guide": digest(
+            step, checkpoints.identity(checkpoints.checkpoint_folder(folder, step)).hex()
+        )
+    }

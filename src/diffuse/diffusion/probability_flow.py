@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from diffuse.diffusion.denoisers import Denoiser
+from diffuse.diffusion.guidance import Denoiser
+from diffuse.diffusion.network import Batched, PerExample, Scalar
 from diffuse.diffusion.process import CorruptionProcess
-from diffuse.diffusion.shapes import Batched, PerExample, Scalar
 
 # Of σ/α. The flow runs between these, or the nearest that the process allows.
 _LEAST_NOISE, _MOST_NOISE = 1e-4, 1e3

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from diffuse.diffusion.denoisers import ConditionalDenoiser
-from diffuse.diffusion.network import per_example
+from diffuse.diffusion.guidance import ConditionalDenoiser
+from diffuse.diffusion.network import Batched, Times, per_example
 from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
-from diffuse.diffusion.shapes import Batched, Times
 
 _ITERATIONS = 2
 # Added to a gain that runs from 0 to 1. Below it, a network's Jacobian is mostly its own error.

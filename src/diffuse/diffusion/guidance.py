@@ -12,15 +12,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, PyTree
 
 from diffuse.diffusion.network import (
+    Batched,
     Labels,
     Network,
+    Times,
     as_mapping,
     per_example,
     with_guidance,
     without,
 )
 from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
-from diffuse.diffusion.shapes import Batched, Times
 from diffuse.errors import UserError
 
 NEGATIVE = "negative_"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from diffuse.data.dataset import Dataset, Examples, Reader, digest
-from diffuse.data.generated import parse_options
 from diffuse.data.query import Query
+from diffuse.data.sources import parse_options
 from diffuse.errors import UserError
 
 NAME = "scenes"

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from diffuse.convert.diffusers_pipelines import import_pipeline  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from diffuse.convert.papers import import_checkpoint  # noqa: F401

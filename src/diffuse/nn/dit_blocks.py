@@ -1,3 +1,0 @@
-"""Moved to `nn.transformer`."""
-
-from diffuse.nn.transformer import FinalLayer as FinalLayer

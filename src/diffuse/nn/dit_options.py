@@ -1,3 +1,0 @@
-"""Moved to `nn.dit`."""
-
-from diffuse.nn.dit import SIZES as SIZES

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from diffuse.pretrained.features.siglip import DEFAULT, Siglip, Tokens  # noqa: F401

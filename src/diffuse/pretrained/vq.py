@@ -1,3 +1,0 @@
-"""Moved."""
-
-from diffuse.pretrained.vae import VQAutoencoder  # noqa: F401
