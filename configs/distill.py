@@ -35,7 +35,7 @@ def get_config() -> konfig.ConfigDict:
     for part in AS_THE_TEACHERS:
         cfg.train_ds[part] = training.data_of(part=part, instead=aux.data, **base)
     cfg.train_ds.image_size = its("image_size", instead=aux.image_size)
-    cfg.train_ds.update(channels=its("channels"), codec=its("codec"))
+    cfg.train_ds.update(kind=its("kind"), channels=its("channels"), codec=its("codec"))
     cfg.init_transform = training.FromModel(**base)
     cfg.model = tasks.Distillation(
         base=tasks.StoredModel(**base),

@@ -47,8 +47,7 @@ def get_config(recipe: str = "") -> konfig.ConfigDict:
         sampler.internal_guidance = its("sampler.internal_guidance")
 
     cfg.train_ds.image_size = its("size_for_data", instead=aux.image_size)
-    cfg.train_ds.channels = its("channels")
-    cfg.train_ds.codec = its("codec")
+    cfg.train_ds.update(kind=its("kind"), channels=its("channels"), codec=its("codec"))
     if cfg.train_ds.get("flip"):
         cfg.train_ds.flip = None  # The base may read captions or floats.
     return cfg

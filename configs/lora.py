@@ -41,7 +41,7 @@ def get_config(added: str = "") -> konfig.ConfigDict:
         )
 
     cfg.train_ds.image_size = its("size_for_data", instead=aux.image_size)
-    cfg.train_ds.update(channels=its("channels"), codec=its("codec"))
+    cfg.train_ds.update(kind=its("kind"), channels=its("channels"), codec=its("codec"))
     guidance = its("sampler.guidance", scale=aux.guidance)
     cfg.model = tasks.Adaptation(
         base=tasks.StoredModel(source=aux.base, allow_imports=aux.allow_imports),

@@ -97,13 +97,14 @@ def test_a_corruption_that_is_not_gaussian_learns_two_patterns(capsys):
         assert "Masking is not Gaussian" in capsys.readouterr().err
 
 
-def test_a_condition_of_one_number_sets_the_brightness():
+def test_a_condition_of_one_number_sets_the_brightness(capsys):
     temperature = RANDOM.uniform(270, 310, 256)
     grey = np.rint(20 + 5 * (temperature - 270)).astype("u1")
     np.savez(
         "data.npz", images=np.tile(grey[:, None, None, None], (4, 4, 1)), temperature=temperature
     )
     train("scalar_condition.py", num_train_steps=400, **SMALL_DIT)
+    assert "--input temperature=NUMBER --allow_imports" in capsys.readouterr().err
     samples = sampled("--input", "temperature=280,300", "--num=16")
     np.testing.assert_allclose(samples.reshape(8, 2, -1).mean(axis=(0, 2)), [70, 170], atol=8)
 

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from diffuse import UserError
-from diffuse.models import folders
 from diffuse.utils import files
 
 # Writes three files to a folder, or one file, and is killed at the n-th rename.
@@ -56,7 +55,7 @@ def test_a_retry_fills_a_folder_that_a_killed_command_began(tmp_path, exists, re
         out.mkdir()
     kill(out, rename)
     assert sorted(path.name for path in out.glob("[!.]*")) == list(shown)
-    with folders.filling(out) as folder:
+    with files.filling(out) as folder:
         (folder / "d").write_text("new")
     assert everything(tmp_path) == ["out", "out/d"]
 
@@ -65,7 +64,7 @@ def test_a_file_that_the_user_added_since_is_kept(tmp_path):
     kill(tmp_path, 3)
     (tmp_path / "c").write_text("mine")
     with pytest.raises(UserError, match="not an empty folder"):
-        folders.check_unused(tmp_path)
+        files.check_unused(tmp_path)
     assert everything(tmp_path) == ["c"] and (tmp_path / "c").read_text() == "mine"
 
 
@@ -81,9 +80,9 @@ def test_two_commands_never_mix_their_files(tmp_path, exists):
     out = tmp_path / "out"
     if exists:
         out.mkdir()
-    with pytest.raises(UserError, match="not an empty"), folders.filling(out) as slow:
+    with pytest.raises(UserError, match="not an empty"), files.filling(out) as slow:
         (slow / "slow").touch()
-        with folders.filling(out) as quick:
+        with files.filling(out) as quick:
             (quick / "quick").touch()
         assert (slow / "slow").exists()
     assert everything(tmp_path) == ["out", "out/quick"]
@@ -92,7 +91,7 @@ def test_two_commands_never_mix_their_files(tmp_path, exists):
 def test_filling_a_folder_lists_it_once_and_not_for_each_file(tmp_path, monkeypatch):
     listed, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
-    with folders.filling(tmp_path / "out") as folder:
+    with files.filling(tmp_path / "out") as folder:
         for number in range(20):
             files.write_text(folder / str(number), "")
     assert len(listed) == 1

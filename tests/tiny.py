@@ -8,6 +8,7 @@ from kauldron import konfig
 
 import diffuse
 from diffuse.cli.main import main
+from diffuse.runs import metrics
 
 ROOT = pathlib.Path(__file__).parent.parent
 # Tests that keep these shapes share their compiled steps through the session's cache.
@@ -48,3 +49,9 @@ def run(workdir, *more, **options):
 def trainer(workdir, overrides=None, config="dit"):
     chosen = OVERRIDES | {"workdir": str(workdir)} | (overrides or {})
     return konfig.resolve(diffuse.load_config(config, chosen))
+
+
+def last_scalars(run):
+    """Each scalar's newest value. Of the same name, the trainer's wins."""
+    rows = sorted(metrics.read(run), key=lambda r: (r["collection"] == metrics.TRAIN, r["step"]))
+    return {k: v for row in rows for k, v in row.items() if isinstance(v, int | float)}

@@ -18,7 +18,7 @@ import diffuse
 from benchmarks.common import commands, steps
 from diffuse import data, pixels
 from diffuse.data.sources import random_fields
-from diffuse.models.sample_request import ask
+from diffuse.models.sample_request import make_request
 from diffuse.pretrained.features.extractors import open_extractor
 from diffuse.scores.frechet import Frechet, Moments
 
@@ -58,7 +58,9 @@ def superres(args: argparse.Namespace) -> None:
     model, held_out = trained(args, "superres", {"aux.image_size": 64, "train_ds.flip": True})
     truth = held_out.read(range(len(held_out)))["image"]
     small = resized(truth, 16, Image.Resampling.BOX)
-    batches = list(model.batches(len(small), ask(model.description, None, {"source": small})))
+    batches = list(
+        model.batches(len(small), make_request(model.description, None, {"source": small}))
+    )
     candidates = {
         "bicubic": resized(small, 64, Image.Resampling.BICUBIC),
         "model": np.concatenate([model.finished(batch) for batch in batches]),

@@ -181,4 +181,4 @@ def test_a_copy_must_agree_in_the_small_channel_too():
     samples = training.read(range(4))["image"]
     samples[2:, ..., 1] = samples[:2, ..., 1]
     found = memorisation(samples, training)
-    assert found.share == 0.5 and list(found.nearest[:2, 0]) == [0, 1]
+    assert found.fraction == 0.5 and list(found.nearest[:2, 0]) == [0, 1]

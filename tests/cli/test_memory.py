@@ -93,5 +93,5 @@ def test_a_huge_batch_of_samples_is_refused(count, tmp_path, limit, capfd):
     limit(GIB // 2)
     flags = [f"--num={count}", f"--batch_size={count}", f"--out={tmp_path}/out"]
     assert main(["sample", str(run), *flags]) == 2
-    assert f"Drawing {count:,} images at once needs at least" in capfd.readouterr().err
+    assert f"Sampling {count:,} images at once needs at least" in capfd.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -12,7 +12,7 @@ from diffuse.conditions.images import random_mask
 from diffuse.data import field_statistics
 from diffuse.models import inference, serialising
 from diffuse.models.description import Description
-from diffuse.models.sample_request import ask
+from diffuse.models.sample_request import make_request
 
 SHAPE = 8, 12, 3
 RANDOM = np.random.default_rng(0)
@@ -127,7 +127,7 @@ def test_a_vectors_names_are_stored_and_a_later_data_set_is_matched_to_them(tmp_
     table = np.rec.fromarrays([vectors[:, 1], vectors[:, 0]], names="spin,mass")
     for given in table, {"other": 0, "spin": vectors[:, 1], "mass": vectors[:, 0]}:
         np.testing.assert_array_equal(
-            ask(described, None, {"vectors": given}).inputs["vectors"], vectors
+            make_request(described, None, {"vectors": given}).inputs["vectors"], vectors
         )
 
 

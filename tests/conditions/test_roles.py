@@ -59,11 +59,12 @@ def test_it_changes_the_prediction_and_guidance_moves_away_from_its_null(shape, 
     x = np.random.default_rng(1).normal(size=(1, *example)).astype("f")
 
     def denoised(value, **settings):
-        return trained.denoise(x, 0.5, given=np.full(shape, value), **settings)
+        return trained.denoise(x, 0.5, given=value, **settings)
 
-    strong, weak = denoised(1.0), denoised(3.0)
+    value = np.linspace(-1, 1, np.prod(shape, dtype=int)).reshape(shape)
+    strong, weak = denoised(value), denoised(np.full(shape, 3.0))
     assert np.abs(strong - weak).max() > 1e-2
-    np.testing.assert_allclose(denoised(1.0, guidance=2), 2 * strong - weak, atol=1e-4)
+    np.testing.assert_allclose(denoised(value, guidance=2), 2 * strong - weak, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from diffuse.diffusion.guidance import NetworkDenoiser
 from diffuse.diffusion.solvers import SchedulerDDIM, SchedulerDDPM
 from diffuse.diffusion.timesteps import SpacedGrid
 from diffuse.errors import UserError
-from diffuse.models import batching, export, serialising
+from diffuse.models import batch_runner, export, serialising
 from diffuse.nn import DiT
 
 
@@ -106,7 +106,7 @@ def changed(model, **changes):
 def test_the_same_noise_gives_the_same_pictures(name, case, load, monkeypatch):
     model, asked, folder = case(name)
     noise = jax.device_put(np.moveaxis(noise_of(model.description.shape), -3, -1))
-    monkeypatch.setattr(batching, "per_row", lambda draw, seed, rows, turn: noise[turn])
+    monkeypatch.setattr(batch_runner, "per_row", lambda draw, seed, rows, turn: noise[turn])
     ours, pipe = model.sample(COUNT, **asked), load(folder)
     # diffusers only warns of a weight that is missing or left over.
     assert pipe.network.num_parameters() == sum(leaf.size for leaf in jax.tree.leaves(model.params))

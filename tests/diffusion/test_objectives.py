@@ -107,7 +107,7 @@ def test_meanflow_target_is_met_by_the_true_average_velocity():
 
 @pytest.mark.parametrize("steps", [1, 3])
 def test_flow_map_is_exact_in_any_number_of_steps(steps):
-    denoise = diffusion.denoisers.NetworkDenoiser(exact_average_velocity, FLOW, LABELS)
+    denoise = diffusion.guidance.NetworkDenoiser(exact_average_velocity, FLOW, LABELS)
     times = np.linspace(1, 0.5, steps + 1)
     noise = jnp.asarray(NOISE)
     x = diffusion.sample(denoise, FLOW, diffusion.FlowMap(), times, noise, lambda _: noise)

@@ -163,7 +163,7 @@ def test_a_cell_is_free_if_it_overlaps_the_mask_at_all():
 def test_conditions_that_are_made_from_the_image_come_from_the_edited_one():
     def inputs(condition, images, mask=None, upscale=1):
         model = gaussian.model(conditions=(condition,)).description
-        return editing.plan(model, images, mask, 0.5, upscale).ask(None, {}).inputs
+        return editing.plan(model, images, mask, 0.5, upscale).request(None, {}).inputs
 
     inpainting, masks = conditions.KnownPixels(shape=SHAPE), np.stack([RIGHT, RIGHT.T])
     found = inputs(inpainting, IMAGES, masks)

@@ -70,7 +70,7 @@ def test_small_products_stay_exact():
 
 def test_a_new_run_uses_the_units_and_a_resumed_one_keeps_its_precision(tmp_path, monkeypatch):
     def trainer(run, has_units, **overrides):
-        monkeypatch.setattr(precision, "has_bfloat16_units", lambda: has_units)
+        monkeypatch.setattr("diffuse.training.trainer.has_bfloat16_units", lambda: has_units)
         sizes = {"model.network.width": 32, "aux.batch_size": 64, "evals": {}}
         return tiny.trainer(tmp_path / run, sizes | overrides)
 

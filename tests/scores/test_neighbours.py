@@ -24,7 +24,7 @@ def test_noisy_and_mirrored_copies_are_found_and_new_images_are_not(fashion):
     copies[2:] = copies[2:, :, ::-1]
     samples = np.concatenate([fashion.read(range(600, 636))["image"], copies])
     result = memorisation(samples, training, neighbours=3)
-    assert result.share == 4 / 40
+    assert result.fraction == 4 / 40
     assert result.nearest[36:, 0].tolist() == sources
 
     flat = training.read(range(600))["image"].reshape(600, -1)
@@ -51,7 +51,7 @@ def test_tiny_and_repetitive_training_sets(fashion, rows):
 
 
 def test_an_exact_copy_counts_even_if_every_training_image_is_the_same(fashion):
-    assert memorisation(fashion.read([3])["image"], fashion.subset([3] * 20)).share == 1
+    assert memorisation(fashion.read([3])["image"], fashion.subset([3] * 20)).fraction == 1
 
 
 def test_samples_of_another_shape_are_refused(fashion):

@@ -18,8 +18,7 @@ from diffuse.models import export, weight_transfer, weights
 from diffuse.models.description import Description
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.runs import checkpoints, descriptions, modules
-from diffuse.tasks import fitting
-from diffuse.training import resuming
+from diffuse.training import finetuning, resuming
 from diffuse.utils import files
 
 OWN = """
@@ -233,14 +232,14 @@ EDM = diffusion.Process(diffusion.EDMPath(), diffusion.Preconditioned(), diffusi
 )
 def test_the_objective_fits_the_base(process, options, objective, times):
     network = nn.DiT(patch=2, width=8, depth=1, heads=1, **options)
-    found = fitting.objective_for(Description(network, process, (4, 4, 1)))
+    found = finetuning.objective_for(Description(network, process, (4, 4, 1)))
     assert (type(found), type(found.times)) == (objective, times)
 
 
 def test_the_balanced_weight_of_predicted_noise_is_one_over_alpha():
     t = np.float32([0.1, 0.5, 1.0])
     expected = np.minimum(1 / DISCRETE.path.scales(t)[0], 50)
-    np.testing.assert_allclose(fitting.BalancedWeight()(DISCRETE, t, t), t * expected, rtol=1e-5)
+    np.testing.assert_allclose(finetuning.BalancedWeight()(DISCRETE, t, t), t * expected, rtol=1e-5)
 
 
 def test_a_latent_base_gives_its_codec_size_and_conditions(tmp_path):

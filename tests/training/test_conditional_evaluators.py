@@ -38,9 +38,9 @@ def samples(evaluator, state):
 def test_inpainting_is_scored_on_the_same_held_out_masks_at_any_batch_size(tmp_path):
     evals, state = untrained(tmp_path, "inpaint", images=IMAGES, labels=np.arange(40) % 3)
     fidelity, rows = evals["fidelity"].replace(batch_size=5), np.arange(12)
-    truths, mask = IMAGES[HELD_OUT][rows % 10], fidelity.asked.inputs_at(rows)["mask"]
-    np.testing.assert_array_equal(evals["fid"].asked.inputs_at(rows[7:])["mask"], mask[7:])
-    assert list(fidelity.asked.classes_at(rows[:4])) == list(HELD_OUT[:4] % 3)
+    truths, mask = IMAGES[HELD_OUT][rows % 10], fidelity.request.inputs_at(rows)["mask"]
+    np.testing.assert_array_equal(evals["fid"].request.inputs_at(rows[7:])["mask"], mask[7:])
+    assert list(fidelity.request.classes_at(rows[:4])) == list(HELD_OUT[:4] % 3)
     errors = np.square(samples(fidelity, state) / 255 - truths / 255)
     assert not errors[~mask].any()
     result = fidelity.measure(state, 0)
@@ -70,7 +70,7 @@ def test_a_row_is_measured_again_when_a_held_out_source_changes(tmp_path):
 def test_fields_are_judged_in_their_own_units(tmp_path):
     evals, state = untrained(tmp_path, "fields", images=FIELDS, vectors=VECTORS)
     rows = {name: evaluator.evaluate(state, 0) for name, evaluator in evals.items()}
-    assert list(evals["spectra"].asked.inputs_at(np.arange(3))["vectors"][:, 0]) == list(
+    assert list(evals["spectra"].request.inputs_at(np.arange(3))["vectors"][:, 0]) == list(
         HELD_OUT[:3]
     )
     drawn, truths = samples(evals["spectra"], state), FIELDS[HELD_OUT][np.arange(12) % 10]

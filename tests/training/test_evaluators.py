@@ -187,7 +187,7 @@ def test_other_weights_in_the_run_that_is_scored_get_a_new_score(released):
         shutil.copytree(point, "source")
         flags = ["--from_run=source", "--workdir=scores", "--eval_names=fid"]
         assert main([*released["dit"][:-1], *flags]) == 0
-        return metrics.last_scalars(files.absolute("scores"))["fd_pixels_2"]
+        return tiny.last_scalars(files.absolute("scores"))["fd_pixels_2"]
 
     first, second = sorted(path.parent for path in pathlib.Path("sweep").glob("*/model.json"))
     assert scored(first) != scored(second)

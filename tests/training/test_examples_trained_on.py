@@ -55,8 +55,8 @@ def test_floats_keep_their_size_and_are_not_mirrored_unless_asked(tmp_path, conf
     given = {"aux__data": tmp_path / "x.npz", "train_ds__floats": True}
     data = data_of(config, **given)
     assert data.info.image_shape == (16, 16, 2) and not data.flips
-    asked = data_of(config, **given, aux__image_size=32, train_ds__flip=True)
-    assert asked.info.image_shape == (32, 32, 2) and asked.flips
+    request = data_of(config, **given, aux__image_size=32, train_ds__flip=True)
+    assert request.info.image_shape == (32, 32, 2) and request.flips
 
 
 @pytest.mark.parametrize("config", ["finetune:photos", "lora"])
@@ -148,7 +148,7 @@ def test_held_out_images_with_no_labels_get_the_null_class(released):
         pathlib.Path("pets", folder).mkdir(parents=True, exist_ok=True)
         shutil.copy(f"table/{row}.png", f"pets/{folder}")
     trainer = resolve(diffuse.load_config("inpaint", {"aux.data": "pets", "workdir": "new"}))
-    assert trainer.evals["samples"].asked.classes_at(np.arange(2)).tolist() == [2, 2]
+    assert trainer.evals["samples"].request.classes_at(np.arange(2)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("command", [["likelihood"], ["edit", "--strength=0.5", "--out=x.png"]])

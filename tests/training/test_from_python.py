@@ -16,7 +16,6 @@ import diffuse
 from diffuse import data, tasks
 from diffuse.cli.main import main
 from diffuse.data import in_memory
-from diffuse.runs import metrics
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 8, 8, 1), dtype=np.uint8)
 LABELS = np.arange(20) % 10
@@ -76,7 +75,7 @@ def test_training_in_memory_returns_the_model_and_knows_its_data_again(tmp_path)
     with pytest.raises(diffuse.UserError, match="with other content"):
         diffuse.train("dit", given | {"images": 255 - IMAGES}, tmp_path, QUIET)
     assert main(["train", f"--resume={tmp_path}", "--eval_names=fid"]) == 0
-    assert metrics.last_scalars(epath.Path(tmp_path))["real_count"] == 20
+    assert tiny.last_scalars(epath.Path(tmp_path))["real_count"] == 20
     assert len(list(tmp_path.glob("data/*"))) == 1
 
 
@@ -120,7 +119,7 @@ def test_a_task_of_ones_own_trains_and_exports(task, tmp_path, monkeypatch):
     overrides |= {"optimizer": {"__qualname__": "optax:sgd", "learning_rate": 0.2}}
     grey = np.full((32, 8, 8, 1), 51, np.uint8)
     assert diffuse.train("base", grey, tmp_path / "run", overrides) is None
-    assert metrics.last_scalars(epath.Path(tmp_path / "run"))["loss"] < 1e-8
+    assert tiny.last_scalars(epath.Path(tmp_path / "run"))["loss"] < 1e-8
 
     export = ["export", str(tmp_path / "run"), str(tmp_path / "out")]
     assert main(export) == 2

@@ -145,7 +145,7 @@ def test_latents_are_prepared_trained_on_sampled_and_scored(tmp_path, capfd):
     assert tiny.launch(run, *flags, f"--cfg.aux.codec={other}") == 2
     flags.append(f"--cfg.aux.codec={vae}")
     assert tiny.launch(run, *flags) == tiny.launch(run, *flags, "--eval_names=fid") == 0
-    assert metrics.last_scalars(tmp_path / "run")["real_count"] == 8
+    assert tiny.last_scalars(tmp_path / "run")["real_count"] == 8
 
     expected = diffuse.load(run).sample(4)
     assert expected.shape == (4, 8, 8, 3) and expected.std() > 10

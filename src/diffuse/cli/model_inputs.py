@@ -16,7 +16,7 @@ from diffuse.data import decoding, open_dataset, storage
 from diffuse.errors import UserError
 from diffuse.models import validation
 from diffuse.models.description import Description
-from diffuse.models.sample_request import SampleRequest, ask, label_numbers, routed
+from diffuse.models.sample_request import SampleRequest, label_numbers, make_request, routed
 from diffuse.utils import files
 from diffuse.utils.progress import say
 
@@ -37,7 +37,9 @@ def request(args: argparse.Namespace, model: Description) -> tuple[SampleRequest
         found["mask"] = input_files.paired(found["source"], found["mask"], args.pair_by)
     values = _with_column_names(args, {name: rows.values for name, rows in found.items()})
     names = max((rows.names for rows in found.values()), key=len, default=())
-    return ask(model, _labels(args, model), values, cut_prompts=args.cut_prompts), list(names)
+    return make_request(model, _labels(args, model), values, cut_prompts=args.cut_prompts), list(
+        names
+    )
 
 
 def examples(args: argparse.Namespace, model: Description, upscale: int = 1) -> Examples:

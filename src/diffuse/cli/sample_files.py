@@ -17,7 +17,6 @@ from diffuse import kinds, pictures, pixels
 from diffuse.cli import overwriting
 from diffuse.data.readers import npy
 from diffuse.errors import UserError
-from diffuse.models import folders
 from diffuse.models.description import Description
 from diffuse.utils import files
 from diffuse.utils.progress import Progress, say
@@ -66,7 +65,7 @@ def out_path(args: argparse.Namespace, inputs: Iterable[str | None]) -> epath.Pa
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"Samples cannot be {path.suffix}. Give a folder, .png, .npz or .npy.")
     if path.suffix.lower() not in _FORMATS:
-        folders.check_unused(path)
+        files.check_unused(path)
     elif path.is_dir():
         raise UserError(f"{path} is a folder, but its name asks for a file. Choose another path.")
     if args.show_classes and not is_grid(path):
@@ -105,7 +104,7 @@ def write(path: epath.Path, batches: Batches, count: int, contents: Contents = C
         pairs = counted(progress)
         samples = (sample for sample, _ in pairs)
         if path.suffix.lower() not in _FORMATS:
-            with folders.filling(path) as folder:
+            with files.filling(path) as folder:
                 _write_folder(folder, samples, count, contents)
             return
         with files.replacing(path) as partial, partial.open("wb") as stream:

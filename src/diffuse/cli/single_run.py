@@ -118,6 +118,7 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
 
 
 def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
+    from diffuse.models.sample_request import flag_for
     from diffuse.tasks import Generation
 
     folder = files.shortened(trainer.workdir)
@@ -138,14 +139,19 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
         commands.append(request.hint("--eval_names=fid", without=["stop_at"]))
     if isinstance(trainer.model, Generation):
         inputs = [
-            f"--{name}={'PATH' if condition.input_shape(name) else 'TEXT'}"
+            f"{flag_for(name)}={_placeholder(name, condition.input_shape(name))}"
             for condition in trainer.model.description.conditions
             for name in condition.inputs
         ]
+        inputs = [word for flag in inputs for word in flag.split()]
         inputs += ["--allow_imports"] * bool(modules.named_in(trainer.model.to_json()))
         commands.append(shlex.join(["diffuse", "sample", folder, *inputs, "--out=grid.png"]))
     for index, command in enumerate(commands):
         say(f"{'' if index else 'Next':10}{command}")
+
+
+def _placeholder(name: str, shape: tuple[int, ...]) -> str:
+    return "PATH" if shape else "TEXT" if name == "prompt" else "NUMBER"
 
 
 def _log_start(trainer: "Trainer") -> None:

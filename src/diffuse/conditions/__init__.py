@@ -1,4 +1,4 @@
-"""What a model may be told besides the time and a class: images, maps, vectors and text."""
+"""What a model is conditioned on besides the timestep and a class."""
 
 from diffuse.conditions.images import ClassMap, KnownPixels, LowResolution, PairedImage
 from diffuse.conditions.protocol import Condition, Survey

@@ -21,7 +21,7 @@ from diffuse.diffusion.process import Process
 from diffuse.diffusion.sampling import SOLVERS
 from diffuse.diffusion.solvers import FlowMap
 from diffuse.errors import UserError
-from diffuse.models import cards, folders, serialising
+from diffuse.models import cards, serialising
 from diffuse.models.description import Description
 from diffuse.models.model import Model
 from diffuse.nn.dit import SIZES, DiT
@@ -115,7 +115,7 @@ def write_for_diffusers(model: Model, out: epath.PathLike) -> None:
     _check_supported(described)
     # Any refusal comes before a download. No stock pipeline has what ours lacks.
     components, facts = _network(described) | _scheduler(described), _facts(described)
-    with folders.filling(out) as folder:
+    with files.filling(out) as folder:
         record = _without_local_paths(described.to_json())
         if diffusers_pipelines.fits(described):
             arguments = diffusers_pipelines.write(model, folder)

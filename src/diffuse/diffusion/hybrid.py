@@ -48,16 +48,16 @@ class Hybrid(Denoising):
         # The variance of DDPM's Equation 7, and the factor on x0 in its mean.
         posterior = path.betas * noise_variance[:-1] / noise_variance[1:]
         posterior[0] = posterior[1]  # It is truly 0, which has no logarithm.
-        data_share = path.betas * np.exp(path.log_signal[:-1] / 2) / noise_variance[1:]
-        log_beta, log_posterior, data_share = (
+        data_coefficient = path.betas * np.exp(path.log_signal[:-1] / 2) / noise_variance[1:]
+        log_beta, log_posterior, data_coefficient = (
             jnp.asarray(table)[index]
-            for table in (np.log(path.betas), np.log(posterior), data_share)
+            for table in (np.log(path.betas), np.log(posterior), data_coefficient)
         )
 
-        share = (output.variance + 1) / 2  # The v of Improved DDPM's Equation 15.
-        log_variance = share * log_beta + (1 - share) * log_posterior
+        fraction = (output.variance + 1) / 2  # The v of Improved DDPM's Equation 15.
+        log_variance = fraction * log_beta + (1 - fraction) * log_posterior
         # The true and predicted means share their term in x. At step 0 the true one is the data.
-        miss = data_share * (data - predicted)
+        miss = data_coefficient * (data - predicted)
         gap = log_variance - log_posterior
         divergence = (gap - 1 + jnp.exp(-gap) + miss**2 * jnp.exp(-log_variance)) / 2
         nats = jnp.where(index == 0, discretized_gaussian_nll(data, miss, log_variance), divergence)

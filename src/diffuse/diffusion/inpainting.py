@@ -27,7 +27,7 @@ class Inpainting(flax.struct.PyTreeNode):
         where: True in the blocks that are known.
         side: Of a block, along each axis but the channels. Blocks of side 1 are single values.
         limit: Values are clipped to ±limit before they are averaged, in blocks whose mean is
-            within it. It serves models that draw black and white beyond the pixels' range.
+            within it. It serves models that put black and white beyond the pixels' range.
     """
 
     values: Batched

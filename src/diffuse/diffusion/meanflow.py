@@ -43,8 +43,8 @@ class MeanFlow:
 
     Attributes:
         times: The density of both ends of a step.
-        label_dropout: The share of examples trained without their label.
-        instant_share: The share of each batch whose step has no length: plain flow matching.
+        label_dropout: The fraction of examples trained without their label.
+        instant_share: The fraction of each batch whose step has no length: plain flow matching.
         omega: Weight of the example's own velocity in the guided target.
         kappa: Weight of the network's conditional velocity in it. The guidance that the model
             learns is omega/(1 − kappa).
@@ -65,7 +65,7 @@ class MeanFlow:
         self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
     ) -> Losses:
         time_key, noise_key, label_key = jax.random.split(key, 3)
-        t, end = draw_steps(self.times, self.instant_share, process, time_key, len(batch.data))
+        t, end = sample_steps(self.times, self.instant_share, process, time_key, len(batch.data))
         noise = jax.random.normal(noise_key, batch.data.shape)
         batch = batch._replace(labels=drop_labels(batch, self.label_dropout, label_key))
         return self.between(network, process, batch, t, end, noise)
@@ -135,7 +135,7 @@ class MeanFlow:
         return jax.lax.stop_gradient(jnp.where(per_example(applies, x), guided, velocity))
 
 
-def draw_steps(
+def sample_steps(
     times: TimeDensity, instant_share: float, process: Process, key: PRNGKeyArray, count: int
 ) -> tuple[Float[Array, " {count}"], Float[Array, " {count}"]]:
     """Returns each step's start and end. The first steps have no length."""
@@ -198,7 +198,7 @@ class ImprovedMeanFlow:
     ) -> Losses:
         time_key, noise_key, label_key, guidance_key = jax.random.split(key, 4)
         count = len(batch.data)
-        t, end = draw_steps(self.times, self.instant_share, process, time_key, count)
+        t, end = sample_steps(self.times, self.instant_share, process, time_key, count)
         noise = jax.random.normal(noise_key, batch.data.shape)
         batch = batch._replace(labels=drop_labels(batch, self.label_dropout, label_key))
         power, *margins = jax.random.uniform(guidance_key, (3, count))

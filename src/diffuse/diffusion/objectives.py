@@ -77,7 +77,7 @@ class Objective(Protocol):
 
     @property
     def label_dropout(self) -> float:
-        """The share of labels replaced by the null label. Above 0 the network gets that class."""
+        """The fraction of labels that are dropped. Above 0, the network gets a null class."""
 
     def __call__(self, network: Network, process: Any, batch: Batch, key: PRNGKeyArray) -> Losses:
         """Samples its timesteps and noise from `key`. It may need one kind of process."""
@@ -103,10 +103,10 @@ def drop_labels(batch: Batch, rate: float, key: PRNGKeyArray) -> Labels:
     names, rates = sorted(batch.labels), {CLASS: rate, **(batch.dropout or {})}
     coin, shared, *own = jax.random.uniform(key, (2 + len(names), len(batch.data)))
     # Half of the examples lose their conditions together, since guidance asks for that case.
-    draws = {
-        name: jnp.where(coin < 0.5, shared, draw) for name, draw in zip(names, own, strict=True)
+    uniforms = {
+        name: jnp.where(coin < 0.5, shared, value) for name, value in zip(names, own, strict=True)
     }
-    return without(batch.labels, batch.null_label, {n: draws[n] < rates[n] for n in names})
+    return without(batch.labels, batch.null_label, {n: uniforms[n] < rates[n] for n in names})
 
 
 def cosine_similarity(
@@ -187,7 +187,7 @@ class Denoising:
 
     Attributes:
         times: The density of training times.
-        label_dropout: The share of examples trained without their label, for guidance.
+        label_dropout: The fraction of examples trained without their label, for guidance.
         weight: Reweights the error by time.
         direction_weight: Weight of LightningDiT's 1 − cosine term (arXiv 2501.01423), taken along
             channels.

@@ -63,6 +63,7 @@ class Preconditioned(Parameterization):
 
     The network is the F of Equation 7 (arXiv 2206.00364), with the factors of Table 1. By
     Equation 8, the plain squared error on this target is EDM's weighted loss on the denoiser.
+    `data_deviation` is σ_data, the data's std.
     """
 
     data_deviation: float = 0.5

@@ -34,7 +34,7 @@ class Path(Protocol):
         return jax.jvp(self.scales, (t,), (jnp.ones_like(t),))[1]
 
     def start_deviation(self, t: Elementwise) -> Elementwise:
-        """Returns the deviation of the noise that sampling starts from."""
+        """Returns the std of the noise that sampling starts from."""
         return self.scales(t)[1]
 
 

@@ -85,8 +85,8 @@ class EulerMaruyama(Solver):
         prediction, size = denoise(x, step.t), step.t - step.end
         # W·score = −strength·ε, which stays finite as σ vanishes.
         drift = process.velocity(prediction, step.t) + self.strength * prediction.noise
-        deviation = jnp.sqrt(2 * self.strength * process.path.scales(step.t)[1] * size)
-        return x - size * drift + jnp.where(step.end > 0, deviation, 0) * step.noise, memory
+        std = jnp.sqrt(2 * self.strength * process.path.scales(step.t)[1] * size)
+        return x - size * drift + jnp.where(step.end > 0, std, 0) * step.noise, memory
 
 
 def _step_variances(process: Process, step: Step) -> tuple[Scalar, Scalar]:
@@ -97,7 +97,7 @@ def _step_variances(process: Process, step: Step) -> tuple[Scalar, Scalar]:
     return forward, forward * (end_sigma / sigma) ** 2
 
 
-def _remaining_deviation(end_sigma: Scalar, fresh_variance: Scalar) -> Scalar:
+def _remaining_std(end_sigma: Scalar, fresh_variance: Scalar) -> Scalar:
     return jnp.sqrt(jnp.maximum(end_sigma**2 - fresh_variance, 0))
 
 
@@ -116,7 +116,7 @@ class DDIM(Solver):
         prediction = denoise(x, step.t)
         alpha, sigma = process.path.scales(step.end)
         fresh = self.eta**2 * _step_variances(process, step)[1]
-        kept = _remaining_deviation(sigma, fresh) * prediction.noise
+        kept = _remaining_std(sigma, fresh) * prediction.noise
         return alpha * prediction.data + kept + jnp.sqrt(fresh) * step.noise, memory
 
 
@@ -133,10 +133,10 @@ class DDPM(Solver):
         prediction = denoise(x, step.t)
         alpha, sigma = process.path.scales(step.end)
         forward, variance = _step_variances(process, step)
-        mean = alpha * prediction.data + _remaining_deviation(sigma, variance) * prediction.noise
+        mean = alpha * prediction.data + _remaining_std(sigma, variance) * prediction.noise
         if prediction.variance is not None:
-            share = (prediction.variance + 1) / 2
-            variance = jnp.exp(share * jnp.log(forward) + (1 - share) * jnp.log(variance))
+            fraction = (prediction.variance + 1) / 2
+            variance = jnp.exp(fraction * jnp.log(forward) + (1 - fraction) * jnp.log(variance))
         return mean + jnp.where(step.end > 0, jnp.sqrt(variance), 0) * step.noise, memory
 
 
@@ -168,7 +168,7 @@ class DPMSolverPP2M(Solver):
         shrink = kept * end_sigma / sigma
         x = shrink * x + (end_alpha - shrink * alpha) * extrapolated
         if self.eta:
-            x += _remaining_deviation(end_sigma, (kept * end_sigma) ** 2) * step.noise
+            x += _remaining_std(end_sigma, (kept * end_sigma) ** 2) * step.noise
         return x, (data, size)
 
 
@@ -209,7 +209,7 @@ class Churn(Solver):
         active = (self.sigma_min <= ratio) & (ratio <= self.sigma_max) & (alpha > 0)
         raised = path.time_at(ratio * (1 + min(self.amount / step.total, math.sqrt(2) - 1)))
         new_alpha, new_sigma = path.scales(raised)
-        added = _remaining_deviation(new_sigma, (new_alpha * ratio) ** 2)
+        added = _remaining_std(new_sigma, (new_alpha * ratio) ** 2)
         noisier = new_alpha / alpha * x + self.noise_scale * added * step.noise
         step = step._replace(t=jnp.where(active, raised, step.t))
         return self.solver.step(denoise, process, jnp.where(active, noisier, x), memory, step)

@@ -28,7 +28,7 @@ class TimeDensity(Protocol):
     def __call__(
         self, process: CorruptionProcess, key: PRNGKeyArray, count: int
     ) -> Float[Array, " {count}"]:
-        """Draws times at which the process is valid."""
+        """Samples timesteps at which the process is valid."""
 
 
 def _within_range(process: CorruptionProcess, fraction: Elementwise) -> Elementwise:
@@ -48,7 +48,10 @@ class UniformTimes:
 
 @dataclasses.dataclass(frozen=True)
 class LogitNormalTimes:
-    """SD3's density (arXiv 2403.03206, Equation 19): the logit of the time is normal."""
+    """SD3's density (arXiv 2403.03206, Equation 19): the timestep's logit is normal.
+
+    `deviation` is its std, and `shift` the time shift.
+    """
 
     mean: float = 0.0
     deviation: float = 1.0
@@ -63,7 +66,7 @@ class LogitNormalTimes:
 
 @dataclasses.dataclass(frozen=True)
 class LogNormalNoise:
-    """EDM's density (arXiv 2206.00364, Table 1): ln(σ/α) is normal."""
+    """EDM's density (arXiv 2206.00364, Table 1): ln(σ/α) is normal, with std `deviation`."""
 
     mean: float = -1.2
     deviation: float = 1.2

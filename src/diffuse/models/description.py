@@ -85,8 +85,9 @@ class Description:
         return self.codec.latent_shape(self.image_shape)
 
     @property
-    def image_size(self) -> Shape:
-        return self.image_shape[:-1]
+    def image_size(self) -> Shape | None:
+        """The height and width. Other kinds of example are never resized, and have none."""
+        return self.image_shape[:-1] if self.is_image else None
 
     @property
     def size_for_data(self) -> Shape | None:

@@ -17,7 +17,7 @@ from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError
 from diffuse.models import inference, validation
 from diffuse.models.description import Description
-from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, ask, routed
+from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, make_request, routed
 from diffuse.utils.progress import say
 
 _DEFAULT_STEPS, _FEWEST_STEPS = 32, 8
@@ -40,7 +40,7 @@ def plan(
     if mask is None:
         masks = np.full((1, *sides, 1), upscale == 1)
     elif model.is_image:
-        marked = validation.checked_masks(mask, sides, model.image_size)
+        marked = validation.checked_masks(mask, sides, model.image_shape[:2])
         masks = touched(marked[..., None], *sides)
     else:
         masks = validation.checked_array_masks(mask, model.image_shape)
@@ -83,7 +83,7 @@ class Edit:
             return _FEWEST_STEPS
         return asked_for
 
-    def ask(
+    def request(
         self, labels: GivenLabels, inputs: Mapping[str, Inputs], *, cut_prompts: bool = False
     ) -> SampleRequest:
         """Checks the conditions. Those that are made from the image come from these images."""
@@ -102,12 +102,12 @@ class Edit:
                 "This model needs a class map, and in an edit `mask` marks what to redraw. Give "
                 "the map as `source`, or use a data set that has masks."
             )
-        return ask(self.model, labels, found, every_class=False, cut_prompts=cut_prompts)
+        return make_request(self.model, labels, found, every_class=False, cut_prompts=cut_prompts)
 
     def batches(
         self,
         model: validation.Trained,
-        asked: SampleRequest,
+        request: SampleRequest,
         sampler: Sampler,
         guide: validation.Trained | None,
         num: int | None,
@@ -119,7 +119,7 @@ class Edit:
         """Returns a stream of the solver's output, each batch with its rows."""
         num = len(self.images) if num is None else num
         sampling = inference.Sampling(
-            model, asked, sampler, num, seed, guide, wrappers, noise, batch_size
+            model, request, sampler, num, seed, guide, wrappers, noise, batch_size
         )
         if len(self.masks) > num:
             say(
@@ -136,14 +136,14 @@ class Edit:
 
         return sampling.batches(times, edit_at)
 
-    def imposed(self, drawn: np.ndarray, rows: np.ndarray, asked: SampleRequest) -> np.ndarray:
+    def imposed(self, samples: np.ndarray, rows: np.ndarray, request: SampleRequest) -> np.ndarray:
         """Gives decoded samples exactly the pixels, or the blocks' means, that are kept."""
-        drawn, kept = asked.imposed(drawn, rows), self._images_at(rows)
+        samples, kept = request.imposed(samples, rows), self._images_at(rows)
         if self.upscale > 1:
-            kept = _with_block_means(drawn, kept)
+            kept = _with_block_means(samples, kept)
         elif not self.strength:
             return kept  # An autoencoder would not return quite what it was given.
-        return np.where(self._masks_at(rows, self.upscale), drawn, kept)
+        return np.where(self._masks_at(rows, self.upscale), samples, kept)
 
     def _inpainting(
         self, model: validation.Trained, start: jax.Array, rows: np.ndarray

@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 from etils import epath
 
 from diffuse.conditions.text import BUNDLED_ENCODER, Text
-from diffuse.models import cards, folders, weights
+from diffuse.models import cards, weights
 from diffuse.models.description import FILENAME, read_record
 from diffuse.models.locating import BUNDLED_CODEC
 from diffuse.models.model import Model
@@ -29,7 +29,7 @@ def write(
 ) -> None:
     """Fills a new folder. An autoencoder or a text encoder from a local folder is copied in."""
     codec, record = model.description.codec, model.description.to_json()
-    with folders.filling(out) as partial:
+    with files.filling(out) as partial:
         if isinstance(codec, _Portable) and files.absolute(codec.source).exists():
             (partial / BUNDLED_CODEC).mkdir()
             codec.copy_to(partial / BUNDLED_CODEC)

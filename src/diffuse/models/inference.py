@@ -31,7 +31,7 @@ from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError, suggest
-from diffuse.models import batching
+from diffuse.models import batch_runner
 from diffuse.models.description import Description
 from diffuse.models.sample_request import SampleRequest
 from diffuse.models.validation import Trained
@@ -132,7 +132,7 @@ class Sampling:
     def __post_init__(self) -> None:
         model = self.description
         check_sampler(model, self.sampler, self.guide.description if self.guide else None)
-        batching.check(self.num, self.seed, self.batch_size)
+        batch_runner.check(self.num, self.seed, self.batch_size)
         if self.noise is not None and self.noise.shape != (self.num, *model.shape):
             raise UserError(
                 f"The noise has shape {self.noise.shape}, and this model needs "
@@ -173,7 +173,7 @@ class Sampling:
 
         settings = model, sampling.as_solver(sampler.solver), sampler.clip
         counts = self.num, self.seed, self.batch_size, part
-        return batching.run(_sample, settings, weights, inputs_at, *counts)
+        return batch_runner.run(_sample, settings, weights, inputs_at, *counts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -196,7 +196,7 @@ def _sample(
         return start
     process = model.process
     of_one = functools.partial(process.noise, shape=model.shape)
-    noise_at = functools.partial(batching.per_row, of_one, seed, rows)
+    noise_at = functools.partial(batch_runner.per_row, of_one, seed, rows)
     noise = noise_at(0) if noise is None else noise
     if start is not None:
         noise = process.noised(start, noise, times[0]) / process.path.start_deviation(times[0])

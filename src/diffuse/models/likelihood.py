@@ -15,7 +15,7 @@ from diffuse.diffusion.network import Labels
 from diffuse.diffusion.probability_flow import log_density
 from diffuse.diffusion.process import gaussian
 from diffuse.errors import UserError
-from diffuse.models import batching, inference, validation
+from diffuse.models import batch_runner, inference, validation
 from diffuse.models.description import Description
 from diffuse.models.sample_request import SampleRequest
 from diffuse.nn.protocol import traits_of
@@ -65,7 +65,7 @@ def check_request(model: Description, steps: int) -> None:
 def batches(
     model: validation.Trained,
     images: npt.ArrayLike,
-    asked: SampleRequest,
+    request: SampleRequest,
     steps: int,
     seed: int,
     batch_size: int | None,
@@ -74,15 +74,17 @@ def batches(
     description = model.description
     values = validation.checked_images(description, images)
     validation.check_finite(values)
-    batching.check(len(values), seed, batch_size)
-    if asked.negatives:
+    batch_runner.check(len(values), seed, batch_size)
+    if request.negatives:
         raise UserError("A likelihood is unguided. Leave out the negative prompt.")
 
     def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
-        return asked.labels_at(rows), model.encode(values[rows])
+        return request.labels_at(rows), model.encode(values[rows])
 
     fixed = (description, steps), (model.params,)
-    for found, rows in batching.run(_log_density, *fixed, inputs_at, len(values), seed, batch_size):
+    for found, rows in batch_runner.run(
+        _log_density, *fixed, inputs_at, len(values), seed, batch_size
+    ):
         if not (fine := np.isfinite(found)).all():
             raise UserError(
                 f"The ODE diverged on image {rows[fine.argmin()]}, counted from 0. Check its "
@@ -123,10 +125,14 @@ def _log_density(
         # Uniform dequantisation (arXiv 1511.01844, Section 3.1). A pixel margin moves the bins of
         # black and white outwards. They still overlap no other bin, so the bound holds.
         uniform = functools.partial(jax.random.uniform, shape=model.shape)
-        x += _GREY_LEVEL * (batching.per_row(uniform, seed, rows, 0) - 0.5)
+        x += _GREY_LEVEL * (batch_runner.per_row(uniform, seed, rows, 0) - 0.5)
     signs = functools.partial(jax.random.rademacher, shape=model.shape, dtype=x.dtype)
     with inference.in_float32(model) as exact:
         denoise = NetworkDenoiser(exact.bind(params), model.process, labels)
         return log_density(
-            denoise, model.process, x, steps, lambda i: batching.per_row(signs, seed, rows, i + 1)
+            denoise,
+            model.process,
+            x,
+            steps,
+            lambda i: batch_runner.per_row(signs, seed, rows, i + 1),
         )

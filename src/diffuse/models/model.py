@@ -17,20 +17,20 @@ from diffuse.diffusion.process import Process, gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
-from diffuse.models import batching, editing, inference, likelihood
+from diffuse.models import batch_runner, editing, inference, likelihood
 from diffuse.models.description import Description
-from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, ask
+from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, make_request
 from diffuse.utils.trees import Params
 
 _Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)
 
 
-class Drawn(NamedTuple):
+class SampleBatch(NamedTuple):
     """A batch of the solver's output, its classes, and which rows of the request it is."""
 
     x: jax.Array
     labels: np.ndarray
-    asked: SampleRequest
+    request: SampleRequest
     rows: np.ndarray
 
 
@@ -95,12 +95,12 @@ class Model:
             internal_guidance_interval=internal_guidance_interval,
         )
         start = None if noise is None else np.atleast_1d(noise)
-        asked = ask(self.description, labels, inputs, cut_prompts=cut_prompts)
+        request = make_request(self.description, labels, inputs, cut_prompts=cut_prompts)
         if num is None:
-            num = (asked.count or 16) if start is None else len(start)
+            num = (request.count or 16) if start is None else len(start)
         batches = self.batches(
             num,
-            asked,
+            request,
             seed,
             sampler=sampler,
             guide=guide,
@@ -140,11 +140,15 @@ class Model:
         edit = editing.plan(self.description, images, mask, strength, upscale)
         of_sampler = inspect.signature(self.sampler).parameters
         inputs = {name: settings.pop(name) for name in list(settings) if name not in of_sampler}
-        asked = edit.ask(labels, inputs, cut_prompts=cut_prompts)
+        request = edit.request(labels, inputs, cut_prompts=cut_prompts)
         sampler = self.sampler(steps=edit.steps(settings.pop("steps", None)), **settings)
         start = None if noise is None else np.atleast_1d(noise)
-        batches = edit.batches(self, asked, sampler, guide, num, seed, start, batch_size, wrappers)
-        return np.concatenate([edit.imposed(self.to_images(x), rows, asked) for x, rows in batches])
+        batches = edit.batches(
+            self, request, sampler, guide, num, seed, start, batch_size, wrappers
+        )
+        return np.concatenate(
+            [edit.imposed(self.to_images(x), rows, request) for x, rows in batches]
+        )
 
     def log_likelihood(
         self,
@@ -163,8 +167,10 @@ class Model:
         log-density in the data's own units. Labels and inputs are as for `denoise`.
         """
         likelihood.check_request(self.description, steps)
-        asked = ask(self.description, labels, inputs, every_class=False, cut_prompts=cut_prompts)
-        batches = likelihood.batches(self, images, asked, steps, seed, batch_size)
+        request = make_request(
+            self.description, labels, inputs, every_class=False, cut_prompts=cut_prompts
+        )
+        batches = likelihood.batches(self, images, request, steps, seed, batch_size)
         return np.concatenate(list(batches))
 
     def denoise(
@@ -188,14 +194,16 @@ class Model:
         """
         x = self._checked_input(x)
         count, description = len(x), self.description
-        asked = ask(description, labels, inputs, every_class=False, cut_prompts=cut_prompts)
+        request = make_request(
+            description, labels, inputs, every_class=False, cut_prompts=cut_prompts
+        )
         sampler = self.sampler(guidance=guidance, internal_guidance=internal_guidance)
         inference.check_sampler(description, sampler)
         everywhere = Sampler(
             guidance=dataclasses.replace(sampler.guidance, interval=None),
             internal_guidance=InternalGuidance(internal_guidance),
         )
-        batch = x, self._checked_times(t, count), asked.labels_at(np.arange(count))
+        batch = x, self._checked_times(t, count), request.labels_at(np.arange(count))
         return inference.predict_data(description, everywhere, self.params, *batch)
 
     def add_noise(
@@ -221,12 +229,12 @@ class Model:
         solver: Solver | str = "heun",
         steps: int | None = None,
         guidance: float = 1.0,
-        batch_size: int = batching.IMAGES_PER_DEVICE,
+        batch_size: int = batch_runner.IMAGES_PER_DEVICE,
         internal_guidance: float | None = None,
         cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> np.ndarray:
-        """Returns the noise from which `sample`, with these same settings, draws the images.
+        """Returns the noise from which `sample`, with these same settings, generates the images.
 
         `images` are as for `encode`, and the rest as for `sample`. The solver must add no noise.
         """
@@ -243,13 +251,13 @@ class Model:
                 "euler or ddim."
             )
         given, found = np.atleast_1d(images), []
-        asked = ask(self.description, labels, inputs, cut_prompts=cut_prompts)
+        request = make_request(self.description, labels, inputs, cut_prompts=cut_prompts)
         if min(len(given), batch_size) < 1:
             raise UserError("The number of images and the batch size must each be at least 1.")
         size = min(batch_size, len(given))
         for start in range(0, len(given), size):
             rows = np.minimum(np.arange(start, start + size), len(given) - 1)
-            batch = self.encode(given[rows]), asked.labels_at(rows)
+            batch = self.encode(given[rows]), request.labels_at(rows)
             found.append(inference.invert(self.description, sampler, self.params, *batch))
         return np.concatenate(found)[: len(given)]
 
@@ -316,9 +324,9 @@ class Model:
             return np.where(scale.is_constant, np.array(scale.mean, np.float32), decoded)
         return pixels.to_bytes(decoded)
 
-    def finished(self, batch: Drawn) -> np.ndarray:
+    def finished(self, batch: SampleBatch) -> np.ndarray:
         """Decodes a batch, and imposes on it whatever its inputs fix exactly."""
-        return batch.asked.imposed(self.to_images(batch.x), batch.rows)
+        return batch.request.imposed(self.to_images(batch.x), batch.rows)
 
     def batches(
         self,
@@ -331,20 +339,27 @@ class Model:
         noise: np.ndarray | None = None,
         batch_size: int | None = None,
         wrappers: Sequence[Wrapper] = (),
-        share: tuple[int, int] = (0, 1),
-    ) -> Iterator[Drawn]:
+        part: tuple[int, int] = (0, 1),
+    ) -> Iterator[SampleBatch]:
         """Checks the request, and returns exactly `num` samples as a stream.
 
         `noise` replaces the start noise. It is read a batch at a time, so it may be a memory map.
-        `share=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
+        `part=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
         """
         sampler = sampler or self.description.sampler
-        asked = labels if isinstance(labels, SampleRequest) else ask(self.description, labels, {})
-        request = inference.Sampling(
-            self, asked, sampler, num, seed, guide, wrappers, noise, batch_size
+        request = (
+            labels
+            if isinstance(labels, SampleRequest)
+            else make_request(self.description, labels, {})
         )
-        drawn = request.batches(part=share)
-        return (Drawn(x, np.asarray(asked.classes_at(rows)), asked, rows) for x, rows in drawn)
+        job = inference.Sampling(
+            self, request, sampler, num, seed, guide, wrappers, noise, batch_size
+        )
+        stream = job.batches(part=part)
+        return (
+            SampleBatch(x, np.asarray(request.classes_at(rows)), request, rows)
+            for x, rows in stream
+        )
 
     def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:
         x, shape = jnp.asarray(x), self.description.shape

@@ -126,7 +126,7 @@ class RepresentationAutoencoder(pinning.Pinnable):
                 "×".join(map(str, shape)) for shape in (self._description.image_shape, image_shape)
             )
             raise UserError(
-                f"The decoder {self.source} draws {trained} images, and these are {given}. "
+                f"The decoder {self.source} decodes to {trained} images, and these are {given}. "
                 "Use its size and channels, or train a decoder on these images."
             )
         return self._description.token_shape

@@ -66,7 +66,7 @@ class SampleRequest:
         return images
 
 
-def ask(
+def make_request(
     model: Description,
     labels: GivenLabels | jax.Array,
     inputs: Mapping[str, Inputs],
@@ -203,12 +203,12 @@ def label_numbers(labels: GivenLabels | jax.Array, names: tuple[str, ...]) -> np
         return np.arange(len(names) or 1, dtype=np.int32)
     if not names:
         raise UserError("This model was trained without classes, so leave out the labels.")
-    asked = np.atleast_1d(np.asarray(labels, object)).tolist()
-    if not asked:
+    given = np.atleast_1d(np.asarray(labels, object)).tolist()
+    if not given:
         raise UserError("The list of labels is empty. Leave it out to get every class.")
-    numbers = [_number(label, names) for label in asked]
+    numbers = [_number(label, names) for label in given]
     # Among classes named by numbers, typed text could mean a name or a position.
-    typed = [label for label in asked if isinstance(label, str) and label.isdecimal()]
+    typed = [label for label in given if isinstance(label, str) and label.isdecimal()]
     places = [label for label in typed if label not in names]
     named = [label for label in typed if label in names and names.index(label) != int(label)]
     if places and named:

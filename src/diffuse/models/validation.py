@@ -88,7 +88,7 @@ def _marked(mask: Image.Image | np.ndarray) -> np.ndarray:
     try:
         return marked_pixels(mask)
     except ValueError as error:
-        raise UserError(f"The mask is unclear: {error}. Give True where to draw.") from None
+        raise UserError(f"The mask is unclear: {error}. Give True where to redraw.") from None
 
 
 def image_shape(model: Description, upscale: int = 1) -> tuple[int, ...]:

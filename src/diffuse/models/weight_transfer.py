@@ -1,6 +1,6 @@
 """Carries a model's weights over to a network with other classes or more conditions.
 
-The new network then computes what the old one did: whatever it is newly told changes nothing yet.
+The new network then computes what the old one did: a new condition changes nothing yet.
 """
 
 import dataclasses
@@ -29,10 +29,10 @@ def shapes_of(model: Description) -> Params:
     return jax.eval_shape(model.init_params, jax.random.key(0))
 
 
-def conditions_with(base: Description, asked: Sequence[Condition]) -> tuple[Condition, ...]:
+def conditions_with(base: Description, wanted: Sequence[Condition]) -> tuple[Condition, ...]:
     """Returns the base's conditions as it knows them, and then those that it lacks."""
     kept = {condition.name: condition for condition in base.conditions}
-    for condition in asked:
+    for condition in wanted:
         if (own := kept.setdefault(condition.name, condition)) is condition:
             continue
         if type(own) is not type(condition):
@@ -44,16 +44,18 @@ def conditions_with(base: Description, asked: Sequence[Condition]) -> tuple[Cond
     return tuple(kept.values())
 
 
-def _with_dropout_of(own: Any, asked: Any) -> Condition:
+def _with_dropout_of(own: Any, wanted: Any) -> Condition:
     """The other fields say what the weights mean, so they stay the base's."""
-    for field in dataclasses.fields(asked):
-        then, now = getattr(own, field.name), getattr(asked, field.name)
+    for field in dataclasses.fields(wanted):
+        then, now = getattr(own, field.name), getattr(wanted, field.name)
         if field.compare and field.name != "dropout" and now not in (then, field.default):
             raise UserError(
                 f"The base's weights fit the condition {own.name!r} with {field.name}={then}, not "
                 f"{now}. Set it to {then}."
             )
-    return own if own.dropout == asked.dropout else dataclasses.replace(own, dropout=asked.dropout)
+    return (
+        own if own.dropout == wanted.dropout else dataclasses.replace(own, dropout=wanted.dropout)
+    )
 
 
 def inherited(old: Description, params: Params, new: Description, source: str) -> Params:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen_weights, pinning, resizing, transformer
-from diffuse.pretrained.transformer import Folder, Layer
+from diffuse.pretrained import encoders, frozen_weights, pinning, resizing
+from diffuse.pretrained.encoders import Folder, Layer
 from diffuse.utils.trees import Json, Params
 
 _WIDTHS = {"small": 384, "base": 768, "large": 1024, "giant": 1536}
@@ -54,7 +54,7 @@ class Spec:
 
     @property
     def name(self) -> str:
-        return f"{transformer.short_name(self.source, 'dinov2')}_{self.pixels}"
+        return f"{encoders.short_name(self.source, 'dinov2')}_{self.pixels}"
 
     def open(self) -> tuple[Folder, Json]:
         """Returns its folder and its config."""
@@ -136,11 +136,11 @@ class Dinov2:
 
     def __init__(self, spec: Spec, *, antialias: bool = False) -> None:
         folder, config = spec.open()
-        self._tensors = transformer.Tensors(_read(folder.weight_files()), folder)
+        self._tensors = encoders.Tensors(_read(folder.weight_files()), folder)
         tree = _arrange(self._tensors, config["num_hidden_layers"], spec.pixels // PATCH, antialias)
         activation = jax.nn.silu if any("gated" in block for block in tree["blocks"]) else _GELU
         heads, epsilon = config["num_attention_heads"], config["layer_norm_eps"]
-        self._settings = spec.pixels, transformer.Design(heads, epsilon, activation)
+        self._settings = spec.pixels, encoders.Design(heads, epsilon, activation)
         self._weights = frozen_weights.Replicated(tree)
 
     @functools.cached_property
@@ -156,24 +156,24 @@ class Dinov2:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _forward(
-    weights: Params, images: jax.Array, pixels: int, design: transformer.Design, affine: bool
+    weights: Params, images: jax.Array, pixels: int, design: encoders.Design, affine: bool
 ) -> tuple[jax.Array, jax.Array]:
     count, side = len(images), pixels // PATCH
     x = images.astype(jnp.float32) / 255
     if x.shape[1:3] != (pixels, pixels):
         x = resizing.resize(x, pixels, resizing.cubic)
     x = (x - IMAGENET_MEAN) / IMAGENET_STD  # Broadcasting also turns grey into colour.
-    x = transformer.embed_patches(x, weights["patches"], PATCH) + weights["positions"]
+    x = encoders.embed_patches(x, weights["patches"], PATCH) + weights["positions"]
     x = jnp.concatenate([jnp.tile(weights["prefix"], (count, 1, 1)), x], axis=1)
     x = x.reshape(-1, x.shape[-1])
     for block in weights["blocks"]:
-        x = transformer.block(x, block, count, design)
+        x = encoders.block(x, block, count, design)
     last_norm = weights["norm"] if affine else Layer(jnp.ones(()), jnp.zeros(()))
-    x = transformer.norm(x, last_norm, design.epsilon).reshape(count, -1, x.shape[-1])
+    x = encoders.norm(x, last_norm, design.epsilon).reshape(count, -1, x.shape[-1])
     return x[:, 0], x[:, len(weights["prefix"]) :].reshape(count, side, side, -1)
 
 
-def _arrange(tensors: transformer.Tensors, depth: int, side: int, antialias: bool) -> Params:
+def _arrange(tensors: encoders.Tensors, depth: int, side: int, antialias: bool) -> Params:
     """Turns the checkpoint's named tensors into the tree that `_forward` reads."""
     table = tensors["embeddings.position_embeddings"][0]
     prefix = tensors["embeddings.cls_token"][0] + table[:1]
@@ -193,7 +193,7 @@ def _arrange(tensors: transformer.Tensors, depth: int, side: int, antialias: boo
     }
 
 
-def _block(tensors: transformer.Tensors, at: str) -> Params:
+def _block(tensors: encoders.Tensors, at: str) -> Params:
     block = tensors.layers(at, _BLOCK_LAYERS)
     block |= {f"scale{n}": tensors[f"{at}.layer_scale{n}.lambda1"] for n in (1, 2)}
     if f"{at}.mlp.weights_in.weight" not in tensors:

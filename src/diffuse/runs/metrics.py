@@ -103,14 +103,6 @@ def is_baseline(name: str) -> bool:
     return name.endswith("_real")
 
 
-def last_scalars(run: epath.Path) -> dict[str, float]:
-    """Returns each scalar's newest value. Of the same name, the trainer's wins."""
-    scalars: dict[str, float] = {}
-    for row in sorted(read(run), key=lambda row: (row["collection"] == TRAIN, row["step"])):
-        scalars |= {name: value for name, value in row.items() if isinstance(value, int | float)}
-    return scalars
-
-
 def local_folder(run: epath.Path) -> epath.Path:
     """Returns the local folder for a run's growing files: the run's own, if that is local."""
     return epath.Path(_temporary(run).name) if files.is_remote(run) else run

@@ -24,14 +24,14 @@ class NearCopies:
     """How close some samples come to the training set.
 
     Attributes:
-        share: The fraction of samples that are near copies.
+        fraction: The fraction of samples that are near copies.
         ratios: Each sample's distance to its nearest example, over that to its tenth nearest.
         nearest: For each sample, the positions of its nearest examples, nearest first.
         picture: A uint8 HWC grid. Each row is a sample and then its neighbours, mirrored where
             that is closer. The most suspect samples come first.
     """
 
-    share: float
+    fraction: float
     ratios: np.ndarray
     nearest: np.ndarray
     picture: np.ndarray

@@ -1,7 +1,7 @@
 """The models that Kauldron trains. Each maps a batch to a loss. None imports Kauldron."""
 
 from diffuse.models.cards import Card
-from diffuse.models.stored import StoredModel
+from diffuse.models.loading import StoredModel
 from diffuse.tasks.adaptation import Adaptation
 from diffuse.tasks.distillation import Distillation
 from diffuse.tasks.generation import Generation

@@ -12,9 +12,9 @@ from diffuse.diffusion.network import Labels, Network, Output
 from diffuse.errors import UserError
 from diffuse.models import adapters, weight_transfer
 from diffuse.models.description import ADAPTERS
+from diffuse.models.loading import StoredModel
 from diffuse.models.locating import BUNDLED_CODEC
 from diffuse.models.model import Model
-from diffuse.models.stored import StoredModel
 from diffuse.models.weights import NETWORK
 from diffuse.nn import low_rank
 from diffuse.nn.protocol import traits_of

@@ -22,7 +22,7 @@ from diffuse.diffusion.network import Network
 from diffuse.diffusion.objectives import Teacher
 from diffuse.errors import UserError
 from diffuse.models import inference
-from diffuse.models.stored import StoredModel
+from diffuse.models.loading import StoredModel
 from diffuse.models.weights import NETWORK
 from diffuse.tasks.generation import Generation
 from diffuse.tasks.protocol import Frozen, TrainingData

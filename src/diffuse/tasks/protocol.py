@@ -12,7 +12,7 @@ from diffuse.conditions import Condition
 from diffuse.data import DatasetInfo
 from diffuse.diffusion.codecs import Codec
 from diffuse.kinds import Kind
-from diffuse.models import cards, export, folders, weights
+from diffuse.models import cards, export, weights
 from diffuse.models.description import read_record
 from diffuse.pretrained.dinov2 import PatchTokens
 from diffuse.utils import files
@@ -136,7 +136,7 @@ class Task(Protocol):
         """Does `diffuse export` for a run of this task, or an earlier export."""
         record, tree = read_record(folder, step=step), cls.exported_weights(folder, step, ema)
         card = cls.card(record, tree).text(files.absolute(out).name)
-        with folders.filling(out) as partial:
+        with files.filling(out) as partial:
             export.store(partial, record, tree, card, export.modules_of(folder, step))
 
     @staticmethod

@@ -23,13 +23,13 @@ diffuse prepare IMAGES SHARDS --codec=MODEL
 
 
 class Reconstruction(nn.Module, Task):
-    """Teaches a decoder to draw each image from its DINOv2 tokens, with the L1 loss.
+    """Teaches a decoder to reconstruct each image from its DINOv2 tokens, with the L1 loss.
 
     It also gathers the tokens' mean and variance, with which the codec standardises its latents.
 
     Attributes:
-        noise: Each example's tokens get noise of a deviation drawn up to this, so that the decoder
-            copes with the imperfect tokens that a diffusion model draws.
+        noise: Each example's tokens get noise of a std sampled up to this, so that the decoder
+            copes with the imperfect tokens that a diffusion model samples.
         encoder, image_shape: The trainer fills them from the data.
     """
 
@@ -46,8 +46,10 @@ class Reconstruction(nn.Module, Task):
         level = jax.random.uniform(level_key, (len(tokens), 1, 1, 1), maxval=self.noise)
         tokens += level * jax.random.normal(noise_key, tokens.shape)
         params = self.param(NETWORK, description.init_params)
-        drawn: Any = description.network.apply({"params": params}, tokens)
-        return {"loss": jnp.abs(drawn - pixels.to_unit_range(batch["image"])).mean(axis=(1, 2, 3))}
+        decoded: Any = description.network.apply({"params": params}, tokens)
+        return {
+            "loss": jnp.abs(decoded - pixels.to_unit_range(batch["image"])).mean(axis=(1, 2, 3))
+        }
 
     def _gather_statistics(self, tokens: jax.Array) -> None:
         """Merges a batch into the moments of each position and channel, over all batches so far."""
@@ -57,9 +59,9 @@ class Reconstruction(nn.Module, Task):
         if self.is_initializing() or not self.is_mutable_collection(STATISTICS):
             return
         count.value += 1
-        share, shift = 1 / count.value, tokens.mean(axis=0) - mean.value
-        mean.value += share * shift
-        variance.value += share * (tokens.var(axis=0) + (1 - share) * shift**2 - variance.value)
+        weight, shift = 1 / count.value, tokens.mean(axis=0) - mean.value
+        mean.value += weight * shift
+        variance.value += weight * (tokens.var(axis=0) + (1 - weight) * shift**2 - variance.value)
 
     @property
     def description(self) -> DecoderDescription:
@@ -87,6 +89,8 @@ class Reconstruction(nn.Module, Task):
 
     @staticmethod
     def card(record: Json, tree: Params) -> cards.Card:
-        summary = "The decoder of a representation autoencoder: it draws DINOv2's tokens as pixels."
+        summary = (
+            "The decoder of a representation autoencoder: it decodes DINOv2's tokens to pixels."
+        )
         facts = cards.common_facts(record, tree["params"]) | {"Encoder": record["encoder"]}
         return cards.Card("autoencoder", summary, facts, _PREPARE)

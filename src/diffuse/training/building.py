@@ -15,6 +15,7 @@ from diffuse.config.overrides import apply_overrides
 from diffuse.config.resolving import resolve
 from diffuse.data import in_memory
 from diffuse.errors import UserError
+from diffuse.kinds import Image
 from diffuse.models.model import Model
 from diffuse.tasks import Generation
 from diffuse.tasks.protocol import network_of
@@ -42,13 +43,14 @@ def summary(trainer: Trainer) -> str:
     )
     network = type(network_of(trainer.model)).__name__
     data = trainer.train_ds
+    noun = "images" if isinstance(data.model_kind, Image) else "examples"
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""
     return "\n".join(
         [
             f"Model     {network}, {params:,} parameters"
             + f", and {frozen:,} frozen" * bool(frozen),
-            f"Training  {len(data.dataset):,} images, "
+            f"Training  {len(data.dataset):,} {noun}, "
             f"{trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
             f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}"
             + ", with bfloat16 products" * bool(trainer.bfloat16_products),

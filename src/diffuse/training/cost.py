@@ -61,7 +61,7 @@ def _bytes_on_a_device(leaf: jax.ShapeDtypeStruct) -> int:
 def check_memory(trainer: "Trainer") -> None:
     """Refuses a step that cannot fit. Training reuses what this traces and compiles."""
     batch, shape = trainer.train_ds.batch_size, trainer.train_ds.info.image_shape
-    what = f"A training step on {batch:,} images of {'×'.join(map(str, shape))}"
+    what = f"A training step on {batch:,} examples of {'×'.join(map(str, shape))}"
     advice = "Lower aux.batch_size, aux.image_size or the network's size, or raise microbatches."
     step = trainer.trace_step()
     # Compiling takes a while. A CPU keeps each matmul's result whole for the backward pass, so

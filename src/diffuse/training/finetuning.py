@@ -1,21 +1,27 @@
-"""Starts training from the weights of a run, an export or an imported checkpoint."""
+"""Starts training from a stored model: its weights, and an objective that fits it."""
 
 import dataclasses
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 from flax import traverse_util
 from kauldron import kd, konfig
 from kauldron.utils import config_util
 
+from diffuse import diffusion
 from diffuse.diffusion import Consistency, Objective
+from diffuse.diffusion.objectives import BalancedWeight
 from diffuse.errors import UserError, suggest
 from diffuse.models import weight_transfer, weights
-from diffuse.models.stored import StoredModel
+from diffuse.models.description import Description, OwnObjective
+from diffuse.models.loading import StoredModel
+from diffuse.models.weight_transfer import shapes_of
+from diffuse.nn.protocol import traits_of
 from diffuse.runs import checkpoints, modules
-from diffuse.tasks import Generation, fitting
+from diffuse.tasks import Generation
 from diffuse.training.pipeline import Images
 from diffuse.utils import files
 from diffuse.utils.progress import say
@@ -44,7 +50,7 @@ def description_of(
 def objective_of(source: str, allow_imports: bool = False, **changes: Any) -> Objective:
     """Returns an objective that fits a stored model, with these fields replaced."""
     description = StoredModel(source, allow_imports=allow_imports).description
-    return _changed(fitting.objective_for(description), changes)
+    return _changed(objective_for(description), changes)
 
 
 def data_of(
@@ -142,3 +148,38 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
     @functools.cached_property
     def base(self) -> StoredModel:
         return StoredModel(self.source, self.step, self.ema, self.allow_imports, self.revision)
+
+
+def objective_for(model: Description) -> diffusion.Objective:
+    """Returns the one that trained it, or else one that fits its network and process."""
+    own = model.objective
+    while isinstance(own, diffusion.Aligned):  # Its projector is not stored with the model.
+        own = own.objective
+    if own is not None and not isinstance(own, OwnObjective | diffusion.Consistency):
+        return own
+    if not isinstance(model.process, diffusion.Process):
+        raise UserError("The base's process needs its own objective. Set model.objective to that.")
+    process, grid = model.process, model.sampler.grid
+    if (traits := traits_of(model.network)).few_step:
+        kind = diffusion.ImprovedMeanFlow if traits.takes_guidance else diffusion.MeanFlow
+        return kind(diffusion.LogitNormalTimes(mean=0.4, deviation=1.2))
+    if isinstance(process.path, diffusion.DiscretePath) and _learns_variance(model):
+        return diffusion.Hybrid()
+    if process.velocity_floor:  # JiT's loss.
+        return diffusion.Denoising(
+            diffusion.LogitNormalTimes(0.8, 0.8), weight=diffusion.VelocityWeight()
+        )
+    if isinstance(process.parameterization, diffusion.Noise | diffusion.Data):
+        return diffusion.Denoising(diffusion.LogNormalNoise(0.5, 1.3), weight=BalancedWeight())
+    if isinstance(process.path, diffusion.EDMPath):
+        return diffusion.Denoising(diffusion.LogNormalNoise(-0.4, 1.2))
+    shift = grid.shift if isinstance(grid, diffusion.UniformGrid) else 1.0
+    return diffusion.Denoising(diffusion.LogitNormalTimes(deviation=1.4, shift=shift))
+
+
+def _learns_variance(model: Description) -> bool:
+    def variance(params: dict[str, jax.Array]) -> jax.Array | None:
+        inputs = jnp.zeros((1, *model.shape)), jnp.zeros(1), model.blank_labels()
+        return model.bind(params)(*inputs).variance
+
+    return jax.eval_shape(variance, shapes_of(model)) is not None

@@ -199,3 +199,54 @@ def check_format_version(record: object, newest: int, what: object) -> None:
             f"{what} has format version {version}, and this release reads up to {newest}. "
             "Upgrade diffuse."
         )
+
+
+# Within the hidden folder that fills an existing one: the new files, and a list of their names.
+_NEW, _NAMES = "new", "names.json"
+
+
+def check_unused(path: epath.PathLike) -> None:
+    """Refuses a path that holds anything but what a killed command left, which it removes."""
+    folder = absolute(path)
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        atomic.remove_abandoned(folder, ".", _take_back)
+        # Of two live commands, the first to finish gets the folder.
+        if all(name.endswith(atomic.SUFFIX) for name in names_in(folder)):
+            return
+    raise UserError(f"{path} already exists and is not an empty folder. Choose another path.")
+
+
+@contextlib.contextmanager
+def filling(path: epath.PathLike) -> Iterator[epath.Path]:
+    """Yields an empty folder whose content appears at `path` if the block succeeds."""
+    check_unused(path)
+    folder = absolute(path)
+    if not folder.exists():
+        with replacing(folder) as partial:
+            partial.mkdir()
+            yield partial
+            check_unused(path)
+        return
+    # A folder that exists may be a mount point or the shell's own, which cannot be replaced.
+    with atomic.claimed(folder, ".") as partial:
+        (partial / _NEW).mkdir(parents=True)
+        yield partial / _NEW
+        check_unused(path)
+        names = names_in(partial / _NEW)
+        write_json(partial / _NAMES, names)
+        try:
+            for name in names:
+                (partial / _NEW / name).rename(folder / name)
+        finally:
+            _take_back(partial)
+
+
+def _take_back(partial: epath.Path) -> None:
+    """Undoes a move that stopped half way."""
+    waiting = set(names_in(partial / _NEW))
+    if waiting and (partial / _NAMES).exists():
+        for name in set(read_json(partial / _NAMES)) - waiting:
+            atomic.remove(partial.parent / name)
+        (partial / _NAMES).unlink()

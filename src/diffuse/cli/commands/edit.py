@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         masks = model_inputs.masks(args.mask, description, size, args.redraw)
         mask = input_files.paired(given.images, masks, args.pair_by).values
     edit = editing.plan(description, given.images.values, mask, args.strength, args.upscale)
-    request = edit.ask(given.labels, given.inputs, cut_prompts=given.cut_prompts)
+    request = edit.request(given.labels, given.inputs, cut_prompts=given.cut_prompts)
     count = args.num or len(edit.images)
     prompts = () if sample_files.is_grid(out) else request.inputs.get("prompt", ())
     stems = input_files.result_stems(given.images.names, count)

@@ -3,7 +3,7 @@
 import argparse
 
 from diffuse.cli.commands import model_flags
-from diffuse.models import folders
+from diffuse.utils import files
 from diffuse.utils.progress import say
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folders.check_unused(args.out)
+    files.check_unused(args.out)
 
     # JAX loads here, so that --help is quick.
     from diffuse.convert.pipeline_export import write_for_diffusers

@@ -7,7 +7,6 @@ import math
 import re
 
 from diffuse.errors import UserError
-from diffuse.models import folders
 from diffuse.utils import files
 from diffuse.utils.progress import say
 
@@ -65,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folders.check_unused(args.out)
+    files.check_unused(args.out)
     if files.absolute(args.out) in map(files.absolute, filter(None, (args.file, args.codec))):
         raise UserError(
             f"A folder {args.out} would hide the model of that name. Choose another OUT."
@@ -162,7 +161,7 @@ def _import_decoder(args: argparse.Namespace) -> None:
     )
     record = description.to_json()
     card = Reconstruction.card(record, tree)._replace(advice=cards.IMPORTED_ADVICE)
-    with folders.filling(args.out) as partial:
+    with files.filling(args.out) as partial:
         export.store(partial, record, tree, card.text(files.absolute(args.out).name), {})
     tokens, images = ("×".join(map(str, record[key])) for key in ("token_shape", "image_shape"))
     say(f"Wrote {args.out}: it decodes {tokens} tokens to {images} images. Give it as --codec.")

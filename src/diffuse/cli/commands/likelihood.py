@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
     from diffuse.cli import model_inputs
     from diffuse.models import likelihood
-    from diffuse.models.sample_request import ask
+    from diffuse.models.sample_request import make_request
     from diffuse.models.validation import checked_images
 
     model = model_flags.model(args)
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     likelihood.check_request(description, steps)
     given = model_inputs.examples(args, description)
     images = checked_images(description, given.images.values)
-    request = ask(
+    request = make_request(
         description, given.labels, given.inputs, every_class=False, cut_prompts=given.cut_prompts
     )
     _check_counts(args, request.inputs, len(images))

@@ -11,9 +11,9 @@ import numpy as np
 
 from diffuse.errors import UserError
 from diffuse.nn.mesh import over_local_devices
-from diffuse.pretrained import frozen_weights, pinning, resizing, transformer
+from diffuse.pretrained import encoders, frozen_weights, pinning, resizing
+from diffuse.pretrained.encoders import Design, Folder, Tensors
 from diffuse.pretrained.features.extractors import Provenance
-from diffuse.pretrained.transformer import Design, Folder, Tensors
 from diffuse.utils.trees import Json, Params
 
 DEFAULT = "google/siglip-base-patch16-224"
@@ -82,7 +82,7 @@ class Siglip:
     @property
     def provenance(self) -> Provenance:
         source, resize = self._folder.source, f"bicubic-{self._vision['image_size']}"
-        return Provenance(transformer.short_name(source, "siglip"), source, self._loaded[0], resize)
+        return Provenance(encoders.short_name(source, "siglip"), source, self._loaded[0], resize)
 
     def tokenize(self, captions: Sequence[str]) -> Tokens:
         # tokenizer.json's normaliser keeps <, > and /, which the model was trained without.
@@ -129,23 +129,23 @@ class Siglip:
 def _embed_tokens(weights: Params, ids: jax.Array, design: Design) -> jax.Array:
     """It was trained with no mask, so it reads the padding, and pools at the last position."""
     x = _encode(weights["table"][ids], weights, design)
-    return _unit(transformer.dense(x.reshape(*ids.shape, -1)[:, -1], weights["head"]))
+    return _unit(encoders.dense(x.reshape(*ids.shape, -1)[:, -1], weights["head"]))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _embed_images(weights: Params, images: jax.Array, design: Design, patch: int) -> jax.Array:
     count, head = len(images), weights["head"]
     x = jnp.broadcast_to(images / 127.5 - 1, (*images.shape[:3], 3))
-    x = _encode(transformer.embed_patches(x, weights["patches"], patch), weights, design)
-    x = transformer.attend(jnp.tile(head["probe"], (count, 1)), x, head, count, design)
-    return _unit(x + transformer.feed_forward(x, head, design))
+    x = _encode(encoders.embed_patches(x, weights["patches"], patch), weights, design)
+    x = encoders.attend(jnp.tile(head["probe"], (count, 1)), x, head, count, design)
+    return _unit(x + encoders.feed_forward(x, head, design))
 
 
 def _encode(tokens: jax.Array, weights: Params, design: Design) -> jax.Array:
     x = (tokens + weights["positions"]).reshape(-1, tokens.shape[-1])
     for block in weights["blocks"]:
-        x = transformer.block(x, block, len(tokens), design)
-    return transformer.norm(x, weights["norm"], design.epsilon)
+        x = encoders.block(x, block, len(tokens), design)
+    return encoders.norm(x, weights["norm"], design.epsilon)
 
 
 def _unit(x: jax.Array) -> jax.Array:

@@ -15,9 +15,9 @@ import numpy as np
 from etils import epath
 
 from diffuse.errors import UserError
-from diffuse.pretrained import frozen_weights, pinning, transformer
+from diffuse.pretrained import encoders, frozen_weights, pinning
+from diffuse.pretrained.encoders import Folder
 from diffuse.pretrained.frozen_weights import Files
-from diffuse.pretrained.transformer import Folder
 from diffuse.utils import files
 from diffuse.utils.trees import Json
 
@@ -42,8 +42,8 @@ _BIAS_TABLE = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 _ROWS, _LENGTH_UNIT = 8, 16
 # What a tokenizer makes of this shows its rules, however a release of the library saves them.
 _PROBE = "A  Photo of the RED café, in 1,024 ＰＩＸＥＬＳ: unmistakably left-handed!"
-_block = jax.jit(transformer.block, static_argnums=(2, 3))
-_norm = jax.jit(transformer.norm)
+_block = jax.jit(encoders.block, static_argnums=(2, 3))
+_norm = jax.jit(encoders.norm)
 
 
 class Tokenized(NamedTuple):
@@ -168,13 +168,13 @@ class Encoder:
             name = "encoder.embed_tokens.weight" if name == "shared.weight" else name
             if name.startswith("encoder."):
                 tensors[name.removeprefix("encoder.")] = tensor
-        return _Network(transformer.Tensors(tensors, self.folder), self.config)
+        return _Network(encoders.Tensors(tensors, self.folder), self.config)
 
 
 class _Network:
     """Maps ids, padded with -1, to vectors. Only the blocks' weights move to the device."""
 
-    def __init__(self, tensors: transformer.Tensors, config: Json) -> None:
+    def __init__(self, tensors: encoders.Tensors, config: Json) -> None:
         self.tensors, self._farthest = tensors, config["relative_attention_max_distance"]
         self._embeddings, self._biases = tensors["embed_tokens.weight"], tensors[_BIAS_TABLE]
         self._last_norm = tensors.layer("final_layer_norm", rms_norm=True)
@@ -183,7 +183,7 @@ class _Network:
         depth, heads = config["num_layers"], self._biases.shape[1]
         blocks = [tensors.layers(f"block.{n}.layer", names, rms_norm=True) for n in range(depth)]
         self._weights = frozen_weights.Replicated({"blocks": blocks})
-        self._design = transformer.Design(heads, config["layer_norm_epsilon"], activation)
+        self._design = encoders.Design(heads, config["layer_norm_epsilon"], activation)
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         buckets = _buckets(ids.shape[1], len(self._biases), self._farthest)

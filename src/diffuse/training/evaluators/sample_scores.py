@@ -147,7 +147,7 @@ class Memorisation(SamplingEvaluator):
         training = self._training
         samples = np.concatenate(list(self.images(self.model(state, step))))
         found = neighbours.memorisation(samples, training)
-        return Result({"near_copy_share": found.share}, found.picture, self.example_notes)
+        return Result({"near_copy_share": found.fraction}, found.picture, self.example_notes)
 
     @functools.cached_property
     def _training(self) -> Dataset:
@@ -172,7 +172,7 @@ class _AgainstTruth(SamplingEvaluator):
         raise NotImplementedError
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
-        if "image" not in (info := self.asked.examples.info).fields:
+        if "image" not in (info := self.request.examples.info).fields:
             say(f"note: {info.name} holds latents and no pixels, so {self.name} skips it.")
             return Result({})
         result = self.compare(self.images(self.model(state, step)))
@@ -180,7 +180,7 @@ class _AgainstTruth(SamplingEvaluator):
 
     def _truths(self) -> Iterator[np.ndarray]:
         rows = np.arange(self.num_samples)
-        return map(self.asked.truth_at, np.split(rows, rows[_READ_AT_ONCE::_READ_AT_ONCE]))
+        return map(self.request.truth_at, np.split(rows, rows[_READ_AT_ONCE::_READ_AT_ONCE]))
 
 
 class Fidelity(_AgainstTruth):
@@ -200,11 +200,11 @@ class Fidelity(_AgainstTruth):
 
     def compare(self, samples: Iterator[np.ndarray]) -> Result:
         stream = FidelityStream(*self._range()) if self.scale else FidelityStream(0, 255)
-        inpaints, done = any(isinstance(c, KnownPixels) for c in self.asked.model.conditions), 0
+        inpaints, done = any(isinstance(c, KnownPixels) for c in self.request.model.conditions), 0
         for batch in samples:
             rows, done = done + np.arange(len(batch)), done + len(batch)
-            hidden = self.asked.inputs_at(rows)["mask"] if inpaints else None
-            stream.add(batch, self.asked.truth_at(rows), hidden)
+            hidden = self.request.inputs_at(rows)["mask"] if inpaints else None
+            stream.add(batch, self.request.truth_at(rows), hidden)
         return Result(stream.result())
 
     def _range(self) -> tuple[np.ndarray, np.ndarray]:
@@ -224,7 +224,7 @@ class Spectra(_AgainstTruth):
         spectra.check_has_spectrum(self.base_cfg.train_ds.info.image_shape, f"evals.{self.name}")
 
     def compare(self, samples: Iterator[np.ndarray]) -> Result:
-        scale = self.scale or spectra.scale_of(self.asked.examples)
+        scale = self.scale or spectra.scale_of(self.request.examples)
         real, fake = (spectra.Summary.of(side, scale) for side in (self._truths(), samples))
         errors = spectra.errors(real, fake)
         scalars = {name: float(values.mean()) for name, values in errors.items()}
@@ -266,8 +266,8 @@ class PromptScore(SamplingEvaluator):
             self._open()
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
-        examples, rows = self.asked.examples, np.arange(self.num_samples)
-        captions = [self.asked.inputs_at(row)["prompt"][0] for row in rows[:, None]]
+        examples, rows = self.request.examples, np.arange(self.num_samples)
+        captions = [self.request.inputs_at(row)["prompt"][0] for row in rows[:, None]]
         fake = prompts.Pairs(self.images(self.model(state, step)), captions)
         if self.siglip is None:
             return Result({"fake_pairs": sum(map(len, fake.captioned()))}, notes=self.example_notes)

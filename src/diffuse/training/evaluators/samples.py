@@ -16,8 +16,8 @@ from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
-from diffuse.models.model import Drawn, Model
-from diffuse.models.sample_request import GivenLabels, SampleRequest, ask, routed
+from diffuse.models.model import Model, SampleBatch
+from diffuse.models.sample_request import GivenLabels, SampleRequest, make_request, routed
 from diffuse.pretrained import pinning
 from diffuse.runs import checkpoints, descriptions
 from diffuse.scores.extraction import choose
@@ -110,7 +110,7 @@ class SamplingEvaluator(Evaluator):
         return {"examples": f"{len(examples)} {split}{repeats}"}
 
     @functools.cached_property
-    def asked(self) -> DataRequest:
+    def request(self) -> DataRequest:
         data, (split, examples) = self.base_cfg.train_ds, self._examples
         if split == "train":
             say(
@@ -142,12 +142,12 @@ class SamplingEvaluator(Evaluator):
         sampler = model.sampler(steps=self._steps, guidance=self.guide_scale if guide else None)
         batches = model.batches(
             self.num_samples,
-            self.asked if self.follows_examples else labels,
+            self.request if self.follows_examples else labels,
             self.seed,
             sampler=sampler,
             guide=guide,
             batch_size=self.batch_size,
-            share=(jax.process_index(), jax.process_count()),
+            part=(jax.process_index(), jax.process_count()),
         )
         for images in hosts.in_turn(_images_or_error(model, batch) for batch in batches):
             if isinstance(images, UserError):
@@ -212,9 +212,9 @@ class Samples(SamplingEvaluator):
 
     def _beside_conditions(self, model: Model, step: int) -> np.ndarray:
         if self.prompts:
-            request = ask(model.description, None, {"prompt": self.prompts})
+            request = make_request(model.description, None, {"prompt": self.prompts})
         else:
-            request = self.asked
+            request = self.request
         rows = np.arange(self.num_samples)
         given, groups = request.inputs_at(rows), [self._sample_columns(model, request)]
         if isinstance(request, DataRequest) and "image" in request.examples.info.fields:
@@ -256,7 +256,7 @@ class Samples(SamplingEvaluator):
         return cards.named(labels, names) if self.show_classes and names else cards
 
 
-def _images_or_error(model: Model, batch: Drawn) -> np.ndarray | UserError:
+def _images_or_error(model: Model, batch: SampleBatch) -> np.ndarray | UserError:
     """If only one process raised it, the others would wait for that one."""
     try:
         return model.finished(batch)

@@ -35,31 +35,31 @@ def run(
     num: int,
     seed: int,
     batch_size: int | None,
-    share: tuple[int, int] = (0, 1),
+    part: tuple[int, int] = (0, 1),
 ) -> Iterator[tuple[jax.Array, np.ndarray]]:
     """Yields `program(*settings, *weights, seed, rows, *inputs_at(rows))`, with those rows.
 
-    `share=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
+    `part=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
     """
     devices = jax.local_devices()
     split = mesh.by_example()
     weights = jax.device_put(weights, split.update(spec=jax.P()))
-    size = min(batch_size or IMAGES_PER_DEVICE * len(devices), -(-num // share[1]))
+    size = min(batch_size or IMAGES_PER_DEVICE * len(devices), -(-num // part[1]))
     size += -size % len(devices)
-    drawing = f"Drawing {size:,} images at once", "Lower the batch size (--batch_size)."
-    memory.require(4 * size // len(devices) * math.prod(settings[0].shape), *drawing)
+    task = f"Sampling {size:,} images at once", "Lower the batch size (--batch_size)."
+    memory.require(4 * size // len(devices) * math.prod(settings[0].shape), *task)
     lanes = _lanes(size)
-    for start in range(share[0] * size, num, share[1] * size):
+    for start in range(part[0] * size, num, part[1] * size):
         # The last batch is padded, so that one compilation serves them all.
         count, places = min(size, num - start), np.arange(size + -size % lanes)
         rows = (start + np.minimum(places, count - 1)).astype(np.uint32)
         parts = [
-            (*weights, np.uint32(seed), *jax.device_put((part, *inputs_at(part)), split))
-            for part in np.split(rows, lanes)
+            (*weights, np.uint32(seed), *jax.device_put((lane, *inputs_at(lane)), split))
+            for lane in np.split(rows, lanes)
         ]
-        if start == share[0] * size:
+        if start == part[0] * size:
             traced = program.trace(*settings, *parts[0])
-            memory.check(traced, *drawing, at_once=lanes)
+            memory.check(traced, *task, at_once=lanes)
             # Compiling here keeps the caller's JAX settings, which other threads do not see.
             compiled = traced.lower().compile() if lanes > 1 else None
         found = _side_by_side(compiled, parts) if compiled else program(*settings, *parts[0])
@@ -67,14 +67,14 @@ def run(
 
 
 def _lanes(size: int) -> int:
-    """Cores that each draw their own images beat cores that share every operation."""
+    """Cores that each sample their own images beat cores that share every operation."""
     if not mesh.is_one_cpu() or jax.config.values["jax_disable_jit"]:
         return 1
     return max(min(runtime.usable_cores(), size // _FEWEST_IN_A_LANE), 1)
 
 
 def _side_by_side(compiled: jax.stages.Compiled, parts: Sequence[tuple[PyTree, ...]]) -> jax.Array:
-    """JAX runs one thread's calls in turn, so each is started from a thread of its own."""
+    """JAX runs one thread's calls in index, so each is started from a thread of its own."""
     with contextlib.ExitStack() as stack:
         threads = [stack.enter_context(futures.ThreadPoolExecutor(1)) for _ in parts]
         calls = [
@@ -84,8 +84,11 @@ def _side_by_side(compiled: jax.stages.Compiled, parts: Sequence[tuple[PyTree, .
 
 
 def per_row(
-    draw: Callable[[jax.Array], jax.Array], seed: jax.Array, rows: jax.Array, turn: jax.Array | int
+    sample: Callable[[jax.Array], jax.Array],
+    seed: jax.Array,
+    rows: jax.Array,
+    index: jax.Array | int,
 ) -> jax.Array:
-    """Draws for each row from a key that the seed, the row and the turn alone decide."""
+    """Samples for each row from a key that the seed, the row and the index alone decide."""
     keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(rows)
-    return jax.vmap(lambda key: draw(jax.random.fold_in(key, turn)))(keys)
+    return jax.vmap(lambda key: sample(jax.random.fold_in(key, index)))(keys)
