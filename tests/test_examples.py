@@ -56,6 +56,10 @@ def test_a_network_for_point_clouds_learns_rings_and_spheres():
     resume = ["train", "--resume=run", "--allow_imports"]
     assert main([*resume, "--eval_names=fid,memorisation"]) == 0
     assert main([*resume, "--is_test"]) == 0
+    for recipe in ("lora", "finetune", "distill"):  # Each takes its kind from the base.
+        flags = ["--cfg.aux.base=run", "--cfg.aux.data=data.npz", "--allow_imports"]
+        flags += ["--cfg.model.matching.weight=0"] * (recipe == "distill")
+        assert main(["train", f"--cfg={recipe}", *flags, "--is_test"]) == 0
     model, hidden = diffuse.load("run", allow_imports=True), np.arange(16) >= 8
     edited = model.edit(rings, ["ring"], seed=1, mask=hidden)  # Seed 0 made these very points.
     np.testing.assert_array_equal(edited[:, :8], rings[:, :8])
