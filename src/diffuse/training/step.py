@@ -18,6 +18,7 @@ from kauldron.train.train_step import TrainState, forward_with_loss
 from kauldron.utils import config_util
 
 from diffuse.models.weights import NETWORK
+from diffuse.nn import mesh
 from diffuse.nn.cpu import matmul
 from diffuse.nn.protocol import traits_of
 from diffuse.optim import averages, optimizers
@@ -29,6 +30,7 @@ from diffuse.utils.trees import Params
 
 AVERAGES = "averages"
 """The collection of the train state that holds each EMA by name."""
+_SMALL_ARRAY = 2**16
 
 Batch = Mapping[str, Any]
 
@@ -152,10 +154,8 @@ def update(
         for name, average in setup.averages.items()
     }
 
-    grad_norm = optax.tree.norm(context.grads)
-    is_kept, skipped = divergence.guard(
-        skipped, context.loss_total, grad_norm, optax.tree.norm(updates)
-    )
+    grad_norm = _norm(context.grads)
+    is_kept, skipped = divergence.guard(skipped, context.loss_total, grad_norm, _norm(updates))
     params, opt_state, collections = jax.tree.map(
         functools.partial(jnp.where, is_kept),
         (params, opt_state, {**new_variables, AVERAGES: new_emas}),
@@ -169,6 +169,15 @@ def update(
         state.replace(step=count, params=params, opt_state=opt_state, collections=collections),
         _logs(setup, context, scalars, summaries),
     )
+
+
+def _norm(tree: Params) -> jax.Array:
+    """A CPU starts a kernel for each sum, so small arrays are joined first."""
+    leaves = jax.tree.leaves(tree)
+    small = [leaf.ravel() for leaf in leaves if leaf.size <= _SMALL_ARRAY]
+    if small and mesh.is_one_cpu():
+        leaves = [jnp.concatenate(small), *(leaf for leaf in leaves if leaf.size > _SMALL_ARRAY)]
+    return optax.tree.norm(leaves)
 
 
 def gradients(
