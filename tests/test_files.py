@@ -14,7 +14,6 @@ from diffuse.utils import files
 KILLED = """
 import os, signal, sys
 from diffuse.utils import files
-from diffuse.models import folders
 out, left = sys.argv[1], int(sys.argv[2])
 def trap(event, arguments):
     global left
@@ -24,7 +23,7 @@ def trap(event, arguments):
 sys.addaudithook(trap)
 if out.endswith(".txt"):
     files.write_text(out, "old")
-with folders.filling(out) as folder:
+with files.filling(out) as folder:
     for name in "abc":
         (folder / name).write_text("old")
 """

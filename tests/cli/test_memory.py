@@ -63,7 +63,7 @@ def test_a_step_is_refused_only_past_its_need_and_compiled_once(tmp_path, limit,
     with jax.log_compiles():
         needed = memory.needed_by(trainer.trace_step().lower().compile())
         limit(needed - 1)
-        with pytest.raises(UserError, match=r"8 images of 8×8×1 needs at least .* aux.batch_size"):
+        with pytest.raises(UserError, match=r"8 examples of 8×8×1 needs at least .* aux.batch"):
             trainer.train()
         assert not (tmp_path / "fits").exists()
         assert "would not fit here" in str(cost.of_a_step(trainer))

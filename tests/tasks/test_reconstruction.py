@@ -99,7 +99,7 @@ def test_a_dit_trains_in_that_space_and_its_export_stands_alone(decoder, tmp_pat
 
 
 def test_what_the_decoder_was_not_trained_for_is_refused(decoder):
-    with pytest.raises(diffuse.UserError, match="draws 8×12×1 images, and these are 8×8×3"):
+    with pytest.raises(diffuse.UserError, match="decodes to 8×12×1 images, and these are 8×8×3"):
         open_codec(str(decoder)).latent_shape((8, 8, 3))
     with pytest.raises(diffuse.UserError, match="not of dinov2-base"):
         RepresentationAutoencoder(str(decoder), "dinov2-base").latent_shape((8, 12, 1))
