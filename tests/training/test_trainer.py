@@ -1,6 +1,7 @@
 """The trainer from Python: averages, evaluators, fine-tuning, latents and outside objectives."""
 
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -52,25 +53,40 @@ def test_the_trainer_that_has_just_trained_can_evaluate(trainer):
     assert row["step"] == 6 and row["fd_pixels_2"] > 0
 
 
-def test_at_most_two_updates_are_under_way(tmp_path, monkeypatch):
-    """Else a slow step's progress would run ahead of it, and a signal's save would come late."""
-    update, results, under_way = loop._update, [], []
+@pytest.mark.parametrize(("seconds", "most_queued"), [(2.0, 2), (0.06, 5), (0.001, 26)])
+def test_the_host_runs_a_quarter_of_a_second_ahead_of_the_device(monkeypatch, seconds, most_queued):
+    """Further, and a signal's save would come late. The device here takes `seconds` an update."""
+    done, queued = 0, []
 
     class Result:
-        is_done = False
+        def __init__(self, step):
+            self.step = step
 
         def block_until_ready(self):
-            self.is_done = True
+            nonlocal done
+            assert self.step == step - 1  # The device is never left with nothing to do.
+            done = self.step
 
-    def watched(self, *arguments):
-        results.append(Result())
-        under_way.append(sum(not result.is_done for result in results))
-        state, aux = update(self, *arguments)
-        return state, aux.replace(error=results[-1])
+    clock = types.SimpleNamespace(perf_counter=lambda: done * seconds + step * 1e-6)
+    monkeypatch.setattr(loop, "time", clock)
+    queue = loop.DispatchQueue()
+    for step in range(1, 100):
+        queued.append(step - done)
+        queue.add(Result(step))
+    assert max(queued) == most_queued
 
-    monkeypatch.setattr(loop, "_update", watched)
-    tiny.trainer(tmp_path, {"log_metrics_every": 100, "evals.samples.every": None}).train()
-    assert under_way == [1, 1, 2, 2, 2, 2]  # The first is logged, and so awaited.
+
+def test_the_loop_queues_every_update_and_runs_the_program_that_it_planned(
+    tmp_path, monkeypatch, caplog
+):
+    added = []
+    monkeypatch.setattr(loop.DispatchQueue, "add", lambda _, logs: added.append(logs))
+    trainer = tiny.trainer(tmp_path, {"evals.samples.every": None})
+    with jax.log_compiles():
+        trainer.trace_step().lower()
+        _, last = trainer.train()
+    assert len(added) == 6 and added[-1] is last
+    assert caplog.text.count("Compiling jit(step)") == 1
 
 
 def test_an_average_follows_the_weights(trainer):

@@ -1,24 +1,21 @@
 """The training loop: restore; then step, log, save and evaluate until done."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 from kauldron import kd
 from kauldron.data import utils as data_utils
 from kauldron.train.auxiliaries import AuxiliariesState
 
 from diffuse.config import links
 from diffuse.runs import checkpoints, descriptions, locking, metrics, modules, record
-from diffuse.training import (
-    checkpointer,
-    cost,
-    hosts,
-    resuming,
-)
+from diffuse.training import checkpointer, cost, hosts, resuming
 from diffuse.training.divergence import SkippedUpdates
 from diffuse.training.encoding import Examples
 from diffuse.training.evaluators.base import Evaluator
@@ -30,6 +27,9 @@ from diffuse.utils.trees import Json
 
 if TYPE_CHECKING:
     from diffuse.training.trainer import Trainer
+
+_SECONDS_QUEUED = 0.25
+_MOST_QUEUED = 25
 
 
 def train(
@@ -50,15 +50,9 @@ def train(
             stack.enter_context(context)
 
         # Restore. From here on, `step` is the number of updates that `state` has had.
-        state, timer = (
-            _restored(trainer, start)
-            if start
-            else _initialised(
-                trainer,
-            )
-        )
+        state, timer = _restored(trainer, start) if start else _initialised(trainer)
         batches = stack.enter_context(contextlib.closing(trainer.train_ds.batches(start)))
-        skipped, ballot = SkippedUpdates(state), hosts.Ballot()
+        skipped, ballot, queue = SkippedUpdates(state), hosts.Ballot(), DispatchQueue()
         save_alarm = Alarm(60 * (trainer.checkpointer.save_interval_minutes or 0))
         log_alarm = Alarm(trainer.log_metrics_seconds)
         step = saved = int(state.step)
@@ -85,10 +79,8 @@ def train(
         while step < trainer.last_step and not signal:
             # Step.
             has_summaries = bool(trainer.train_summaries) and not step % trainer.log_summaries_every
-            before = aux
             state, aux = _update(trainer, state, next(batches), has_summaries)
-            # JAX would queue 32 updates, and a signal's save would wait for them all.
-            jax.block_until_ready(before)
+            queue.add(aux)
             if hosts.is_first():
                 trainer.profiler(step)
             step += 1
@@ -161,13 +153,25 @@ def _update(
 ) -> tuple[kd.train.TrainState, AuxiliariesState]:
     state, aux = trainer.trainstep.step(
         state,
-        kd.sharding.device_put(batch, trainer.sharding.batch),
+        _on_devices(batch, trainer.sharding.batch),
         return_summaries=has_summaries,
         checkify_error_categories=trainer.checkify_error_categories,
     )
     if trainer.checkify_error_categories:
         jax.device_get(aux.error).throw()
     return state, aux
+
+
+def _on_devices(batch: Examples, sharding: jax.NamedSharding) -> Examples:
+    """A jitted call copies its arguments in C++, in a sixth of the time of `jax.device_put`."""
+    if sharding.num_devices == 1 and all(isinstance(x, np.ndarray) for x in batch.values()):
+        return _jitted_identity(sharding)(batch)
+    return kd.sharding.device_put(batch, sharding)
+
+
+@functools.cache
+def _jitted_identity(sharding: jax.NamedSharding) -> Callable[[Examples], Examples]:
+    return jax.jit(lambda batch: batch, out_shardings=sharding)
 
 
 def _evaluate(
@@ -259,6 +263,31 @@ def _keep_bases(trainer: "Trainer", start: int) -> None:
         if base.get("saved_step") and not trainer.train_ds.is_smoke_test:
             with contextlib.suppress(OSError):  # It may be someone else's.
                 checkpoints.keep(files.absolute(base["source"]), base["saved_step"])
+
+
+class DispatchQueue:
+    """Lets the host dispatch a quarter of a second's updates in a row, and then makes it wait.
+
+    JAX alone would queue 32 of any length, and a signal's save would wait for them all. A host that
+    waits after each one runs on caches that the step has emptied, and is several times slower.
+    """
+
+    def __init__(self) -> None:
+        self._newest: object = None
+        self._length, self._count, self._since = 1, 0, -math.inf
+
+    def add(self, result: object) -> None:
+        """Takes an output of the update that was just dispatched."""
+        before, self._newest = self._newest, result
+        self._count += 1
+        if self._count < self._length:
+            return
+        # The newest keeps the devices busy while the host wakes.
+        jax.block_until_ready(before)
+        now = time.perf_counter()
+        rate = self._count / (now - self._since)
+        self._length = min(int(rate * _SECONDS_QUEUED), _MOST_QUEUED)
+        self._count, self._since = 0, now
 
 
 class Alarm:
