@@ -5,15 +5,18 @@ With no accelerator, a CPU computes in an accelerator's bfloat16, and is held to
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import io
 import json
 import multiprocessing
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
 
+import attention_cases
 import first_updates
 import jax
 import numpy as np
@@ -24,6 +27,8 @@ from released_runs import unpack
 
 import diffuse
 from diffuse.cli.main import main
+from diffuse.nn import mesh
+from diffuse.nn.attention import dot_product_attention
 from diffuse.utils import runtime
 
 pytestmark = pytest.mark.accelerator
@@ -89,6 +94,42 @@ def test_no_two_arrays_of_a_fresh_state_share_a_buffer(tmp_path):
 
 def assert_near(found, expected, part):
     assert np.linalg.norm(found - expected) < part * np.linalg.norm(expected)
+
+
+ATTENTION = {
+    "even": {"batch": 8, "tokens": 64, "keys": 64, "size": 64},
+    "odd": {"batch": 8, "tokens": 49, "keys": 49, "size": 32},
+    "text": {"batch": 8, "tokens": 256, "keys": 77, "size": 72, "masked": True},
+    "many heads": {"batch": 4104, "tokens": 4, "keys": 4, "heads": 16},
+}
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention_and_its_gradients_are_exact_but_for_rounding(case):
+    given = attention_cases.inputs(**ATTENTION[case], dtype=jax.numpy.bfloat16)
+    placed = jax.tree.map(mesh.over_local_devices, given)
+    program = jax.jit(attention_cases.both_ways(dot_product_attention)).lower(*placed).compile()
+    capability = getattr(jax.devices()[0], "compute_capability", "")
+    if re.fullmatch(r"\d+\.\d+", capability) and float(capability) >= 8:
+        assert "fmha" in program.as_text() or runtime.is_deterministic()
+    for found, wanted in zip(program(*placed), attention_cases.exact(*given), strict=True):
+        found = np.asarray(found, float)
+        assert_near(found, wanted, 0.015)
+        # No example's fault is averaged away.
+        errors, sizes = (np.sqrt((x**2).sum(axis=(1, 2, 3))) for x in (found - wanted, wanted))
+        assert (errors < 0.03 * np.maximum(sizes, sizes.mean())).all()
+
+
+def test_text_trains_with_fsdp_at_the_width_of_dit_xl(tmp_path):
+    """On several GPUs, the partitioner would give the queries and the keys different layouts."""
+    width, heads = (16, 2) if jax.default_backend() == "cpu" else (1152, 16)
+    network = {"width": width, "heads": heads, "dtype": "bfloat16"}
+    fields = {f"model.network.{name}": value for name, value in network.items()}
+    fields |= {"fsdp": True, "aux.data": "captioned_shapes", "evals": {}}
+    trainer = tiny.trainer(tmp_path, fields, "text").smoke_test(str(tmp_path))
+    trainer = trainer.replace(train_ds=dataclasses.replace(trainer.train_ds, batch_size=32))
+    _, found, last = first_updates.measure(trainer)
+    assert np.isfinite(found).all() and last["collections.skipped_updates.total"] == 0
 
 
 def test_samples_and_exports_are_those_that_a_cpu_stored(released, monkeypatch):

@@ -28,7 +28,13 @@ class Case(NamedTuple):
     text: int = 0
 
 
-CASES = [Case(128, 12, 256, 64), Case(128, 12, 256, 64, text=32), Case(32, 16, 256, 72)]
+CASES = [
+    Case(128, 12, 256, 64),
+    Case(32, 16, 256, 72),
+    Case(16, 3, 49, 32),
+    Case(128, 12, 256, 64, text=32),
+    Case(128, 12, 256, 64, text=77),
+]
 TOY_CASES = [Case(4, 1, 16, 8), Case(4, 1, 16, 8, text=6)]
 
 

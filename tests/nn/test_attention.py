@@ -1,12 +1,18 @@
 """The choice of cuDNN's kernel. With no GPU here, JAX's own code lowers it for one."""
 
+import re
+
+import forked
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pretended_gpu import for_cuda, pretended_gpu
+import tiny
+from attention_cases import assert_exact, both_ways, inputs
+from kauldron import kd
+from pretended_gpu import cudnn_stand_in, for_cuda, pretended_gpu
 
-from diffuse.nn import attention
+from diffuse.nn import attention, mesh
 from diffuse.nn.attention import dot_product_attention
 
 QKV = np.random.default_rng(0).normal(size=(3, 2, 6, 3, 8)).astype("f4")
@@ -48,25 +54,68 @@ def test_the_fused_kernel_is_used_where_it_can_be(
     assert ("__cudnn$fmhaSoftmaxBackward(" in program) == is_fused
 
 
-def test_the_fused_kernel_is_asked_for_the_plain_formula(monkeypatch):
-    """Its values need a GPU, so XLA's version of the same call stands in."""
-    real = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *qkv, mask, implementation: real(*qkv, mask=mask)
-    )
-    np.testing.assert_allclose(attention._cudnn(*QKV), plain(*QKV), atol=1e-5)
-    np.testing.assert_allclose(attention._cudnn(*QKV, MASK), without_padding(*QKV), atol=1e-5)
+@pytest.mark.parametrize(
+    ("tokens", "keys", "masked"), [(6, 4, False), (7, 7, False), (1, 4, False), (6, 5, True)]
+)
+def test_padding_lengths_and_chunks_leave_the_values_and_gradients(tokens, keys, masked):
+    """The fused kernel's values need a GPU, so XLA's version of the same call stands in."""
+    given = inputs(5, tokens, keys, masked=masked)
+    with cudnn_stand_in(most_heads=7) as sizes:
+        assert_exact(jax.jit(both_ways(dot_product_attention)), given)
+    assert sizes == [2, 2, 1]
+    assert_exact(jax.jit(both_ways(attention._plain)), given)
 
 
-def test_the_fused_kernel_takes_a_mask_over_fewer_keys():
-    q, kv, mask = (
-        jnp.zeros((4, 16, 2, 8), "bfloat16"),
-        jnp.zeros((4, 6, 2, 8), "bfloat16"),
-        np.tri(4, 6) > 0,
-    )
-    gradient = jax.grad(lambda q: dot_product_attention(q, kv, kv, mask=mask).sum())
+@pytest.mark.parametrize(("tokens", "keys", "masked"), [(49, 49, False), (16, 77, True)])
+def test_odd_lengths_and_masks_reach_the_fused_kernel_with_no_bias(tokens, keys, masked):
+    *arrays, mask = inputs(2, tokens, keys, masked=masked, dtype=jnp.bfloat16)
+    stacked = [np.stack([array] * 3) for array in arrays]
+    function = both_ways(dot_product_attention)
     with pretended_gpu():
-        assert "__cudnn$fmhaScaleBiasSoftmaxBackward(" in for_cuda(gradient, q)
+        programs = [
+            for_cuda(function, *arrays, mask),
+            for_cuda(jax.vmap(function, (0, 0, 0, 0, None)), *stacked, mask),
+        ]
+    for program in programs:
+        assert "__cudnn$fmhaSoftmaxBackward(" in program and "PADDING" in program
+
+
+def test_a_batch_past_cudnns_limit_is_split():
+    q = jax.ShapeDtypeStruct((4096, 4, 16, 8), "bfloat16")
+    with pretended_gpu():
+        program = for_cuda(dot_product_attention, q, q, q)
+    assert re.findall(r"fmhaSoftmax\(.* : \(tensor<(\d+)x", program) == ["4095", "1"]
+
+
+def attend_on_four_devices(folder):
+    jax.config.update("jax_num_cpu_devices", 4)
+    by_head = jax.NamedSharding(
+        jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b")), jax.P("a", None, "b")
+    )
+    layouts = [(8, mesh.by_example(), 2), (3, kd.sharding.REPLICATED, 3), (4, by_head, 1)]
+    for batch, sharding, on_a_device in layouts:
+        *arrays, mask = inputs(batch, 7, 5, heads=2, masked=True)
+        with cudnn_stand_in() as sizes:
+            given = *jax.device_put(arrays, sharding), mask
+            assert_exact(jax.jit(both_ways(dot_product_attention)), given)
+        assert sizes == [on_a_device]
+
+    fields = {"fsdp": True, "aux.image_size": 28, "aux.data": "captioned_shapes", "evals": {}}
+    fields |= {"model.network.dtype": "bfloat16", "model.network.patch": 4}
+    with pretended_gpu():
+        with_no_mesh = inputs(4, 7, 7, dtype=jnp.bfloat16)
+        assert "cudnn" not in for_cuda(both_ways(dot_product_attention), *with_no_mesh)
+        trainer = tiny.trainer(folder, fields, "text").smoke_test(str(folder))
+        step = trainer.trace_step().lower(lowering_platforms=("cuda",)).as_text()
+    rows = trainer.train_ds.batch_size // 4
+    assert set(re.findall(r"fmhaSoftmaxBackward\(.* : \(tensor<(\d+x\d+)x", step)) >= {f"{rows}x50"}
+    assert "CustomSPMDPartitioning" not in step
+
+
+def test_each_device_gives_the_fused_kernel_its_own_examples(tmp_path):
+    """JAX's rule for partitioning it refuses some of the layouts that FSDP leads to."""
+    process = forked.run(forked.Call(attend_on_four_devices, tmp_path))
+    assert process.status == 0, process.output
 
 
 def test_masked_keys_change_neither_values_nor_gradients():
@@ -85,7 +134,6 @@ def test_a_function_that_was_traced_before_still_follows_forward_mode():
     np.testing.assert_allclose(found, jax.jvp(plain, tuple(QKV), tuple(QKV[::-1])), atol=2e-5)
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without cuDNN")
 def test_a_gpu_without_cudnn_gets_the_plain_form():
     qkv, wanted = jnp.asarray(QKV, "bfloat16"), plain(*QKV)
     with pretended_gpu("9.0", has_cudnn=False):

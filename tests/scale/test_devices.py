@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import re
 
 import flax.linen as linen
 import forked
@@ -206,8 +207,10 @@ def lower_cudnn_for_four_devices():
     elsewhere = jax.device_put(IMAGES, other)
     jax.clear_caches()  # They hold the block as it was traced for a CPU.
     with pretended_gpu():
-        for inputs in (encoded, left_over):
-            assert "CustomSPMDPartitioning" in for_cuda(network.apply, params, *inputs)
+        for inputs, rows in ((encoded, 2), (left_over, 3)):
+            assert re.search(
+                rf"fmha.* : \(tensor<{rows}x", for_cuda(network.apply, params, *inputs)
+            )
         with pytest.raises(Exception, match=r"(?i)mesh"):
             for_cuda(network.apply, params, *elsewhere)
 

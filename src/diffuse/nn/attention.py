@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from diffuse.nn import mesh
 from diffuse.nn.cpu import kernels
 from diffuse.nn.cpu.kernels import KeyMask, Keys, Queries
 from diffuse.nn.embeddings import Rope, apply_rope
@@ -16,6 +18,8 @@ from diffuse.nn.layers import Linear, Norm, Tokens
 from diffuse.utils import runtime
 
 _FORWARD_MODE = jax.make_user_context(default_value=False)
+_CUDNN_MOST_HEADS = 2**16 - 1
+"""Over all the examples of one call."""
 
 
 def in_forward_mode() -> contextlib.AbstractContextManager[None]:
@@ -30,22 +34,67 @@ def dot_product_attention(
 
     `jax.jvp` can differentiate it only with `forward_mode`, or within `in_forward_mode`.
     """
-    if forward_mode or _FORWARD_MODE.value:
-        return kernels.attention(q, k, v, mask, custom_vjp=False)
-    if _has_cudnn(q, k, mask is not None):
-        return _cudnn(q, k, v, mask)
-    return kernels.attention(q, k, v, mask, custom_vjp=jax.default_backend() == "cpu")
+    forward_mode = forward_mode or _FORWARD_MODE.value
+    if not forward_mode and _has_cudnn(q, k, mask is not None):
+        return mesh.map_by_example(_cudnn, q, k, v, mask)
+    if jax.default_backend() == "cpu":
+        return kernels.attention(q, k, v, mask, custom_vjp=not forward_mode)
+    return _plain(q, k, v, mask)
 
 
-def _cudnn(q: Queries, k: Keys, v: Keys, mask: KeyMask | None = None) -> Queries:
-    shape = len(q), 1, q.shape[1], k.shape[1]
-    allowed = None if mask is None else jnp.broadcast_to(mask[:, None, None], shape)
-    return jax.nn.dot_product_attention(q, k, v, mask=allowed, implementation="cudnn")
+def _plain(q: Queries, k: Keys, v: Keys, mask: KeyMask | None) -> Queries:
+    """An accelerator's matmuls read this layout as it is, so nothing is transposed."""
+    logits = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
+    if mask is not None:
+        logits = jnp.where(mask[:, None, None], logits, -jnp.inf)
+    weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5).astype(v.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def _cudnn(q: Queries, k: Keys, v: Keys, mask: KeyMask | None) -> Queries:
+    """Calls cuDNN's flash attention on one device's examples, in as many chunks as it needs."""
+    rows = _CUDNN_MOST_HEADS // q.shape[2]
+    chunks = (
+        jax.tree.map(operator.itemgetter(slice(start, start + rows)), (q, k, v, mask))
+        for start in range(0, len(q), rows)
+    )
+    return jnp.concatenate([_cudnn_chunk(*chunk) for chunk in chunks])
+
+
+def _cudnn_chunk(q: Queries, k: Keys, v: Keys, mask: KeyMask | None) -> Queries:
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    if not _needs_lengths(q, k, mask is not None):
+        return attend(q, k, v)
+    tokens, lengths = q.shape[1], k.shape[1]
+    if mask is not None:
+        k, v, lengths = _unmasked_first(k, mask), _unmasked_first(v, mask), mask.sum(axis=1)
+    q, k, v = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))
+    # Under `jax.vmap`, as in a DiT's `init`, JAX needs lengths that are mapped along with `q`.
+    q_lengths, k_lengths = (
+        jnp.where(q[:, 0, 0, 0] > 0, each, each).astype(jnp.int32) for each in (q.shape[1], lengths)
+    )
+    return attend(q, k, v, query_seq_lengths=q_lengths, key_value_seq_lengths=k_lengths)[:, :tokens]
+
+
+def _needs_lengths(q: Queries, k: Keys, is_masked: bool) -> bool:
+    """JAX differentiates only even lengths, and makes a mask into a bias, which is slow."""
+    return bool(is_masked or q.shape[1] % 2 or k.shape[1] % 2)
+
+
+def _unmasked_first(keys: Keys, mask: KeyMask) -> Keys:
+    """Lets a length stand for any mask. The order of the keys does not change attention."""
+    # This also discards the gradient of the padding, which cuDNN need not write.
+    keys = jnp.where(mask[..., None, None], keys, 0)
+    order = jnp.argsort(~mask, axis=1, stable=True)
+    return keys.at[jnp.arange(len(keys))[:, None], order].get(unique_indices=True)
 
 
 def _has_cudnn(q: Queries, k: Keys, is_masked: bool) -> bool:
     """Its kernel needs 16-bit inputs and an Ampere GPU or later. It sums gradients in any order."""
     if q.dtype != jnp.bfloat16 or runtime.is_deterministic():
+        return False
+    # JAX's own partitioning of the kernel may split the examples and leave their lengths whole.
+    if _needs_lengths(q, k, is_masked) and not mesh.is_known(q):
         return False
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
     return major.isdecimal() and int(major) >= 8 and _cudnn_accepts(q.shape, k.shape, is_masked)

@@ -4,6 +4,9 @@ Arrays from two meshes cannot meet in cuDNN's attention, even if only an axis's 
 this one equals the trainer's, which is Kauldron's, whenever there is one process.
 """
 
+import math
+from collections.abc import Callable
+
 import jax
 import numpy as np
 
@@ -32,3 +35,25 @@ def kept_by_example(tokens: jax.Array) -> jax.Array:
     if mesh.auto_axes != (_AXIS,) or mesh.size == 1 or len(tokens) % mesh.size:
         return tokens
     return jax.lax.with_sharding_constraint(tokens, jax.NamedSharding(mesh, jax.P(_AXIS)))
+
+
+def is_known(array: jax.Array) -> bool:
+    """Whether its type tells on which devices it is. One that came from NumPy has no mesh."""
+    return jax.device_count() == 1 or not jax.typeof(array).sharding.mesh.empty
+
+
+def map_by_example(function: Callable[..., jax.Array], *arrays: jax.Array | None) -> jax.Array:
+    """Calls it on each device of the first array's mesh, with that device's examples.
+
+    If the devices do not divide the batch, each takes all of it.
+    """
+    first = jax.typeof(arrays[0])
+    mesh = first.sharding.mesh
+    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    if devices == 1:
+        return function(*arrays)
+    spec = jax.P() if first.shape[0] % devices else jax.P(mesh.auto_axes)
+    axes = frozenset(mesh.auto_axes)
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=axes, check_vma=False
+    )(*arrays)
