@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import PIL.Image
 import pytest
+import tiny
 from tiny import ROOT
 
 import diffuse
@@ -184,10 +185,43 @@ def test_the_accelerator_benchmark_gives_and_stores_every_part(accelerator):
 
 
 def test_the_accelerator_benchmark_learns_and_its_grid_is_its_exports(accelerator):
-    first, *_, last, written = accelerator[1]["training"]
-    assert last["loss"] < 0.85 * first["loss"]
+    run, speed, written = accelerator[1]["training"]
+    assert run["config"] == "dit" and run["last_loss"] < 0.75 * run["first_loss"]
+    assert run["peak_bytes"] > 1e7 and speed["fraction_of_bare"] > 0
     drawn = pixels.grid(diffuse.load(written["export"]).sample(64))
     np.testing.assert_array_equal(PIL.Image.open(written["grid"]), drawn[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("last", "error"),
+    [
+        ({"step": 8}, "ended at step 8 of 9"),
+        ({"skipped_updates": 2}, "skipped 2 updates"),
+        ({"loss": None}, "not finite"),
+        ({"loss": 1.9}, "loss ended above"),
+    ],
+)
+def test_the_accelerator_benchmark_fails_a_broken_run(benchmark_module, last, error):
+    checked_run = benchmark_module("speed.accelerator").checked_run
+    first, good = {"step": 1, "loss": 2.0}, {"step": 9, "loss": 0.5, "skipped_updates": 0}
+    assert checked_run([first, good], 9) == {"steps": 9, "first_loss": 2.0, "last_loss": 0.5}
+    assert error in checked_run([first, good | last], 9)["error"]
+
+
+def test_a_step_that_skips_its_updates_is_not_timed(benchmark_module, tmp_path):
+    trainer = tiny.trainer(tmp_path)
+    state = trainer.init_state()
+    state = state.replace(params=jax.tree.map(lambda x: x * np.nan, state.params))
+    with pytest.raises(RuntimeError, match="3 of 3 updates were not finite"):
+        benchmark_module("common.steps").updates(trainer, 3, state)()
+
+
+def test_the_empty_step_returns_the_real_steps_arrays_and_only_counts(benchmark_module, tmp_path):
+    real = tiny.trainer(tmp_path, {"evals.samples.every": None})
+    empty = real.replace(trainstep=benchmark_module("common.steps").EmptyStep())
+    state, logs = empty.train()
+    assert jax.tree.structure((state, logs)) == real.trace_step().out_tree
+    jax.tree.map(np.testing.assert_array_equal, state, real.init_state().replace(step=6))
 
 
 def test_the_accelerator_benchmark_needs_only_what_a_gpu_image_has(accelerator):

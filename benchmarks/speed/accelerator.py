@@ -5,7 +5,8 @@
 
 It needs neither TensorFlow nor a network. Each part runs in a process of its own, with a fraction
 of the time that is left, so one that fails or hangs costs only its own rows. DIR/results.json is
-rewritten after every row.
+rewritten after every row. The exit status is 1 if any row has an error: among them, a step that
+skips an update, and a run that ends early or does not learn.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import math
 import os
 import pathlib
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,7 +32,11 @@ from benchmarks.speed.workloads import SHAPES, Row
 SECONDS = 570
 _SECONDS_TO_END = 5
 _GRID = 64
-_TOY_PHOTOS = {
+_QUEUED = 32
+CONFIGS = ("dit", "photos", "flow", "sit", "ddpm", "edm", "lightningdit")
+"""They need no download and no condition but a class, and their loss falls as they learn."""
+_MOST_LOSS_LEFT = 0.75
+_TOY_RUN = {
     "num_train_steps": 40,
     "log_metrics_every": 10,
     "aux.image_size": 8,
@@ -73,27 +79,48 @@ def blocks(order: argparse.Namespace) -> Iterator[Row]:
 
 
 def training(order: argparse.Namespace) -> Iterator[Row]:
-    """A whole run of configs/photos.py, by the commands that a user gives."""
+    """A whole run of a shipped config, by the commands that a user gives."""
+    from benchmarks.common import steps, timing
     from benchmarks.speed.jax_side import peak_bytes
     from diffuse.cli.main import main as diffuse
+    from diffuse.runs import metrics
 
-    run, export, grid = (f"{order.out}/{name}" for name in ("photos", "export", "grid.png"))
-    fields = (_TOY_PHOTOS if order.quick else {}) | ({"aux.data": order.data} if order.data else {})
+    run, export, grid = (f"{order.out}/{order.config}{end}" for end in ("", ".export", ".png"))
+    fields = (_TOY_RUN if order.quick else {}) | ({"aux.data": order.data} if order.data else {})
     flags = [f"--cfg.{path}={value}" for path, value in fields.items()]
     start = time.perf_counter()
-    if status := diffuse(["train", "--cfg=photos", f"--workdir={run}", *flags]):
+    if status := diffuse(["train", f"--cfg={order.config}", f"--workdir={run}", *flags]):
         sys.exit(status)
-    seconds = time.perf_counter() - start
-    rows = map(json.loads, pathlib.Path(run, "metrics.jsonl").read_text().splitlines())
-    first, *_, last = (row for row in rows if row["collection"] == "train")
-    yield {"step": first["step"], "loss": first["loss"]}
-    yield {name: last[name] for name in ("step", "loss", "images_per_second")} | {
-        "seconds": seconds
-    }
+    row = {"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes()}
+    trainer = steps.trainer_of(order.config, fields | {"workdir": run})
+    logs = [log for log in metrics.read(trainer.workdir) if log["collection"] == metrics.TRAIN]
+    yield row | checked_run(logs, trainer.num_train_steps)
+
+    rate = statistics.median(log["steps_per_second"] for log in logs)
+    job = steps.updates(trainer, _QUEUED)
+    bare = _QUEUED / timing.medians({"bare": job}, 3, 0 if order.quick else 0.3)["bare"]
+    row = {"steps_per_second": rate, "images_per_second": rate * trainer.train_ds.batch_size}
+    yield row | {"bare_steps_per_second": bare, "fraction_of_bare": rate / bare}
+
     for command in (["export", run, export], ["sample", export, f"--num={_GRID}", f"--out={grid}"]):
         if status := diffuse(command):
             sys.exit(status)
-    yield {"export": export, "grid": grid, "peak_bytes": peak_bytes()}
+    yield {"export": export, "grid": grid}
+
+
+def checked_run(logs: list[Row], steps: int) -> Row:
+    """Returns a run's first and last loss, with an error unless it made every update and learnt."""
+    last, losses = logs[-1], [log["loss"] for log in logs]
+    if last["step"] != steps:
+        return {"error": f"It ended at step {last['step']} of {steps}."}
+    if last["skipped_updates"] or None in losses:
+        return {"error": f"It skipped {last['skipped_updates']} updates that were not finite."}
+    # One batch's loss is noisy, so the end is the mean of the last tenth.
+    final = statistics.mean(losses[-math.ceil(len(losses) / 10) :])
+    row = {"steps": steps, "first_loss": losses[0], "last_loss": final}
+    if final > _MOST_LOSS_LEFT * losses[0]:
+        row["error"] = f"The loss ended above {_MOST_LOSS_LEFT:.0%} of its first value."
+    return row
 
 
 PARTS = {part.__name__: part for part in (machine, throughput, attention, blocks, training)}
@@ -116,19 +143,25 @@ class Stage(NamedTuple):
     part: str
     weight: float
     shape: str = ""
+    config: str = ""
+
+    @property
+    def subject(self) -> dict[str, str]:
+        """What its rows are about, if its part has several stages."""
+        return {k: v for k, v in {"shape": self.shape, "config": self.config}.items() if v}
 
     @property
     def name(self) -> str:
-        return f"{self.part}-{self.shape}" if self.shape else self.part
+        return "-".join([self.part, *self.subject.values()])
 
 
 def stages(args: argparse.Namespace) -> list[Stage]:
     shapes = ["toy"] if args.quick else args.shapes
     every = [
-        Stage("attention", 4),
+        Stage("attention", 5),
         *(Stage("throughput", 13, shape) for shape in shapes),
-        Stage("blocks", 12, shapes[0]),
-        Stage("training", 15),
+        Stage("blocks", 10, shapes[0]),
+        *(Stage("training", 9, config=config) for config in args.configs),
     ]
     return [stage for stage in every if stage.part in args.parts]
 
@@ -175,10 +208,10 @@ def run(args: argparse.Namespace) -> dict[str, list[Row]]:
 
     def run_stage(stage: Stage, seconds: float) -> None:
         print(f"{stage.name}: at most {seconds:.0f} s", file=sys.stderr)
-        order = json.dumps(vars(args) | {"part": stage.part, "shape": stage.shape}, default=str)
+        order = json.dumps(vars(args) | {"part": stage.part} | stage.subject, default=str)
         command = commands.call(__spec__.name, run_part, order)
         for row in rows_of(command, args.out / f"{stage.name}.log", seconds):
-            row = {"shape": stage.shape, **row} if stage.shape else row
+            row = stage.subject | row
             results.setdefault(stage.part, []).append(row)
             (partial := args.out / ".results.json").write_text(json.dumps(results, indent=2) + "\n")
             partial.replace(args.out / "results.json")
@@ -210,14 +243,16 @@ def parsed() -> argparse.Namespace:
     add("--out", default=time.strftime("runs/accelerator/%Y%m%d-%H%M%S"), help="A new folder.")
     add("--parts", default=",".join(parts), help="Those that run share all the time.")
     add("--shapes", default="b2,xl2", help="Of `throughput`. `blocks` takes the first.")
+    add("--configs", help="Of `training`. By default dit and photos, and with --quick dit.")
     add("--seconds", type=float, default=SECONDS, help="For the whole command.")
     add("--peer_python", default=sys.executable, help="A Python with PyTorch.")
     add("--quick", action="store_true", help="Every part at toy size, on a CPU.")
     add("--json", action="store_true", help="Prints one object, with the rows of each part.")
     args = parser.parse_args()
     args.parts, args.shapes = args.parts.split(","), args.shapes.split(",")
-    for flag, given, known in (("parts", args.parts, parts), ("shapes", args.shapes, SHAPES)):
-        if not set(given) <= set(known):
+    args.configs = (args.configs or ("dit" if args.quick else "dit,photos")).split(",")
+    for flag, known in {"parts": parts, "shapes": SHAPES, "configs": CONFIGS}.items():
+        if not set(getattr(args, flag)) <= set(known):
             parser.error(f"--{flag} takes any of {', '.join(known)}.")
     if not 0 < args.seconds < float("inf"):
         parser.error("--seconds must be above 0.")

@@ -1,9 +1,10 @@
 """Measures what the launcher adds: to each step, and to the start of each command.
 
-    python -m benchmarks.speed.whole_run [--rounds=3] [--only=rate|start]
+    python -m benchmarks.speed.whole_run [--rounds=3] [--only=start|loop|rate]
 
 The rate is that of a real `kd_main.py` run with its logging and checkpoints, against the bare step.
 The run is stopped and continued by signals, so that the two alternate every few seconds.
+`loop` trains the same config with a step that does nothing, which leaves the host's own work.
 """
 
 import argparse
@@ -22,10 +23,12 @@ import numpy as np
 
 from benchmarks.common import steps, timing
 from benchmarks.common.commands import DIFFUSE, ROOT
+from diffuse.runs import metrics
 
 TRAIN = [sys.executable, str(ROOT / "kd_main.py"), "--cfg=dit"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 ROUND_SECONDS = 2.0
+EMPTY_STEPS = 10_000
 QUEUED = 32
 """The bare step waits for the device only after this many updates."""
 
@@ -46,11 +49,11 @@ def last_step(log: pathlib.Path, size: int) -> int:
 
 
 def rate_fraction(folder: str) -> float:
-    """Covers one whole checkpoint interval, with its save and its picture, after the first."""
+    """Covers two checkpoint intervals, each with its save and its picture, after the first."""
     trainer, run = steps.trainer_of("dit"), f"{folder}/rate"
     every, logs = trainer.checkpointer.save_interval_steps, trainer.log_metrics_every
     # By then the sampler has been compiled too.
-    first, last = every + logs, 2 * every + logs
+    first, last = every + logs, 3 * every + logs
     bare = steps.updates(trainer, QUEUED)
     bare()
     spent, bare_seconds = 0.0, []
@@ -73,6 +76,16 @@ def rate_fraction(folder: str) -> float:
         finally:
             process.kill()
     return (last - first) / spent / statistics.mean(1 / each for each in bare_seconds)
+
+
+def empty_step_rate(run: str, saves: bool) -> float:
+    """Returns the steps a second of the median checkpoint interval, with its batches and logs."""
+    fields = {"workdir": run, "num_train_steps": EMPTY_STEPS, "evals.samples.every": None}
+    every = steps.trainer_of("dit").checkpointer.save_interval_steps
+    trainer = steps.trainer_of("dit", fields | {"aux.checkpoint_every": every if saves else 10**9})
+    trainer.replace(trainstep=steps.EmptyStep()).train(show_progress=True)
+    hours = [row["hours"] for row in metrics.read(trainer.workdir) if not row["step"] % every]
+    return every / (3600 * np.median(np.diff(hours)))
 
 
 def seconds(*command: str) -> tuple[float, float]:
@@ -102,16 +115,25 @@ def start_times(folder: str, rounds: int) -> dict[str, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3, help="For the start times.")
-    parser.add_argument("--only", choices=("rate", "start"))
+    parser.add_argument("--only", choices=("start", "loop", "rate"))
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1.")
+    rows = {}
     with tempfile.TemporaryDirectory() as folder:
-        if args.only != "rate":
+        if args.only in (None, "start"):
             for name, (clock, processor) in start_times(folder, args.rounds).items():
-                print(f"{name}: {clock:.2f} s, {processor:.2f} s of processor time", flush=True)
-        if args.only != "start":
-            print(f"A whole run keeps {rate_fraction(folder):.1%} of the bare step's rate.")
+                rows[f"`{name}`"] = f"{clock:.2f} s; {processor:.2f} s of processor time"
+        if args.only in (None, "loop"):
+            for name, saves in (("batches and logs", False), ("checkpoints too", True)):
+                rate = empty_step_rate(f"{folder}/{name}", saves)
+                rows[f"A step that does nothing, with {name}"] = f"{rate:,.0f} steps a second"
+        if args.only in (None, "rate"):
+            name = "The rate with logs, saves and grids, as a fraction of the bare step's"
+            rows[name] = f"{rate_fraction(folder):.1%}"
+    print("| | figure |\n|---|---|")
+    for name, figure in rows.items():
+        print(f"| {name} | {figure} |")
 
 
 if __name__ == "__main__":
