@@ -79,11 +79,12 @@ def test_only_configure_changes_the_settings_of_a_users_process():
     assert found.splitlines() == ["[]", str(opted_in)]
 
 
-def test_a_command_that_loads_a_model_opts_in(monkeypatch, tmp_path):
+def test_a_command_that_runs_a_network_opts_in(monkeypatch, tmp_path):
     calls = []
     monkeypatch.setattr(runtime, "configure", lambda: calls.append("configure"))
     assert main(["sample", str(tmp_path), f"--out={tmp_path}/grid.png"]) == 2
-    assert calls == ["configure"]
+    assert main(["score", str(tmp_path), str(tmp_path)]) == 2
+    assert calls == ["configure"] * 2
 
 
 def test_a_python_user_can_catch_or_filter_a_warning(tmp_path):

@@ -24,7 +24,7 @@ _COMMANDS = {
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
 # The others configure JAX themselves, when they have its flags or find that they need it.
-_LOAD_A_MODEL = ("sample", "edit", "likelihood", "import", "export")
+_USE_JAX = ("sample", "edit", "likelihood", "score", "import", "export")
 _USAGE = "\n".join(
     ["usage: diffuse COMMAND [--help] ...", ""]
     + [f"  {name:<12}{summary}" for name, summary in _COMMANDS.items()]
@@ -63,7 +63,7 @@ def _run(name: str, arguments: list[str]) -> int:
         module_name = "import_" if name == "import" else name
         command = importlib.import_module(f"diffuse.cli.commands.{module_name}")
         args = _parse(name, command, arguments)
-        if name in _LOAD_A_MODEL:
+        if name in _USE_JAX:
             runtime.configure()
     with progress.plain_warnings():
         return command.run(args) or 0

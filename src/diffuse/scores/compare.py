@@ -19,7 +19,7 @@ from diffuse.scores.prompts import Pairs, check_images, first_captions, score_pr
 from diffuse.scores.reference import Reference, real_statistics
 from diffuse.scores.sides import open_sides
 from diffuse.scores.statistics import Statistics, read_statistics
-from diffuse.utils import files, runtime
+from diffuse.utils import files
 from diffuse.utils.progress import say
 
 
@@ -67,8 +67,6 @@ def compare(
     _check_count("fake", fake_count, samples)
     reference = dataclasses.replace(reference, count=real_count, seed=seed)
     extractor = _extractor(features, reference.images, samples) if needs_features else None
-    if extractor or of_prompts:
-        runtime.configure()
     if save:
         _save(reference, extractor, save, save_images)
     if samples is None:
