@@ -13,6 +13,7 @@ from benchmarks.common import steps
 from benchmarks.common.timing import Job, peak_host_bytes
 from benchmarks.speed.workloads import CLASSES, DECAY, GUIDANCE, LEARNING_RATE, SHAPES, Shape, serve
 from diffuse import nn, optim, training
+from diffuse.models.device_weights import read_only
 
 # workloads.CIFAR_UNET, as `diffuse import` reads it.
 _UNET = nn.UNet(
@@ -79,7 +80,7 @@ def work(shape: Shape) -> dict[str, Job]:
     def job(name: str) -> Job:
         if name == "train":
             return training_job(trainer, shape)
-        model = trainer.model.trained(jax.device_put(random_weights(trainer)))
+        model = trainer.model.trained(read_only(random_weights(trainer)))  # As `load` gives.
         return functools.partial(model.sample, count, batch_size=count)
 
     return {"sample": lambda: job("sample")(), "train": lambda: job("train")()}

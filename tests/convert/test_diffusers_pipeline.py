@@ -106,7 +106,7 @@ def changed(model, **changes):
 def test_the_same_noise_gives_the_same_pictures(name, case, load, monkeypatch):
     model, asked, folder = case(name)
     noise = jax.device_put(np.moveaxis(noise_of(model.description.shape), -3, -1))
-    monkeypatch.setattr(batch_runner, "per_row", lambda draw, seed, rows, turn: noise[turn])
+    monkeypatch.setattr(batch_runner, "per_row", lambda draw, seed, rows, turn: noise[turn, rows])
     ours, pipe = model.sample(COUNT, **asked), load(folder)
     # diffusers only warns of a weight that is missing or left over.
     assert pipe.network.num_parameters() == sum(leaf.size for leaf in jax.tree.leaves(model.params))

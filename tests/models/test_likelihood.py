@@ -77,13 +77,13 @@ def test_measurements_are_in_float32_at_full_precision_whatever_the_network_has(
         )
 
     rough, x = model("bfloat16"), gaussian.draws(1)
-    scalars, labels = (np.uint32(0), np.zeros(1, np.uint32)), np.zeros(1, np.int32)
-    sampler = rough.sampler(solver="heun")
+    rows, labels = np.zeros(1, np.uint32), np.zeros(1, np.int32)
+    grid, heun = (np.zeros(9, "f"), 8), diffuse.diffusion.Heun()
     described, params, t = rough.description, rough.params, np.ones(1, "f")
     for traced in (
-        likelihood._log_density.trace(described, 8, params, *scalars, labels, x),
-        inference.invert.trace(described, sampler, params, x, labels),
-        inference.predict_data.trace(described, sampler, params, x, t, labels),
+        likelihood._log_density.trace(described, params, *grid, rows[0], rows, labels, x),
+        inference._invert.trace(described, heun, params, (), *grid, rows, labels, x),
+        inference._predict_data.trace(described, params, (), x, t, labels),
     ):
         text = traced.lower().as_text()
         products = re.findall(r"stablehlo.dot_general.*", text)

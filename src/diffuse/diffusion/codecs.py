@@ -4,6 +4,7 @@ import dataclasses
 from typing import NoReturn, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Real, UInt8
 
 from diffuse import pixels
@@ -97,7 +98,7 @@ class Standardised:
         return (latents - jnp.array(self.mean)) / jnp.array(self.std)
 
     def decode(self, x: Float[Array, "batch ..."]) -> Float[Array, "batch ..."]:
-        return x * jnp.array(self.std) + jnp.array(self.mean)
+        return x * np.array(self.std, "f4") + np.array(self.mean, "f4")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import flax.struct
 import jax
@@ -27,6 +27,7 @@ from diffuse.errors import UserError
 NEGATIVE = "negative_"
 """Before a condition's name, it names the value that guidance moves away from."""
 _Mapping = dict[str, Array]
+_Settings = TypeVar("_Settings")
 
 
 class Denoiser(Protocol):
@@ -80,6 +81,24 @@ class NetworkDenoiser:
         return denoise(x, t, labels, end)
 
 
+def _with_traced_numbers(cls: type[_Settings]) -> type[_Settings]:
+    """Makes `scale` and `interval` a pytree's leaves, so that new values need no compilation."""
+
+    def flatten(settings: Any) -> tuple[tuple[Any, Any], tuple[tuple[str, Any], ...]]:
+        fields = dict(vars(settings))
+        numbers = fields.pop("scale"), fields.pop("interval")
+        return numbers, tuple(sorted(fields.items()))
+
+    def unflatten(others: tuple[tuple[str, Any], ...], numbers: Any) -> _Settings:
+        settings = object.__new__(cls)  # Tracers could not pass the checks.
+        vars(settings).update(others, scale=numbers[0], interval=numbers[1])
+        return settings
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
+
+
+@_with_traced_numbers
 @dataclasses.dataclass(frozen=True)
 class Guidance:
     """weak + scale·(strong − weak), Equation 3 of arXiv 2406.02507.
@@ -116,26 +135,39 @@ class Guidance:
         t: Times,
     ) -> Prediction:
         """`both` gives the strong and the weak prediction, and is not run outside the interval."""
+        is_guided = _within(self.interval, t)
+
+        def guided() -> Prediction:
+            return _extrapolated(*both(), self.scale, is_guided, self.channels)
+
         if self.interval and not jnp.ndim(t):
-            return jax.lax.cond(self.covers(t), lambda: self.extrapolate(*both(), True), strong)
-        return self.extrapolate(*both(), self.covers(t))
+            return jax.lax.cond(is_guided, guided, strong)
+        return guided()
 
-    def covers(self, t: Times) -> Bool[Array, "..."]:
-        lowest, highest = self.interval or (-jnp.inf, jnp.inf)
-        return jnp.asarray((lowest <= t) & (t <= highest))
 
-    def extrapolate(self, strong: Prediction, weak: Prediction, where: ArrayLike) -> Prediction:
-        count = strong.data.shape[-1]
-        is_guided = jnp.arange(count) < (self.channels or count)
-        extra = (self.scale - 1) * (is_guided & per_example(jnp.asarray(where), strong.data))
-        data, noise = jax.tree.map(lambda a, b: a + extra * (a - b), strong[:2], weak[:2])
-        return strong._replace(data=data, noise=noise)
+def _within(interval: tuple[float, float] | None, t: Times) -> Bool[Array, "..."]:
+    lowest, highest = interval or (-jnp.inf, jnp.inf)
+    return jnp.asarray((lowest <= t) & (t <= highest))
+
+
+def _extrapolated(
+    strong: Prediction,
+    weak: Prediction,
+    scale: float,
+    where: Bool[Array, "..."],
+    channels: int | None = None,
+) -> Prediction:
+    count = strong.data.shape[-1]
+    is_guided = jnp.arange(count) < (channels or count)
+    extra = (scale - 1) * (is_guided & per_example(where, strong.data))
+    data, noise = jax.tree.map(lambda a, b: a + extra * (a - b), strong[:2], weak[:2])
+    return strong._replace(data=data, noise=noise)
 
 
 class ClassifierFree(flax.struct.PyTreeNode):
     """Guides away from the same network, with `nulls` in place of those conditions."""
 
-    guidance: Guidance = flax.struct.field(pytree_node=False)
+    guidance: Guidance
     nulls: dict[str, ArrayLike]
 
     def __call__(self, denoise: ConditionalDenoiser, process: Any) -> ConditionalDenoiser:
@@ -154,7 +186,7 @@ class ClassifierFree(flax.struct.PyTreeNode):
 class Autoguidance(flax.struct.PyTreeNode):
     """Guides away from a weaker model, which has a `process` and can `bind` these `params`."""
 
-    guidance: Guidance = flax.struct.field(pytree_node=False)
+    guidance: Guidance
     weak: Any = flax.struct.field(pytree_node=False)
     params: PyTree
 
@@ -177,19 +209,19 @@ class Autoguidance(flax.struct.PyTreeNode):
 class LearnedGuidance(flax.struct.PyTreeNode):
     """Gives the scale and the interval to a network that has learned to guide itself."""
 
-    guidance: Guidance = flax.struct.field(pytree_node=False)
+    guidance: Guidance
 
     def __call__(self, denoise: ConditionalDenoiser, process: Process) -> ConditionalDenoiser:
         last = process.path.end
 
         def guided(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
-            scale, interval = jnp.full(len(x), float(self.guidance.scale)), self.guidance.interval
+            scale, interval = jnp.full(len(x), self.guidance.scale, float), self.guidance.interval
             return denoise(x, t, with_guidance(labels, scale, interval or (0.0, last), last), end)
 
         return guided
 
 
-@jax.tree_util.register_static
+@_with_traced_numbers
 @dataclasses.dataclass(frozen=True)
 class InternalGuidance:
     """auxiliary + scale·(prediction − auxiliary), from one pass of the network (arXiv 2512.24176).
@@ -209,8 +241,6 @@ class InternalGuidance:
         Guidance(self.scale, interval=self.interval)  # It checks both.
 
     def __call__(self, denoise: ConditionalDenoiser, process: Any) -> ConditionalDenoiser:
-        guidance = Guidance(self.scale, interval=self.interval)
-
         def guided(x: Batched, t: Times, labels: _Mapping, end: Times | None = None) -> Prediction:
             prediction = denoise(x, t, labels, end)
             if prediction.auxiliary is None:
@@ -218,7 +248,9 @@ class InternalGuidance:
                     "Internal guidance needs a network with an auxiliary head. Set it to 1, or "
                     "train a DiT with auxiliary_after, as configs/internal_guidance.py does."
                 )
-            return guidance.extrapolate(prediction, prediction.auxiliary, guidance.covers(t))
+            return _extrapolated(
+                prediction, prediction.auxiliary, self.scale, _within(self.interval, t)
+            )
 
         return guided
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol, Self, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
 
 from diffuse.errors import UserError, suggest
@@ -16,6 +17,8 @@ Batched = Float[Array, "batch *example"]
 """A batch in the model's space, or noise for one. Images are (batch, height, width, channels)."""
 PerExample = Float[Array, " batch"]
 Scalar = Float[Array, ""]
+Count = int | np.integer | Integer[Array, ""]
+"""A whole number that may be traced."""
 Times = Scalar | PerExample
 """One time for the whole batch, or one for each example."""
 Elementwise = Float[Array, "*shape"]

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.guidance import Denoiser
-from diffuse.diffusion.network import Batched, PerExample, Scalar
+from diffuse.diffusion.network import Batched, Count, PerExample, Scalar
 from diffuse.diffusion.process import CorruptionProcess
 
 # Of σ/α. The flow runs between these, or the nearest that the process allows.
@@ -26,15 +26,16 @@ def log_density(
     denoise: Denoiser,
     process: CorruptionProcess,
     data: Batched,
-    steps: int,
+    grid: Float[Array, " times"],
+    steps: Count,
     signs: Callable[[Integer[Array, ""]], Batched],
 ) -> PerExample:
     """Carries `data` to noise, and returns its log-density in nats.
 
     Every path is the same flow of z = x/√(α² + σ²) along ln(σ/α), which is smooth at both ends.
-    `signs(index)` gives fresh random ±1, for Hutchinson's estimate of each divergence.
+    `grid` starts with the `log_ratios` of these steps. `signs(index)` gives fresh random ±1, for
+    Hutchinson's estimate of each divergence.
     """
-    grid = jnp.asarray(_log_ratios(process, steps), data.dtype)
 
     def rates(z: Batched, log_ratio: Scalar, probe: Batched) -> _Flow:
         t = jnp.clip(process.path.time_at(jnp.exp(log_ratio)), *process.time_range)
@@ -48,7 +49,7 @@ def log_density(
         value, pull_back = jax.vjp(slope, z)
         return value, _total(probe * pull_back(probe)[0])
 
-    def advance(flow: _Flow, index: Integer[Array, ""]) -> tuple[_Flow, None]:
+    def advance(index: Integer[Array, ""], flow: _Flow) -> _Flow:
         size = grid[index + 1] - grid[index]
 
         def stage(last: Batched, number: Integer[Array, ""]) -> tuple[Batched, _Flow]:
@@ -58,13 +59,14 @@ def log_density(
             return slope, (weight * slope, weight * divergence)
 
         parts: _Flow = jax.lax.scan(stage, jnp.zeros_like(data), jnp.arange(len(_STAGES)))[1]
-        return (flow[0] + parts[0].sum(axis=0), flow[1] + parts[1].sum(axis=0)), None
+        return flow[0] + parts[0].sum(axis=0), flow[1] + parts[1].sum(axis=0)
 
-    (noise, growth), _ = jax.lax.scan(advance, (data, jnp.zeros(len(data))), jnp.arange(steps))
+    noise, growth = jax.lax.fori_loop(0, steps, advance, (data, jnp.zeros(len(data))))
     return growth - _total(noise**2 + math.log(2 * math.pi)) / 2
 
 
-def _log_ratios(process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+def log_ratios(process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:
+    """Returns the values of ln(σ/α) that the flow visits."""
     with jax.ensure_compile_time_eval():
         alpha, sigma = process.path.scales(jnp.asarray(process.time_range))
         ends = np.log(np.clip(sigma / alpha, _LEAST_NOISE, _MOST_NOISE))

@@ -1,4 +1,4 @@
-"""One scan that runs any solver over any grid."""
+"""One loop that runs any solver over any grid."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.guidance import Denoiser, Guidance, InternalGuidance
-from diffuse.diffusion.network import Batched, Times
+from diffuse.diffusion.network import Batched, Count, Times
 from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
 from diffuse.diffusion.solvers import (
     DDIM,
@@ -25,7 +25,7 @@ from diffuse.diffusion.solvers import (
     Solver,
     Step,
 )
-from diffuse.diffusion.timesteps import Grid, UniformGrid
+from diffuse.diffusion.timesteps import Grid, UniformGrid, padded
 from diffuse.errors import UserError, suggest
 
 _Carry = tuple[Batched, Memory]
@@ -85,21 +85,23 @@ def sample(
     times: Float[np.ndarray, " times"] | Float[Array, " times"],
     noise: Batched,
     step_noise: Callable[[Integer[Array, ""]], Batched],
+    steps: Count | None = None,
 ) -> Batched:
     """Carries the process's `noise` through the falling `times`.
 
     `step_noise(index)` gives the fresh noise of a step. The compiler drops the call for solvers
-    that use none.
+    that use none. With `steps` it stops after that many. That number may be traced, but then
+    `jax.grad` cannot pass through the loop.
     """
     grid = jnp.asarray(times, noise.dtype)
-    count = len(times) - 1
+    count = len(times) - 1 if steps is None else steps
 
-    def advance(carry: _Carry, index: Integer[Array, ""]) -> tuple[_Carry, None]:
+    def advance(index: Integer[Array, ""], carry: _Carry) -> _Carry:
         step = Step(grid[index], grid[index + 1], step_noise(index), count)
-        return solver.step(denoise, process, *carry, step), None
+        return solver.step(denoise, process, *carry, step)
 
     start = process.prior(noise, grid[0])
-    (x, _), _ = jax.lax.scan(advance, (start, solver.init(start)), jnp.arange(count))
+    x, _ = jax.lax.fori_loop(0, count, advance, (start, solver.init(start)))
     return x
 
 
@@ -107,43 +109,47 @@ def invert(
     denoise: Denoiser,
     process: Process,
     solver: Solver,
-    times: Float[np.ndarray, " times"],
+    times: Float[Array, " times"],
     data: Batched,
+    steps: Count,
 ) -> Batched:
     """Returns the unit noise that `sample` carries to `data`, with a solver that adds no noise.
 
     Each step is guessed by DDIM run backwards, and corrected by how far the solver then misses.
     """
     grid = jnp.asarray(times, data.dtype)
-    count = len(times) - 1
 
-    def retreat(goal: Batched, index: Integer[Array, ""]) -> tuple[Batched, None]:
-        step = Step(grid[index], grid[index + 1], jnp.zeros_like(goal), count)
+    def retreat(done: Integer[Array, ""], goal: Batched) -> Batched:
+        step = Step(grid[steps - done - 1], grid[steps - done], jnp.zeros_like(goal), steps)
         parts = denoise(goal, jnp.maximum(step.end, process.time_range[0]))
 
         def correct(turn: Integer[Array, ""], x: Batched) -> Batched:
             return x + goal - solver.step(denoise, process, x, solver.init(x), step)[0]
 
         guess = process.noised(parts.data, parts.noise, step.t)
-        return jax.lax.fori_loop(0, _CORRECTIONS, correct, guess), None
+        return jax.lax.fori_loop(0, _CORRECTIONS, correct, guess)
 
-    x, _ = jax.lax.scan(retreat, data, jnp.arange(count), reverse=True)
+    x = jax.lax.fori_loop(0, steps, retreat, data)
     return x / process.path.start_deviation(grid[0])
 
 
 def adds_noise(sampler: Sampler, process: CorruptionProcess) -> bool:
     """Says whether the result may depend on more than the start noise."""
-    return not isinstance(process, Process) or _is_stochastic(sampler, process)
+    if not isinstance(process, Process):
+        return True
+    times = sampler.grid(process, sampler.steps)
+    ends = _try_solver(as_solver(sampler.solver), process, padded(times), len(times) - 1)
+    return not np.array_equal(*np.asarray(ends), equal_nan=True)
 
 
-@functools.cache
-def _is_stochastic(sampler: Sampler, process: Process) -> bool:
-    """Tries the solver on one number."""
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _try_solver(
+    solver: Solver, process: Process, times: Float[Array, " times"], steps: Count
+) -> Batched:
+    """Samples one number twice, with the same start noise and different fresh noise."""
 
     def halves(x: Batched, t: Times, end: Times | None = None) -> Prediction:
         return Prediction(x / 2, x / 2)
 
     start, fresh = jnp.ones((2, 1, 1, 1)), jnp.arange(2.0).reshape(2, 1, 1, 1)
-    times = sampler.grid(process, sampler.steps)
-    ends = sample(halves, process, as_solver(sampler.solver), times, start, lambda index: fresh)
-    return not np.array_equal(ends[0], ends[1], equal_nan=True)
+    return sample(halves, process, solver, times, start, lambda index: fresh, steps)

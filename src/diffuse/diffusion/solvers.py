@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from diffuse.diffusion.guidance import Denoiser
-from diffuse.diffusion.network import Batched, Scalar, Times
+from diffuse.diffusion.network import Batched, Count, Scalar, Times
 from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.timesteps import discrete_path
 
@@ -18,12 +18,15 @@ Memory: TypeAlias = PyTree[Array]
 
 
 class Step(NamedTuple):
-    """One of `total` steps, from `t` down to `end`, with fresh `noise` of the process's kind."""
+    """One of `total` steps, from `t` down to `end`, with fresh `noise` of the process's kind.
+
+    All four are traced, so that one compiled sampler serves any number of steps.
+    """
 
     t: Scalar
     end: Scalar
     noise: Batched
-    total: int
+    total: Count
 
 
 class Solver(Protocol):
@@ -207,7 +210,8 @@ class Churn(Solver):
         alpha, sigma = path.scales(step.t)
         ratio = sigma / alpha
         active = (self.sigma_min <= ratio) & (ratio <= self.sigma_max) & (alpha > 0)
-        raised = path.time_at(ratio * (1 + min(self.amount / step.total, math.sqrt(2) - 1)))
+        growth = jnp.minimum(self.amount / step.total, math.sqrt(2) - 1)
+        raised = path.time_at(ratio * (1 + growth))
         new_alpha, new_sigma = path.scales(raised)
         added = _remaining_std(new_sigma, (new_alpha * ratio) ** 2)
         noisier = new_alpha / alpha * x + self.noise_scale * added * step.noise

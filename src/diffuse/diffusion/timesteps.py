@@ -14,6 +14,7 @@ from diffuse.diffusion.process import CorruptionProcess
 from diffuse.errors import UserError, suggest
 
 _Array = TypeVar("_Array", jax.Array, np.ndarray)
+_PADDED_LENGTH = 4096
 
 
 def shifted(fraction: _Array, shift: float) -> _Array:
@@ -108,6 +109,11 @@ class Grid(Protocol):
     ) -> Float[np.ndarray, " {steps}+1"]: ...
 
 
+def padded(grid: Float[np.ndarray, " times"]) -> Float[np.ndarray, " more"]:
+    """Repeats a grid's last value up to a round length, so that its own needs no compilation."""
+    return np.pad(grid, (0, -len(grid) % _PADDED_LENGTH), mode="edge").astype(np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class UniformGrid:
     """Equal steps before the time shift. SiT's SDE sampler sets a `last_step` of 0.04.
@@ -140,7 +146,8 @@ class KarrasGrid:
             alpha, sigma = process.path.scales(jnp.asarray(process.time_range[1]))
             greatest = min(self.sigma_max, float(sigma / alpha))
             roots = np.linspace(greatest ** (1 / self.rho), self.sigma_min ** (1 / self.rho), steps)
-            return np.append(process.path.time_at(jnp.asarray(roots**self.rho)), 0)
+            times = process.path.time_at(jnp.asarray(padded(roots**self.rho)))
+        return np.append(np.asarray(times)[:steps], 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,23 +1,42 @@
-"""Runs a compiled program over many examples, a batch at a time, on all of the devices."""
+"""Runs a compiled program over many examples, a batch at a time, on all of the devices.
 
-import contextlib
+A program is compiled for a number of examples, so each batch is cut into calls of a usual size.
+"""
+
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from diffuse.errors import UserError
+from diffuse.models import device_weights
 from diffuse.models.description import Description
 from diffuse.nn import mesh
 from diffuse.utils import memory, runtime
 
-IMAGES_PER_DEVICE = 32
+_IMAGES_PER_DEVICE = 32
 _FEWEST_IN_A_LANE = 2
+_FITTING = weakref.WeakKeyDictionary[object, int]()
+"""The calls of each program that are known to fit in memory at once. Checking takes a while."""
+
+
+class _Sizes(NamedTuple):
+    """The sizes of calls on one core or device, and a call's fixed cost, as a number of images."""
+
+    usual: tuple[int, ...]
+    overhead: float
+
+
+# A core gains nothing from more than 8 images at once.
+_ON_A_CORE, _ON_A_DEVICE = _Sizes((1, 8), 0.3), _Sizes((1, 4, 16, _IMAGES_PER_DEVICE), 4.0)
 
 
 def check(num: int, seed: int, batch_size: int | None) -> None:
@@ -30,57 +49,99 @@ def check(num: int, seed: int, batch_size: int | None) -> None:
 def run(
     program: jax.stages.Wrapped,
     settings: tuple[Description, *tuple[object, ...]],
-    weights: tuple[PyTree, ...],
+    shared: tuple[PyTree, ...],
+    on_devices: device_weights.DeviceWeights,
     inputs_at: Callable[[np.ndarray], tuple[PyTree, ...]],
     num: int,
-    seed: int,
     batch_size: int | None,
     part: tuple[int, int] = (0, 1),
-) -> Iterator[tuple[jax.Array, np.ndarray]]:
-    """Yields `program(*settings, *weights, seed, rows, *inputs_at(rows))`, with those rows.
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields `program(*settings, *shared, rows, *inputs_at(rows))`, with those rows.
 
     `part=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
     """
-    devices = jax.local_devices()
-    split = mesh.by_example()
-    weights = jax.device_put(weights, split.update(spec=jax.P()))
-    size = min(batch_size or IMAGES_PER_DEVICE * len(devices), -(-num // part[1]))
-    size += -size % len(devices)
-    task = f"Sampling {size:,} images at once", "Lower the batch size (--batch_size)."
-    memory.require(4 * size // len(devices) * math.prod(settings[0].shape), *task)
-    lanes = _lanes(size)
-    for start in range(part[0] * size, num, part[1] * size):
-        # The last batch is padded, so that one compilation serves them all.
-        count, places = min(size, num - start), np.arange(size + -size % lanes)
-        rows = (start + np.minimum(places, count - 1)).astype(np.uint32)
-        parts = [
-            (*weights, np.uint32(seed), *jax.device_put((lane, *inputs_at(lane)), split))
-            for lane in np.split(rows, lanes)
-        ]
-        if start == part[0] * size:
-            traced = program.trace(*settings, *parts[0])
-            memory.check(traced, *task, at_once=lanes)
-            # Compiling here keeps the caller's JAX settings, which other threads do not see.
-            compiled = traced.lower().compile() if lanes > 1 else None
-        found = _side_by_side(compiled, parts) if compiled else program(*settings, *parts[0])
-        yield found[:count], rows[:count]
+    own = math.ceil(num / part[1])
+    size, lanes = _layout(own, batch_size, _cores())
+    task = f"Sampling {size * lanes:,} images at once", "Lower the batch size (--batch_size)."
+    values = size * lanes // jax.local_device_count() * math.prod(settings[0].shape)
+    memory.require(4 * values, *task)
+    length = min(batch_size or _IMAGES_PER_DEVICE * jax.local_device_count(), own)
+    length += -length % size
+    starts = range(part[0] * length, num, part[1] * length)
+    if not starts:
+        return
+
+    def batches() -> Iterator[range]:
+        return (range(start, min(start + length, num)) for start in starts)
+
+    def arguments_at(start: int) -> tuple[PyTree, ...]:
+        rows = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
+        return jax.device_put((rows, *inputs_at(rows)), mesh.by_example())
+
+    calls = (arguments_at(start) for batch in batches() for start in batch[::size])
+    first = next(calls)
+    traced, dtypes = device_weights.trace(
+        lambda shared: program.trace(*settings, *shared, *first), shared
+    )
+    if _FITTING.get(traced.jaxpr, 0) < lanes:
+        memory.check(traced, *task, at_once=lanes)
+        _FITTING[traced.jaxpr] = lanes
+    shared, calls = on_devices.put(shared, dtypes), itertools.chain([first], calls)
+    if lanes == 1:
+        results = (np.asarray(program(*settings, *shared, *call)) for call in calls)
+    else:
+        # Compiling here keeps the caller's JAX settings, which other threads do not see.
+        compiled = traced.lower().compile()
+        results = _side_by_side(lambda call: np.asarray(compiled(*shared, *call)), calls, lanes)
+    for batch in batches():
+        found = np.concatenate([next(results) for _ in batch[::size]])
+        yield found[: len(batch)], np.array(batch, np.uint32)
 
 
-def _lanes(size: int) -> int:
+def in_usual_sizes(function: Callable[[Any], Any], examples: np.ndarray) -> np.ndarray:
+    """Applies a function of batches, such as an autoencoder's, which compiles for each size."""
+    size, _ = _layout(len(examples), None, cores=1)
+    padded = np.resize(examples, (len(examples) + -len(examples) % size, *examples.shape[1:]))
+    batches = np.split(padded, range(size, len(padded), size))
+    results = [np.asarray(function(mesh.over_local_devices(batch))) for batch in batches]
+    return np.concatenate(results)[: len(examples)]
+
+
+def _cores() -> int:
     """Cores that each sample their own images beat cores that share every operation."""
-    if not mesh.is_one_cpu() or jax.config.values["jax_disable_jit"]:
-        return 1
-    return max(min(runtime.usable_cores(), size // _FEWEST_IN_A_LANE), 1)
+    is_compiled = not jax.config.values["jax_disable_jit"]
+    return runtime.usable_cores() if mesh.is_one_cpu() and is_compiled else 1
 
 
-def _side_by_side(compiled: jax.stages.Compiled, parts: Sequence[tuple[PyTree, ...]]) -> jax.Array:
-    """JAX runs one thread's calls in index, so each is started from a thread of its own."""
-    with contextlib.ExitStack() as stack:
-        threads = [stack.enter_context(futures.ThreadPoolExecutor(1)) for _ in parts]
-        calls = [
-            thread.submit(compiled, *part) for thread, part in zip(threads, parts, strict=True)
-        ]
-    return jnp.concatenate([call.result() for call in calls])
+def _layout(num: int, batch_size: int | None, cores: int) -> tuple[int, int]:
+    """Returns the size of call that takes the least time, and the calls to run side by side."""
+    devices, sizes = jax.local_device_count(), _ON_A_CORE if mesh.is_one_cpu() else _ON_A_DEVICE
+    at_once = batch_size or min(_IMAGES_PER_DEVICE, sizes.usual[-1] * cores) * devices
+    lanes = max(min(cores, at_once // _FEWEST_IN_A_LANE), 1)
+    largest = math.ceil(at_once / (lanes * devices))
+
+    def time(size: int) -> float:
+        return math.ceil(num / (size * lanes * devices)) * (size + sizes.overhead)
+
+    size = devices * min((largest, *(size for size in sizes.usual if size < largest)), key=time)
+    return size, max(min(lanes, math.ceil(num / size)), 1)
+
+
+def _side_by_side(
+    function: Callable[[PyTree], np.ndarray], arguments: Iterable[PyTree], lanes: int
+) -> Iterator[np.ndarray]:
+    """Keeps that many threads busy, also while the caller writes a result."""
+    threads = futures.ThreadPoolExecutor(lanes)
+    calls = collections.deque[futures.Future[np.ndarray]]()
+    try:
+        for each in arguments:
+            calls.append(threads.submit(function, each))
+            if len(calls) == 2 * lanes:
+                yield calls.popleft().result()
+        while calls:
+            yield calls.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def per_row(

@@ -115,7 +115,7 @@ class Edit:
         noise: np.ndarray | None,
         batch_size: int | None,
         wrappers: Sequence[Wrapper] = (),
-    ) -> Iterator[tuple[jax.Array, np.ndarray]]:
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Returns a stream of the solver's output, each batch with its rows."""
         num = len(self.images) if num is None else num
         sampling = inference.Sampling(

@@ -6,7 +6,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -30,6 +30,7 @@ from diffuse.diffusion.network import Labels, as_mapping
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
+from diffuse.diffusion.timesteps import padded
 from diffuse.errors import UserError, suggest
 from diffuse.models import batch_runner
 from diffuse.models.description import Description
@@ -82,8 +83,9 @@ def check_by_shape(model: Description) -> None:
     check_sampler(model, sampler)
     settings = model, sampling.as_solver(sampler.solver), sampler.clip
     params = jax.eval_shape(model.init_params, jax.random.key(0))
-    weights = params, guidance_of(model, sampler), sampler.grid(model.process, sampler.steps)
-    _sample.eval_shape(*settings, *weights, first[0], first, model.blank_labels(), None, None, None)
+    grid = _traced_grid(sampler.grid(model.process, sampler.steps))
+    shared = params, guidance_of(model, sampler), *grid, first[0]
+    _sample.eval_shape(*settings, *shared, first, model.blank_labels(), None, None, None)
 
 
 def guidance_of(
@@ -93,11 +95,12 @@ def guidance_of(
     negatives: Collection[str] = (),
 ) -> tuple[Wrapper, ...]:
     """Returns the wrappers that a sampler's settings stand for, from the innermost on."""
-    guidance = sampler.guidance
+    # A scale of 2 and one of 2.5 must have one type, to share a program.
+    guidance, own = jax.tree.map(float, (sampler.guidance, sampler.internal_guidance))
     guided_on = () if guidance.scale == 1 else guidance.on or (*model.droppable, *negatives)
     if set(negatives) - set(guided_on):
         raise UserError("A negative prompt needs guidance on the text. Ask for some, such as 2.")
-    internal = (sampler.internal_guidance,) if sampler.internal_guidance.scale != 1 else ()
+    internal = (own,) if own.scale != 1 else ()
     if guidance.scale == 1:
         return internal
     if guide is not None:
@@ -109,10 +112,19 @@ def guidance_of(
 
 
 def guided(model: Description, params: Params, labels: Labels, sampler: Sampler) -> Denoiser:
-    negatives = split_off_negatives(as_mapping(labels))[1]
-    wrappers = guidance_of(model, sampler, negatives=negatives)
-    wrappers += (Clipping(),) * sampler.clip
+    wrappers = _wrappers(model, sampler, split_off_negatives(as_mapping(labels))[1])
     return NetworkDenoiser(model.bind(params), model.process, labels, wrappers)
+
+
+def _wrappers(
+    model: Description, sampler: Sampler, negatives: Collection[str]
+) -> tuple[Wrapper, ...]:
+    return guidance_of(model, sampler, negatives=negatives) + (Clipping(),) * sampler.clip
+
+
+def _traced_grid(times: np.ndarray) -> tuple[np.ndarray, np.int32]:
+    """Returns the times and the number of steps, in shapes that do not depend on that number."""
+    return padded(np.asarray(times)), np.int32(len(times) - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +166,7 @@ class Sampling:
         times: np.ndarray | None = None,
         edit_at: Callable[[np.ndarray], tuple[Any, Any]] = lambda rows: (None, None),
         part: tuple[int, int] = (0, 1),
-    ) -> Iterator[tuple[jax.Array, np.ndarray]]:
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Returns a stream of the solver's output, each batch with its rows.
 
         Args:
@@ -165,15 +177,18 @@ class Sampling:
         model, sampler = self.description, self.sampler
         times = sampler.grid(model.process, sampler.steps) if times is None else times
         wrappers = guidance_of(model, sampler, self.guide, self.request.negative_conditions)
-        weights = self.model.params, (*wrappers, *map(_as_pytree, self.wrappers)), times
+        wrappers += tuple(map(_as_pytree, self.wrappers))
+        shared = self.model.params, wrappers, *_traced_grid(times), np.uint32(self.seed)
 
         def inputs_at(rows: np.ndarray) -> tuple[Any, ...]:
             noise = None if self.noise is None else np.asarray(self.noise[rows], np.float32)
             return self.request.labels_at(rows), noise, *edit_at(rows)
 
         settings = model, sampling.as_solver(sampler.solver), sampler.clip
-        counts = self.num, self.seed, self.batch_size, part
-        return batch_runner.run(_sample, settings, weights, inputs_at, *counts)
+        counts = self.num, self.batch_size, part
+        return batch_runner.run(
+            _sample, settings, shared, self.model.on_devices, inputs_at, *counts
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -184,6 +199,7 @@ def _sample(
     params: Params,
     wrappers: tuple[Wrapper, ...],
     times: jax.Array,
+    steps: jax.Array,
     seed: jax.Array,
     rows: jax.Array,
     labels: Labels,
@@ -192,8 +208,6 @@ def _sample(
     inpainting: Inpainting | None,
 ) -> jax.Array:
     """Samples from noise, or from `start` with noise on it."""
-    if start is not None and len(times) == 1:
-        return start
     process = model.process
     of_one = functools.partial(process.noise, shape=model.shape)
     noise_at = functools.partial(batch_runner.per_row, of_one, seed, rows)
@@ -202,21 +216,50 @@ def _sample(
         noise = process.noised(start, noise, times[0]) / process.path.start_deviation(times[0])
     wrappers += ((inpainting,) if inpainting else ()) + (Clipping(),) * clip
     denoise = NetworkDenoiser(model.bind(params), process, labels, wrappers)
-    x = sampling.sample(denoise, process, solver, times, noise, lambda index: noise_at(index + 1))
-    return inpainting.imposed(x) if inpainting else x
+    x = sampling.sample(denoise, process, solver, times, noise, lambda i: noise_at(i + 1), steps)
+    x = inpainting.imposed(x) if inpainting else x
+    return x if start is None else jnp.where(steps == 0, start, x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def invert(
-    model: Description, sampler: Sampler, params: Params, x: jax.Array, labels: Labels
-) -> jax.Array:
-    times, solver = sampler.grid(model.process, sampler.steps), sampling.as_solver(sampler.solver)
-    with in_float32(model) as exact:
-        denoise = guided(exact, params, labels, sampler)
-        return sampling.invert(denoise, gaussian(model.process), solver, times, x)
+    model: Trained,
+    images: np.ndarray,
+    request: SampleRequest,
+    sampler: Sampler,
+    batch_size: int | None,
+) -> np.ndarray:
+    """Returns the start noise of each image."""
+    description = model.description
+    batch_runner.check(len(images), 0, batch_size)
+
+    def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
+        return request.labels_at(rows), model.encode(images[rows])
+
+    settings = description, sampling.as_solver(sampler.solver)
+    grid = _traced_grid(sampler.grid(description.process, sampler.steps))
+    shared = model.params, _wrappers(description, sampler, request.negative_conditions), *grid
+    counts = len(images), batch_size
+    batches = batch_runner.run(_invert, settings, shared, model.on_devices, inputs_at, *counts)
+    return np.concatenate([noise for noise, _ in batches])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+def _invert(
+    model: Description,
+    solver: Solver,
+    params: Params,
+    wrappers: tuple[Wrapper, ...],
+    times: jax.Array,
+    steps: jax.Array,
+    rows: jax.Array,
+    labels: Labels,
+    x: jax.Array,
+) -> jax.Array:
+    with in_float32(model) as exact:
+        denoise = NetworkDenoiser(exact.bind(params), model.process, labels, wrappers)
+        return sampling.invert(denoise, gaussian(model.process), solver, times, x, steps)
+
+
 def predict_data(
     model: Description,
     sampler: Sampler,
@@ -225,11 +268,24 @@ def predict_data(
     t: jax.Array,
     labels: Labels,
 ) -> jax.Array:
+    wrappers = _wrappers(model, sampler, split_off_negatives(as_mapping(labels))[1])
+    return cast(jax.Array, _predict_data(model, params, wrappers, x, t, labels))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict_data(
+    model: Description,
+    params: Params,
+    wrappers: tuple[Wrapper, ...],
+    x: jax.Array,
+    t: jax.Array,
+    labels: Labels,
+) -> jax.Array:
     first, last = model.process.time_range
     # Unlike `clip`, this keeps the whole derivative at an end.
     t = jnp.where(t < first, first, jnp.where(t > last, last, t))
     with in_forward_mode(), in_float32(model) as exact:
-        return guided(exact, params, labels, sampler)(x, t).data
+        return NetworkDenoiser(exact.bind(params), model.process, labels, wrappers)(x, t).data
 
 
 @contextlib.contextmanager

@@ -12,8 +12,9 @@ import numpy.typing as npt
 from diffuse.diffusion.codecs import Standardised
 from diffuse.diffusion.guidance import NetworkDenoiser
 from diffuse.diffusion.network import Labels
-from diffuse.diffusion.probability_flow import log_density
+from diffuse.diffusion.probability_flow import log_density, log_ratios
 from diffuse.diffusion.process import gaussian
+from diffuse.diffusion.timesteps import padded
 from diffuse.errors import UserError
 from diffuse.models import batch_runner, inference, validation
 from diffuse.models.description import Description
@@ -81,9 +82,11 @@ def batches(
     def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
         return request.labels_at(rows), model.encode(values[rows])
 
-    fixed = (description, steps), (model.params,)
+    grid = padded(log_ratios(description.process, steps))
+    shared = model.params, grid, np.int32(steps), np.uint32(seed)
+    counts = len(values), batch_size
     for found, rows in batch_runner.run(
-        _log_density, *fixed, inputs_at, len(values), seed, batch_size
+        _log_density, (description,), shared, model.on_devices, inputs_at, *counts
     ):
         if not (fine := np.isfinite(found)).all():
             raise UserError(
@@ -111,11 +114,12 @@ def _log_unit_volume(model: Description) -> float:
     return math.prod(model.image_shape) * float(np.log(widths).mean())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def _log_density(
     model: Description,
-    steps: int,
     params: Params,
+    grid: jax.Array,
+    steps: jax.Array,
     seed: jax.Array,
     rows: jax.Array,
     labels: Labels,
@@ -133,6 +137,7 @@ def _log_density(
             denoise,
             model.process,
             x,
+            grid,
             steps,
             lambda i: batch_runner.per_row(signs, seed, rows, i + 1),
         )

@@ -12,6 +12,7 @@ from flax import traverse_util
 from diffuse.errors import UserError
 from diffuse.models import adapters, weights
 from diffuse.models.description import ADAPTERS, FILENAME, Description, read_record
+from diffuse.models.device_weights import read_only
 from diffuse.models.locating import locate
 from diffuse.models.model import Model
 from diffuse.models.weight_transfer import shapes_of
@@ -44,11 +45,12 @@ def load(
     key = jax.random.key(0)
     if not (adapted := read_record(folder, step=step).get(ADAPTERS)):
         check_weights(params, jax.eval_shape(description.init_params, key), folder)
-        return Model(description, params)
+        return Model(description, read_only(params))
     base, source = _base_of(folder, step, adapted["base"], allow_imports), adapted["base"]["source"]
     layout_of = base.description, description, adapted["rank"], source
     check_weights(params, jax.eval_shape(lambda: adapters.initial(key, *layout_of)), folder)
-    return adapters.merged(base, description, params, source)
+    merged = adapters.merged(base, description, params, source)
+    return dataclasses.replace(merged, params=read_only(merged.params))
 
 
 def _base_of(run: epath.Path, step: int | None, then: Json, allow_imports: bool) -> Model:

@@ -1,6 +1,7 @@
 """A trained model, and sampling from it."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +20,7 @@ from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
 from diffuse.models import batch_runner, editing, inference, likelihood
 from diffuse.models.description import Description
+from diffuse.models.device_weights import DeviceWeights
 from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, make_request
 from diffuse.utils.trees import Params
 
@@ -28,7 +30,7 @@ _Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)
 class SampleBatch(NamedTuple):
     """A batch of the solver's output, its classes, and which rows of the request it is."""
 
-    x: jax.Array
+    x: np.ndarray
     labels: np.ndarray
     request: SampleRequest
     rows: np.ndarray
@@ -44,6 +46,11 @@ class Model:
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.description.class_names
+
+    @functools.cached_property
+    def on_devices(self) -> DeviceWeights:
+        """The copies of the weights that the last call used."""
+        return DeviceWeights()
 
     def sample(
         self,
@@ -229,7 +236,7 @@ class Model:
         solver: Solver | str = "heun",
         steps: int | None = None,
         guidance: float = 1.0,
-        batch_size: int = batch_runner.IMAGES_PER_DEVICE,
+        batch_size: int | None = None,
         internal_guidance: float | None = None,
         cut_prompts: bool = False,
         **inputs: Inputs,
@@ -250,16 +257,8 @@ class Model:
                 "A solver that adds noise, or reuses earlier steps, cannot be undone. Choose heun, "
                 "euler or ddim."
             )
-        given, found = np.atleast_1d(images), []
         request = make_request(self.description, labels, inputs, cut_prompts=cut_prompts)
-        if min(len(given), batch_size) < 1:
-            raise UserError("The number of images and the batch size must each be at least 1.")
-        size = min(batch_size, len(given))
-        for start in range(0, len(given), size):
-            rows = np.minimum(np.arange(start, start + size), len(given) - 1)
-            batch = self.encode(given[rows]), request.labels_at(rows)
-            found.append(inference.invert(self.description, sampler, self.params, *batch))
-        return np.concatenate(found)[: len(given)]
+        return inference.invert(self, np.atleast_1d(images), request, sampler, batch_size)
 
     def encode(self, images: npt.ArrayLike) -> jax.Array:
         """Maps examples to the model's space.
@@ -311,11 +310,15 @@ class Model:
             own, solver=solver, steps=steps, guidance=guided, internal_guidance=internal
         )
 
-    def to_images(self, x: jax.Array) -> np.ndarray:
+    def to_images(self, x: jax.Array | np.ndarray) -> np.ndarray:
         """Decodes a batch in the model's space to uint8 pixels, or to the data's float32."""
-        decoded = np.asarray(self.description.codec.decode(x))
+        values, decode = np.asarray(x), self.description.codec.decode
+        if self.description.is_latent:
+            decoded = batch_runner.in_usual_sizes(decode, values)
+        else:
+            decoded = np.asarray(decode(values))  # type: ignore[arg-type]
         # As bytes they would pass for black or white, and get an ordinary score.
-        if not (np.isfinite(x).all() and np.isfinite(decoded).all()):
+        if not (np.isfinite(values).all() and np.isfinite(decoded).all()):
             raise UserError(
                 "The samples hold NaN or infinity. Try less guidance, more steps or an earlier "
                 "checkpoint."

@@ -10,6 +10,7 @@ from PIL import Image
 
 from diffuse.errors import UserError
 from diffuse.models.description import Description
+from diffuse.models.device_weights import DeviceWeights
 from diffuse.models.masks import marked_pixels
 from diffuse.utils.progress import warn
 from diffuse.utils.trees import Params
@@ -23,6 +24,9 @@ class Trained(Protocol):
 
     @property
     def params(self) -> Params: ...
+
+    @property
+    def on_devices(self) -> DeviceWeights: ...
 
     def encode(self, images: npt.ArrayLike) -> jax.Array: ...
 

@@ -40,7 +40,7 @@ def add_examples(parser: argparse.ArgumentParser) -> None:
     add("--all_images", action="store_true", help="read files named like masks as images too")
     add("--turn_masks", choices=["True", "False"], help="rotate masks by their images' EXIF tag")
     add("--ignore_labels", action="store_true", help="use the null class, not the data's labels")
-    add("--batch_size", type=int, help="examples at once (default: 32 for each device)")
+    add("--batch_size", type=int, help="examples at once (default: up to 32 for each device)")
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"how many (default: one for each row of a file, or {_DEFAULT_COUNT})",
     )
     add("--show_prompts", action="store_true", help="write its prompt below each tile of a grid")
-    add("--batch_size", type=int, help="samples at once (default: 32 for each device)")
+    add("--batch_size", type=int, help="samples at once (default: up to 32 for each device)")
     model_flags.add_sampling(parser)
     model_flags.add_conditions(parser)
 
@@ -52,12 +52,12 @@ def run(args: argparse.Namespace) -> None:
     batches = model.batches(count, request, args.seed, **options)
     if is_decoded := sample_files.is_decoded(out):
         # A missing autoencoder should be reported now, not after a batch has been sampled.
-        model.to_images(np.zeros((1, *model.description.shape), np.float32))  # type: ignore[arg-type]
+        model.to_images(np.zeros((1, *model.description.shape), np.float32))
 
     def finished() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for batch in batches:
             sample_files.check_finite(batch.x)
-            yield model.finished(batch) if is_decoded else np.asarray(batch.x), batch.labels
+            yield model.finished(batch) if is_decoded else batch.x, batch.labels
 
     sample_files.write(out, finished(), count, contents)
     say(f"Wrote {count} {'sample' if count == 1 else 'samples'} to {args.out}.")
