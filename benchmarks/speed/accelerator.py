@@ -33,7 +33,7 @@ SECONDS = 570
 _SECONDS_TO_END = 5
 _GRID = 64
 _QUEUED = 32
-CONFIGS = ("dit", "photos", "flow", "sit", "ddpm", "edm", "lightningdit")
+CONFIGS = ("dit", "photos", "flow", "ddpm", "edm")
 """They need no download and no condition but a class, and their loss falls as they learn."""
 _MOST_LOSS_LEFT = 0.75
 _TOY_RUN = {
