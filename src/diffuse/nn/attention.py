@@ -65,9 +65,9 @@ def _cudnn_chunk(q: Queries, k: Keys, v: Keys, mask: KeyMask | None) -> Queries:
     attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     if not _needs_lengths(q, k, mask is not None):
         return attend(q, k, v)
-    tokens, lengths = q.shape[1], k.shape[1]
+    tokens, lengths = q.shape[1], k.shape[1] if mask is None else mask.sum(axis=1)
     if mask is not None:
-        k, v, lengths = _unmasked_first(k, mask), _unmasked_first(v, mask), mask.sum(axis=1)
+        k, v = _unmasked_first(k, mask), _unmasked_first(v, mask)
     q, k, v = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))
     # Under `jax.vmap`, as in a DiT's `init`, JAX needs lengths that are mapped along with `q`.
     q_lengths, k_lengths = (
