@@ -1,6 +1,7 @@
 import argparse
 import pathlib
 import pickle
+import tracemalloc
 import zipfile
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from diffuse.errors import UserError
-from diffuse.pretrained import torch_file
+from diffuse.pretrained import frozen_weights, torch_file
 from diffuse.utils import files
 
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -124,3 +125,17 @@ def test_foreign_files_are_refused(tmp_path, content, message):
         (tmp_path / "a.pt").write_bytes(content)
     with pytest.raises(UserError, match=message):
         torch_file.read(tmp_path / "a.pt")
+
+
+def test_weights_are_written_as_the_library_would_and_a_tensor_at_a_time(tmp_path):
+    values, path = np.arange(6).reshape(2, 3), files.absolute(tmp_path / "model.safetensors")
+    tensors = {f"large.{n}": np.full((512, 512), n, "f4") for n in range(16)}
+    tensors |= {"transposed": values.astype("f4").T, "scalar": np.array(2, "f4")}
+    tensors |= {"half": values.astype(jax.dtypes.bfloat16), "long": values, "bool": values > 2}
+    tracemalloc.start()
+    frozen_weights.write(path, tensors)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    packed = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    assert path.read_bytes() == safetensors.numpy.save(packed, {"format": "pt"})
+    assert peak < 3 * 2**20

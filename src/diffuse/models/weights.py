@@ -2,13 +2,13 @@
 
 import jax
 import numpy as np
-import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 
 from diffuse import migrations
 from diffuse.errors import UserError, suggest
 from diffuse.optim import averages
+from diffuse.pretrained import frozen_weights, torch_file
 from diffuse.runs import checkpoints
 from diffuse.runs.checkpoints import checkpoint_folder, checkpoint_steps
 from diffuse.utils import files
@@ -24,16 +24,13 @@ RAW = "none"
 def write_safetensors(path: epath.Path, params: Params) -> None:
     """Stores a tree of weights under dotted names."""
     flat = traverse_util.flatten_dict(params, sep=".")
-    tensors = {name: np.asarray(value, order="C") for name, value in flat.items()}
+    tensors = {name: np.asarray(value) for name, value in flat.items()}
     with files.replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(tensors, metadata={"format_version": "1"}))
+        frozen_weights.write(partial, tensors, {"format_version": "1"})
 
 
 def read_safetensors(path: epath.Path) -> Params:
-    try:
-        return traverse_util.unflatten_dict(safetensors.numpy.load(path.read_bytes()), sep=".")
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}). Copy or export it again.") from error
+    return traverse_util.unflatten_dict(torch_file.read(path), sep=".")
 
 
 def read(folder: epath.Path, step: int | None = None, ema: str | float | None = None) -> Params:

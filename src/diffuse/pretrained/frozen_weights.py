@@ -4,6 +4,7 @@ They may be one file or shards, and safetensors or `.bin`. Full precision comes 
 """
 
 import contextlib
+import json
 import pathlib
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import safetensors.numpy
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -22,6 +22,12 @@ from diffuse.utils.trees import Params
 
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 TRANSFORMERS_FILE = "model.safetensors"
+_DTYPES = {"bool": "BOOL", "bfloat16": "BF16"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
+}
+"""As safetensors names them."""
 _VARIANTS = ("", ".fp16", ".bf16")
 _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
@@ -76,10 +82,28 @@ def read_diffusers(weights: Files) -> dict[str, np.ndarray]:
     return {current(name): tensor for name, tensor in weights.read().items()}
 
 
-def write(path: epath.Path, tensors: Mapping[str, np.ndarray]) -> None:
-    """Writes safetensors for PyTorch, so that what is shared holds no pickle."""
-    packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    path.write_bytes(safetensors.numpy.save(packed, {"format": "pt"}))
+def write(
+    path: epath.Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes safetensors, by default for PyTorch, so that what is shared holds no pickle.
+
+    It goes a tensor at a time. The library's `save` makes two copies of them all, and its
+    `save_file` writes only a local file that no other user can read.
+    """
+    # With the widest first, each is aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
+    header: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor, start, end = tensors[name], end, end + tensors[name].nbytes
+        dtype = _DTYPES[tensor.dtype.name]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            stream.write(np.ascontiguousarray(tensors[name]).tobytes())
 
 
 def _locate(source: str, names: Sequence[str], revision: str) -> list[pathlib.Path]:
