@@ -6,7 +6,7 @@ Both are from latent diffusion (arXiv 2112.10752, Section 3.1), and differ only 
 import dataclasses
 import functools
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 
 from diffuse import pixels
 from diffuse.errors import UserError
+from diffuse.nn.cpu.convolution import winograd
 from diffuse.utils import files
 from diffuse.utils.trees import Json
 
@@ -99,7 +100,8 @@ def encode(
     config: Config, tensors: Tensors, images: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
     """Maps uint8 images to the mean of their unscaled latents, and the std if there is one."""
-    layers, levels = _Layers(config, tensors), len(config.block_out_channels)
+    layers = _Layers(config, tensors, jax.lax.conv_general_dilated)
+    levels = len(config.block_out_channels)
     x = layers.convolve("encoder.conv_in", pixels.to_unit_range(images))
     for level in range(levels):
         at = f"encoder.down_blocks.{level}"
@@ -121,7 +123,8 @@ def encode(
 @functools.partial(jax.jit, static_argnums=0)
 def decode(config: Config, tensors: Tensors, latents: jax.Array) -> jax.Array:
     """Maps unscaled latents to pixels in about [-1, 1]."""
-    layers, levels = _Layers(config, tensors), len(config.block_out_channels)
+    # It rounds differently, so the encoder keeps the convolution that made stored latents.
+    layers, levels = _Layers(config, tensors, winograd), len(config.block_out_channels)
     x = _quantise(latents, tensors[_CODEBOOK]) if config._class_name == VQ else latents
     x = layers.convolve("post_quant_conv", x) if config.use_post_quant_conv else x
     x = layers.middle("decoder.mid_block", layers.convolve("decoder.conv_in", x))
@@ -149,10 +152,11 @@ def _quantise(latents: jax.Array, codes: jax.Array) -> jax.Array:
 class _Layers:
     config: Config
     tensors: Tensors
+    convolution: Callable[..., jax.Array]
 
     def convolve(self, at: str, x: jax.Array, stride: int = 1) -> jax.Array:
         kernel, layout = self.tensors[f"{at}.weight"], ("NHWC", "HWIO", "NHWC")
-        y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "SAME", dimension_numbers=layout)
+        y = self.convolution(x, kernel, (stride,) * 2, "SAME", dimension_numbers=layout)
         return y + self.tensors[f"{at}.bias"]
 
     def norm(self, at: str, x: jax.Array) -> jax.Array:
