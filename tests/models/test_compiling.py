@@ -15,6 +15,7 @@ import diffuse
 from diffuse import diffusion
 from diffuse.models import batch_runner, device_weights
 from diffuse.models.description import Description
+from diffuse.models.sample_request import SampleRequest
 from diffuse.nn import DiT, UNet
 from diffuse.utils import runtime
 
@@ -87,6 +88,20 @@ def test_a_new_count_steps_scale_or_seed_compiles_nothing(name, caplog, monkeypa
     assert caplog.text.count("Compiling") == 1
 
 
+def test_conditions_are_encoded_a_batch_at_a_time_and_reach_their_own_rows(monkeypatch):
+    model, counts, labels_at = shifting(), [], SampleRequest.labels_at
+    monkeypatch.setattr(
+        SampleRequest,
+        "labels_at",
+        lambda self, rows: counts.append(len(rows)) or labels_at(self, rows),
+    )
+    settings = {"noise": np.zeros((45, *SHAPE)), "solver": "euler"}
+    samples = model.sample(labels=[0, 1, 1], **settings)
+    assert counts == [32, 13]
+    np.testing.assert_array_equal(samples, np.tile(samples[:3], (15, 1, 1, 1)))
+    assert samples[0].mean() != samples[1].mean() == samples[2].mean()
+
+
 @pytest.mark.parametrize("solver", ["churn", "dpmpp_2m_sde"])
 def test_traced_steps_and_scales_give_what_fixed_ones_give(solver):
     model = shifting()
@@ -122,6 +137,7 @@ def test_few_batch_sizes_serve_every_count_with_little_padding(
     assert set(sizes.values()) == ({1, 8} if is_cpu else {1, 4, 16, 32})
     assert sizes[1] == 1 and sizes[960] == max(sizes.values())
     assert max(-(-num // size) * size / num for num, size in sizes.items() if num > 2) <= most_waste
+    assert batch_runner._layout(960, None, cores, is_large=True)[0] == (16 if is_cpu else 32)
     assert batch_runner._layout(128, 128, cores) == (128 // cores, cores)
 
 

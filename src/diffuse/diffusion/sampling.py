@@ -139,7 +139,8 @@ def adds_noise(sampler: Sampler, process: CorruptionProcess) -> bool:
         return True
     times = sampler.grid(process, sampler.steps)
     ends = _try_solver(as_solver(sampler.solver), process, padded(times), len(times) - 1)
-    return not np.array_equal(*np.asarray(ends), equal_nan=True)
+    first, second = np.asarray(ends)
+    return not np.array_equal(first, second, equal_nan=True)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -7,6 +7,7 @@ import collections
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
@@ -16,6 +17,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from diffuse.diffusion.network import Labels
 from diffuse.errors import UserError
 from diffuse.models import device_weights
 from diffuse.models.description import Description
@@ -35,8 +37,10 @@ class _Sizes(NamedTuple):
     overhead: float
 
 
-# A core gains nothing from more than 8 images at once.
-_ON_A_CORE, _ON_A_DEVICE = _Sizes((1, 8), 0.3), _Sizes((1, 4, 16, _IMAGES_PER_DEVICE), 4.0)
+_ON_A_DEVICE = _Sizes((1, 4, 16, _IMAGES_PER_DEVICE), 4.0)
+# A small network gains nothing from more than 8 images at once, and compiling is most of its time.
+_SMALL_ON_A_CORE, _LARGE_ON_A_CORE = _Sizes((1, 8), 0.3), _Sizes((1, 4, 16), 0.5)
+_LARGE_FROM_WEIGHTS = 10**7
 
 
 def check(num: int, seed: int, batch_size: int | None) -> None:
@@ -51,17 +55,19 @@ def run(
     settings: tuple[Description, *tuple[object, ...]],
     shared: tuple[PyTree, ...],
     on_devices: device_weights.DeviceWeights,
+    labels_at: Callable[[np.ndarray], Labels],
     inputs_at: Callable[[np.ndarray], tuple[PyTree, ...]],
     num: int,
     batch_size: int | None,
     part: tuple[int, int] = (0, 1),
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields `program(*settings, *shared, rows, *inputs_at(rows))`, with those rows.
+    """Yields `program(*settings, *shared, rows, labels, *inputs_at(rows))`, with those rows.
 
     `part=(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
     """
     own = math.ceil(num / part[1])
-    size, lanes = _layout(own, batch_size, _cores())
+    is_large = sum(map(np.size, jax.tree.leaves(shared))) >= _LARGE_FROM_WEIGHTS
+    size, lanes = _layout(own, batch_size, _cores(), is_large)
     task = f"Sampling {size * lanes:,} images at once", "Lower the batch size (--batch_size)."
     values = size * lanes // jax.local_device_count() * math.prod(settings[0].shape)
     memory.require(4 * values, *task)
@@ -74,11 +80,15 @@ def run(
     def batches() -> Iterator[range]:
         return (range(start, min(start + length, num)) for start in starts)
 
-    def arguments_at(start: int) -> tuple[PyTree, ...]:
-        rows = np.minimum(np.arange(start, start + size), num - 1).astype(np.uint32)
-        return jax.device_put((rows, *inputs_at(rows)), mesh.by_example())
+    def arguments_for(batch: range) -> Iterator[tuple[PyTree, ...]]:
+        labels = labels_at(np.array(batch, np.uint32))  # A text encoder is faster on many at once.
+        for start in range(0, len(batch), size):
+            places = np.minimum(np.arange(start, start + size), len(batch) - 1)
+            rows = (batch.start + places).astype(np.uint32)
+            own_labels = jax.tree.map(operator.itemgetter(places), labels)
+            yield jax.device_put((rows, own_labels, *inputs_at(rows)), mesh.by_example())
 
-    calls = (arguments_at(start) for batch in batches() for start in batch[::size])
+    calls = itertools.chain.from_iterable(map(arguments_for, batches()))
     first = next(calls)
     traced, dtypes = device_weights.trace(
         lambda shared: program.trace(*settings, *shared, *first), shared
@@ -99,8 +109,8 @@ def run(
 
 
 def in_usual_sizes(function: Callable[[Any], Any], examples: np.ndarray) -> np.ndarray:
-    """Applies a function of batches, such as an autoencoder's, which compiles for each size."""
-    size, _ = _layout(len(examples), None, cores=1)
+    """Applies a decoder, which compiles for each size of batch. One image keeps a CPU busy."""
+    size = 1 if mesh.is_one_cpu() else _layout(len(examples), None, cores=1)[0]
     padded = np.resize(examples, (len(examples) + -len(examples) % size, *examples.shape[1:]))
     batches = np.split(padded, range(size, len(padded), size))
     results = [np.asarray(function(mesh.over_local_devices(batch))) for batch in batches]
@@ -113,9 +123,12 @@ def _cores() -> int:
     return runtime.usable_cores() if mesh.is_one_cpu() and is_compiled else 1
 
 
-def _layout(num: int, batch_size: int | None, cores: int) -> tuple[int, int]:
+def _layout(
+    num: int, batch_size: int | None, cores: int, is_large: bool = False
+) -> tuple[int, int]:
     """Returns the size of call that takes the least time, and the calls to run side by side."""
-    devices, sizes = jax.local_device_count(), _ON_A_CORE if mesh.is_one_cpu() else _ON_A_DEVICE
+    on_a_core = _LARGE_ON_A_CORE if is_large else _SMALL_ON_A_CORE
+    devices, sizes = jax.local_device_count(), on_a_core if mesh.is_one_cpu() else _ON_A_DEVICE
     at_once = batch_size or min(_IMAGES_PER_DEVICE, sizes.usual[-1] * cores) * devices
     lanes = max(min(cores, at_once // _FEWEST_IN_A_LANE), 1)
     largest = math.ceil(at_once / (lanes * devices))

@@ -69,7 +69,7 @@ class DeviceWeights:
             found.append(jax.device_put(cast, everywhere))
             if isinstance(leaf, jax.Array) or _is_read_only(leaf):
                 copies[key] = leaf, found[-1]  # Holding the leaf keeps its id from being reused.
-        return structure.unflatten(found)
+        return jax.tree.unflatten(structure, found)
 
 
 def read_only(params: Params) -> Params:
@@ -92,7 +92,7 @@ def trace(
             jax.ShapeDtypeStruct(own.shape, dtype, sharding=everywhere, weak_type=own.weak_type)
             for own, dtype in zip(types, dtypes, strict=True)
         )
-        return program(structure.unflatten(shapes))
+        return program(jax.tree.unflatten(structure, shapes))
 
     stored = [own.dtype for own in types]
     uses = _uses(traced := traced_with(stored))

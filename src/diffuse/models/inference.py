@@ -182,13 +182,11 @@ class Sampling:
 
         def inputs_at(rows: np.ndarray) -> tuple[Any, ...]:
             noise = None if self.noise is None else np.asarray(self.noise[rows], np.float32)
-            return self.request.labels_at(rows), noise, *edit_at(rows)
+            return noise, *edit_at(rows)
 
         settings = model, sampling.as_solver(sampler.solver), sampler.clip
-        counts = self.num, self.batch_size, part
-        return batch_runner.run(
-            _sample, settings, shared, self.model.on_devices, inputs_at, *counts
-        )
+        inputs, counts = (self.request.labels_at, inputs_at), (self.num, self.batch_size, part)
+        return batch_runner.run(_sample, settings, shared, self.model.on_devices, *inputs, *counts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -231,15 +229,12 @@ def invert(
     """Returns the start noise of each image."""
     description = model.description
     batch_runner.check(len(images), 0, batch_size)
-
-    def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
-        return request.labels_at(rows), model.encode(images[rows])
-
+    inputs = request.labels_at, lambda rows: (model.encode(images[rows]),)
     settings = description, sampling.as_solver(sampler.solver)
     grid = _traced_grid(sampler.grid(description.process, sampler.steps))
     shared = model.params, _wrappers(description, sampler, request.negative_conditions), *grid
     counts = len(images), batch_size
-    batches = batch_runner.run(_invert, settings, shared, model.on_devices, inputs_at, *counts)
+    batches = batch_runner.run(_invert, settings, shared, model.on_devices, *inputs, *counts)
     return np.concatenate([noise for noise, _ in batches])
 
 

@@ -79,14 +79,12 @@ def batches(
     if request.negatives:
         raise UserError("A likelihood is unguided. Leave out the negative prompt.")
 
-    def inputs_at(rows: np.ndarray) -> tuple[Labels, jax.Array]:
-        return request.labels_at(rows), model.encode(values[rows])
-
+    inputs = request.labels_at, lambda rows: (model.encode(values[rows]),)
     grid = padded(log_ratios(description.process, steps))
     shared = model.params, grid, np.int32(steps), np.uint32(seed)
     counts = len(values), batch_size
     for found, rows in batch_runner.run(
-        _log_density, (description,), shared, model.on_devices, inputs_at, *counts
+        _log_density, (description,), shared, model.on_devices, *inputs, *counts
     ):
         if not (fine := np.isfinite(found)).all():
             raise UserError(
