@@ -66,15 +66,16 @@ def model(record: Json) -> Json:
 
 def checkpoint(contents: Json) -> Json:
     """Takes the contents of a checkpoint."""
+    contents["data"] = contents["data"] and data(contents["data"], contents["config"])
     if contents["format_version"] >= 3:
         return contents
-    stored = contents["config"] = _with_public_names(contents["config"])
-    contents["data"] = contents["data"] and data(contents["data"], stored)
+    contents["config"] = _with_public_names(contents["config"])
     return {"bfloat16_products": False, "frozen": {}, "values": {}, "seconds": 0.0} | contents
 
 
 def data(record: Json, config: Json | None) -> Json:
     """Takes a run's record of its data, and its config."""
+    record = {"resizing": "exact"} | record
     if "settings" in record:
         return record
     given = (config or {}).get("train_ds", {})

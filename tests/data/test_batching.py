@@ -2,11 +2,12 @@ import contextlib
 import itertools
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
-from diffuse.data import batches, open_dataset
+from diffuse.data import batches, batching, caching, decoding, open_dataset, transforms
 from diffuse.errors import UserError
 
 
@@ -76,6 +77,66 @@ def test_a_file_that_goes_bad_later_does_not_end_the_run(write_folder, pictures,
     folder.rename(folder.with_name("unmounted"))
     with pytest.raises(UserError, match="have become unreadable"):
         draw(dataset, 1, batch_size=4, num_workers=0)
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    found, decode = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda *args: found.append(1) or decode(*args))
+    return found
+
+
+def test_small_data_is_decoded_once_and_only_as_it_is_needed(
+    write_folder, pictures, decodes, monkeypatch
+):
+    whole = open_dataset(write_folder({f"{n:02}.png": image for n, image in enumerate(pictures)}))
+    dataset, options = whole.subset([9, 1, 4, 7, 2, 11]), {"batch_size": 4, "flip": True}
+    draw(dataset, 1, num_workers=0, **options)
+    assert len(decodes) == 4
+
+    decodes.clear()
+    monkeypatch.setattr(caching, "MAX_BYTES", 6 * (pictures[0].nbytes + 4))
+    kept = draw(dataset, 9, num_workers=0, **options)
+    assert len(decodes) == 6
+    np.testing.assert_array_equal(draw(dataset, 9, num_workers=3, **options), kept)
+
+    decodes.clear()
+    monkeypatch.setattr(caching, "MAX_BYTES", caching.MAX_BYTES - 1)
+    np.testing.assert_array_equal(draw(dataset, 9, num_workers=0, **options), kept)
+    assert len(decodes) == 36
+
+
+def test_a_transform_does_not_change_what_is_kept(write_folder, pictures):
+    def halve(example, random):
+        return example | {"image": example["image"] // 2}
+
+    dataset = open_dataset(write_folder({"0.png": pictures[0]}))
+    assert (draw(dataset, 50, batch_size=2, transform=halve) == pictures[0] // 2).all()
+
+
+@pytest.mark.parametrize(("seconds", "most"), [(1e9, 10), (1e-9, 1)])
+def test_quick_batches_are_read_several_at_once(dataset, monkeypatch, seconds, most):
+    def shift(example, random):
+        return example | {"label": random.integers(99)}
+
+    options = {"batch_size": 8, "flip": True, "process_index": 1, "process_count": 2}
+    options |= {"start_step": 5, "transform": shift}
+    singly = [draw(dataset, 40, field, num_workers=0, **options) for field in ("image", "label")]
+    sizes, flip = [], transforms.flip
+    monkeypatch.setattr(transforms, "flip", lambda b, f: sizes.append(len(f) // 4) or flip(b, f))
+    monkeypatch.setattr(batching, "_TASK_SECONDS", seconds)
+    monkeypatch.setattr(batching, "_TASK_BYTES", 10.5 * 4 * (6 * 8 * 3 + 4))
+    before = set(threading.enumerate())
+    np.testing.assert_equal([draw(dataset, 40, f, **options) for f in ("image", "label")], singly)
+    assert sizes[1] == 1 and max(sizes) == most
+    assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1,), "B"), ((3,), "B"), ((8,), "f"), ((), "H")])
+def test_a_flip_mirrors_the_marked_examples(shape, dtype):
+    values = np.random.default_rng(0).integers(256, size=(3, 4, 5, *shape)).astype(dtype)
+    flipped = transforms.flip({"image": values.copy()}, np.array([True, False, True]))["image"]
+    np.testing.assert_array_equal(flipped, [values[0, :, ::-1], values[1], values[2, :, ::-1]])
 
 
 def test_opening_data_loads_no_heavy_library():

@@ -1,23 +1,24 @@
 """Training batches that depend only on the seed and the step, so they need no saved state."""
 
+import contextlib
 import copy
 import functools
-import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
-from diffuse.data import captions, threads
+from diffuse.data import caching, captions, threads
 from diffuse.data.dataset import Dataset, Examples, Texts, UnreadableError
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
 
-if TYPE_CHECKING:
-    import grain
-
 Transform = Callable[[dict[str, np.ndarray], np.random.Generator], dict[str, np.ndarray]]
 """Maps one example's fields, and a source of randomness, to fields of the same shapes and types."""
+# Handing a thread's result over costs more than a small batch does, so one task reads as many
+# batches as fit both of these.
+_TASK_SECONDS, _TASK_BYTES = 0.005, 2**21
 
 
 def batches(
@@ -32,11 +33,12 @@ def batches(
     process_count: int = 1,
     num_workers: int | None = None,
     transform: Transform | None = None,
-) -> "grain.DatasetIterator[Examples]":
+) -> Generator[Examples, None, None]:
     """Returns an endless iterator over this process's part of each global batch.
 
     Args:
-        dataset: Shuffled anew for each epoch. A batch may span several epochs.
+        dataset: Shuffled anew for each epoch. A batch may span several epochs. If it must be
+            decoded and is small, each example is decoded once and then kept in memory.
         batch_size: Over all processes. Each takes one run of consecutive rows.
         seed: Decides the order and the flips.
         start_step: The number of batches to skip, at no cost.
@@ -49,8 +51,6 @@ def batches(
         transform: Changes each example after the flip. The seed and the example's position in the
             stream alone decide its random numbers.
     """
-    import grain  # It loads JAX, which commands that only read images can do without.
-
     if batch_size < 1 or batch_size % process_count:
         raise UserError(
             f"The batch size is {batch_size}. It must be a positive multiple of the number of "
@@ -63,19 +63,48 @@ def batches(
     # Fields or flips that were never stored are refused here, and not at the first batch.
     dataset.read([], fields=fields, flipped=flip)
     local_size = batch_size // process_count
-    order, reader = _Order(len(dataset), seed), _SkippingReader(dataset, fields)
-
-    def batch_at(step: int) -> Examples:
-        first = step * batch_size + process_index * local_size
-        indices, flipped = order.take(first, local_size)
-        batch = reader.read(indices, flipped & flip)
-        return batch if transform is None else transformed(batch, transform, seed, first)
-
     if num_workers is None:
         num_workers = threads.default_count() if dataset.reader.decodes else 1
-    options = grain.ReadOptions(num_workers, prefetch_buffer_size=num_workers + 2)
-    steps = grain.MapDataset.range(start_step, sys.maxsize)
-    return steps.map(batch_at).to_iter_dataset(options).__iter__()
+    order, reader = _Order(len(dataset), seed), _SkippingReader(caching.cached(dataset), fields)
+
+    def batches_at(steps: range) -> list[Examples]:
+        indices, flipped = (
+            values.reshape(len(steps), process_count, local_size)[:, process_index].ravel()
+            for values in order.take(steps.start * batch_size, len(steps) * batch_size)
+        )
+        examples, found = reader.read(indices, flipped & flip), []
+        for step, row in zip(steps, range(0, len(indices), local_size), strict=True):
+            batch = {field: values[row : row + local_size] for field, values in examples.items()}
+            first = step * batch_size + process_index * local_size
+            found.append(batch if transform is None else transformed(batch, transform, seed, first))
+        return found
+
+    if num_workers == 0:
+        return (batches_at(range(step, step + 1))[0] for step in itertools.count(start_step))
+    return _read_ahead(batches_at, start_step, num_workers)
+
+
+def _read_ahead(
+    batches_at: Callable[[range], list[Examples]], start_step: int, num_workers: int
+) -> Generator[Examples, None, None]:
+    """Yields the batches in order. The first tasks read one each, so that training starts soon."""
+    steps_per_task = 1
+
+    def tasks() -> Iterator[range]:
+        steps = range(start_step, start_step)
+        while True:
+            yield (steps := range(steps.stop, steps.stop + steps_per_task))
+
+    def timed(steps: range) -> tuple[list[Examples], float]:
+        start = time.perf_counter()
+        return batches_at(steps), time.perf_counter() - start
+
+    with contextlib.closing(threads.ordered_map(timed, tasks(), num_workers)) as results:
+        for found, seconds in results:
+            size = len(found) * sum(values.nbytes for values in found[0].values())
+            load = max(seconds / _TASK_SECONDS, size / _TASK_BYTES)
+            steps_per_task = max(int(len(found) / load), 1)
+            yield from found
 
 
 def transformed(batch: Examples, transform: Transform, seed: int, first: int) -> Examples:

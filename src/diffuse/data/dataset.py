@@ -118,6 +118,7 @@ class Reader:
         decodes: Whether reading is slow enough to be worth many threads.
         stores_flips: Whether each example has two rows, the second for its mirror image.
         segments: Whether masks are computed at each read.
+        fast: Reads the same examples with a faster resizing, whose pixels differ a little.
     """
 
     count: int
@@ -126,6 +127,7 @@ class Reader:
     decodes: bool = False
     stores_flips: bool = False
     segments: bool = False
+    fast: "Reader | None" = None
 
     @classmethod
     def of(cls, count: int, columns: Mapping[str, Column], *, decodes: bool = False) -> "Reader":
@@ -257,7 +259,11 @@ class Dataset:
         info = dataclasses.replace(
             self.stored, spec=reader.spec(), fingerprint=fingerprint, **details
         )
-        return dataclasses.replace(self, reader=reader, stored=info)
+        return dataclasses.replace(self, reader=dataclasses.replace(reader, fast=None), stored=info)
+
+    def with_fast_resizing(self) -> "Dataset":
+        """For training alone: the fingerprint stays, so nothing may be stored of its pixels."""
+        return dataclasses.replace(self, reader=self.reader.fast or self.reader)
 
     def _rows_at(self, indices: Indices) -> tuple[np.ndarray, np.ndarray]:
         """Returns the indices, counted from the start, and the reader's rows for them."""

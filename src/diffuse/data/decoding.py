@@ -87,6 +87,23 @@ def decode(data: bytes, whites: Mapping[float, float] | None = None) -> Image.Im
     return plain(image)
 
 
+def decode_reduced(data: bytes, height: int, width: int) -> transforms.Reduced:
+    """As `decode`, but a JPEG comes at a half, a quarter or an eighth, if that covers the size."""
+    if not is_jpeg(data):
+        image = decode(data)
+        return transforms.Reduced(image, image.size, (0, 0, *image.size))
+    image = _open(data)
+    orientation = exif_orientation(image)
+    order = slice(None, None, -1 if orientation in (5, 6, 7, 8) else 1)
+    full_size = image.size[order]
+    _, (_, _, *extent) = image.draft(None, (width, height)[order])
+    (x, y), image = extent[order], plain(image)
+    # The partial pixels are at the right and the bottom until the image is turned.
+    left = image.width - x if orientation in (2, 3, 6, 7) else 0
+    top = image.height - y if orientation in (3, 4, 7, 8) else 0
+    return transforms.Reduced(image, full_size, (left, top, left + x, top + y))
+
+
 def inspect(data: bytes, *, quick: bool = False) -> Facts:
     """Checks that a file decodes. With `quick`, a JPEG's range of values may come out narrower."""
     if page := _page(data):

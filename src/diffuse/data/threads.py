@@ -1,7 +1,7 @@
 """Parallel work on threads, which leave no orphans. Pillow and file reads release the GIL."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ def default_count() -> int:
 
 def ordered_map(
     function: Callable[[Item], Result], items: Iterable[Item], count: int | None = None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Yields results in order. Unlike `Executor.map`, it works only a few items ahead."""
     count = count or default_count()
     pending: collections.deque[Future[Result]] = collections.deque()

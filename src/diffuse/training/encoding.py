@@ -14,7 +14,7 @@ from diffuse.data import Dataset, DatasetInfo, prepare
 from diffuse.data.dataset import digest
 from diffuse.data.latents import as_prepared, check_codec, probe
 from diffuse.data.segmenting import segments_as_it_reads
-from diffuse.diffusion.codecs import Codec, Shape, is_latent, is_pixels
+from diffuse.diffusion.codecs import Codec, Shape, Standardised, is_latent, is_pixels
 from diffuse.errors import UserError
 from diffuse.models import serialising
 from diffuse.nn.mesh import over_local_devices
@@ -127,14 +127,14 @@ class Encoding:
 
     def inputs(self, stored: Arrays, seed: int, step: int) -> Arrays:
         """Returns what a user would give the model to sample these examples."""
-        randoms = _randoms(len(stored["label"]), seed, step, 0) if self.conditions else []
+        randoms = _Randoms(len(stored["label"]), seed, step, 0)
         return {k: v for c in self.conditions for k, v in c.from_data(stored, randoms).items()}
 
     def finish(self, stored: dict[str, Any], seed: int, step: int) -> Examples:
         batch = {field: stored[field] for field in ("label", *["mask"] * self.masks)}
         for number, condition in enumerate(self.conditions):
             count = len(stored["label"])
-            randoms = _randoms(count, seed, step, jax.process_index() * count, number)
+            randoms = _Randoms(count, seed, step, jax.process_index() * count, number)
             encoded = condition.encode(condition.from_data(stored, randoms)).astype(np.float32)
             batch[f"condition_{condition.name}"] = condition.disturbed(encoded, randoms)
         if is_pixels(self.codec):
@@ -142,6 +142,9 @@ class Encoding:
         else:
             if "mean" in stored:
                 mean, std = stored["mean"], stored.get("std")
+            elif type(self.codec) is Standardised and jax.local_device_count() == 1:
+                # It encodes nothing, and `jit` takes an array in less time than `device_put` does.
+                mean, std = stored["image"], None
             else:
                 mean, std = self.codec.encode(over_local_devices(stored["image"]))
             first_row = jax.process_index() * len(mean)
@@ -168,11 +171,24 @@ def _source_of(part: object) -> str | None:
     return next(filter(None, places), None)
 
 
-def _randoms(count: int, seed: int, step: int, first_row: int, stream: int = 0) -> Randoms:
-    """Each is keyed by its example's row in the global batch."""
-    return [
-        np.random.default_rng([seed, step, first_row + row, 2 + stream]) for row in range(count)
-    ]
+class _Randoms(Randoms):
+    """A generator for each example, keyed by its row in the global batch.
+
+    They are made on first use, since that takes longer than reading the batch, and few are used.
+    """
+
+    def __init__(self, count: int, seed: int, step: int, first_row: int, stream: int = 0) -> None:
+        self._keys = [(seed, step, first_row + row, 2 + stream) for row in range(count)]
+
+    @functools.cached_property
+    def _generators(self) -> list[np.random.Generator]:
+        return [np.random.default_rng(key) for key in self._keys]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._generators[index]
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 @functools.partial(jax.jit, static_argnums=0)

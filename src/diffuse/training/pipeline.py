@@ -16,6 +16,7 @@ from kauldron import kd
 
 from diffuse import data, kinds
 from diffuse.conditions import Condition
+from diffuse.data import caching
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.dataset import (
     WHERE_CAPTIONS_GO,
@@ -35,6 +36,7 @@ from diffuse.utils.trees import Json
 
 _Found = TypeVar("_Found")
 _PICKERS = {"stratified": stratified, "even": evenly_spaced}
+_RESIZINGS = ("exact", "fast", "auto")
 _READER_OPTIONS = (
     *("on_error", "masks", "source_column", "vector_columns", "caption_column", "caption_template"),
     *("label_column", "split", "white", "all_images", "turn_masks"),
@@ -60,6 +62,9 @@ class Images(kd.data.Pipeline):
         limit: Trains on only this many examples.
         picking: How `hold_out` and `limit` pick: `stratified` takes a pseudo-random row from each
             of equal runs of rows, and `even` the first. `None` is `stratified` in a new run.
+        resizing: How image files are resized for training. `exact` is ADM's crop. `fast` decodes
+            JPEGs at a reduced size, and resizes once. `auto` is what the run began with. In a new
+            run it is `fast` if the data is too large to keep in memory, and no network encodes it.
         fingerprint: Refuses data whose fingerprint is another.
         masks: Adds `mask` to the batch: `auto`, `data`, `grid:N` or `felzenszwalb`.
         codec: An autoencoder's folder or hub name, or a codec object. `None` is `pixels`.
@@ -87,6 +92,7 @@ class Images(kd.data.Pipeline):
     hold_out: int | None = 0
     limit: int | None = None
     picking: str | None = None
+    resizing: str = "exact"
     fingerprint: str | None = None
     masks: str | None = None
     codec: Codec | str | None = "pixels"
@@ -145,6 +151,19 @@ class Images(kd.data.Pipeline):
         read = {field for condition in self.model_conditions for field in condition.fields}
         return not self._reads_floats and read <= MIRRORED_FIELDS and self.info.can_flip
 
+    @property
+    def used_resizing(self) -> str:
+        """`exact` or `fast`. Evaluators and the cache always read `dataset`, which is exact."""
+        if self.resizing not in _RESIZINGS:
+            raise UserError(
+                f"train_ds.resizing is {self.resizing!r}. {suggest(self.resizing, _RESIZINGS)}"
+            )
+        if not self.dataset.reader.fast or (self.cache and self._is_encoded):
+            return "exact"
+        if self.resizing != "auto":
+            return self.resizing
+        return "exact" if self._is_encoded or caching.fits(self.dataset) else "fast"
+
     @functools.cached_property
     def probe(self) -> list[float]:
         """Sums of what `transform` makes of some examples. It is empty if they do not repeat."""
@@ -166,6 +185,7 @@ class Images(kd.data.Pipeline):
             "skipped": self.info.skipped,
             "settings": json.loads(json.dumps(settings)),
             "kept": {name: getattr(self, name) for name in self._kept},
+            "resizing": self.used_resizing,
             "antialiased": bool(teacher and getattr(teacher, "is_antialiased", False)),
         }
 
@@ -250,10 +270,9 @@ class Images(kd.data.Pipeline):
             images = self._some(["image"])["image"]
             Scale(base.mean, base.std).check_constants(images, "Channel")
         fields = self.encoding.stored_fields(self.info)
-        self.dataset.read([], fields=fields, flipped=self.flips)
+        self._resized.read([], fields=fields, flipped=self.flips)
         if self.transform is not None:
-            is_encoded = self.features or is_latent(self.model_codec)
-            if (self.cache and is_encoded) or not {"mean", "features"}.isdisjoint(fields):
+            if (self.cache and self._is_encoded) or not {"mean", "features"}.isdisjoint(fields):
                 raise UserError(
                     "Stored latents and features cannot follow a transform of the pixels. Train "
                     "on the images with train_ds.cache=False, or leave out train_ds.transform."
@@ -268,7 +287,7 @@ class Images(kd.data.Pipeline):
         if jax.process_index() == 0:
             for condition in self.model_conditions:
                 condition.review(FieldSurvey(self.dataset))
-        dataset = self.encoding.cached(self.dataset, self.flips) if self.cache else self.dataset
+        dataset = self.encoding.cached(self._resized, self.flips) if self.cache else self._resized
         stream = data.batches(
             dataset,
             batch_size=self.batch_size,
@@ -284,6 +303,14 @@ class Images(kd.data.Pipeline):
         with contextlib.closing(stream):
             for step, stored in enumerate(stream, start):
                 yield self.encoding.finish(stored, self.seed, step)
+
+    @property
+    def _resized(self) -> data.Dataset:
+        return self.dataset.with_fast_resizing() if self.used_resizing == "fast" else self.dataset
+
+    @property
+    def _is_encoded(self) -> bool:
+        return bool(self.features) or is_latent(self.model_codec)
 
     @property
     def _reads_floats(self) -> bool:

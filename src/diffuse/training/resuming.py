@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import io
 import re
 import shlex
@@ -48,6 +49,7 @@ _FREE = (
     "stop_after_steps",
     "train_ds.cache",
     "train_ds.num_workers",
+    "train_ds.resizing",  # What counts is the one that is used, which the data's record has.
     "train_ds.source",
     "train_metrics",
     "train_summaries",
@@ -83,6 +85,8 @@ class Experiment(NamedTuple):
 def as_begun(data: Images, trained_on: Json) -> Images:
     """Returns the data as a run first read it, whatever the defaults have become."""
     data = data.keeping(trained_on.get("kept", {}))
+    if data.resizing == "auto":
+        data = dataclasses.replace(data, resizing=trained_on["resizing"])
     readings: list[Json] = [{}, *trained_on["readings"]] if "readings" in trained_on else []
     for options in readings:
         with contextlib.suppress(UserError), contextlib.redirect_stderr(io.StringIO()) as said:
@@ -112,6 +116,8 @@ def check_resume(run: epath.Path, now: Experiment) -> str | None:
     if is_same_data := trained_on["fingerprint"] == data["fingerprint"]:
         found = [change for change in found if not changes.within(change.path, _OF_THE_EXAMPLES)]
         found += [changes.Change("train_ds.flip", flipped, flips)] * (flipped == (not flips))
+        if (resized := trained_on["resizing"]) != data["resizing"]:
+            found.append(changes.Change("train_ds.resizing", resized, data["resizing"]))
     lines = _described(found, before, at_old_length) + _edited(run, _bound_parts(config))
     values = live_values.changed(then.get(VALUES, {}), now.values)
     if is_same_data:

@@ -98,12 +98,14 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
     )
     size = query.image_size or _only_size(scan["fields"]["image"]["sizes"], query)
 
-    def decoded(field: str, *channels: int) -> Column:
+    def decoded(field: str, *channels: int, fast: bool = False) -> Column:
         orientations, shape = scan["orientations"].get(field, {}), (*size, *channels)
 
         def read(row: int) -> np.ndarray:
             try:
                 data, orientation = images.files[field](row), orientations.get(str(row), 1)
+                if fast and orientation == 1 and not whites[field]:
+                    return transforms.fast_crop(decoding.decode_reduced(data, *size), shape)
                 return _decode(data, field, shape, orientation, whites.get(field), query)
             except Exception as error:
                 message = messages.unreadable(images.name_of(field, row), error)
@@ -129,6 +131,11 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
         columns[field] = values.__getitem__
         fingerprint = digest(fingerprint, field, (digest(values), sorted(bad)))
     reader = Reader.of(len(rows), columns, decodes=True)
+    if not query.floats and list(scan["fields"]["image"]["sizes"]) != [_shown(size)]:
+        fast = {f: decoded(f, reader.spec()[f].shape[2], fast=True) for f in scan["fields"]}
+        reader = dataclasses.replace(
+            reader, fast=Reader.of(len(rows), columns | fast, decodes=True)
+        )
     info = query.info(
         reader,
         digest(fingerprint, "floats") if query.floats else fingerprint,

@@ -85,11 +85,13 @@ class StoredArray:
         rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
         # Consecutive rows take one read.
         parts = [rows] if len(rows) and (np.diff(indices) == 1).all() else rows[:, None]
+        row_bytes = rows[:1].nbytes
         try:
             with storage.open_binary(self._path) as file:
                 for index, part in zip(indices.tolist(), parts, strict=False):
-                    file.seek(self._offset + index * (part.nbytes // len(part)))
-                    part[:] = np.frombuffer(file.read(part.nbytes), self.dtype).reshape(part.shape)
+                    file.seek(self._offset + index * row_bytes)
+                    if file.readinto(part) < part.nbytes:  # type: ignore[attr-defined]
+                        raise OSError("it is cut short")
         except (OSError, ValueError) as error:
             raise UnreadableError(f"Cannot read {self._path} any more: {error}.") from error
         return rows
