@@ -139,6 +139,15 @@ def test_a_flip_mirrors_the_marked_examples(shape, dtype):
     np.testing.assert_array_equal(flipped, [values[0, :, ::-1], values[1], values[2, :, ::-1]])
 
 
+def test_a_program_that_does_not_close_its_batches_ends_quietly():
+    code = (
+        "from diffuse import data; dataset = data.open_dataset('synthetic:2x2x1:3');"
+        "stream = data.batches(dataset, batch_size=2, seed=0); next(stream)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr
+
+
 def test_opening_data_loads_no_heavy_library():
     code = (
         "import sys, diffuse.data; diffuse.data.open_dataset('fashion_mnist')[0];"

@@ -10,7 +10,7 @@ import tiny
 from PIL import ExifTags, Image, ImageOps
 
 from diffuse import migrations, training
-from diffuse.data import caching, decoding, open_dataset, prepare, tiff, transforms
+from diffuse.data import caching, decoding, fast_resizing, open_dataset, prepare, tiff, transforms
 from diffuse.errors import UserError
 from diffuse.runs import checkpoints
 from diffuse.training import resuming
@@ -23,7 +23,7 @@ def psnr(one, other):
 
 
 def fast(data, *shape):
-    return transforms.fast_crop(decoding.decode_reduced(data, *shape[:2]), shape)
+    return fast_resizing.read(data, shape)
 
 
 def bicubic(data, height, width, mode="RGB"):
@@ -39,7 +39,7 @@ def test_a_reduced_jpeg_keeps_its_place_in_any_orientation(encode, orientation):
     exif[ExifTags.Base.Orientation] = orientation
     data = encode(photo, "JPEG", exif=exif)
     turned = tiff.upright(fast(encode(photo, "JPEG"), 16, 48, 3), orientation)
-    assert sorted(decoding.decode_reduced(data, *turned.shape[:2]).image.size) == [38, 56]
+    assert sorted(fast_resizing._decode(data, *turned.shape[:2]).image.size) == [38, 56]
     assert psnr(fast(data, *turned.shape), turned) > 50
     assert psnr(turned, bicubic(data, *turned.shape[:2])) > 36
 
@@ -68,6 +68,18 @@ def test_it_aliases_no_more_than_the_exact_crop(encode, size, side):
     assert ours < 1.05 * exact
 
 
+@pytest.mark.parametrize("side", [32, 200])
+def test_a_jpeg_that_is_cut_short_is_refused(encode, side):
+    with pytest.raises(OSError, match="truncated"):
+        fast(encode(PHOTO, "JPEG")[:-3000], side, side, 3)
+
+
+@pytest.mark.parametrize("options", [{"progressive": True}, {"keep_rgb": True}, {"subsampling": 0}])
+def test_each_kind_of_jpeg_has_its_colours(encode, options):
+    data = encode(PHOTO, "JPEG", **options)
+    assert psnr(fast(data, 200, 200, 3), bicubic(data, 200, 200)) > 45
+
+
 def test_a_thin_strip_is_not_enlarged_whole(encode):
     assert (fast(encode(np.full((1, 60_000), 77, np.uint8)), 64, 64, 1) == 77).all()
 
@@ -84,7 +96,7 @@ def first_batch(images):
 
 
 def test_only_training_batches_of_large_data_are_resized_fast(photos, tmp_path, monkeypatch):
-    exact = training.Images(source=photos, image_size=8, batch_size=8, seed=0)
+    exact = training.Images(source=photos, image_size=8, batch_size=8, seed=0, resizing="exact")
     quick, auto = (dataclasses.replace(exact, resizing=name) for name in ("fast", "auto"))
     assert 0 < np.abs(first_batch(quick) - first_batch(exact).astype(int)).mean() < 5
     assert quick.info.fingerprint == exact.info.fingerprint

@@ -87,23 +87,6 @@ def decode(data: bytes, whites: Mapping[float, float] | None = None) -> Image.Im
     return plain(image)
 
 
-def decode_reduced(data: bytes, height: int, width: int) -> transforms.Reduced:
-    """As `decode`, but a JPEG comes at a half, a quarter or an eighth, if that covers the size."""
-    if not is_jpeg(data):
-        image = decode(data)
-        return transforms.Reduced(image, image.size, (0, 0, *image.size))
-    image = _open(data)
-    orientation = exif_orientation(image)
-    order = slice(None, None, -1 if orientation in (5, 6, 7, 8) else 1)
-    full_size = image.size[order]
-    _, (_, _, *extent) = image.draft(None, (width, height)[order])
-    (x, y), image = extent[order], plain(image)
-    # The partial pixels are at the right and the bottom until the image is turned.
-    left = image.width - x if orientation in (2, 3, 6, 7) else 0
-    top = image.height - y if orientation in (3, 4, 7, 8) else 0
-    return transforms.Reduced(image, full_size, (left, top, left + x, top + y))
-
-
 def inspect(data: bytes, *, quick: bool = False) -> Facts:
     """Checks that a file decodes. With `quick`, a JPEG's range of values may come out narrower."""
     if page := _page(data):
@@ -206,7 +189,7 @@ def unscaled(data: bytes) -> np.ndarray:
 
 def palette(data: bytes) -> dict[int, bytes]:
     """Returns the colour of each palette index that a PNG or GIF uses."""
-    if not data.startswith((b"\x89PNG", b"GIF")) or (image := _open_header(data)).mode != "P":
+    if not data.startswith((b"\x89PNG", b"GIF")) or (image := open_header(data)).mode != "P":
         return {}
     colours = bytes(image.getpalette() or ())
     return {n: colours[3 * n : 3 * n + 3] for n in np.flatnonzero(image.histogram()).tolist()}
@@ -280,11 +263,11 @@ def _is_deep_colour_png(data: bytes) -> bool:
 
 def _open(data: bytes) -> Image.Image:
     if not data.startswith(b"\x89PNG"):
-        return _open_header(data)
+        return open_header(data)
     try:
-        (image := _open_header(data)).load()
+        (image := open_header(data)).load()
     except ValueError:  # Pillow refuses text chunks that inflate past 1 MiB.
-        image = _open_header(_without_text(data))
+        image = open_header(_without_text(data))
     if "transparency" in image.info:
         _scale_colour_key(image, bit_depth=data[24])
     return image
@@ -301,7 +284,7 @@ def _without_text(png: bytes) -> bytes:
     return b"".join(kept)
 
 
-def _open_header(data: bytes) -> Image.Image:
+def open_header(data: bytes) -> Image.Image:
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     Image.init()
     try:

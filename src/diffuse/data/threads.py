@@ -1,6 +1,7 @@
 """Parallel work on threads, which leave no orphans. Pillow and file reads release the GIL."""
 
 import collections
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -22,6 +23,7 @@ def ordered_map(
     count = count or default_count()
     pending: collections.deque[Future[Result]] = collections.deque()
     pool = ThreadPoolExecutor(count)
+    is_exiting = sys.is_finalizing  # By then the threads have ended, and even `sys` may be gone.
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -30,7 +32,8 @@ def ordered_map(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        if not is_exiting():
+            pool.shutdown(cancel_futures=True)
 
 
 def chunks(start: int, stop: int, size: int) -> Iterator[range]:

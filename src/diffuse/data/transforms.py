@@ -1,22 +1,10 @@
 """Flips, crops and scaling of arrays. Stored runs resume on these exact pixels."""
 
-from typing import NamedTuple
-
 import numpy as np
-import pic_scale
 from PIL import Image
 
 MAX_PIXELS = 80_000_000
 MIRRORED_FIELDS = frozenset({"image", "mask", "source"})
-_MODES = {1: "L", 3: "RGB"}
-
-
-class Reduced(NamedTuple):
-    """A picture of `full_size` that fills `box` of `image`. Its last pixels may be partial."""
-
-    image: Image.Image
-    full_size: tuple[int, int]
-    box: tuple[float, float, float, float]
 
 
 def flip(batch: dict[str, np.ndarray], flipped: np.ndarray) -> dict[str, np.ndarray]:
@@ -66,24 +54,6 @@ def centre_crop(image: Image.Image, height: int, width: int) -> Image.Image:
         box = window[0] * x, window[1] * y, window[2] * x, window[3] * y
         return image.resize((width, height), Image.Resampling.BICUBIC, box)
     return image.resize(scaled, Image.Resampling.BICUBIC).crop(window)
-
-
-def fast_crop(reduced: Reduced, shape: tuple[int, ...]) -> np.ndarray:
-    """As `to_array`, but with one antialiased bicubic resize. Both cut out the same window."""
-    image, (height, width) = reduced.image, shape[:2]
-    image = image if len(image.getbands()) == shape[2] else image.convert(_MODES[shape[2]])
-    scaled, window = crop_window(reduced.full_size, height, width)
-    left, top, right, bottom = reduced.box
-    x, y = (right - left) / scaled[0], (bottom - top) / scaled[1]
-    # pic-scale is three times as fast as Pillow, but only resizes whole images.
-    is_whole = reduced.box == (0, 0, *image.size)
-    if is_whole and max(x, y) < 4 and scaled[0] * scaled[1] < 3 * height * width:
-        resized = np.asarray(pic_scale.resize(image, scaled, pic_scale.Resampling.BICUBIC))
-        return resized[window[1] : window[3], window[0] : window[2]].reshape(shape)
-    left, top = left + window[0] * x, top + window[1] * y
-    box = left, top, min(left + width * x, right), min(top + height * y, bottom)
-    image = image.resize((width, height), Image.Resampling.BICUBIC, box, reducing_gap=2.0)
-    return np.asarray(image).reshape(shape)
 
 
 def crop_window(

@@ -139,12 +139,11 @@ class Encoding:
             batch[f"condition_{condition.name}"] = condition.disturbed(encoded, randoms)
         if is_pixels(self.codec):
             batch["image"] = stored["image"]
+        elif type(self.codec) is Standardised:
+            batch["latent"] = _standardised(self.codec, stored["image"])
         else:
             if "mean" in stored:
                 mean, std = stored["mean"], stored.get("std")
-            elif type(self.codec) is Standardised and jax.local_device_count() == 1:
-                # It encodes nothing, and `jit` takes an array in less time than `device_put` does.
-                mean, std = stored["image"], None
             else:
                 mean, std = self.codec.encode(over_local_devices(stored["image"]))
             first_row = jax.process_index() * len(mean)
@@ -189,6 +188,21 @@ class _Randoms(Randoms):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+def _standardised(codec: Standardised, images: np.ndarray) -> np.ndarray:
+    """The compiled `codec.normalise`, bit for bit, in less time than JAX takes to call that."""
+    mean, inverse_std = _per_value(codec, images.shape[1:])
+    latents = np.subtract(images, mean, dtype=np.float32)
+    latents *= inverse_std
+    return latents
+
+
+@functools.lru_cache(maxsize=1)
+def _per_value(codec: Standardised, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy is slow to broadcast along a few channels."""
+    mean, std = (np.full(shape, values, np.float32) for values in (codec.mean, codec.std))
+    return mean, 1 / std
 
 
 @functools.partial(jax.jit, static_argnums=0)

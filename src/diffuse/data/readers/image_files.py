@@ -15,7 +15,16 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 from PIL import Image
 
-from diffuse.data import decoding, messages, ranges, storage, threads, tiff, transforms
+from diffuse.data import (
+    decoding,
+    fast_resizing,
+    messages,
+    ranges,
+    storage,
+    threads,
+    tiff,
+    transforms,
+)
 from diffuse.data.classes import Labelled
 from diffuse.data.dataset import (
     KEEP_FLOATS,
@@ -105,7 +114,7 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
             try:
                 data, orientation = images.files[field](row), orientations.get(str(row), 1)
                 if fast and orientation == 1 and not whites[field]:
-                    return transforms.fast_crop(decoding.decode_reduced(data, *size), shape)
+                    return fast_resizing.read(data, shape)
                 return _decode(data, field, shape, orientation, whites.get(field), query)
             except Exception as error:
                 message = messages.unreadable(images.name_of(field, row), error)
