@@ -1,10 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from diffuse import UserError, optim
 from diffuse.optim import averages
+from diffuse.optim.newton_schulz import orthogonalised
 
 
 def averaged(average, trajectory):
@@ -62,6 +64,66 @@ def test_schedules():
     assert optim.trapezoid(2.0, 1)(0) == 2
     edm2 = optim.inverse_root(1.0, warm_up_steps=10, decay_from=100)
     assert [edm2(step) for step in (4, 50, 400)] == pytest.approx([0.5, 1, 0.5])
+
+
+def muon_updates(optimizer):
+    """Three updates of wide, square, tall and convolution weights, some of one shape."""
+    random = np.random.default_rng(0)
+    shapes = {"a": (8, 32), "b": (8, 32), "c": (8, 8), "d": (24, 8), "e": (3, 3, 2, 4), "f": (5,)}
+
+    def tree():
+        # Like real gradients, these are far from full rank.
+        return {
+            name: (random.normal(size=s) * np.geomspace(1, 1e-3, s[-1]) + 1).astype("f4")
+            for name, s in shapes.items()
+        }
+
+    params, update = tree(), jax.jit(optimizer.update)
+    state = optimizer.init(params)
+    for _ in range(3):
+        updates, state = update(tree(), state, params)
+    return updates, state, update.lower(params, state, params).compile().as_text()
+
+
+@pytest.mark.parametrize("turbo", [False, True])
+def test_muon_gives_the_updates_and_state_of_optax_with_no_loop(turbo):
+    def layout(x):
+        numbers = optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+        return numbers if x.ndim > 1 else None
+
+    plain = optax.contrib.muon(
+        0.1,
+        ns_steps=3 if turbo else 5,
+        preconditioning="aol" if turbo else "frobenius",
+        beta=0.9,
+        weight_decay=0.1,
+        adam_b2=0.99,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(layout, params),
+    )
+    *wanted, looped = muon_updates(plain)
+    *found, program = muon_updates(optim.muon(0.1, weight_decay=0.1, turbo=turbo, dtype="float32"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, wanted)
+    assert " while(" in looped and " while(" not in program
+
+
+@pytest.mark.parametrize("turbo", [False, True])
+def test_muon_in_bfloat16_is_as_exact_as_optax_in_bfloat16(turbo):
+    random = np.random.default_rng(0)
+    left, right = (np.linalg.qr(random.normal(size=(rows, 64)))[0] for rows in (64, 256))
+    gradient = jnp.float32(left * np.geomspace(1, 0.01, 64) @ right.T)
+    exact, rounded = (
+        orthogonalised(gradient, turbo, dtype) for dtype in (jnp.float32, jnp.bfloat16)
+    )
+    plain = optax.contrib.scale_by_muon(
+        ns_steps=3 if turbo else 5, beta=0, preconditioning="aol" if turbo else "frobenius"
+    )
+    theirs, _ = plain.update(gradient.astype("bfloat16"), plain.init(gradient.astype("bfloat16")))
+    assert rounded.dtype == jnp.float32 and theirs.dtype == jnp.bfloat16
+    error, their_error = (
+        np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in (rounded, theirs)
+    )
+    assert 0 < error < min(1.25 * their_error, 0.1)
 
 
 @pytest.mark.parametrize("turbo", [False, True])

@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from diffuse.nn.layers import compute_dtype
 from diffuse.nn.protocol import Traits
+from diffuse.optim import newton_schulz
 
+_ADAM_RMS = 0.2
 _OUTER_LAYERS: contextvars.ContextVar[Mapping[str, frozenset[str]]] = contextvars.ContextVar(
     "outer"
 )
@@ -33,33 +36,43 @@ def muon(
     momentum: float = 0.9,
     weight_decay: float = 0.0,
     turbo: bool = False,
+    dtype: str | None = None,
 ) -> optax.GradientTransformation:
     """Muon for the hidden matrices and kernels, and Adam for the rest, at one learning rate.
 
     The rest are vectors, and the network's `Traits.outer_layers`.
     Muon's updates are scaled to the size of Adam's (arXiv 2502.16982), so rates carry over between
     the two. Only Muon's weights decay. With `turbo`, Turbo-Muon's rescaling stands in for two of
-    the five Newton-Schulz iterations.
+    the five Newton-Schulz iterations. They run in `dtype`: by default, bfloat16 on an accelerator.
     """
 
-    def layout(
-        path: jax.tree_util.KeyPath, weights: jax.Array
-    ) -> optax.contrib.MuonDimensionNumbers | None:
+    def group(path: jax.tree_util.KeyPath, weights: jax.Array) -> str:
         names = [key.key for key in path]
         outer = _OUTER_LAYERS.get({}).get(names[0] if names else "", Traits.outer_layers)
-        if weights.ndim < 2 or outer.intersection(names):
-            return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(weights.ndim - 1)), weights.ndim - 1)
+        return "adam" if weights.ndim < 2 or outer.intersection(names) else "muon"
 
-    return optax.contrib.muon(
-        learning_rate,
-        ns_steps=3 if turbo else 5,
-        preconditioning="aol" if turbo else "frobenius",
-        beta=momentum,
-        weight_decay=weight_decay,
-        adam_b2=0.99,
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(layout, params),
+    def orthogonalise(updates: optax.Updates, _: optax.Params) -> optax.Updates:
+        return jax.tree.map(
+            lambda x: x * (_ADAM_RMS * max(x.size // x.shape[-1], x.shape[-1]) ** 0.5),
+            newton_schulz.orthogonalised(updates, turbo, compute_dtype(dtype)),
+        )
+
+    def as_matrices(updates: optax.Updates) -> optax.Updates:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+
+    # With no iterations, this is only the momentum. Optax would loop over each matrix on its own.
+    nesterov = optax.contrib.scale_by_muon(
+        ns_steps=0, beta=momentum, preconditioning="aol", weight_dimension_numbers=as_matrices
+    )
+    hidden = optax.chain(
+        nesterov,
+        optax.stateless(orthogonalise),
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+    rest = optax.adamw(learning_rate, b2=0.99, weight_decay=0.0, nesterov=True)
+    return optax.partition(
+        {"muon": hidden, "adam": rest}, lambda params: jax.tree.map_with_path(group, params)
     )
 
 
