@@ -48,7 +48,7 @@ _PORTED = {
         "fourier_time head_projection time_period position_table rope_span inner_bias "
         "final_layer_norm bottleneck prefix_tokens prefix_from mlp_epsilon embedders_per_block "
         "auxiliary_after auxiliary_depth",
-        "size dtype remat scan class_std",
+        "size dtype remat scan class_std token_dropout sparse_blocks",
     ),
     "unet": _Fields(
         "width multipliers blocks_per_level attention_levels num_classes null_class text_depth "

@@ -1,5 +1,6 @@
 """The Diffusion Transformer (arXiv 2212.09748), with its later variants as options."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.network import Batched, Labels, Output, PerExample, guidance_in
 from diffuse.errors import UserError, suggest
-from diffuse.nn import embeddings
+from diffuse.nn import embeddings, token_dropping
 from diffuse.nn.attention import Context
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.layers import Linear, compute_dtype
@@ -21,7 +22,6 @@ from diffuse.nn.transformer import Block, BlockInputs, FinalLayer, block_weights
 
 # Width, depth and heads.
 SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
-_MAX_UNROLLED = 12
 _GUIDANCE_LAYERS = "guidance_scale", "guidance_below", "guidance_above"
 
 _Grid = Float[Array, "batch *grid features"]
@@ -48,7 +48,7 @@ class DiT(nn.Module):
         num_classes, null_class: The trainer sets them from the data and the objective.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Gradient checkpointing: computes each block again in the backward pass.
-        scan: Compiles one block and loops over it. By default, on an accelerator past 12 blocks.
+        scan: Compiles one block and loops over it. It compiles sooner, and runs more slowly.
         text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
         class_std: Of the class embeddings at the start. At the paper's 0.02, the timestep's
             embedding outweighs them for most of a short run.
@@ -76,6 +76,11 @@ class DiT(nn.Module):
         auxiliary_depth: The blocks of that head, before its final layer.
         guidance_input: Also takes the scale and the interval of a guidance that it learns.
 
+    TREAD (arXiv 2501.04765):
+        token_dropout: In training, this fraction of each example's patches skips `sparse_blocks`.
+        sparse_blocks: The first and the last of those, counted from 0. By default they are all but
+            a sixth of the trunk at each end.
+
     The DiT of diffusers:
         mlp_epsilon: That of the norm before each block's MLP.
         embedders_per_block: Each block of the trunk embeds the timestep and the class itself.
@@ -101,7 +106,7 @@ class DiT(nn.Module):
     null_class: bool = False
     dtype: str | None = None
     remat: bool = False
-    scan: bool | None = None
+    scan: bool = False
     text_depth: int = 0
     class_std: float = 0.02
 
@@ -122,6 +127,9 @@ class DiT(nn.Module):
     auxiliary_after: int = 0
     auxiliary_depth: int = 0
     guidance_input: bool = False
+
+    token_dropout: float = 0.0
+    sparse_blocks: Sequence[int] | None = None
 
     mlp_epsilon: float = 1e-6
     embedders_per_block: bool = False
@@ -157,7 +165,11 @@ class DiT(nn.Module):
 
         patches = embeddings.patchify(x, patch).astype(dtype)
         tokens = self._embed_patches(patches, width)
-        hidden = self._blocks("block", depth, heads, tokens, conditions, context, prefix)
+        kept = None
+        if train and self.token_dropout:
+            key, grid = self.make_rng("dropout"), patches.shape[1:-1]
+            kept = token_dropping.choose(key, len(x), grid, self.token_dropout)
+        hidden = self._blocks("block", depth, heads, tokens, conditions, context, prefix, kept)
         tokens, condition = hidden[-1], conditions[0]
 
         if self.head_depth:
@@ -201,12 +213,7 @@ class DiT(nn.Module):
 
     @nn.nowrap
     def is_scanned(self) -> bool:
-        if self.embedders_per_block:
-            return False
-        if self.scan is not None:
-            return self.scan
-        _, depth, _ = self._dimensions()
-        return depth > _MAX_UNROLLED and jax.default_backend() != "cpu"
+        return bool(self.scan) and not self.embedders_per_block
 
     @nn.nowrap
     def _time_layers(self) -> list[str]:
@@ -266,6 +273,7 @@ class DiT(nn.Module):
         conditions: Sequence[jax.Array],
         context: Context | None = None,
         prefix: Float[Array, "batch count features"] | None = None,
+        kept: token_dropping.Kept | None = None,
     ) -> list[_Grid]:
         """Runs blocks on the flattened grid, and returns the grid after each.
 
@@ -298,14 +306,33 @@ class DiT(nn.Module):
         weights = block_weights(self, block, names, tokens, inputs_for(0, tokens))
         # Blocks run as one stretch for as long as they have the same tokens and condition.
         cuts = {*range(len(conditions)), 0 if prefix is None else self.prefix_from, depth}
+        sparse = range(0) if kept is None else self._sparse_range(depth)
         hidden: list[jax.Array] = []
-        for start, end in itertools.pairwise(sorted(cuts)):
+        for start, end in itertools.pairwise(sorted(cuts | {sparse.start, sparse.stop})):
             if prefix is not None and start == self.prefix_from:
                 tokens = jnp.concatenate([prefix, tokens], axis=1)
-            stretch = weights[start:end], tokens, inputs_for(start, tokens)
-            hidden += run_blocks(block, *stretch, scan=self.is_scanned(), remat=self.remat)
+            run = functools.partial(
+                run_blocks, block, weights[start:end], scan=self.is_scanned(), remat=self.remat
+            )
+            inputs = inputs_for(start, tokens)
+            if kept is not None and start in sparse:
+                hidden += token_dropping.on_kept(run, tokens, inputs, kept, tokens.shape[1] - count)
+            else:
+                hidden += run(tokens, inputs)
             tokens = hidden[-1]
         return [each[:, -count:].reshape(patches.shape) for each in hidden]
+
+    @nn.nowrap
+    def _sparse_range(self, depth: int) -> range:
+        dense = max(depth // 6, 1)
+        ends = (dense, depth - dense - 1) if self.sparse_blocks is None else self.sparse_blocks
+        # The loss covers every patch, so the last block must see them all.
+        if np.shape(ends) != (2,) or not 0 <= ends[0] <= ends[1] < depth - 1:
+            raise UserError(
+                f"Tokens cannot skip blocks {ends} in a DiT of depth {depth}. Set sparse_blocks "
+                "to (first, last), counted from 0 and before its last block, or token_dropout to 0."
+            )
+        return range(ends[0], ends[1] + 1)
 
     @nn.nowrap
     def _patch_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -352,6 +379,12 @@ class DiT(nn.Module):
                 f"and has {self.auxiliary_depth} of its own. Set auxiliary_after from 1 to "
                 f"{depth}, or to 0 for no head, and auxiliary_depth to at least 0."
             )
+        if not 0 <= self.token_dropout < 1:
+            raise UserError(
+                f"token_dropout is {self.token_dropout}. Give a fraction from 0 to below 1, as 0.5."
+            )
+        if self.token_dropout:
+            self._sparse_range(depth)
         self._check_width("", width, heads)
         if self.head_depth:
             self._check_width("head_", self.head_width, self.head_heads)
