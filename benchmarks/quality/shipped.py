@@ -2,6 +2,7 @@
 
     python -m benchmarks.quality.shipped fashion_mnist:28 dit distill
     python -m benchmarks.quality.shipped cifar10.zip:32 photos --seeds=1
+    python -m benchmarks.quality.shipped cifar10.zip:32 photos --set num_train_steps=3500
 
 It shares its splits and judges with time_to_quality.py. `distill` takes the config before it as its
 teacher. The same command again goes on where it stopped. It needs the `peers` extra.
@@ -21,14 +22,17 @@ from diffuse import pixels
 _SHOWN_OF_A_CLASS = 8
 
 
-def measured(judge: Judge, config: str, seed: int, teacher: str, steps: int | None) -> Scores:
+def measured(
+    judge: Judge, config: str, seed: int, teacher: str, steps: int | None, changes: list[str]
+) -> Scores:
     """Also writes a grid. Its seconds are the processor time of the last training command."""
-    folder = judge.folder / _run_name(config, seed, teacher)
+    folder = judge.folder / ",".join([_run_name(config, seed, teacher), *changes])
     settings = {"aux.base": judge.folder / _run_name(teacher, seed)} if teacher else judge.overrides
     if teacher and steps:  # A student is trained for its number of steps.
         folder = folder.with_name(f"{folder.name}-{steps}")
         settings["aux.sample_steps"] = steps
-    seconds = commands.train(config, folder, overrides=settings | {"seed": seed})
+    flags = (f"--cfg.{change}" for change in changes)
+    seconds = commands.train(config, folder, *flags, overrides=settings | {"seed": seed})
     model, labels = diffuse.load(folder), judge.stand_ins("report")[1]
     classes = len(model.class_names)
     grid = pixels.grid(model.sample(_SHOWN_OF_A_CLASS * classes, steps=steps), classes)
@@ -47,10 +51,13 @@ def main() -> None:
     parser.add_argument("configs", nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--sample_steps", type=int, help="By default, each config's own.")
+    parser.add_argument("--set", nargs="+", default=[], metavar="FIELD=VALUE", help="Overrides.")
     parser.add_argument("--folder", type=pathlib.Path, default="runs/quality")
     args = parser.parse_args()
     if args.seeds < 1 or pathlib.Path(args.configs[0]).stem == "distill":
         parser.error("Give at least one seed, and a teacher's config before distill.")
+    if args.set and len(args.configs) > 1:
+        parser.error("--set changes one config. Give only one.")
     diffuse.configure()
     judge = Judge.within(args.folder, *args.data)
     ledger = Ledger(judge.folder / "quality.json")
@@ -59,10 +66,10 @@ def main() -> None:
         teacher = before if pathlib.Path(config).stem == "distill" else ""
         title = f"{config} of {teacher}" if teacher else config
         title += f" in {args.sample_steps} steps" if args.sample_steps else ""
+        title = ", ".join([title, *args.set])
+        options = teacher, args.sample_steps, args.set
         seeds = [
-            ledger.once(
-                f"{title}, seed {seed}", measured, judge, config, seed, teacher, args.sample_steps
-            )
+            ledger.once(f"{title}, seed {seed}", measured, judge, config, seed, *options)
             for seed in range(args.seeds)
         ]
         lines.append(row(title, Point(statistics.median(s["seconds"] for s in seeds), seeds)))
