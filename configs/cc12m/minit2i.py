@@ -37,6 +37,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.train_ds = training.Images(
         source=aux.data, image_size=aux.image_size, batch_size=aux.batch_size, hold_out=None
     )
+    cfg.train_ds.resizing = "exact"
 
     cfg.model = tasks.Generation(
         network=nn.DiT(

@@ -27,6 +27,7 @@ def get_config() -> konfig.ConfigDict:
     cfg.train_ds = training.Images(
         source=aux.data, image_size=aux.image_size, batch_size=aux.batch_size, codec=aux.codec
     )
+    cfg.train_ds.resizing = "exact"  # ADM's crop, as in the papers.
     cfg.checkpointer = training.Checkpointer(save_interval_steps=aux.checkpoint_every)
     cfg.evals = {
         "samples": training.Samples(every=aux.checkpoint_every),

@@ -36,6 +36,7 @@ def get_config() -> konfig.ConfigDict:
         batch_size=aux.batch_size,
         masks=aux.masks,
         cache=True,
+        resizing="exact",
         hold_out=None,
     )
     cfg.model = tasks.DetCon(network=nn.ResNet(), view_size=aux.image_size * 7 // 8)

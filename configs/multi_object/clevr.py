@@ -27,6 +27,7 @@ def get_config() -> konfig.ConfigDict:
         image_size=aux.image_size,
         batch_size=aux.batch_size,
         hold_out=None,
+        resizing="exact",
     )
     cfg.model = tasks.ObjectDiscovery(
         network=nn.SlotAutoencoder(

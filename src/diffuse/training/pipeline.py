@@ -92,7 +92,7 @@ class Images(kd.data.Pipeline):
     hold_out: int | None = 0
     limit: int | None = None
     picking: str | None = None
-    resizing: str = "exact"
+    resizing: str = "auto"
     fingerprint: str | None = None
     masks: str | None = None
     codec: Codec | str | None = "pixels"
