@@ -5,7 +5,8 @@
 Each command is a process of its own, and both calls from Python share one. The compilation cache
 starts empty, so the first to need a program compiles it, and the rest trace it and read it.
 Start-up is the time in imports. `bare` is the time of the same evaluations or updates in a plain
-loop. Some features download DINOv2, T5 or an autoencoder. A new one needs an entry in `FEATURES`.
+loop. Work includes loading and saving, and all that a sweep's workers do. Some features download
+DINOv2, T5 or an autoencoder. A new one needs an entry in `FEATURES`.
 """
 
 import argparse
@@ -113,6 +114,7 @@ FEATURES = {
         "steps of 2 points",
         f"train --cfg=dit {flags(OF_THE_RUN)} --sweep=sweep.py --workdir=out --stop_at={{n}}",
         (PHOTOS, "sweep.py"),
+        bare=lambda networks: [networks.updates("dit", OF_THE_RUN)] * 2,
     ),
     "report": Feature(3, "runs", "report runs_{n}", (*RUN, "runs_{n}")),
     "sample": sampling("run"),

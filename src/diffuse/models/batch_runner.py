@@ -97,6 +97,7 @@ def run(
         memory.check(traced, *task, at_once=lanes)
         _FITTING[traced.jaxpr] = lanes
     shared, calls = on_devices.put(shared, dtypes), itertools.chain([first], calls)
+    results: Iterator[np.ndarray]
     if lanes == 1:
         results = (np.asarray(program(*settings, *shared, *call)) for call in calls)
     else:

@@ -185,8 +185,8 @@ class Sampling:
             return noise, *edit_at(rows)
 
         settings = model, sampling.as_solver(sampler.solver), sampler.clip
-        inputs, counts = (self.request.labels_at, inputs_at), (self.num, self.batch_size, part)
-        return batch_runner.run(_sample, settings, shared, self.model.on_devices, *inputs, *counts)
+        inputs = self.request.labels_at, inputs_at, self.num, self.batch_size, part
+        return batch_runner.run(_sample, settings, shared, self.model.on_devices, *inputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
