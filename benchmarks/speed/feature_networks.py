@@ -20,7 +20,7 @@ _BATCH = 16
 def updates(config: str, overrides: Mapping[str, object]) -> Bare:
     from benchmarks.common import steps
 
-    return steps.updates(steps.trainer_of(config, overrides), 8), 8
+    return steps.updates(steps.trainer_of(config, overrides), 4), 4
 
 
 def evaluations(model: diffuse.Model, count: float, gradients: int = 0) -> Bare:

@@ -106,7 +106,7 @@ FEATURES = {
     ),
     "lora": training("lora", ON_THE_RUN),
     "finetune": training("finetune", ON_THE_RUN),
-    "distill": training("distill", ON_THE_RUN, usual=4),
+    "distill": training("distill", ON_THE_RUN, usual=2),
     "detcon": training("detcon", {"aux.data": PHOTOS}, usual=4),
     "slots": training("isa", {"aux.data": PHOTOS}),
     "sweep": Feature(

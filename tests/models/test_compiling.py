@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 
 import flax.linen as nn
 import jax
@@ -100,6 +101,17 @@ def test_conditions_are_encoded_a_batch_at_a_time_and_reach_their_own_rows(monke
     assert counts == [32, 13]
     np.testing.assert_array_equal(samples, np.tile(samples[:3], (15, 1, 1, 1)))
     assert samples[0].mean() != samples[1].mean() == samples[2].mean()
+
+
+@pytest.mark.parametrize("num", [1, 5, 150])
+def test_processes_that_take_turns_sample_what_one_does(num):
+    model = shifting()
+    settings = {"sampler": model.sampler(solver="euler", steps=2)}
+    parts = [model.batches(num, part=(index, 2), **settings) for index in range(2)]
+    in_turn = [batch for turn in itertools.zip_longest(*parts) for batch in turn if batch]
+    assert np.concatenate([batch.rows for batch in in_turn]).tolist() == list(range(num))
+    alone = np.concatenate([batch.x for batch in model.batches(num, **settings)])
+    np.testing.assert_allclose(np.concatenate([batch.x for batch in in_turn]), alone, atol=1e-5)
 
 
 @pytest.mark.parametrize("solver", ["churn", "dpmpp_2m_sde"])
