@@ -146,10 +146,10 @@ def test_few_batch_sizes_serve_every_count_with_little_padding(
 ):
     monkeypatch.setattr(batch_runner.mesh, "is_one_cpu", lambda: is_cpu)
     sizes = {num: batch_runner._layout(num, None, cores)[0] for num in range(1, 1000)}
-    assert set(sizes.values()) == ({1, 8} if is_cpu else {1, 4, 16, 32})
+    assert set(sizes.values()) == ({1, 8, 16} if is_cpu else {1, 4, 16, 32})
     assert sizes[1] == 1 and sizes[960] == max(sizes.values())
     assert max(-(-num // size) * size / num for num, size in sizes.items() if num > 2) <= most_waste
-    assert batch_runner._layout(960, None, cores, is_large=True)[0] == (16 if is_cpu else 32)
+    assert batch_runner._layout(8, None, cores, is_large=True)[0] == 4
     assert batch_runner._layout(128, 128, cores) == (128 // cores, cores)
 
 

@@ -38,8 +38,8 @@ class _Sizes(NamedTuple):
 
 
 _ON_A_DEVICE = _Sizes((1, 4, 16, _IMAGES_PER_DEVICE), 4.0)
-# A small network gains nothing from more than 8 images at once, and compiling is most of its time.
-_SMALL_ON_A_CORE, _LARGE_ON_A_CORE = _Sizes((1, 8), 0.3), _Sizes((1, 4, 16), 0.5)
+# Each size is a compilation. A large network loses more by calls of one image.
+_SMALL_ON_A_CORE, _LARGE_ON_A_CORE = _Sizes((1, 8, 16), 0.3), _Sizes((1, 4, 16), 0.5)
 _LARGE_FROM_WEIGHTS = 10**7
 
 
