@@ -215,7 +215,7 @@ class Dataset:
         return {field: values[0] for field, values in self.read([index]).items()}
 
     def __repr__(self) -> str:
-        # Grain identifies a source by this text, so it must hold no address.
+        # A user's Grain pipeline identifies a source by this text, so it holds no address.
         return f"Dataset({self.info.name!r}, fingerprint={self.info.fingerprint!r})"
 
     def read(
