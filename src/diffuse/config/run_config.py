@@ -81,13 +81,20 @@ def foreign_code(config: object) -> list[str]:
 
     A name counts by the object that it leads to: `diffuse.utils.files:os.system` is not diffuse's.
     """
+    unknown = {name: _found(name) for name in modules.named_in(config)}
+    for known in _building_blocks():
+        if not (unknown := {name: x for name, x in unknown.items() if x is not known}):
+            break
+    return sorted(unknown) + ["the code of its base model"] * _allows_imports(filled(config))
+
+
+def _building_blocks() -> Iterator[object]:
+    """Kauldron's modules come last, since its summaries load TensorFlow."""
     from diffuse.models import serialising
 
-    known = [value for name in _BUILDING_BLOCKS for value in _exported(name)]
-    known += map(pkgutil.resolve_name, (*_MORE, *serialising.locations()))
-    identities = set(map(id, known))
-    names = sorted(name for name in modules.named_in(config) if id(_found(name)) not in identities)
-    return names + ["the code of its base model"] * _allows_imports(filled(config))
+    yield from map(pkgutil.resolve_name, (*serialising.locations(), *_MORE))
+    for name in _BUILDING_BLOCKS:
+        yield from _exported(name)
 
 
 def _read(run: epath.Path) -> Json:

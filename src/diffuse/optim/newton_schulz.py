@@ -1,6 +1,7 @@
 """Muon's orthogonalisation of updates, by a few Newton-Schulz iterations."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ def orthogonalised(updates: Params, turbo: bool, dtype: jnp.dtype) -> Params:
         stack = _of_wide(stack.mT, turbo, dtype).mT if is_tall else _of_wide(stack, turbo, dtype)
         for index, matrix in zip(indices, stack, strict=True):
             leaves[index] = matrix.reshape(shape).astype(leaves[index].dtype)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _of_wide(x: _Stack, turbo: bool, dtype: jnp.dtype) -> _Stack:
@@ -48,12 +49,12 @@ def _iterated(x: _Stack, steps: int, rescale: bool) -> _Stack:
 
     `rescale` first bounds the singular values by 1, as in Turbo-Muon (arXiv 2512.04632).
     """
-    gram, product = x @ x.mT, None
+    gram, factors = x @ x.mT, []
     if rescale:
         scale = jax.lax.rsqrt(jnp.maximum(abs(gram).sum(axis=2, keepdims=True), _EPSILON))
         x, gram = x * scale, gram * scale * scale.mT
     for _ in range(steps):
         factor = _A * jnp.eye(x.shape[1], dtype=x.dtype) + _B * gram + _C * (gram @ gram)
-        product = factor if product is None else factor @ product
+        factors.insert(0, factor)
         gram = factor @ gram @ factor
-    return product @ x
+    return functools.reduce(jnp.matmul, factors) @ x
