@@ -49,7 +49,7 @@ def _iterated(x: _Stack, steps: int, rescale: bool) -> _Stack:
 
     `rescale` first bounds the singular values by 1, as in Turbo-Muon (arXiv 2512.04632).
     """
-    gram, factors = x @ x.mT, []
+    gram, factors = x @ x.mT, list[jax.Array]()
     if rescale:
         scale = jax.lax.rsqrt(jnp.maximum(abs(gram).sum(axis=2, keepdims=True), _EPSILON))
         x, gram = x * scale, gram * scale * scale.mT
