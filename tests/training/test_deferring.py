@@ -12,7 +12,8 @@ PROGRAM = """
 import sys
 from diffuse.cli.main import main
 
-assert main(["train", *sys.argv[1:]]) == 0
+assert main(["train", *sys.argv[1:], "--stop_at=2"]) == 0
+assert main(["train", sys.argv[-1].replace("--workdir", "--resume")]) == 0
 unused = "tensorflow tensorflow_datasets keras sklearn pandas matplotlib IPython cv2 torch"
 unused += " submitit"  # It closes every logging handler as it loads.
 assert not (loaded := set(unused.split()) & sys.modules.keys()), loaded
