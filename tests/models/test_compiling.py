@@ -114,6 +114,33 @@ def test_processes_that_take_turns_sample_what_one_does(num):
     np.testing.assert_allclose(np.concatenate([batch.x for batch in in_turn]), alone, atol=1e-5)
 
 
+def test_processes_with_different_cores_share_out_every_row(monkeypatch):
+    model, rows = shifting(), []
+    for index, cores in enumerate([2, 6]):
+        monkeypatch.setattr(batch_runner.runtime, "usable_cores", lambda cores=cores: cores)
+        rows += [row for batch in model.batches(500, part=(index, 2)) for row in batch.rows]
+    assert sorted(rows) == list(range(500))
+
+
+@pytest.mark.parametrize(("count", "calls"), [(2, [1, 1]), (9, [4, 4, 4]), (32, [32])])
+def test_an_accelerator_decodes_no_more_at_once_than_the_batch(monkeypatch, count, calls):
+    monkeypatch.setattr(batch_runner.mesh, "is_one_cpu", lambda: False)
+    seen, examples = [], np.arange(count, dtype="f4")
+    found = batch_runner.in_usual_sizes(lambda x: seen.append(len(x)) or 2 * x, examples)
+    assert seen == calls and found.tolist() == (2 * examples).tolist()
+
+
+def test_a_weight_that_changes_in_place_is_copied_again():
+    own, base = np.zeros(4, "f4"), np.zeros(1, "f4")
+    tree, on_devices = [own, np.broadcast_to(base, 4)], device_weights.DeviceWeights()
+    dtypes = [np.dtype(jnp.bfloat16)] * 2
+    on_devices.put([*device_weights.read_only(tree[:1]), tree[1]], dtypes)
+    own.flags.writeable = True
+    own += 1
+    base += 2
+    assert [each.tolist() for each in on_devices.put(tree, dtypes)] == [[1] * 4, [2] * 4]
+
+
 @pytest.mark.parametrize("solver", ["churn", "dpmpp_2m_sde"])
 def test_traced_steps_and_scales_give_what_fixed_ones_give(solver):
     model = shifting()

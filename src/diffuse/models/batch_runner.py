@@ -72,7 +72,8 @@ def run(
     values = size * lanes // jax.local_device_count() * math.prod(settings[0].shape)
     memory.require(4 * values, *task)
     length = min(batch_size or _IMAGES_PER_DEVICE * jax.local_device_count(), own)
-    length += -length % size
+    # Processes must agree on the batches, and the size of a call depends on their cores.
+    length += -length % (size if part[1] == 1 else jax.local_device_count())
     starts = range(part[0] * length, num, part[1] * length)
     if not starts:
         return
@@ -110,8 +111,13 @@ def run(
 
 
 def in_usual_sizes(function: Callable[[Any], Any], examples: np.ndarray) -> np.ndarray:
-    """Applies a decoder, which compiles for each size of batch. One image keeps a CPU busy."""
-    size = 1 if mesh.is_one_cpu() else _layout(len(examples), None, cores=1)[0]
+    """Applies a decoder, which compiles for each size of batch. One image keeps a CPU busy.
+
+    No call is larger than the batch, since users lower that to fit the decoder in memory.
+    """
+    devices = jax.local_device_count()
+    on_each = 1 if mesh.is_one_cpu() else max(math.ceil(len(examples) / devices), 1)
+    size = devices * max(usual for usual in _ON_A_DEVICE.usual if usual <= on_each)
     padded = np.resize(examples, (len(examples) + -len(examples) % size, *examples.shape[1:]))
     batches = np.split(padded, range(size, len(padded), size))
     results = [np.asarray(function(mesh.over_local_devices(batch))) for batch in batches]

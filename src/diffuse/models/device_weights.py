@@ -59,7 +59,8 @@ class DeviceWeights:
         """Returns the tree on every device, with its leaves in these dtypes."""
         leaves, structure = jax.tree.flatten(tree)
         keys = [(id(leaf), dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
-        copies = self._copies = {key: self._copies[key] for key in keys if key in self._copies}
+        wanted = {key for key, leaf in zip(keys, leaves, strict=True) if _is_immutable(leaf)}
+        copies = self._copies = {key: self._copies[key] for key in wanted & self._copies.keys()}
         found, everywhere = [], _everywhere()
         for key, leaf in zip(keys, leaves, strict=True):
             if key in copies:
@@ -67,7 +68,7 @@ class DeviceWeights:
                 continue
             cast = leaf.astype(key[1]) if key[1] == jnp.bfloat16 else leaf
             found.append(jax.device_put(cast, everywhere))
-            if isinstance(leaf, jax.Array) or _is_read_only(leaf):
+            if key in wanted:
                 copies[key] = leaf, found[-1]  # Holding the leaf keeps its id from being reused.
         return jax.tree.unflatten(structure, found)
 
@@ -75,8 +76,8 @@ class DeviceWeights:
 def read_only(params: Params) -> Params:
     """Locks arrays that nothing else holds, so that their copies stay right."""
     for leaf in jax.tree.leaves(params):
-        if isinstance(leaf, np.ndarray):
-            leaf.flags.writeable = False
+        for array in _with_bases(leaf):
+            array.flags.writeable = False
     return params
 
 
@@ -112,8 +113,17 @@ def _everywhere() -> jax.NamedSharding:
     return mesh.by_example().update(spec=jax.P())
 
 
-def _is_read_only(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray) and not leaf.flags.writeable
+def _is_immutable(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return not any(array.flags.writeable for array in _with_bases(leaf))
+    return isinstance(leaf, jax.Array)
+
+
+def _with_bases(array: object) -> Iterator[np.ndarray]:
+    """A view changes with the array that it looks at."""
+    while isinstance(array, np.ndarray):
+        yield array
+        array = array.base
 
 
 def _uses(traced: jax.stages.Traced) -> _Uses:
