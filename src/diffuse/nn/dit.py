@@ -48,7 +48,8 @@ class DiT(nn.Module):
         num_classes, null_class: The trainer sets them from the data and the objective.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Gradient checkpointing: computes each block again in the backward pass.
-        scan: Compiles one block and loops over it. It compiles sooner, and runs more slowly.
+        scan: Compiles one block and loops over it. That compiles sooner and runs more slowly,
+            so by default the blocks are unrolled.
         text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
         class_std: Of the class embeddings at the start. At the paper's 0.02, the timestep's
             embedding outweighs them for most of a short run.
@@ -106,7 +107,7 @@ class DiT(nn.Module):
     null_class: bool = False
     dtype: str | None = None
     remat: bool = False
-    scan: bool = False
+    scan: bool | None = None
     text_depth: int = 0
     class_std: float = 0.02
 
