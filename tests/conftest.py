@@ -1,5 +1,6 @@
 """Fixtures for what lies outside the repository, and the rule that CI may skip nothing."""
 
+import ctypes
 import gc
 import os
 import pathlib
@@ -59,6 +60,8 @@ def room_for_programs():
 
         jax.clear_caches()
         gc.collect()
+        # The commands tell glibc to keep what is freed, and two workers would fill the machine.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @pytest.fixture(scope="session")
