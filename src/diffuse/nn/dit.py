@@ -329,8 +329,9 @@ class DiT(nn.Module):
         ends = (dense, depth - dense - 1) if self.sparse_blocks is None else self.sparse_blocks
         # The loss covers every patch, so the last block must see them all.
         if np.shape(ends) != (2,) or not 0 <= ends[0] <= ends[1] < depth - 1:
+            which = "the middle blocks" if self.sparse_blocks is None else f"blocks {ends}"
             raise UserError(
-                f"Tokens cannot skip blocks {ends} in a DiT of depth {depth}. Set sparse_blocks "
+                f"Tokens cannot skip {which} in a DiT of depth {depth}. Set sparse_blocks "
                 "to (first, last), counted from 0 and before its last block, or token_dropout to 0."
             )
         return range(ends[0], ends[1] + 1)
