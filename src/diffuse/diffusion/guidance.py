@@ -135,7 +135,7 @@ class Guidance:
         t: Times,
     ) -> Prediction:
         """`both` gives the strong and the weak prediction, and is not run outside the interval."""
-        is_guided = _within(self.interval, t)
+        is_guided = within(self.interval, t)
 
         def guided() -> Prediction:
             return _extrapolated(*both(), self.scale, is_guided, self.channels)
@@ -145,7 +145,8 @@ class Guidance:
         return guided()
 
 
-def _within(interval: tuple[float, float] | None, t: Times) -> Bool[Array, "..."]:
+def within(interval: tuple[ArrayLike, ArrayLike] | None, t: Times) -> Bool[Array, "..."]:
+    """Whether `t` lies in a guidance interval, ends included. `None` is every time."""
     lowest, highest = interval or (-jnp.inf, jnp.inf)
     return jnp.asarray((lowest <= t) & (t <= highest))
 
@@ -249,7 +250,7 @@ class InternalGuidance:
                     "train a DiT with auxiliary_after, as configs/internal_guidance.py does."
                 )
             return _extrapolated(
-                prediction, prediction.auxiliary, self.scale, _within(self.interval, t)
+                prediction, prediction.auxiliary, self.scale, within(self.interval, t)
             )
 
         return guided

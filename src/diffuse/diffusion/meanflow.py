@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from diffuse.diffusion.guidance import in_one_batch
+from diffuse.diffusion.guidance import in_one_batch, within
 from diffuse.diffusion.network import (
     CLASS,
     Batched,
@@ -130,8 +130,7 @@ class MeanFlow:
         for weight, labels in ((self.kappa, batch.labels), (1 - self.omega - self.kappa, null)):
             if weight:
                 guided += weight * process.call(network, x, t, labels, t).prediction
-        lowest, highest = self.guidance_interval
-        applies = differing(batch.labels, null) & (lowest <= t) & (t <= highest)
+        applies = differing(batch.labels, null) & within(self.guidance_interval, t)
         return jax.lax.stop_gradient(jnp.where(per_example(applies, x), guided, velocity))
 
 
@@ -220,7 +219,7 @@ class ImprovedMeanFlow:
     ) -> Losses:
         """The loss for given steps, noise and guidance."""
         x = process.noised(batch.data, noise, t)
-        scale_at_t = jnp.where((interval[0] <= t) & (t <= interval[1]), scale, 1)
+        scale_at_t = jnp.where(within(interval, t), scale, 1)
         tangent, push = self._velocity_and_push(network, process, batch, x, t, scale_at_t)
         target = process.velocity(Prediction(batch.data, noise), t) + push
         labels = with_guidance(batch.labels, scale, interval, process.path.end)
