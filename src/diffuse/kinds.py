@@ -10,7 +10,7 @@ import numpy as np
 from diffuse import pictures, pixels
 from diffuse.errors import UserError, suggest
 
-__all__ = ["Array", "Image", "Kind"]
+__all__ = ["Array", "Image", "Kind", "Points", "Series", "Video", "Volume"]
 
 SAMPLE_MARK = b"diffuse sample"
 """In a file, it says that the values are samples in the data's own units."""
@@ -23,6 +23,16 @@ class Kind(Protocol):
     @property
     def axes(self) -> tuple[str, ...]:
         """The names of one example's axes. Channels come last."""
+
+    @property
+    def dtype(self) -> str:
+        """`float32`, in the data's own units, or `uint8` for pixels that are not read as floats."""
+        return "float32"
+
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        """The columns or variables that the channels were read from, if they have names."""
+        return ()
 
     @property
     def features(self) -> str | None:
@@ -61,8 +71,9 @@ class Kind(Protocol):
 class Image(Kind):
     """A picture, or a field of floats on a grid. Only these are decoded, cropped and flipped."""
 
+    channel_names: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     axes = ("height", "width", "channels")
-    features = None
+    dtype, features = "uint8", None
 
     def picture(self, examples: np.ndarray) -> np.ndarray:
         return pictures.cards_of(self.columns("sample", examples, None)).images
@@ -95,11 +106,53 @@ class Array(Kind):
         object.__setattr__(self, "axes", tuple(self.axes))
 
 
+@dataclasses.dataclass(frozen=True)
+class Points(Kind):
+    """A row of numbers, such as a table's."""
+
+    channel_names: tuple[str, ...] = ()
+    axes = ("channels",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Series(Kind):
+    """Channels at equal steps of time."""
+
+    channel_names: tuple[str, ...] = ()
+    axes = ("time", "channels")
+
+
+@dataclasses.dataclass(frozen=True)
+class Volume(Kind):
+    """Voxels. Those of NIfTI files run to the right, to the front and upwards (RAS+).
+
+    Attributes:
+        spacing: A voxel's sides, in millimetres.
+        normalised: Whether each volume was scaled by itself, and so is not in its file's units.
+    """
+
+    channel_names: tuple[str, ...] = ()
+    spacing: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    normalised: bool = False
+    axes = ("depth", "height", "width", "channels")
+
+
+@dataclasses.dataclass(frozen=True)
+class Video(Kind):
+    """Frames of pixels, or of floats on a grid."""
+
+    channel_names: tuple[str, ...] = ()
+    fps: float = 10.0
+    axes = ("time", "height", "width", "channels")
+    dtype = "uint8"
+
+
 BY_NAME: dict[str, Kind] = {
     "images": Image(),
-    "points": Array(("channels",)),
-    "series": Array(("time", "channels")),
-    "volumes": Array(("depth", "height", "width", "channels")),
+    "points": Points(),
+    "series": Series(),
+    "volumes": Volume(),
+    "video": Video(),
 }
 
 

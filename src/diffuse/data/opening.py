@@ -27,7 +27,16 @@ from diffuse.data import (
 from diffuse.data.dataset import Dataset, Examples
 from diffuse.data.query import Query
 from diffuse.data.readers import file_tree, image_folder, metadata, npy, tars, tfrecords
-from diffuse.data.sources import captioned_shapes, random_fields, scenes, synthetic
+from diffuse.data.sources import (
+    bouncing_shapes,
+    captioned_shapes,
+    lorenz,
+    phantoms,
+    random_fields,
+    scenes,
+    synthetic,
+    toy_points,
+)
 from diffuse.data.storage import suffix
 from diffuse.errors import UserError
 from diffuse.utils import files
@@ -57,6 +66,7 @@ def open_dataset(
     white: float | None = None,
     all_images: bool = False,
     turn_masks: bool | None = None,
+    length: int | None = None,
 ) -> Dataset:
     """Opens a data set, checks that all of it can be read, and prints a summary.
 
@@ -84,6 +94,7 @@ def open_dataset(
         white: The stored value that becomes white, such as 4095 for 12 bits in 16-bit files.
         all_images: Reads images as examples even if they are named like masks.
         turn_masks: Whether masks and paired images with no EXIF orientation take their image's.
+        length: The steps of a series or the frames of a clip, cut from longer recordings.
     """
     options = dict(locals())
     query = Query(options.pop("spec"), **options).checked()
@@ -287,6 +298,10 @@ _BY_NAME: dict[str, Callable[[Query], Dataset]] = {
     "scenes(:.*)?": scenes.open_scenes,
     "random_fields(:.*)?": random_fields.open_random_fields,
     "captioned_shapes(:.*)?": captioned_shapes.open_captioned_shapes,
+    "(two_moons|eight_gaussians)(:.*)?": toy_points.open_toy_points,
+    "lorenz(:.*)?": lorenz.open_lorenz,
+    "phantoms(:.*)?": phantoms.open_phantoms,
+    "bouncing_shapes(:.*)?": bouncing_shapes.open_bouncing_shapes,
     "synthetic:.*": synthetic.open_synthetic,
 }
 # The first that fits is used. A folder's name ends in a slash.

@@ -62,6 +62,7 @@ class Query:
     white: float | None = None
     all_images: bool = False
     turn_masks: bool | None = None
+    length: int | None = None
     report: Report = dataclasses.field(default_factory=Report)
 
     def checked(self) -> "Query":
@@ -73,7 +74,7 @@ class Query:
             kind=kind,
             image_size=_size(self.image_size),
             split=str(self.split),
-            floats=self.floats or not is_image,
+            floats=self.floats or kind.dtype == "float32",
             extra_fields=_names(self.extra_fields),
             vector_columns=_names(self.vector_columns),
             label_column=None if self.label_column is None else str(self.label_column),
@@ -163,7 +164,7 @@ class Query:
             raise UserError(f"white is {white!r}. It must be a positive number.")
         if not isinstance(self.all_images, bool) or not isinstance(self.turn_masks, bool | None):
             raise UserError("all_images and turn_masks must be True or False.")
-        for setting in () if self.is_image else ("image_size", "masks", "white"):
+        for setting in () if self.is_image else ("masks", "white"):
             if (value := getattr(self, setting)) not in (None, OWN_MASKS):
                 raise UserError(
                     f"{setting} is {value!r}, which is for images. Examples of {self.axes} are "

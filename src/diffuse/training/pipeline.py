@@ -39,7 +39,7 @@ _PICKERS = {"stratified": stratified, "even": evenly_spaced}
 _RESIZINGS = ("exact", "fast", "auto")
 _READER_OPTIONS = (
     *("on_error", "masks", "source_column", "vector_columns", "caption_column", "caption_template"),
-    *("label_column", "split", "white", "all_images", "turn_masks"),
+    *("label_column", "split", "white", "all_images", "turn_masks", "length"),
 )
 SETTINGS = ("flip", "hold_out", "limit", "picking", *_READER_OPTIONS)
 """The fields that choose and read the examples, besides those that a model's shape fixes."""
@@ -110,6 +110,7 @@ class Images(kd.data.Pipeline):
     white: float | None = None
     all_images: bool = False
     turn_masks: bool | None = None
+    length: int | None = None
     # Kauldron copies a pipeline several times, and opening a large folder is slow.
     _opened: dict[Any, data.Dataset] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
@@ -314,8 +315,7 @@ class Images(kd.data.Pipeline):
 
     @property
     def _reads_floats(self) -> bool:
-        is_image = isinstance(self.model_kind, kinds.Image)
-        return self.floats or is_float(self.codec) or not is_image
+        return self.floats or is_float(self.codec) or self.model_kind.dtype == "float32"
 
     def _some(self, fields: list[str]) -> dict[str, np.ndarray]:
         count = len(self.dataset)

@@ -5,6 +5,9 @@ import math
 import os
 from typing import Any, TypeVar
 
+import numpy as np
+
+from diffuse import kinds
 from diffuse.data import splits
 from diffuse.data.query import Query
 from diffuse.errors import UserError, suggest
@@ -14,10 +17,23 @@ Options = TypeVar("Options", bound=Any)
 
 
 def parse_options(
-    query: Query, defaults: Options, held_out: str, held_out_count: int, **highest: int
+    query: Query,
+    defaults: Options,
+    held_out: str,
+    held_out_count: int,
+    kind: str = "images",
+    **highest: int,
 ) -> tuple[Options, str]:
     """Reads `NAME:SWITCH,OPTION=NUMBER` into a dataclass with a `count`. Also returns the split."""
-    query.require_images()
+    if (
+        len(query.kind.axes) != len(kinds.BY_NAME[kind].axes)
+        or (kind == "images") != query.is_image
+    ):
+        config = "dit" if kind == "images" else kind
+        raise UserError(
+            f"{query.name} holds only {kind}, and an example must be {query.axes}. Give other "
+            f"data, or use --cfg={config} (--kind={kind} in a command)."
+        )
     spec, chosen = query.name, dataclasses.asdict(defaults)
     data, _, listed = spec.partition(":")
     subject = data.replace("_", " ")
@@ -47,3 +63,8 @@ def parse_options(
     elif os.path.isdir(spec):
         say(f"note: {spec} means generated {subject}. For the folder of that name, write ./{spec}.")
     return dataclasses.replace(defaults, **chosen), split
+
+
+def random_state(seed: int, split: str, *keys: int) -> np.random.RandomState:
+    """NumPy promises the same samples in every release only from `RandomState`."""
+    return np.random.RandomState(np.random.PCG64([seed, int(split != "train"), *keys]))

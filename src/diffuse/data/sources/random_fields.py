@@ -7,7 +7,7 @@ import numpy as np
 
 from diffuse.data.dataset import KEEP_FLOATS, Dataset, Examples, FloatDataError, Reader, digest
 from diffuse.data.query import Query
-from diffuse.data.sources import parse_options
+from diffuse.data.sources import parse_options, random_state
 from diffuse.errors import UserError
 
 NAME = "random_fields"
@@ -55,8 +55,7 @@ def open_random_fields(query: Query) -> Dataset:
     def read(rows: np.ndarray, fields: Sequence[str]) -> Examples:
         amplitudes, noise = np.empty((len(rows), 1), np.float32), np.empty((len(rows), *shape))
         for index, row in enumerate(rows.tolist()):
-            # NumPy promises the same samples in every release only from `RandomState`.
-            rng = np.random.RandomState(np.random.PCG64([options.seed, int(split != "train"), row]))
+            rng = random_state(options.seed, split, row)
             amplitudes[index] = options.amplitude or rng.uniform(*AMPLITUDES)
             if "image" in fields:
                 noise[index] = rng.standard_normal(shape)
