@@ -47,6 +47,8 @@ _UNUSED_SETTINGS: dict[str, Json] = {
 
 def model(record: Json) -> Json:
     """Takes a `model.json`."""
+    if record.get("task") == "generation":
+        record = {"missing": None} | record
     if record["format_version"] >= 3:
         return record
     if record.get("task") == "reconstruction":

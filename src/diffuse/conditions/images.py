@@ -40,6 +40,10 @@ class ImageCondition(Condition):
             mean, std = fitted_scale(Scale(mean, std) if fits else None, data, field)
         return dataclasses.replace(self, shape=example.shape, mean=mean, std=std)
 
+    @property
+    def takes_missing(self) -> bool:
+        return bool(self.mean)
+
     def _check_is_image(self, shape: tuple[int, ...]) -> None:
         if len(shape) != 3:
             raise UserError(
@@ -83,8 +87,15 @@ def standardised(values: np.ndarray, scale: Scale) -> np.ndarray:
 
 
 def with_presence(values: np.ndarray) -> np.ndarray:
-    """Appends a 1 along the last axis, which tells an input of zeros from no input."""
-    return np.concatenate([values, np.ones_like(values[..., :1])], axis=-1, dtype=np.float32)
+    """Appends a 1 along the last axis, which tells an input of zeros from no input.
+
+    A missing value becomes 0, and lowers that 1 by a part that tells which channel it is in.
+    """
+    present = np.ones_like(values[..., :1])
+    if (missing := np.isnan(values)).any():
+        parts = np.arange(1.0, values.shape[-1] + 1)
+        present, values = 1 - missing @ parts[:, None] / parts.sum(), np.where(missing, 0, values)
+    return np.concatenate([values, present], axis=-1, dtype=np.float32)
 
 
 def as_dtype_of(images: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -216,7 +227,9 @@ class LowResolution(ImageCondition):
         return height // self.factor, width // self.factor, channels
 
     def encode(self, given: Arrays) -> np.ndarray:
-        return with_presence(self._smoothly_enlarged(self._scaled(given["source"])))
+        small = self._scaled(given["source"])
+        large = self._smoothly_enlarged(np.nan_to_num(small))
+        return with_presence(np.where(self._enlarged(np.isnan(small)), np.nan, large))
 
     def disturbed(self, encoded: np.ndarray, randoms: Randoms) -> np.ndarray:
         if self.noise:
@@ -228,7 +241,9 @@ class LowResolution(ImageCondition):
     def impose(self, images: np.ndarray, given: Arrays) -> np.ndarray:
         if self.noise:
             return images
-        return as_dtype_of(images, images + self._enlarged(given["source"] - self._shrunk(images)))
+        return as_dtype_of(
+            images, images + self._enlarged(np.nan_to_num(given["source"] - self._shrunk(images)))
+        )
 
     def picture(self, given: Arrays) -> np.ndarray:
         return self._enlarged(given["source"])
@@ -278,7 +293,8 @@ class KnownPixels(ImageCondition):
         return np.where(given["mask"][..., None], 0, with_presence(self._scaled(given["source"])))
 
     def impose(self, images: np.ndarray, given: Arrays) -> np.ndarray:
-        return np.where(given["mask"][..., None], images, given["source"])
+        source = given["source"]
+        return np.where(given["mask"][..., None] | np.isnan(source), images, source)
 
     def picture(self, given: Arrays) -> np.ndarray:
         blank = np.asarray(self.mean or 128, given["source"].dtype)

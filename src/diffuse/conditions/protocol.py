@@ -93,6 +93,11 @@ class Condition(Protocol):
         """
         return None
 
+    @property
+    def takes_missing(self) -> bool:
+        """Whether `encode` takes NaN for a missing value, and gives none."""
+        return False
+
     def null(self) -> np.ndarray:
         """Returns what `encode` stands for when it is left out, for one example."""
         return np.zeros(self.encoded_shape(), np.float32)

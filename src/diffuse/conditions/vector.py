@@ -23,7 +23,7 @@ class Vector(Condition):
     """
 
     name, fields, inputs = "vector", ("vector",), ("vectors",)
-    role = "modulation"
+    role, takes_missing = "modulation", True
     dropout: float = 0.1
     optional: bool = False
     mean: tuple[float, ...] = ()

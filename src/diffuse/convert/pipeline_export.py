@@ -26,6 +26,7 @@ from diffuse.models.description import Description
 from diffuse.models.model import Model
 from diffuse.nn.dit import SIZES, DiT
 from diffuse.nn.protocol import traits_of
+from diffuse.nn.unet import UNet
 from diffuse.pretrained import frozen_weights, pinning
 from diffuse.pretrained.vae import StableDiffusionVAE
 from diffuse.utils import files
@@ -137,9 +138,15 @@ def _check_supported(model: Description) -> None:
     if isinstance(model.network, DiT):
         patch, (rows, columns, _) = model.network.patch, model.shape
         if not isinstance(patch, int):
-            raise _lacks(f"a patch with a size for each axis, {patch}")
+            raise _lacks(f"a patch with a size for each axis, {patch or 'as `tokens` chooses'}")
         if rows % patch or columns % patch:
             raise _lacks(f"padding, which a patch of {patch} needs on a {rows}×{columns} input")
+    if isinstance(model.network, UNet):
+        multiple, (rows, columns, _) = 2 ** (len(model.network.multipliers) - 1), model.shape
+        if rows % multiple or columns % multiple:
+            raise _lacks(f"padding, which this U-Net needs on a {rows}×{columns} input")
+    if model.missing:
+        raise _lacks("missing values, which this model's data had")
     for condition in model.conditions:
         if null_of(condition).any():
             raise _lacks(f"a null that is not zeros, which the condition {condition.name!r} has")

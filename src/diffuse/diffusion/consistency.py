@@ -13,7 +13,15 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from diffuse.diffusion.guidance import Denoiser, NetworkDenoiser
-from diffuse.diffusion.network import Batched, Elementwise, Network, Output, PerExample, per_example
+from diffuse.diffusion.network import (
+    Batched,
+    Elementwise,
+    Labels,
+    Network,
+    Output,
+    PerExample,
+    per_example,
+)
 from diffuse.diffusion.objectives import Batch, Losses, example_mean, teacher_of
 from diffuse.diffusion.process import Process
 from diffuse.errors import UserError
@@ -47,7 +55,9 @@ class Consistency:
         self, network: Network, process: Process, batch: Batch, key: PRNGKeyArray
     ) -> Losses:
         student, teacher = NetworkDenoiser(network, process, batch.labels), teacher_of(batch)
-        loss, error = self.loss(student, teacher.denoise, process, teacher.times, batch.data, key)
+        loss, error = self.loss(
+            student, teacher.denoise, process, teacher.times, batch.data, key, batch.labels
+        )
         # The weighted loss stays near 1, so only the raw error shows progress.
         return Losses(loss, {"mse": error}, Output(batch.data))
 
@@ -59,6 +69,7 @@ class Consistency:
         times: Float[np.ndarray, " times"],
         data: Batched,
         key: PRNGKeyArray,
+        labels: Labels | None = None,
     ) -> tuple[PerExample, PerExample]:
         """Returns the loss and the plain error. The student takes DDIM steps over `times`."""
         step_key, level_key, noise_key = jax.random.split(key, 3)
@@ -71,7 +82,7 @@ class Consistency:
         t = time_at_level(process, level)
         x = process.noised(data, jax.random.normal(noise_key, data.shape), t)
         target = jax.lax.stop_gradient(self.target(student, teacher, process, x, level, end))
-        error = example_mean((student(x, t).data - target) ** 2) / level**2
+        error = example_mean((student(x, t).data - target) ** 2, labels) / level**2
         return error / jax.lax.stop_gradient(error + 1e-3) ** self.weight_power, error
 
     def target(

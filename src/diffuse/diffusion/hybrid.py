@@ -61,7 +61,7 @@ class Hybrid(Denoising):
         gap = log_variance - log_posterior
         divergence = (gap - 1 + jnp.exp(-gap) + miss**2 * jnp.exp(-log_variance)) / 2
         nats = jnp.where(index == 0, discretized_gaussian_nll(data, miss, log_variance), divergence)
-        bound = example_mean(nats) / np.log(2)
+        bound = example_mean(nats, labels) / np.log(2)
         return Losses(simple.loss + bound, {**simple.logs, "vb": bound}, output)
 
 

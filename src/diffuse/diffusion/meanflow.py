@@ -81,7 +81,7 @@ class MeanFlow:
     ) -> Losses:
         """Algorithm 1, for given steps and noise."""
         output, _, _, target = self.regression(network, process, batch, t, end, noise)
-        mean_error = example_mean((output.prediction - target) ** 2)
+        mean_error = example_mean((output.prediction - target) ** 2, batch.labels)
         loss = adaptively_weighted(mean_error, target[0].size, self.weight_power)
         # The weighted loss stays near 1, so only the raw error shows progress.
         return Losses(loss, {"mse": mean_error}, output)
@@ -233,8 +233,8 @@ class ImprovedMeanFlow:
         implied = mean + per_example(t - end, x) * jax.lax.stop_gradient(rate)
         instant = process.velocity(process.separate(x, t, _auxiliary(output)), t)
         errors = {
-            "mse": example_mean((implied - target) ** 2),
-            "auxiliary_mse": example_mean((instant - target) ** 2),
+            "mse": example_mean((implied - target) ** 2, labels),
+            "auxiliary_mse": example_mean((instant - target) ** 2, labels),
         }
         main, other = (
             adaptively_weighted(e, x[0].size, self.weight_power) for e in errors.values()

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol, Self, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Integer, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Shaped
 
 from diffuse.errors import UserError, suggest
 
@@ -29,6 +29,8 @@ CLASS = "label"
 """The key of the class among a model's several conditions."""
 GUIDANCE = "guidance_input"
 """The key under which a network that learns its guidance is given it. See `with_guidance`."""
+MISSING = "missing_values"
+"""The key of the booleans that mark where examples have no value, if the data has such gaps."""
 Labels = Integer[Array, " batch"] | dict[str, Shaped[Array, "batch ..."]]
 """What each example is conditioned on: its class number alone, or each condition by name."""
 Nulls = int | dict[str, ArrayLike]
@@ -144,6 +146,10 @@ def with_guidance(
 def guidance_in(labels: Labels) -> Float[Array, "batch 3"] | None:
     """Returns the numbers that `with_guidance` added, if it did."""
     return labels.get(GUIDANCE) if isinstance(labels, dict) else None
+
+
+def missing_in(labels: Labels) -> Bool[Array, "batch ..."] | None:
+    return labels.get(MISSING) if isinstance(labels, dict) else None
 
 
 def without(labels: Labels, nulls: Nulls, dropped: Mapping[str, ArrayLike]) -> Labels:

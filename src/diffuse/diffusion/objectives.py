@@ -19,6 +19,7 @@ from diffuse.diffusion.network import (
     Output,
     PerExample,
     Times,
+    missing_in,
     without,
 )
 from diffuse.diffusion.process import Process
@@ -48,7 +49,7 @@ class Batch(NamedTuple):
 
     Attributes:
         labels: One class number for each example; zeros if the data has no classes. With other
-            conditions, a dict of them all, which an objective passes on unopened.
+            conditions, or missing values, a dict of them all. An objective passes it on unopened.
         null_label: The label that stands for "none", which is the number of classes. With other
             conditions, a dict of each one's null value.
         features: A frozen encoder's tokens, if the objective asks for them.
@@ -89,8 +90,13 @@ def teacher_of(batch: Batch) -> Teacher:
     return batch.teacher
 
 
-def example_mean(values: Float[Array, "batch ..."]) -> PerExample:
-    return values.reshape(len(values), -1).mean(axis=1)
+def example_mean(values: Float[Array, "batch ..."], labels: Labels | None = None) -> PerExample:
+    """Given the batch's labels, it leaves out the values that are missing in the data."""
+    if labels is None or (missing := missing_in(labels)) is None:
+        return values.reshape(len(values), -1).mean(axis=1)
+    observed = ~missing if values.ndim == missing.ndim else ~missing.all(axis=-1)
+    count = observed.reshape(len(values), -1).sum(axis=1)
+    return jnp.where(observed, values, 0).reshape(len(values), -1).sum(axis=1) / count.clip(1)
 
 
 def drop_labels(batch: Batch, rate: float, key: PRNGKeyArray) -> Labels:
@@ -222,13 +228,13 @@ class Denoising:
         """The loss at given times and noise."""
         output = process.call(network, process.noised(data, noise, t), t, labels)
         target = process.target(data, noise, t)
-        error = example_mean((output.prediction - target) ** 2)
+        error = example_mean((output.prediction - target) ** 2, labels)
         logs = {"mse": error}
         if output.auxiliary is not None:
-            logs["auxiliary_mse"] = example_mean((output.auxiliary - target) ** 2)
+            logs["auxiliary_mse"] = example_mean((output.auxiliary - target) ** 2, labels)
             error = error + self.auxiliary_weight * logs["auxiliary_mse"]
         loss = self.weight(process, t, error) if self.weight else error
         if self.direction_weight:
-            misalignment = example_mean(1 - cosine_similarity(output.prediction, target))
+            misalignment = example_mean(1 - cosine_similarity(output.prediction, target), labels)
             loss += self.direction_weight * misalignment
         return Losses(loss, logs, output)

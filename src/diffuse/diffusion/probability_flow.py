@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer
 
 from diffuse.diffusion.guidance import Denoiser
 from diffuse.diffusion.network import Batched, Count, PerExample, Scalar
@@ -29,12 +29,14 @@ def log_density(
     grid: Float[Array, " times"],
     steps: Count,
     signs: Callable[[Integer[Array, ""]], Batched],
+    observed: Bool[Array, "batch ..."] | bool = True,
 ) -> PerExample:
     """Carries `data` to noise, and returns its log-density in nats.
 
     Every path is the same flow of z = x/√(α² + σ²) along ln(σ/α), which is smooth at both ends.
     `grid` starts with the `log_ratios` of these steps. `signs(index)` gives fresh random ±1, for
-    Hutchinson's estimate of each divergence.
+    Hutchinson's estimate of each divergence. Only `observed` values count, and the denoiser must
+    read no other.
     """
 
     def rates(z: Batched, log_ratio: Scalar, probe: Batched) -> _Flow:
@@ -54,7 +56,7 @@ def log_density(
 
         def stage(last: Batched, number: Integer[Array, ""]) -> tuple[Batched, _Flow]:
             ahead, weight = size * jnp.asarray(_STAGES)[number]
-            probe = signs(len(_STAGES) * index + number)
+            probe = signs(len(_STAGES) * index + number) * observed
             slope, divergence = rates(flow[0] + ahead * last, grid[index] + ahead, probe)
             return slope, (weight * slope, weight * divergence)
 
@@ -62,7 +64,7 @@ def log_density(
         return flow[0] + parts[0].sum(axis=0), flow[1] + parts[1].sum(axis=0)
 
     noise, growth = jax.lax.fori_loop(0, steps, advance, (data, jnp.zeros(len(data))))
-    return growth - _total(noise**2 + math.log(2 * math.pi)) / 2
+    return growth - _total(jnp.where(observed, noise**2 + math.log(2 * math.pi), 0)) / 2
 
 
 def log_ratios(process: CorruptionProcess, steps: int) -> Float[np.ndarray, " {steps}+1"]:

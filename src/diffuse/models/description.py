@@ -9,6 +9,7 @@ from typing import Any, Self
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 
 from diffuse import kinds, migrations
@@ -18,12 +19,15 @@ from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised, is_floa
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.network import (
     CLASS,
+    MISSING,
     Conditions,
     Labels,
     Network,
     Output,
     Role,
+    as_mapping,
     guidance_in,
+    missing_in,
 )
 from diffuse.diffusion.objectives import Objective
 from diffuse.diffusion.process import CorruptionProcess
@@ -31,6 +35,7 @@ from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError, suggest
 from diffuse.models import serialising
 from diffuse.models.locating import BUNDLED_CODEC, locate
+from diffuse.models.missing import MissingValues
 from diffuse.nn.protocol import traits_of
 from diffuse.pictures import Scale
 from diffuse.pretrained import pinning
@@ -43,6 +48,7 @@ FORMAT_VERSION = 3
 ADAPTERS = "adapters"
 """The key under which a run of adapters records its base."""
 _TASK = "generation"
+_HEADS = "prediction", "variance", "auxiliary"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +71,7 @@ class Description:
         any_size: Whether `image_shape` is only a default, which start noise may overrule. So it is
             for an imported checkpoint that does not record its size.
         objective: What trained it, if that is known.
+        missing: Set if its training data had NaN.
     """
 
     network: nn.Module
@@ -78,6 +85,7 @@ class Description:
     any_size: bool = False
     objective: Objective | OwnObjective | None = dataclasses.field(default=None, compare=False)
     kind: kinds.Kind = kinds.Image()
+    missing: MissingValues | None = None
 
     @property
     def shape(self) -> Shape:
@@ -139,7 +147,23 @@ class Description:
     @property
     def roles(self) -> dict[str, Role]:
         """Where the network takes each condition."""
-        return {c.name: role_of(c, len(self.image_shape)) for c in self.conditions}
+        roles = {c.name: role_of(c, len(self.image_shape)) for c in self.conditions}
+        return roles | {MISSING: "input"} if self._is_told_of_gaps else roles
+
+    @property
+    def condition_shapes(self) -> dict[str, Shape]:
+        """The shape of all that the network takes in one of those roles."""
+        shapes = {condition.name: condition.encoded_shape() for condition in self.conditions}
+        return shapes | {MISSING: self.shape} if self._is_told_of_gaps else shapes
+
+    @property
+    def never_observed(self) -> np.ndarray:
+        """Marks the places in an example at which the training data never had a value."""
+        return (self.missing or MissingValues()).never_observed(self.image_shape)
+
+    @property
+    def _is_told_of_gaps(self) -> bool:
+        return bool(self.missing) and traits_of(self.network).takes_conditions
 
     def sized_for(self, noise_shape: tuple[int, ...]) -> Self:
         """Returns the model at the size of such NHWC noise, if its size is open."""
@@ -160,8 +184,9 @@ class Description:
 
     def init_params(self, key: jax.Array) -> Params:
         """Returns new weights. Under `jax.eval_shape` it gives their shapes at no cost."""
-        inputs = jnp.zeros((1, *self.shape)), jnp.zeros(1), self._for_network(self.blank_labels())
-        return self.network.init(key, *inputs)["params"]
+        x = jnp.zeros((1, *self.shape))
+        labels = self._for_network(self.blank_labels(), self._gaps(x, {}))
+        return self.network.init(key, x, jnp.zeros(1), labels)["params"]
 
     def bind(self, params: Params, dropout_key: jax.Array | None = None) -> Network:
         """Returns the network with these weights; in training mode if given a key."""
@@ -176,7 +201,8 @@ class Description:
                     "objective, or train a DiT with few_step=True."
                 )
             self._check_guidance(labels, is_training=dropout_key is not None)
-            labels = self._for_network(labels)
+            gaps = self._gaps(x, labels)
+            x, labels = _emptied(x, gaps), self._for_network(labels, gaps)
             inputs = (x, time, labels) if span is None else (x, time, labels, span)
             rngs = None if dropout_key is None else {"dropout": dropout_key}
             output: Any = self.network.apply(
@@ -188,12 +214,23 @@ class Description:
                     f"The network {type(self.network).__name__} must return "
                     f"diffusion.Output(prediction), of shape {shape}."
                 )
-            return output
+            # No objective then has a gradient in a gap, even one that knows nothing of them.
+            heads = {k: _emptied(getattr(output, k), gaps) for k in _HEADS if gaps is not None}
+            return output._replace(**heads) if heads else output
 
         return network
 
-    def _for_network(self, labels: Labels) -> Labels:
+    def _gaps(self, x: jax.Array, labels: Labels) -> jax.Array | None:
+        if not self.missing:
+            return None
+        given = missing_in(labels)
+        return jnp.broadcast_to(self.never_observed | (False if given is None else given), x.shape)
+
+    def _for_network(self, labels: Labels, gaps: jax.Array | None) -> Labels:
         """A network that takes only a class gets a bare array."""
+        if gaps is not None:
+            labels = {name: x for name, x in as_mapping(labels).items() if name != MISSING}
+            labels |= {MISSING: gaps.astype(jnp.float32)} if self._is_told_of_gaps else {}
         if not isinstance(labels, dict):
             return labels
         return labels[CLASS] if labels.keys() == {CLASS} else Conditions(labels, self.roles)
@@ -239,6 +276,10 @@ class Description:
         copies = modules.read(descriptions.folder(folder, step)) if allow_imports else {}
         with modules.imported(modules.needed(modules.named_in(record), copies)):
             return cls(**built_fields(cls, record, folder, allow_imports))
+
+
+def _emptied(values: Any, gaps: jax.Array | None) -> Any:
+    return values if values is None or gaps is None else jnp.where(gaps, 0, values)
 
 
 def _storable(objective: Any) -> Any:

@@ -33,18 +33,20 @@ def plan(
     """Checks a request. The arguments are those of `Model.edit`."""
     model.refuse_if_distilled("editing")
     gaussian(model.process)
-    check_request(mask is not None, strength, upscale)
     values = validation.checked_images(model, images, upscale)
-    validation.check_finite(values)
-    sides = values.shape[1:-1]
+    validation.check_no_infinity(values)
+    sides, has_gaps = values.shape[1:-1], model.is_float and bool(np.isnan(values).any())
+    check_request(mask is not None or has_gaps, strength, upscale)
+    if has_gaps and upscale > 1:
+        raise UserError("Images with missing values cannot be enlarged. Fill those in first.")
     if mask is None:
-        masks = np.full((1, *sides, 1), upscale == 1)
+        masks = np.full((1, *sides, 1), upscale == 1 and strength is not None)
     elif model.is_image:
         marked = validation.checked_masks(mask, sides, model.image_shape[:2])
         masks = touched(marked[..., None], *sides)
     else:
         masks = validation.checked_array_masks(mask, model.image_shape)
-    if upscale == 1:
+    if upscale == 1 and not has_gaps:
         validation.warn_if_empty(masks)
     return Edit(model, values, masks, 1.0 if strength is None else float(strength), int(upscale))
 
@@ -63,6 +65,7 @@ class Edit:
     Attributes:
         images: `upscale` times smaller than the model's.
         masks: Of the images' size, with one channel or all. True marks what is not kept.
+            Nor is NaN.
     """
 
     model: Description
@@ -130,7 +133,7 @@ class Edit:
         keeps_any, is_noised = not self.masks.all(), times[0] < whole[0]
 
         def edit_at(rows: np.ndarray) -> tuple[jax.Array | None, Inpainting | None]:
-            start = model.encode(self._enlarged_at(rows))
+            start = jnp.nan_to_num(model.encode(self._enlarged_at(rows)))
             inpainting = self._inpainting(model, start, rows) if keeps_any else None
             return start if is_noised else None, inpainting
 
@@ -171,7 +174,10 @@ class Edit:
         return self.images[rows % len(self.images)]
 
     def _masks_at(self, rows: np.ndarray, factor: int = 1) -> np.ndarray:
-        return _repeated(self.masks[rows % len(self.masks)], factor)
+        masks = self.masks[rows % len(self.masks)]
+        return _repeated(
+            masks | np.isnan(self._images_at(rows)) if self.model.is_float else masks, factor
+        )
 
     def _enlarged_at(self, rows: np.ndarray) -> np.ndarray:
         """Returns the images at the model's size: smooth, and with the right means."""

@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
 from diffuse.diffusion.codecs import Standardised
 from diffuse.diffusion.guidance import NetworkDenoiser
-from diffuse.diffusion.network import Labels
+from diffuse.diffusion.network import MISSING, Labels, as_mapping
 from diffuse.diffusion.probability_flow import log_density, log_ratios
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.timesteps import padded
@@ -74,12 +75,14 @@ def batches(
     """Yields each image's log-likelihood in nats, a batch at a time."""
     description = model.description
     values = validation.checked_images(description, images)
-    validation.check_finite(values)
+    validation.check_no_infinity(values)
+    _check_gaps(description, values)
     batch_runner.check(len(values), seed, batch_size)
     if request.negatives:
         raise UserError("A likelihood is unguided. Leave out the negative prompt.")
 
     inputs = request.labels_at, lambda rows: (model.encode(values[rows]),)
+    widths = np.broadcast_to(_log_unit_widths(description), description.image_shape)
     grid = padded(log_ratios(description.process, steps))
     shared = model.params, grid, np.int32(steps), np.uint32(seed)
     counts = len(values), batch_size
@@ -88,14 +91,39 @@ def batches(
     ):
         if not (fine := np.isfinite(found)).all():
             raise UserError(
-                f"The ODE diverged on image {rows[fine.argmin()]}, counted from 0. Check its "
+                f"The ODE diverged on example {rows[fine.argmin()]}, counted from 0. Check its "
                 "units, or try more steps or an earlier checkpoint."
             )
-        yield np.asarray(found, np.float64) + _log_unit_volume(description)
+        counted = _observed(description, values[rows]) * widths
+        yield np.asarray(found, np.float64) + counted.reshape(len(rows), -1).sum(axis=1)
 
 
-def bits_per_dim(model: Description, nats: np.ndarray) -> np.ndarray:
-    return -nats / (math.prod(model.image_shape) * math.log(2))
+def bits_per_dim(
+    model: Description, nats: np.ndarray, images: npt.ArrayLike | None = None
+) -> np.ndarray:
+    """A missing value is no dimension."""
+    if images is None:
+        return -nats / (math.prod(model.image_shape) * math.log(2))
+    observed = _observed(model, validation.checked_images(model, images))
+    return -nats / (observed.reshape(len(nats), -1).sum(axis=1) * math.log(2))
+
+
+def _observed(model: Description, values: np.ndarray) -> np.ndarray:
+    return ~(np.isnan(values) | model.never_observed)
+
+
+def _check_gaps(model: Description, values: np.ndarray) -> None:
+    """A model that trained with gaps gives the density of the other values."""
+    if not model.is_float:
+        return
+    observed = _observed(model, values).reshape(len(values), -1)
+    if not (has_any := observed.any(axis=1)).all():
+        raise UserError(f"Example {has_any.argmin()}, counted from 0, has no value. Leave it out.")
+    if not model.missing and not (is_whole := observed.all(axis=1)).all():
+        raise UserError(
+            f"Example {is_whole.argmin()}, counted from 0, has missing values, and this model was "
+            "trained on none. Leave it out, or fill them in with `diffuse edit`."
+        )
 
 
 @functools.lru_cache(8)
@@ -105,11 +133,10 @@ def _rounds_to_16_bits(model: Description) -> bool:
     return re.search(r"\bb?f16\[", str(traced)) is not None
 
 
-def _log_unit_volume(model: Description) -> float:
-    """Returns the log of the volume that one unit of every value fills in the model's space."""
+def _log_unit_widths(model: Description) -> np.ndarray:
+    """Returns the log of the width that one unit of each channel has in the model's space."""
     codec = model.codec
-    widths = 1 / np.array(codec.std) if isinstance(codec, Standardised) else _GREY_LEVEL
-    return math.prod(model.image_shape) * float(np.log(widths).mean())
+    return np.log(1 / np.array(codec.std) if isinstance(codec, Standardised) else _GREY_LEVEL)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -128,6 +155,10 @@ def _log_density(
         # black and white outwards. They still overlap no other bin, so the bound holds.
         uniform = functools.partial(jax.random.uniform, shape=model.shape)
         x += _GREY_LEVEL * (batch_runner.per_row(uniform, seed, rows, 0) - 0.5)
+    observed: jax.Array | bool = True
+    if model.missing:
+        gaps = jnp.isnan(x) | model.never_observed
+        x, labels, observed = jnp.where(gaps, 0, x), as_mapping(labels) | {MISSING: gaps}, ~gaps
     signs = functools.partial(jax.random.rademacher, shape=model.shape, dtype=x.dtype)
     with inference.in_float32(model) as exact:
         denoise = NetworkDenoiser(exact.bind(params), model.process, labels)
@@ -138,4 +169,5 @@ def _log_density(
             grid,
             steps,
             lambda i: batch_runner.per_row(signs, seed, rows, i + 1),
+            observed,
         )

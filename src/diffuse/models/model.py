@@ -139,6 +139,7 @@ class Model:
         Args:
             labels: Repeated in turn. By default the null class, if the model has one.
             mask: Redraws where it is true or white, and keeps the rest. Several repeat in turn.
+                Missing values, which are NaN, are filled in with or without it.
             strength: The fraction of noise to start from: 0 changes nothing, and 1 is pure noise.
             upscale: How many times smaller the images are than the model's.
             num: By default one for each image. The images repeat in turn.
@@ -258,6 +259,13 @@ class Model:
                 "euler or ddim."
             )
         request = make_request(self.description, labels, inputs, cut_prompts=cut_prompts)
+        if (
+            np.isnan(np.asarray(images, np.float32)).sum()
+            > len(np.atleast_1d(images)) * self.description.never_observed.sum()
+        ):
+            raise UserError(
+                "Examples with missing values cannot be inverted. Fill them in with `edit`."
+            )
         return inference.invert(self, np.atleast_1d(images), request, sampler, batch_size)
 
     def encode(self, images: npt.ArrayLike) -> jax.Array:
@@ -271,7 +279,12 @@ class Model:
             batch = self._checked_input(batch.astype(jnp.float32))
             if scale.is_constant.any() and not isinstance(batch, jax.core.Tracer):
                 scale.check_constants(np.asarray(batch), "Channel")
-            return description.codec.normalise(batch)
+            encoded = description.codec.normalise(batch)
+            return (
+                jnp.where(description.never_observed, 0, encoded)
+                if description.missing
+                else encoded
+            )
         if jnp.issubdtype(batch.dtype, jnp.floating):
             if not isinstance(batch, jax.core.Tracer) and not description.is_latent:
                 _check_unit_range(batch)
@@ -324,7 +337,8 @@ class Model:
                 "checkpoint."
             )
         if scale := self.description.scale:
-            return np.where(scale.is_constant, np.array(scale.mean, np.float32), decoded)
+            decoded = np.where(scale.is_constant, np.array(scale.mean, np.float32), decoded)
+            return np.where(self.description.never_observed, np.float32("nan"), decoded)
         return pixels.to_bytes(decoded)
 
     def finished(self, batch: SampleBatch) -> np.ndarray:

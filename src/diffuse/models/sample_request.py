@@ -190,10 +190,10 @@ def _parsed(model: Description, taker: Condition, name: str, given: Any) -> np.n
             f"`{name}` has shape {values.shape}. This model takes {what_it_takes(model)}, with "
             "a first axis for several."
         )
-    if values.dtype.kind not in "buif" or (
-        values.dtype.kind == "f" and not np.isfinite(values).all()
-    ):
-        raise UserError(f"`{name}` must hold finite numbers. Remove any NaN, infinity or text.")
+    if values.dtype.kind not in "buif" or np.isinf(values).any():
+        raise UserError(f"`{name}` must hold finite numbers. Remove any infinity or text.")
+    if np.isnan(values).any() and not taker.takes_missing:
+        raise UserError(f"`{name}` holds NaN, which this condition cannot take. Fill that in.")
     return taker.parse(name, values.reshape(-1, *shape))
 
 

@@ -11,6 +11,7 @@ from diffuse.errors import UserError, suggest
 # Stored models use these names: add to them, and never rename or remove one.
 _BLOCKS = {
     "dit": "diffuse.nn.dit:DiT",
+    "mlp": "diffuse.nn.mlp:MLP",
     "unet": "diffuse.nn.unet:UNet",
     "unet_design": "diffuse.nn.unet:UNetDesign",
     "process": "diffuse.diffusion.process:Process",
@@ -63,6 +64,7 @@ _BLOCKS = {
     "series": "diffuse.kinds:Series",
     "volume": "diffuse.kinds:Volume",
     "video": "diffuse.kinds:Video",
+    "missing_values": "diffuse.models.missing:MissingValues",
     "pixels": "diffuse.diffusion.codecs:Pixels",
     "undecoded": "diffuse.diffusion.codecs:Undecoded",
     "standardised": "diffuse.diffusion.codecs:Standardised",

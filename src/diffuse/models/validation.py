@@ -37,6 +37,8 @@ def as_array(given: Any, name: str, read: Callable[[Image.Image], npt.ArrayLike]
         return np.asarray(read(given))
     if isinstance(given, list | tuple):
         given = [read(item) if isinstance(item, Image.Image) else item for item in given]
+    if np.ma.is_masked(given) and name != "mask":
+        given = given.astype(np.result_type(given, np.float32)).filled(np.nan)
     try:
         return np.asarray(given)
     except ValueError as error:
@@ -117,11 +119,11 @@ def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) 
     shape = image_shape(model, upscale)
     values = as_array(images, "images", lambda picture: colours(picture, model.channels))
     forms = [shape, shape[:-1]] if shape[-1] == 1 else [shape]
+    noun = "images" if model.is_image else "examples"
     if not (values.size and any(form in (values.shape, values.shape[1:]) for form in forms)):
-        noun = "images" if model.is_image else "examples"
         scaled = f" to enlarge {upscale} times" if upscale > 1 else ""
         raise UserError(
-            f"The images have shape {values.shape}. This model takes "
+            f"The {noun} have shape {values.shape}. This model takes "
             f"{'×'.join(map(str, shape))} {noun}{scaled}, with "
             "a first axis for several, and channels last."
         )
@@ -129,20 +131,18 @@ def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) 
     if not model.is_float:
         if values.dtype != np.uint8:
             raise UserError(
-                f"The images are {values.dtype}, and this model was trained on bytes. Give uint8 "
+                f"The {noun} are {values.dtype}, and this model was trained on bytes. Give uint8 "
                 "pixels from 0 to 255."
             )
         return values
     if values.dtype.kind not in "uif":
-        raise UserError(f"The images are {values.dtype}. Give numbers in the data's own units.")
+        raise UserError(f"The {noun} are {values.dtype}. Give numbers in the data's own units.")
     return values.astype(np.float32, copy=False)
 
 
-def check_finite(images: np.ndarray) -> None:
-    if (
-        images.dtype.kind == "f"
-        and not (fine := np.isfinite(images).reshape(len(images), -1).all(1)).all()
-    ):
+def check_no_infinity(images: np.ndarray) -> None:
+    if images.dtype.kind == "f" and (bad := np.isinf(images).reshape(len(images), -1).any(1)).any():
         raise UserError(
-            f"Image {fine.argmin()}, counted from 0, holds NaN or infinity. Replace those values."
+            f"Example {bad.argmax()}, counted from 0, holds infinity. Replace it, or mark it as "
+            "missing with NaN."
         )

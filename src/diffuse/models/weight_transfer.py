@@ -114,8 +114,7 @@ def _relabelled(table: Any, old: Description, new: Description, rows: int) -> ja
 def _with_conditions(
     stored: dict[Path, Any], wanted: dict[Path, Any], old: Description, new: Description, name: str
 ) -> dict[Path, Any]:
-    known = {condition.name for condition in old.conditions}
-    shapes = {condition.name: condition.encoded_shape() for condition in new.conditions}
+    known, shapes = old.condition_shapes.keys(), new.condition_shapes
     if shapes.keys() <= known:
         return stored
     channels, numbers, texts = conditioning.kept_inputs(new.shape, shapes, new.roles, known)

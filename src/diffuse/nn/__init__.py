@@ -3,6 +3,7 @@
 from diffuse.nn.attention import ContextAttention
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit import DiT
+from diffuse.nn.mlp import MLP
 from diffuse.nn.protocol import DiffusionNetwork, Traits
 from diffuse.nn.unet import UNet, UNetDesign
 from diffuse.nn.vit_decoder import ViTDecoder
@@ -18,6 +19,7 @@ _OF_PROJECTS = {
 __getattr__ = lazy.attributes(__name__, _OF_PROJECTS)
 
 __all__ = [
+    "MLP",
     "BroadcastDecoder",
     "Conditioning",
     "ContextAttention",

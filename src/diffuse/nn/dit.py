@@ -40,6 +40,9 @@ class DiT(nn.Module):
         size: S, B, L or XL. It gives whichever of `width`, `depth` and `heads` are not set.
         patch: The side of a token's patch, or one for each of the input's sides. A side that it
             does not divide is padded with zeros, and the output is cropped back.
+        tokens: With `patch=None`, the patch is the smallest that makes at most this many tokens.
+        input_skip: Each token adds a gain of its choice times its input to its output. Without it,
+            a patch of more values than `width` can neither keep nor remove all of its noise.
         learn_variance: Also predicts a variance, for the hybrid loss.
         few_step: Also takes the span of time to cross, for MeanFlow.
         rms_norm, swiglu, rope, qk_norm: LightningDiT's changes (arXiv 2501.01423).
@@ -89,7 +92,7 @@ class DiT(nn.Module):
     """
 
     size: str = "S"
-    patch: int | Sequence[int] = 2
+    patch: int | Sequence[int] | None = 2
     width: int | None = None
     depth: int | None = None
     heads: int | None = None
@@ -110,6 +113,8 @@ class DiT(nn.Module):
     scan: bool | None = None
     text_depth: int = 0
     class_std: float = 0.02
+    tokens: int = 256
+    input_skip: bool = False
 
     condition_silu: bool = False
     fourier_time: bool = False
@@ -149,7 +154,7 @@ class DiT(nn.Module):
         _, *sides, channels = x.shape
         patch, dtype = self._patch_for(x.shape[1:]), compute_dtype(self.dtype)
         conditioning = Conditioning(width, self.text_depth, self.few_step, name="conditions")
-        x, classes, vector, context = conditioning(x, labels)
+        joined, classes, vector, context = conditioning(x, labels)
 
         def over_grid(vectors: jax.Array) -> jax.Array:
             return vectors.reshape(len(x), *[1] * len(sides), -1).astype(dtype)
@@ -164,7 +169,7 @@ class DiT(nn.Module):
             table = self.param("prefix", nn.initializers.normal(0.02), (self.prefix_tokens, width))
             prefix = (table + sum(embedded, jnp.zeros_like(times))[:, :1]).astype(dtype)
 
-        patches = embeddings.patchify(x, patch).astype(dtype)
+        patches = embeddings.patchify(joined, patch).astype(dtype)
         tokens = self._embed_patches(patches, width)
         kept = None
         if train and self.token_dropout:
@@ -183,8 +188,12 @@ class DiT(nn.Module):
 
         def decode(name: str, tokens: jax.Array, condition: jax.Array, outputs: int) -> jax.Array:
             rms_norm = self.rms_norm and not self.final_layer_norm
-            final = FinalLayer(math.prod(patch) * outputs, rms_norm, name=name)
-            return embeddings.unpatchify(final(tokens, condition), patch, sides)
+            size = math.prod(patch) * outputs
+            out = FinalLayer(size + self.input_skip, rms_norm, name=name)(tokens, condition)
+            if self.input_skip:
+                noisy = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, outputs - channels)])
+                out = out[..., :size] + out[..., size:] * embeddings.patchify(noisy, patch)
+            return embeddings.unpatchify(out, patch, sides)
 
         out = decode("final", tokens, condition, channels * (2 if self.learn_variance else 1))
         variance = out[..., channels:] if self.learn_variance else None
@@ -345,6 +354,8 @@ class DiT(nn.Module):
                 f"A DiT needs examples with a side before their channels, and these have the shape "
                 f"{shape}. Give them an axis of channels, or use another network."
             )
+        if self.patch is None:
+            return embeddings.patch_within(shape[:-1], self.tokens)
         patch = tuple(self.patch) if isinstance(self.patch, Sequence) else (self.patch,) * rank
         if len(patch) != rank or not all(isinstance(n, int | np.integer) and n > 0 for n in patch):
             raise UserError(
@@ -363,8 +374,8 @@ class DiT(nn.Module):
                 (self.width, self.depth, self.heads), SIZES[self.size], strict=True
             )
         )
-        if min(width, depth, heads, self.head_width, self.head_heads) < 1:
-            raise UserError("A DiT's width, depth and heads must each be at least 1.")
+        if min(width, depth, heads, self.head_width, self.head_heads, self.tokens) < 1:
+            raise UserError("A DiT's width, depth, heads and tokens must each be at least 1.")
         if min(self.bottleneck, self.prefix_tokens) < 0 or self.time_period <= 0:
             raise UserError(
                 "A DiT's bottleneck and prefix_tokens must be at least 0, which is none, and its "

@@ -18,12 +18,18 @@ from diffuse.nn.layers import Linear
 Rope = Float[Array, "#batch tokens 2 pairs"]
 """The cosine and the sine of the angle by which each token rotates each pair of channels."""
 
-_TIME_FEATURES = 256
-
 
 def patch_grid(sides: Sequence[int], patch: Sequence[int]) -> tuple[int, ...]:
     """Returns how many patches cover each side."""
     return tuple(math.ceil(side / size) for side, size in zip(sides, patch, strict=True))
+
+
+def patch_within(sides: Sequence[int], tokens: int) -> tuple[int, ...]:
+    """Doubles a patch along the side with most patches, the last of equals, until few enough."""
+    patch = [1] * len(sides)
+    while math.prod(grid := patch_grid(sides, patch)) > tokens:
+        patch[len(grid) - 1 - int(np.argmax(grid[::-1]))] *= 2
+    return tuple(patch)
 
 
 def patchify(
@@ -100,20 +106,22 @@ class TimeEmbedding(nn.Module):
     Attributes:
         period: The frequencies fall from 1 towards its inverse.
         fourier: The frequencies are random instead (arXiv 2006.10739), and there are twice as many.
+        features: The number of sines and cosines.
     """
 
     width: int
     period: float = 10000.0
     fourier: bool = False
+    features: int = 256
 
     @nn.compact
     def __call__(self, time: PerExample) -> Float[Array, "batch {self.width}"]:
         if self.fourier:
-            frequencies = self.param("frequencies", nn.initializers.normal(1), (_TIME_FEATURES,))
+            frequencies = self.param("frequencies", nn.initializers.normal(1), (self.features,))
             angles = time[:, None] * jax.lax.stop_gradient(frequencies) * (2 * np.pi)
             waves = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
         else:
-            angles = time[:, None] * _frequencies(_TIME_FEATURES // 2, self.period).astype("f4")
+            angles = time[:, None] * _frequencies(self.features // 2, self.period).astype("f4")
             waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
         small = nn.initializers.normal(0.02)
         hidden = nn.silu(Linear(self.width, small, name="first")(waves))

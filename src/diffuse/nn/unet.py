@@ -15,12 +15,14 @@ from diffuse.diffusion.network import Batched, Labels, Output, PerExample
 from diffuse.errors import UserError
 from diffuse.nn.attention import Context, ContextAttention, dot_product_attention, split_heads
 from diffuse.nn.conditioning import Conditioning
-from diffuse.nn.cpu.convolution import winograd
-from diffuse.nn.layers import NHWC, FeatureMap, Linear, Norm, compute_dtype
+from diffuse.nn.cpu.convolution import any_rank
+from diffuse.nn.layers import Linear, Norm, compute_dtype
 from diffuse.nn.protocol import Traits
 
 # The last layer of each branch starts this small, so that every block starts near the identity.
 _OUTPUT_GAIN = 1e-5
+_Grid = Float[Array, "batch *sides channels"]
+_Resized = Float[Array, "batch ... features"]
 _Conditions = tuple[Float[Array, "batch condition"], Context | None]
 """The embedding of the timestep and the labels, and any text."""
 
@@ -75,7 +77,10 @@ class UNetDesign:
 
 
 class UNet(nn.Module):
-    """A convolutional denoiser of NHWC images. The defaults are EDM's CIFAR-10 network.
+    """A convolutional denoiser. The defaults are EDM's CIFAR-10 network.
+
+    It takes (batch, *sides, channels) with one, two or three sides. A side that its levels cannot
+    halve is padded with zeros, and the output is cropped back.
 
     Attributes:
         width: Channels of the first convolution. The timestep embedding is four times as wide.
@@ -119,7 +124,9 @@ class UNet(nn.Module):
         block = functools.partial(kind, design=design, dropout=self.dropout if train else 0.0)
         levels = list(enumerate(self.level_channels()))
 
-        h = _conv(self.width, dtype, "stem")(x)
+        sides, multiple = x.shape[1:-1], 2 ** (len(levels) - 1)
+        x = jnp.pad(x, [(0, 0), *((0, -side % multiple) for side in sides), (0, 0)])
+        h = _conv(x.astype(dtype), self.width, "stem")
         skips, hidden = [h], []
         for level, channels in levels:
             if level > 0:
@@ -145,7 +152,7 @@ class UNet(nn.Module):
 
         h = nn.silu(_GroupNorm(design.groups, design.epsilon, name="final_norm")(h))
         features = outputs * (2 if self.learn_variance else 1)
-        h = _conv(features, dtype, "final", _OUTPUT_GAIN)(h).astype(jnp.float32)
+        h = _conv(h, features, "final", _OUTPUT_GAIN)[:, *map(slice, sides)].astype(jnp.float32)
         variance = h[..., outputs:] if self.learn_variance else None
         return Output(h[..., :outputs], variance, tuple(hidden))
 
@@ -169,28 +176,28 @@ class UNet(nn.Module):
 
     @nn.nowrap
     def _down(
-        self, block: Callable[..., nn.Module], level: int, h: NHWC, conditions: _Conditions
-    ) -> FeatureMap:
+        self, block: Callable[..., nn.Module], level: int, h: _Grid, conditions: _Conditions
+    ) -> _Resized:
         channels, name = h.shape[-1], f"down_{level}"
         if level not in self.design.down_convolutions:
             return block(channels, resample="down", name=name)(h, conditions)
-        padding = [(self.design.down_padding, 1)] * 2
-        return _conv(channels, h.dtype, name, strides=2, padding=padding)(h)
+        padding = [(self.design.down_padding, 1)] * (h.ndim - 2)
+        return _conv(h, channels, name, strides=2, padding=padding)
 
     @nn.nowrap
     def _up(
-        self, block: Callable[..., nn.Module], level: int, h: NHWC, conditions: _Conditions
-    ) -> FeatureMap:
+        self, block: Callable[..., nn.Module], level: int, h: _Grid, conditions: _Conditions
+    ) -> _Resized:
         channels, name = h.shape[-1], f"up_{level}"
         if level not in self.design.up_convolutions:
             return block(channels, resample="up", name=name)(h, conditions)
-        return _conv(channels, h.dtype, name)(_upsample(h))
+        return _conv(_upsample(h), channels, name)
 
     def _check(self, shape: tuple[int, ...]) -> None:
-        if len(shape) != 3:
+        if len(shape) - 1 not in (1, 2, 3):
             raise UserError(
-                "The UNet takes only examples of shape (height, width, channels), and these have "
-                f"the shape {shape}. Use a DiT, which takes any number of sides."
+                "A U-Net takes examples with one to three sides before their channels, and these "
+                f"have the shape {shape}. Use an MLP for points, or else a DiT."
             )
         if not self.multipliers or self.width < 4 or self.width % 2:
             raise UserError("A U-Net needs an even width of 4 or more, and a multiplier or more.")
@@ -199,12 +206,6 @@ class UNet(nn.Module):
             raise UserError(
                 f"attention_levels is {list(self.attention_levels)}, but this U-Net has only "
                 f"levels 0 to {count - 1}. Give level numbers, not sizes."
-            )
-        (height, width, _), factor = shape, 2 ** (count - 1)
-        if height % factor or width % factor:
-            raise UserError(
-                f"A U-Net with {count} levels needs sides that are multiples of {factor}, not "
-                f"{height}x{width}. Change the image size, or give fewer multipliers."
             )
 
     def _condition(
@@ -245,18 +246,18 @@ class _Block(nn.Module):
     dropout: float = 0.0
 
     @nn.compact
-    def __call__(self, x: NHWC, conditions: _Conditions) -> FeatureMap:
+    def __call__(self, x: _Grid, conditions: _Conditions) -> _Resized:
         channels, design, (condition, context) = self.channels, self.design, conditions
         divisor = design.middle_divisor if self.is_middle else design.divisor
         h = self._resample(nn.silu(self._norm("norm_0")(x)))
-        h = _conv(channels, x.dtype, "conv_0")(h)
+        h = _conv(h, channels, "conv_0")
         if design.scale_shift:
-            values = _dense(2 * channels, "condition")(condition)[:, None, None]
+            values = _over_grid(_dense(2 * channels, "condition")(condition), h)
             h = self._norm("norm_1")(h) * (1 + values[..., :channels]) + values[..., channels:]
         else:
-            h = self._norm("norm_1")(h + _dense(channels, "condition")(condition)[:, None, None])
+            h = self._norm("norm_1")(h + _over_grid(_dense(channels, "condition")(condition), h))
         h = nn.Dropout(self.dropout, deterministic=False)(nn.silu(h))
-        h = _conv(channels, x.dtype, "conv_1", _OUTPUT_GAIN)(h)
+        h = _conv(h, channels, "conv_1", _OUTPUT_GAIN)
         x = self._resample(x)
         if x.shape[-1] != channels or (self.resample and design.project_resampled):
             x = _dense(channels, "skip")(x)
@@ -273,7 +274,7 @@ class _Block(nn.Module):
         return _GroupNorm(groups or self.design.groups, self.design.epsilon, name=name)
 
     @nn.nowrap
-    def _attention(self, x: NHWC) -> NHWC:
+    def _attention(self, x: _Grid) -> _Grid:
         channels, groups = self.channels, self.design.middle_groups if self.is_middle else None
         heads, spare = divmod(channels, self.design.head_size or channels)
         if spare:
@@ -289,10 +290,10 @@ class _Block(nn.Module):
         return _dense(channels, "out", _OUTPUT_GAIN)(h)
 
     @nn.nowrap
-    def _resample(self, x: NHWC) -> FeatureMap:
-        batch, height, width, channels = x.shape
+    def _resample(self, x: _Grid) -> _Resized:
         if self.resample == "down":
-            return x.reshape(batch, height // 2, 2, width // 2, 2, channels).mean(axis=(2, 4))
+            pairs = [size for side in x.shape[1:-1] for size in (side // 2, 2)]
+            return x.reshape(len(x), *pairs, -1).mean(axis=range(2, len(pairs) + 1, 2))
         return _upsample(x) if self.resample == "up" else x
 
 
@@ -306,8 +307,8 @@ class _GroupNorm(nn.Module):
     epsilon: float
 
     @nn.compact
-    def __call__(self, x: NHWC) -> NHWC:
-        batch, _, _, channels = x.shape
+    def __call__(self, x: _Grid) -> _Grid:
+        batch, *_, channels = x.shape
         groups = self.groups or max(
             n for n in range(1, min(32, channels // 4) + 1) if channels % n == 0
         )
@@ -317,9 +318,9 @@ class _GroupNorm(nn.Module):
                 "Change one of them."
             )
 
-        def group_mean(values: NHWC) -> Float[Array, "batch 1 1 channels"]:
+        def group_mean(values: _Grid) -> Float[Array, "batch ... channels"]:
             means = values.reshape(batch, -1, channels).mean(axis=1)
-            means = means.reshape(batch, 1, 1, groups, -1).mean(axis=-1)
+            means = _over_grid(means.reshape(batch, groups, -1).mean(axis=-1), x)
             return means.repeat(channels // groups, axis=-1)
 
         y = x.astype(jnp.float32)
@@ -334,17 +335,21 @@ class _GroupNorm(nn.Module):
         return ((y - mean) * gain + bias).astype(x.dtype)
 
 
-def _upsample(x: NHWC) -> Float[Array, "batch 2*height 2*width channels"]:
-    return x.repeat(2, axis=1).repeat(2, axis=2)
+def _over_grid(vectors: Float[Array, "batch features"], like: _Grid) -> _Resized:
+    return jnp.expand_dims(vectors, range(1, like.ndim - 1))
+
+
+def _upsample(x: _Grid) -> _Resized:
+    return functools.reduce(lambda y, axis: y.repeat(2, axis), range(1, x.ndim - 1), x)
 
 
 def _dense(features: int, name: str, gain: float = 1.0) -> Linear:
     return Linear(features, _xavier(gain), name=name)
 
 
-def _conv(features: int, dtype: jnp.dtype, name: str, gain: float = 1.0, **options: Any) -> nn.Conv:
-    options.update(dtype=dtype, kernel_init=_xavier(gain), conv_general_dilated=winograd)
-    return nn.Conv(features, (3, 3), name=name, **options)
+def _conv(x: _Grid, features: int, name: str, gain: float = 1.0, **options: Any) -> _Resized:
+    options.update(dtype=x.dtype, kernel_init=_xavier(gain), conv_general_dilated=any_rank)
+    return nn.Conv(features, (3,) * (x.ndim - 2), name=name, **options)(x)
 
 
 def _xavier(gain: float) -> nn.initializers.Initializer:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, cast
 
 import flax.linen as nn
 import jax
@@ -60,7 +60,9 @@ class Adaptation(Generation, kw_only=True):
 
     @nn.nowrap
     def for_data(self, data: TrainingData) -> Self:
-        return super().for_data(data).with_null_row_of(self.base.description.network)
+        base = self.base.description
+        fitted = Generation.for_data(self.clone(missing=base.missing), data)
+        return cast(Self, fitted.with_null_row_of(base.network))
 
     @nn.nowrap
     def check(self) -> None:

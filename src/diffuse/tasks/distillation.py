@@ -92,7 +92,13 @@ class Distillation(Generation, kw_only=True):
                 f"{self.base.source} has {len(names)} classes, from {names[0]!r} on, and those of "
                 f"{data.info.name} are others. Set aux.data to the data that it was trained on."
             )
+        if self.missing_in(data) and not self.base.description.missing:
+            raise UserError(
+                f"{data.info.name} has missing values, and {self.base.source} has never seen any. "
+                "Set aux.data to the data that it was trained on."
+            )
         return self.clone(
+            missing=self.base.description.missing,
             kind=data.model_kind,
             image_shape=data.info.image_shape,
             class_names=names,

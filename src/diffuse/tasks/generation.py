@@ -23,12 +23,13 @@ from diffuse.diffusion import (
     Sampler,
 )
 from diffuse.diffusion.guidance import InternalGuidance
-from diffuse.diffusion.network import CLASS, Network, Output
+from diffuse.diffusion.network import CLASS, MISSING, Network, Output
 from diffuse.diffusion.objectives import Losses, example_mean
 from diffuse.errors import UserError
 from diffuse.models import export, loading, serialising
 from diffuse.models.description import Description
 from diffuse.models.inference import check_by_shape
+from diffuse.models.missing import MissingValues
 from diffuse.models.model import Model
 from diffuse.models.weights import NETWORK
 from diffuse.nn.protocol import check_network, traits_of
@@ -47,7 +48,7 @@ def _can_guide_itself(network: nn.Module) -> bool:
 class Generation(nn.Module, Task):
     """Maps a batch to each example's `loss`, and other values to log.
 
-    The trainer fills `kind`, `image_shape`, `class_names` and `codec` from the data.
+    The trainer fills `kind`, `image_shape`, `class_names`, `codec` and `missing` from the data.
 
     Attributes:
         pixel_margin: Trains with values of 0 and 255 this far outside [-1, 1]. A sample that misses
@@ -65,6 +66,7 @@ class Generation(nn.Module, Task):
     pixel_margin: float = 0.0
     conditions: tuple[Condition, ...] = ()
     kind: kinds.Kind = kinds.Image()
+    missing: MissingValues | None = None
 
     @nn.compact
     def __call__(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -112,9 +114,12 @@ class Generation(nn.Module, Task):
             data = pixels.to_unit_range(batch["image"], self.pixel_margin)
         encoded = {c.name: batch[f"condition_{c.name}"] for c in self.conditions}
         labels, nulls = self.description.labels(batch["label"], encoded), self.description.nulls
-        if not self.conditions:  # An objective that takes only a class gets a bare array.
-            return Batch(data, labels[CLASS], nulls[CLASS], batch.get("features"))
         dropout = {condition.name: condition.dropout for condition in self.conditions}
+        if self.missing:
+            labels[MISSING], nulls[MISSING], dropout[MISSING] = jnp.isnan(data), False, 0.0
+            data = jnp.where(labels[MISSING], 0, data)
+        if not dropout:  # An objective that takes only a class gets a bare array.
+            return Batch(data, labels[CLASS], nulls[CLASS], batch.get("features"))
         return Batch(data, labels, nulls, batch.get("features"), dropout)
 
     @property
@@ -128,11 +133,12 @@ class Generation(nn.Module, Task):
             self.conditions,
             objective=self.objectives()[0],
             kind=self.kind,
+            missing=self.missing,
         )
 
     @nn.nowrap
     def declared_conditions(self) -> tuple[Condition, ...]:
-        taken = [name for c in self.conditions for name in {c.name, *c.inputs}] + [CLASS]
+        taken = [name for c in self.conditions for name in {c.name, *c.inputs}] + [CLASS, MISSING]
         if len(set(taken)) < len(taken):
             raise UserError("Two of model.conditions have the same name or input. Keep one.")
         for condition in self.conditions:
@@ -165,8 +171,16 @@ class Generation(nn.Module, Task):
             class_names=names,
             codec=data.model_codec,
             conditions=conditions,
+            missing=self.missing_in(data),
         )
         return fitted.with_null_row_of(self.network) if conditions else fitted
+
+    @nn.nowrap
+    def missing_in(self, data: TrainingData) -> MissingValues | None:
+        """A base that was told of gaps keeps that input, even on data that has none."""
+        if (never_observed := getattr(data, "never_observed", None)) is None:
+            return self.missing and MissingValues()
+        return MissingValues.of(never_observed)
 
     @nn.nowrap
     def with_null_row_of(self, base: nn.Module) -> Self:

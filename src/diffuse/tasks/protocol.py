@@ -6,6 +6,7 @@ from typing import Protocol, Self, cast
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 
 from diffuse.conditions import Condition
@@ -54,6 +55,8 @@ class TrainingData(Protocol):
     def model_codec(self) -> Codec: ...
     @property
     def model_conditions(self) -> tuple[Condition, ...]: ...
+    @property
+    def never_observed(self) -> np.ndarray | None: ...
     @property
     def masks(self) -> str | None: ...
     @property

@@ -11,8 +11,9 @@ from diffuse.utils.progress import say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "--mask redraws where it is white, and keeps the rest. A model of class maps takes its "
-        "map as --source. Labels are by default the data's, or else the null class."
+        "--mask redraws where it is white, and keeps the rest. NaN is always filled in. A "
+        "model of class maps takes its map as --source. Labels are by default the data's, or else "
+        "the null class."
     )
     model_flags.add_to(parser)
     model_flags.add_examples(parser)
@@ -30,7 +31,6 @@ def run(args: argparse.Namespace) -> None:
     from diffuse.models import editing, validation
 
     out = sample_files.out_path(args, [args.images, *model_flags.input_paths(args)])
-    editing.check_request(args.mask is not None, args.strength, args.upscale)
     model = model_flags.model(args)
     description, mask = model.description, None
     # Here --mask is no condition.

@@ -1,4 +1,4 @@
-"""Two replacements for `conv_general_dilated`, in a Flax `Conv` with no dilation or groups.
+"""Replacements for `conv_general_dilated`, in a Flax `Conv` with no dilation or groups.
 
 Each calls the original where that is as fast, as it is on every accelerator.
 """
@@ -23,6 +23,7 @@ _Output = Float[Array, "batch rows columns features"]
 _MAX_COPIED = 2**23
 # With less, Winograd's transforms cost about what they save.
 _MIN_CHANNELS, _MIN_PIXELS = 128, 1024
+_UNDILATED = {"lhs_dilation": None, "rhs_dilation": None}
 _TILE = 4
 _WINDOW = _TILE + 2
 # With infinity. In float32 they round several times less than the paper's 0, ±1 and ±2.
@@ -63,6 +64,31 @@ def winograd(
     if is_plain and is_tiled and is_large and is_cpu_float32:
         return _winograd(x, kernel)
     return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
+
+def any_rank(
+    x: Float[Array, "batch ... channels"],
+    kernel: Float[Array, "... channels features"],
+    strides: tuple[int, ...],
+    padding: Any,
+    **options: Any,
+) -> Float[Array, "batch ... features"]:
+    """For kernels of side 3. XLA has no fast convolution of volumes, so it gets their slices."""
+    if x.ndim == 4:
+        return winograd(x, kernel, (strides[0], strides[1]), padding, **options)
+    if x.ndim == 3 or padding != "SAME" or max(strides) > 1 or jax.default_backend() != "cpu":
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
+    batch, depth, height, width, channels = x.shape
+    padded = jnp.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0)])
+    slices = jnp.concatenate([padded[:, first : first + depth] for first in range(3)], axis=-1)
+    y = winograd(
+        slices.reshape(batch * depth, height, width, 3 * channels),
+        jnp.concatenate(list(kernel), axis=2),
+        (1, 1),
+        padding,
+        **options | {"dimension_numbers": ("NHWC", "HWIO", "NHWC")} | _UNDILATED,
+    )
+    return y.reshape(batch, depth, height, width, -1)
 
 
 def _evaluation(terms: int) -> Float[np.ndarray, "points {terms}"]:
