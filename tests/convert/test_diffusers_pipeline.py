@@ -25,14 +25,15 @@ from diffuse import diffusion as d
 from diffuse import kinds
 from diffuse.cli.main import main
 from diffuse.conditions import Vector
-from diffuse.convert.pipeline_export import write_for_diffusers
+from diffuse.convert.pipeline_export import _PORTED, write_for_diffusers
 from diffuse.diffusion import Process, Sampler
 from diffuse.diffusion.guidance import NetworkDenoiser
 from diffuse.diffusion.solvers import SchedulerDDIM, SchedulerDDPM
 from diffuse.diffusion.timesteps import SpacedGrid
 from diffuse.errors import UserError
 from diffuse.models import batch_runner, export, serialising
-from diffuse.nn import DiT
+from diffuse.models.missing import MissingValues
+from diffuse.nn import MLP, DiT, UNet
 
 
 class Case(typing.NamedTuple):
@@ -300,6 +301,15 @@ def test_an_option_added_later_is_refused_until_it_is_ported(case, tmp_path, mon
     assert os.listdir(tmp_path) == ["b"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "network", "refused"),
+    [("dit", DiT, {"guidance_input", "input_skip"}), ("unet", UNet, set())],
+)
+def test_every_field_of_a_network_is_ported_spare_or_known_to_be_refused(kind, network, refused):
+    fields = {field.name for field in dataclasses.fields(network)} - {"name", "parent"}
+    assert fields - set(" ".join(_PORTED[kind]).split()) == refused
+
+
 def own(kind, *fields, **named):
     return type("Mine", (kind,), {})(*fields, **named)
 
@@ -339,6 +349,11 @@ class NullOfOnes(Vector):
         ({"image_shape": (4, 4, 4, 3)}, "examples of shape (4, 4, 4, 3)"),
         ({"network": DiT(patch=(2, 4))}, "a patch with a size for each axis, (2, 4)"),
         ({"network": DiT(patch=3)}, "padding, which a patch of 3 needs on a"),
+        ({"network": DiT(patch=None)}, "a patch that the option 'tokens' chooses"),
+        ({"network": DiT(input_skip=True)}, "the option 'input_skip' of the network 'dit'"),
+        ({"network": UNet(multipliers=(1,) * 6)}, "padding, which this U-Net needs on a"),
+        ({"network": MLP()}, "the network 'mlp'"),
+        ({"missing": MissingValues()}, "missing values"),
         ({"process": Masking()}, "the process 'Masking'"),
         (
             {"conditions": (NullOfOnes(mean=(0.0,), std=(1.0,)),)},
@@ -348,7 +363,8 @@ class NullOfOnes(Vector):
 )
 def test_what_the_pipeline_lacks_is_refused(changes, message, case, imported, tmp_path):
     for model in (case("classes").model, imported.model):
-        with pytest.raises(UserError, match=re.escape(f"The diffusers pipeline lacks {message}")):
+        said = re.escape(f"The diffusers pipeline lacks {message}") + ".*--format=onnx"
+        with pytest.raises(UserError, match=said):
             write_for_diffusers(changed(model, **changes), tmp_path / "out")
     assert not os.listdir(tmp_path)
 

@@ -49,7 +49,7 @@ _PORTED = {
         "fourier_time head_projection time_period position_table rope_span inner_bias "
         "final_layer_norm bottleneck prefix_tokens prefix_from mlp_epsilon embedders_per_block "
         "auxiliary_after auxiliary_depth",
-        "size dtype remat scan class_std token_dropout sparse_blocks",
+        "size dtype remat scan class_std tokens token_dropout sparse_blocks",
     ),
     "unet": _Fields(
         "width multipliers blocks_per_level attention_levels num_classes null_class text_depth "
@@ -104,8 +104,10 @@ _PORTED = {
     "vector": _Fields("mean std columns", "dropout optional"),
     "text": _Fields("max_tokens width", "dropout encoder"),
 }
-_PLAIN_EXPORT = "Leave out --format=diffusers, and load the export with diffuse."
-_OTHER_SOLVER = 'Put another in its model.json, such as "solver": {"type": "heun"}.'
+_OTHER_FORMAT = "Export it with --format=onnx, which takes any model."
+_OTHER_SOLVER = (
+    'Put another in its model.json, such as "solver": {"type": "heun"}, or use --format=onnx.'
+)
 _CLASSES = {"dit": "DiT", "unet": "UNet", "scheduler": "DiffuseScheduler"}
 _CODE = pathlib.Path(__file__).with_name("torch_pipeline")
 
@@ -137,8 +139,10 @@ def _check_supported(model: Description) -> None:
         raise _lacks(f"the process {type(model.process).__name__!r}")
     if isinstance(model.network, DiT):
         patch, (rows, columns, _) = model.network.patch, model.shape
+        if patch is None:
+            raise _lacks("a patch that the option 'tokens' chooses")
         if not isinstance(patch, int):
-            raise _lacks(f"a patch with a size for each axis, {patch or 'as `tokens` chooses'}")
+            raise _lacks(f"a patch with a size for each axis, {patch}")
         if rows % patch or columns % patch:
             raise _lacks(f"padding, which a patch of {patch} needs on a {rows}×{columns} input")
     if isinstance(model.network, UNet):
@@ -152,7 +156,7 @@ def _check_supported(model: Description) -> None:
             raise _lacks(f"a null that is not zeros, which the condition {condition.name!r} has")
 
 
-def _lacks(what: str, fix: str = _PLAIN_EXPORT) -> UserError:
+def _lacks(what: str, fix: str = _OTHER_FORMAT) -> UserError:
     return UserError(f"The diffusers pipeline lacks {what}. {fix}")
 
 
@@ -163,7 +167,7 @@ def _record(value: Any, role: str) -> Any:
     stored = serialising.describe(value)
     kind = stored.pop("type")
     if kind not in _PORTED:
-        raise _lacks(f"the {role} {kind!r}", _OTHER_SOLVER if role == "solver" else _PLAIN_EXPORT)
+        raise _lacks(f"the {role} {kind!r}", _OTHER_SOLVER if role == "solver" else _OTHER_FORMAT)
     read, spare = (names.split() for names in _PORTED[kind])
     for field in dataclasses.fields(value):
         is_set = field.name in stored and getattr(value, field.name) != field.default
