@@ -49,4 +49,5 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.1, turbo=True
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
+    cfg.aux.eval_samples = cfg.evals["fid"].num_real = 5000
     return cfg

@@ -9,7 +9,7 @@ from diffuse import load_config
 from diffuse.config.arguments import network_and_conditions
 
 with konfig.imports(lazy=True):
-    from diffuse import diffusion, nn, optim, tasks
+    from diffuse import diffusion, nn, optim, tasks, training
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
@@ -66,4 +66,6 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.1, turbo=True
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
+    if "paired" in argument or "masks" in argument:
+        cfg.evals["fidelity"] = training.Fidelity()
     return cfg

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import json
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,9 @@ __all__ = ["Array", "Image", "Kind", "Points", "Series", "Video", "Volume"]
 
 SAMPLE_MARK = b"diffuse sample"
 """In a file, it says that the values are samples in the data's own units."""
-_AXES_MARK = SAMPLE_MARK + b" with axes "
+_KIND_MARK = SAMPLE_MARK + b" of the kind "
+_LONGEST_MARK = 60_000  # It must fit a zip file's comment.
+_OF_GRIDS = ("histogram_error", "spectrum_error")
 
 
 class Kind(Protocol):
@@ -38,6 +40,11 @@ class Kind(Protocol):
     def features(self) -> str | None:
         """What scores compare examples by. With None, `aux.features` or `--features` chooses."""
         return "values"
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """What `diffuse score` and the evaluator `fid` measure, unless they are told."""
+        return ("fd",)
 
     def picture(self, examples: np.ndarray) -> np.ndarray | None:
         """Returns a uint8 NHWC tile for each example, which is in the data's own units.
@@ -112,6 +119,7 @@ class Points(Kind):
 
     channel_names: tuple[str, ...] = ()
     axes = ("channels",)
+    metrics = ("sliced_wasserstein", "c2st")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +128,7 @@ class Series(Kind):
 
     channel_names: tuple[str, ...] = ()
     axes = ("time", "channels")
+    metrics = _OF_GRIDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +144,7 @@ class Volume(Kind):
     spacing: tuple[float, float, float] = (1.0, 1.0, 1.0)
     normalised: bool = False
     axes = ("depth", "height", "width", "channels")
+    metrics = _OF_GRIDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +154,7 @@ class Video(Kind):
     channel_names: tuple[str, ...] = ()
     fps: float = 10.0
     axes = ("time", "height", "width", "channels")
-    dtype = "uint8"
+    dtype, metrics = "uint8", _OF_GRIDS
 
 
 BY_NAME: dict[str, Kind] = {
@@ -177,10 +187,20 @@ def require_images(kind: Kind, what: str, fix: str = "Leave it out") -> None:
 
 def mark(kind: Kind) -> bytes:
     """Returns what follows the samples in a file. It names no class, so reading imports nothing."""
-    return SAMPLE_MARK if isinstance(kind, Image) else _AXES_MARK + json.dumps(kind.axes).encode()
+    if isinstance(kind, Image):
+        return SAMPLE_MARK
+    name = next((name for name, known in BY_NAME.items() if type(known) is type(kind)), None)
+    names = kind.channel_names if len(json.dumps(kind.channel_names)) < _LONGEST_MARK else ()
+    return _KIND_MARK + json.dumps({"name": name, "axes": kind.axes, "channels": names}).encode()
 
 
-def from_mark(data: bytes) -> Array | None:
+def from_mark(data: bytes) -> Kind | None:
     """Returns the kind that a mark in these bytes states, unless they are images."""
-    _, found, rest = data.rpartition(_AXES_MARK)
-    return Array(json.JSONDecoder().raw_decode(rest.decode("latin-1"))[0]) if found else None
+    _, found, rest = data.rpartition(_KIND_MARK)
+    if not found:
+        return None
+    record = json.JSONDecoder().raw_decode(rest.decode("latin-1"))[0]
+    if record["name"] not in BY_NAME:
+        return Array(record["axes"])
+    known: Any = BY_NAME[record["name"]]
+    return dataclasses.replace(known, channel_names=tuple(record["channels"]))

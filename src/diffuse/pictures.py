@@ -30,9 +30,10 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, images: np.ndarray) -> Self:
-        values = images.reshape(-1, images.shape[-1]).astype(np.float64)
-        std = values.std(axis=0)
-        return cls(tuple(values.mean(axis=0).tolist()), tuple(np.where(std, std, 1).tolist()))
+        """Missing values are left out."""
+        values = np.ma.masked_invalid(images.reshape(-1, images.shape[-1]).astype(np.float64))
+        mean, std = values.mean(axis=0).filled(0), values.std(axis=0).filled(0)
+        return cls(tuple(mean.tolist()), tuple(np.where(std, std, 1).tolist()))
 
     @property
     def is_constant(self) -> np.ndarray:

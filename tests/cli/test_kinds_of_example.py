@@ -97,10 +97,15 @@ def test_what_sample_writes_has_the_examples_shape_and_is_scored_by_its_values(c
         np.save(f"{side}.npy", scale.standardised(values).reshape(len(values), -1))
     distance = printed(capsys, "score x.npy y.npy")["fd"]
     np.save("real.npy", real)
+    assert printed(capsys, "score real.npy a.npz").keys() >= set(
+        MODELS[name].description.kind.metrics
+    )
     for fake in "a.npz", "a.npy", "folder":
-        found = printed(capsys, f"score real.npy {fake} --save=saved.npz")
+        found = printed(capsys, f"score real.npy {fake} --metrics=fd --save=saved.npz")
         assert (found["fd_name"], found["fd"]) == ("fd_values", pytest.approx(distance, rel=1e-3))
-    assert printed(capsys, "score saved.npz a.npz")["fd"] == pytest.approx(distance, rel=1e-3)
+    assert printed(capsys, "score saved.npz a.npz --metrics=fd")["fd"] == pytest.approx(
+        distance, rel=1e-3
+    )
 
 
 def test_bare_arrays_are_scored_as_the_kind_that_is_named(capsys):
@@ -150,7 +155,7 @@ def test_copies_are_found_and_a_reversed_series_is_none():
     np.save("real.npy", real := RANDOM.normal([0, 50], [1e-3, 10], (40, 30, 2)).astype("f"))
     samples = np.stack([real[7], real[8, ::-1], real[9, :, ::-1]])
     found = memorisation(samples, data.open_dataset("real.npy", kind="series"), rows=1)
-    assert list(found.ratios <= 1 / 3) == [True, False, False] and found.nearest[0, 0] == 7
+    assert list(found.ratios <= found.limit) == [True, False, False] and found.nearest[0, 0] == 7
 
 
 @pytest.mark.parametrize("examples", ["x.npy", "x.npz --ignore_labels", "folder"])
@@ -195,7 +200,7 @@ def test_any_input_comes_from_numbers_a_file_or_the_data(capsys):
         ("sample scalar --out=out.npz", "(--input offset)"),
         ("sample bars --input offset=1 --out=out.npz", "no use for `offset`"),
         ("sample scalar --input offset=warm --out=out.npz", "--input offset takes numbers"),
-        ("sample scalar --input offset=nan --out=out.npz", "finite numbers"),
+        ("sample scalar --input offset=nan --out=out.npz", "`offset` holds NaN"),
         ("sample pair --input offset=1,2,3 --out=out.npz", "each example takes 2"),
         ("sample scalar --input offset=1 --input offset=2 --out=out.npz", "both give `offset`"),
         ("sample scalar --input offset=x.npy --out=x.npy", "would overwrite"),

@@ -46,3 +46,13 @@ def test_examples_of_any_rank_have_a_psnr_and_those_with_neighbours_an_ssim(shap
     stream.add(truths + 0.01, truths)
     ssim = {"ssim": 1} if len(shape) > 1 else {}
     assert stream.result() == pytest.approx({"psnr": 40} | ssim, rel=1e-3)
+
+
+def test_missing_values_count_in_neither_score():
+    truths = RANDOM.uniform(size=(2, 12, 20, 2))
+    samples, holed = truths + RANDOM.normal(0, 0.1, truths.shape), truths.copy()
+    holed[:, :, 12:] = np.nan
+    cropped, whole = FidelityStream(0, 1), FidelityStream(0, 1)
+    cropped.add(samples[:, :, :12], truths[:, :, :12])
+    whole.add(samples, holed)
+    assert whole.result() == pytest.approx(cropped.result())

@@ -57,3 +57,17 @@ def test_an_exact_copy_counts_even_if_every_training_image_is_the_same(fashion):
 def test_samples_of_another_shape_are_refused(fashion):
     with pytest.raises(UserError, match=r"\(28, 28, 1\)"):
         memorisation(np.zeros((2, 32, 32, 1), np.uint8), fashion)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_points_are_seldom_taken_for_copies_and_copies_are_found(tmp_path, width):
+    random = np.random.default_rng(0)
+    real, honest = random.normal(size=(2, 1000, width)).astype("f")
+    np.save(tmp_path / "real.npy", real)
+    training = open_dataset(str(tmp_path / "real.npy"), kind="points")
+    fair = memorisation(honest, training).scalars
+    assert max(fair["near_copy_share"], fair["near_copy_share_real"]) <= 0.015
+    assert fair["closer_share"] == pytest.approx(0.5, abs=0.05)
+    jitter = random.normal(0, {1: 1e-6, 2: 5e-4, 4: 0.02}[width], (100, width)).astype("f")
+    copied = memorisation(real[:100] + jitter, training).scalars
+    assert min(copied["near_copy_share"], copied["closer_share"]) > 0.95

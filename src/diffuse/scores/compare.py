@@ -1,33 +1,88 @@
 """What `diffuse score` does: compares two sets that the user names, or saves one's statistics."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from etils import epath
 
 from diffuse import kinds
-from diffuse.data import Dataset
+from diffuse.data import Dataset, in_memory
 from diffuse.data.classes import natural_order
-from diffuse.errors import UserError
+from diffuse.errors import UserError, suggest
 from diffuse.pretrained.features.extractors import Extractor
 from diffuse.pretrained.features.siglip import DEFAULT, Siglip
-from diffuse.scores import extraction, requirements, scoring, spectra
+from diffuse.scores import extraction, requirements, scoring
 from diffuse.scores.extraction import ImageStream, Side
 from diffuse.scores.prompts import Pairs, check_images, first_captions, score_prompts
 from diffuse.scores.reference import Reference, real_statistics
-from diffuse.scores.sides import open_sides
+from diffuse.scores.sides import kind_of, open_sides
 from diffuse.scores.statistics import Statistics, read_statistics
 from diffuse.utils import files
-from diffuse.utils.progress import say
+from diffuse.utils.progress import say, warn
+from diffuse.utils.trees import Json
+
+Examples: TypeAlias = epath.PathLike | in_memory.Data
+_READING = (
+    *("floats", "image_size", "channels", "label_column", "white", "all_images", "on_error"),
+)
+
+
+def score(real: Examples, fake: Examples, **flags: Any) -> Json:
+    """Returns the object that `diffuse score --json` prints.
+
+    Args:
+        real, fake: Each is a path or a name as in the command, an array, or any other data that
+            `diffuse.train` takes.
+        flags: The command's, such as `kind="points"` or `metrics=["fd", "kid"]`. `prompts` is a
+            list of texts.
+    """
+    own = inspect.signature(compare).parameters.values()
+    known = [*(flag.name for flag in own if flag.kind is flag.KEYWORD_ONLY), *_READING]
+    for name in (name for name in flags if name not in known):
+        raise UserError(f"score has no argument {name!r}. {suggest(name, known)}")
+    with _as_path(real, "real", flags) as first, _as_path(fake, "fake", flags) as second:
+        found = compare(first, second, **flags)
+    assert found is not None
+    for warning in found.warnings:
+        warn(warning)
+    return json.loads(json.dumps(found.to_json()))
+
+
+@contextlib.contextmanager
+def _as_path(side: Examples, name: str, flags: dict[str, Any]) -> Iterator[str]:
+    """Errors in the block call data from memory by the name of its argument."""
+    if isinstance(side, str | os.PathLike):
+        yield os.fspath(side)
+        return
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        if hasattr(side, "__array__") and getattr(side, "ndim", None) == 2:  # It may be features.
+            rows: Any = np.ma.asarray(side)
+            whole = rows.astype(float).filled(np.nan) if np.ma.is_masked(rows) else rows.data
+            np.save(path := f"{folder}/{name}.npy", whole)
+        else:
+            size, floats = flags.get("image_size"), bool(flags.get("floats"))
+            saved = in_memory.saved(side, epath.Path(folder), size, keeps_floats=floats)
+            path = os.fspath(stack.enter_context(saved))
+        try:
+            yield path
+        except UserError as error:
+            raise type(error)(str(error).replace(path, f"`{name}`")) from None
 
 
 def compare(
     real: str,
     fake: str | None = None,
     *,
-    metrics: Sequence[str] = ("fd",),
+    kind: kinds.Kind | str | None = None,
+    metrics: Sequence[str] | str | None = None,
     features: str | None = None,
     k: int = 3,
     split: str = "train",
@@ -41,8 +96,12 @@ def compare(
     **options: Any,
 ) -> scoring.Comparison | None:
     """Takes the command's flags, with `options` for `open_sides`. Without `fake` it only saves."""
+    kind = options["kind"] = kind_of(real, fake) if kind is None else kinds.named(kind)
+    if isinstance(metrics, str):
+        metrics = [name.strip().lower() for name in metrics.split(",")]
+    metrics = kind.metrics if metrics is None else metrics
     requirements.check_request(metrics, k, scoring.METRICS)
-    of_values = [name for name in metrics if name in spectra.METRICS]
+    of_values = [name for name in metrics if name in scoring.OF_VALUES]
     of_features = [name for name in metrics if name in requirements.METRICS]
     of_prompts, needs_features = requirements.SIGLIP in metrics, bool(of_features or save)
     if fake is None and not save:
@@ -54,6 +113,8 @@ def compare(
         raise UserError(f"{flag} is for the siglip score. Add siglip to --metrics.")
     if features is not None and not (needs_features or of_values):
         raise UserError("siglip reads no --features. Choose its model with --siglip.")
+    if features not in (None, kind.features):
+        kinds.require_images(kind, f"--features={features}")
     _check_saving(save, save_images)
 
     if features is None:
@@ -79,9 +140,7 @@ def compare(
 
     # Its checks come before the other scores' work.
     by_prompts = of_prompts and _prompt_scorer(reference, samples, fake_count, prompts, siglip)
-    parts = [scoring.score_values(reference, stream(), of_values)] if of_values else []
-    if of_features:
-        parts.append(scoring.score(reference, stream(), extractor, metrics=of_features, k=k))
+    parts = scoring.score_examples(reference, stream, extractor, metrics, k)
     if by_prompts:
         found, notes = by_prompts(), {"split": reference.split}
         # `features` stays that of the other scores.
@@ -108,8 +167,6 @@ def _extractor(spec: str | None, real: Side, fake: Side | None) -> Extractor | N
         default = "pixels" if extraction.holds_floats(real) else "inception"
         recorded = (side.provenance.spec for side in saved if side.provenance)
         spec = kind.features or next(recorded, default)
-    elif spec != kind.features:
-        kinds.require_images(kind, f"--features={spec}")
     return extraction.fitted(extraction.open_features(spec), *sides)
 
 

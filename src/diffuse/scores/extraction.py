@@ -13,6 +13,7 @@ from diffuse.pictures import Scale
 from diffuse.pretrained import resizing
 from diffuse.pretrained.features import extractors
 from diffuse.pretrained.features.extractors import Extractor, Inception, PixelFeatures, Provenance
+from diffuse.scores import gaps
 from diffuse.scores.frechet import PARTS, MomentStream, random_groups
 from diffuse.scores.spectra import scale_of
 from diffuse.scores.statistics import Statistics
@@ -112,6 +113,20 @@ class Values:
         return tuple(sides)
 
 
+def with_gaps(extractor: PixelFeatures | Values, examples: np.ndarray) -> np.ndarray:
+    """Returns a row of features for each, with NaN where half or more of the values are missing."""
+    rows = extractor(_filled(examples, extractor))["pooled"]
+    if not (missing := np.isnan(examples)).any():
+        return rows
+    fractions = dataclasses.replace(extractor, scale=None)(np.uint8(255) * missing)["pooled"]
+    return np.where(fractions < 0.5, rows, np.nan)
+
+
+def _filled(examples: np.ndarray, extractor: Extractor) -> np.ndarray:
+    scale = extractor.provenance.scale
+    return gaps.filled(examples, scale.mean) if scale else examples
+
+
 def open_features(spec: str) -> Extractor:
     return Values() if spec == "values" else extractors.open_extractor(spec)
 
@@ -189,7 +204,8 @@ def extract(
     size, done = min(_BATCH_PER_DEVICE * jax.local_device_count(), count), 0
     with Progress(f"Features of {title}", count) as progress:
         for batch in samples.rebatched(size, floats=bool(extractor.provenance.scale)):
-            outputs = {name: x[: len(batch)] for name, x in extractor(padded(batch, size)).items()}
+            whole = padded(_filled(batch, extractor), size)
+            outputs = {name: x[: len(batch)] for name, x in extractor(whole).items()}
             if not all(np.isfinite(rows).all() for rows in outputs.values()):
                 raise UserError(f"{extractor.provenance} gave NaN features. Check its weights.")
             for name, stream in moments.items():

@@ -1,14 +1,23 @@
 """Finds the training examples nearest to each sample, to show whether a model copies them."""
 
 import dataclasses
+import math
+from typing import Any
 
 import numpy as np
 
 from diffuse import kinds, pictures, pixels
 from diffuse.data import Dataset
 from diffuse.errors import UserError
-from diffuse.pretrained.features.extractors import Extractor, PixelFeatures
-from diffuse.scores.extraction import ImageStream, Values, check_has_pixels, fitted
+from diffuse.pretrained.features.extractors import PixelFeatures
+from diffuse.scores.extraction import (
+    ImageStream,
+    Values,
+    check_has_pixels,
+    choose,
+    fitted,
+    with_gaps,
+)
 from diffuse.scores.manifolds import squared_distances
 from diffuse.utils.progress import Progress
 
@@ -17,6 +26,11 @@ from diffuse.utils.progress import Progress
 _NEAR_COPY_RATIO = 1 / 3
 _YARDSTICK_RANK = 10
 _LARGEST_SIDE = 32
+# In few dimensions honest samples come that close by chance, so the limit falls until this
+# fraction of them would pass it.
+_FALSE_ALARMS = 0.005
+_MOST_UNSEEN, _FEWEST_UNSEEN = 500, 50
+_LEAST_OVERLAP = 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +43,34 @@ class NearCopies:
         nearest: For each sample, the positions of its nearest examples, nearest first.
         picture: A uint8 HWC grid. Each row is a sample and then its neighbours, mirrored where
             that is closer. The most suspect samples come first.
+        limit: The largest ratio of a near copy.
+        real_ratios: Those of real examples in the samples' place. Images have none.
     """
 
     fraction: float
     ratios: np.ndarray
     nearest: np.ndarray
     picture: np.ndarray
+    limit: float
+    real_ratios: np.ndarray
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        """`closer_share` is how often a sample's ratio is below a real example's. 0.5 is fair."""
+        found = {"near_copy_share": self.fraction}
+        if len(real := self.real_ratios):
+            found["near_copy_share_real"] = float(np.mean(real <= self.limit))
+            found["closer_share"] = float(np.mean(np.sign(real - self.ratios[:, None]) + 1) / 2)
+        return found
 
 
 def memorisation(
-    samples: np.ndarray, training: Dataset, *, neighbours: int = 5, rows: int = 16
+    samples: np.ndarray,
+    training: Dataset,
+    *,
+    unseen: Dataset | None = None,
+    neighbours: int = 5,
+    rows: int = 16,
 ) -> NearCopies:
     """Compares samples with every training example, and images with their mirror images too.
 
@@ -47,6 +79,8 @@ def memorisation(
 
     Args:
         training: It is read once, a batch at a time.
+        unseen: Real examples that were not trained on. For kinds other than images, they show how
+            close honest samples come. With too few, training examples are compared with the rest.
         neighbours: How many neighbours the picture shows beside a sample.
         rows: How many samples the picture shows.
     """
@@ -59,22 +93,30 @@ def memorisation(
         )
     if min(neighbours, rows) < 1:
         raise UserError("The picture needs at least 1 row and 1 neighbour.")
+    extractor: Any
     if isinstance(training.info.kind, kinds.Image):
         extractor = fitted(PixelFeatures(min(max(shape[:2]), _LARGEST_SIDE)), training)
         # Mirroring the samples is the same as mirroring the training set, and is done only once.
-        views = [samples, samples[:, :, ::-1]]
+        views, selves = [samples, samples[:, :, ::-1]], np.arange(0)
+        # The floor lies above rounding, and below a change of one level in one pixel.
+        floor = 1e-5
     else:
-        extractor, views = fitted(Values(), training), [samples]
-    features = [extractor(view)["pooled"].astype(np.float64) for view in views]
-    count = max(neighbours, _YARDSTICK_RANK)
-    distances, positions, mirrored = _search(features, training, extractor, count)
-    yardstick = distances[:, :_YARDSTICK_RANK][:, -1]
+        extractor, (real, selves) = fitted(Values(), training), _stand_ins(training, unseen)
+        views = [np.concatenate([samples, real])]
+        floor = 1e-7 * math.sqrt(extractor.width(shape[-1]))
+    features = [with_gaps(extractor, view).astype(np.float64) for view in views]
+    count, selves = max(neighbours, _YARDSTICK_RANK), np.r_[np.full(len(samples), -1), selves]
+    distances, positions, mirrored = _search(features, selves, training, extractor, count)
+    nearby = distances[:, :_YARDSTICK_RANK]
+    yardstick = np.where(np.isfinite(nearby), nearby, 0).max(axis=1)
     if len(training) == 1:
         # With no other example to measure by, a flat one of the sample's mean stands in.
-        yardstick = np.linalg.norm(features[0] - features[0].mean(1, keepdims=True), axis=1)
-    # The floor lies above rounding, and below a change of one level in one pixel.
-    ratios = np.where(distances[:, 0] < 1e-5, 0.0, distances[:, 0] / np.maximum(yardstick, 1e-5))
-    positions, mirrored = positions[:, :neighbours], mirrored[:, :neighbours]
+        flat = np.nan_to_num(features[0])
+        yardstick = np.linalg.norm(flat - flat.mean(1, keepdims=True), axis=1)
+    ratios = np.where(distances[:, 0] < floor, 0.0, distances[:, 0] / np.maximum(yardstick, floor))
+    ratios, real_ratios = np.split(ratios, [len(samples)])
+    real_ratios = real_ratios[np.isfinite(real_ratios)]
+    positions, mirrored = (x[: len(samples), :neighbours] for x in (positions, mirrored))
 
     cells = []
     for row in np.argsort(ratios, kind="stable")[:rows]:
@@ -82,7 +124,28 @@ def memorisation(
         pairs = zip(found, mirrored[row], strict=True)
         cells.append([samples[row], *(x[:, ::-1] if flip else x for x, flip in pairs)])
     picture = _picture(np.array(cells), training.info.kind, extractor.provenance.scale)
-    return NearCopies(float(np.mean(ratios <= _NEAR_COPY_RATIO)), ratios, positions, picture)
+    limit = _limit(real_ratios)
+    fraction = float(np.mean(ratios <= limit))
+    return NearCopies(fraction, ratios, positions, picture, limit, real_ratios)
+
+
+def _stand_ins(training: Dataset, unseen: Dataset | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns real examples, and the position of each in the training set, or -1."""
+    source = unseen if unseen is not None and len(unseen) >= _FEWEST_UNSEEN else training
+    rows = choose(len(source), _MOST_UNSEEN)
+    selves = rows if source is training else np.full(len(rows), -1)
+    return source.read(rows, fields=["image"])["image"], selves
+
+
+def _limit(real_ratios: np.ndarray) -> float:
+    """Where data is locally uniform in D dimensions, an honest ratio to the power D is Beta(1, 9).
+
+    The median gives D, from few examples and whatever some repeated ones do.
+    """
+    if not len(distinct := real_ratios[real_ratios > 0]):
+        return _NEAR_COPY_RATIO
+    rare, usual = (1 - (1 - p) ** (1 / (_YARDSTICK_RANK - 1)) for p in (_FALSE_ALARMS, 0.5))
+    return min(float(np.median(distinct)) ** math.log(rare, usual), _NEAR_COPY_RATIO)
 
 
 def _picture(rows: np.ndarray, kind: kinds.Kind, scale: pictures.Scale | None) -> np.ndarray:
@@ -96,16 +159,21 @@ def _picture(rows: np.ndarray, kind: kinds.Kind, scale: pictures.Scale | None) -
 
 
 def _search(
-    views: list[np.ndarray], training: Dataset, extractor: Extractor, count: int
+    views: list[np.ndarray],
+    selves: np.ndarray,
+    training: Dataset,
+    extractor: PixelFeatures | Values,
+    count: int,
 ) -> list[np.ndarray]:
     """Returns the distances and positions of each sample's nearest examples, and by which view."""
     best = [np.empty((len(views[0]), 0), dtype) for dtype in (np.float64, np.int64, np.int64)]
     done = 0
     with Progress("Nearest training examples", len(training)) as progress:
         for batch in ImageStream.of(training).batches:
-            features = extractor(batch)["pooled"]
-            squares = np.stack([squared_distances(view, features) for view in views])
+            features = with_gaps(extractor, batch)
+            squares = np.stack([_squares_where_observed(view, features) for view in views])
             positions = np.broadcast_to(done + np.arange(len(batch)), squares.shape[1:])
+            squares[:, positions == selves[:, None]] = np.inf
             # An example counts once, by the view that is closest.
             new = np.sqrt(squares.min(axis=0)), positions, squares.argmin(axis=0)
             pooled = [np.concatenate(pair, axis=1) for pair in zip(best, new, strict=True)]
@@ -114,3 +182,15 @@ def _search(
             done += len(batch)
             progress.update(done)
     return best
+
+
+def _squares_where_observed(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Scales the distance over what both rows have up to all that `a` has."""
+    has_a, has_b = (~np.isnan(rows) for rows in (a, b))
+    if has_a.all() and has_b.all():
+        return squared_distances(a, b)
+    a, b = np.nan_to_num(a), np.nan_to_num(b).astype(np.float64)
+    squares = np.maximum(a**2 @ has_b.T + has_a @ (b**2).T - 2 * a @ b.T, 0)
+    overlap = has_a.astype(np.float64) @ has_b.T / np.maximum(has_a.sum(axis=1, keepdims=True), 1)
+    # On a few values, any two rows may agree.
+    return np.where(overlap >= _LEAST_OVERLAP, squares / np.maximum(overlap, 1e-9), np.inf)

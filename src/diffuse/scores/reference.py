@@ -130,26 +130,57 @@ def floor_sides(
         used: The statistics that the samples were compared with.
         fewest: The least number of examples on a side that the metrics can work with.
     """
-    spare, noun = reference.spare_examples(), used.noun
-    name = max(spare, key=lambda name: min(len(spare[name]), count), default="")
-    others = min(len(spare[name]), count) if spare else 0
     rows = 0 if used.features is None else len(used.features)
-    taken = min(count, rows // 2)
-
-    # The Fréchet distance's bias grows as 1/n + 1/m, so the lesser is nearer.
-    by_others = 1 / others + 1 / (used.pooled.count or rows) if others >= fewest else np.inf
-    by_parting = 1 / taken + 1 / (rows - taken) if taken >= fewest else np.inf
-    if by_others == by_parting == np.inf:
-        cause = f"there are too few real {noun}" if rows else "the reference holds only moments"
-        return None, f"none, since {cause}"
-    if by_others <= by_parting:
+    spare, taken, note = _stand_ins(reference, used.pooled.count or rows, rows, count, fewest)
+    note = note.format(noun=used.noun, score="FD")
+    if not taken:
+        return None, note
+    if spare is not None:
         assert extractor is not None
-        sides = used, real_statistics(spare[name], extractor, others, reference.seed)
-        note = f"{others} {name} {noun} against the same reference"
-        return sides, note if others == count else f"only {note}, which inflates FD"
+        return (used, real_statistics(spare, extractor, taken, reference.seed)), note
     assert used.features is not None
     chosen = choose(rows, taken, reference.seed)
     parts = np.delete(used.features, chosen, axis=0), used.features[chosen]
     rest, stand_ins = map(Statistics.of_features, parts)
-    note = f"{taken} of the reference's {noun} against {rows - taken} others of them"
-    return (rest, stand_ins), f"{note}, for want of unused ones, which inflates FD"
+    return (rest, stand_ins), note
+
+
+def floor_examples(
+    reference: Reference, used: Dataset, count: int, fewest: int
+) -> tuple[tuple[Dataset, Dataset] | None, str]:
+    """As `floor_sides`, for the scores that read the examples themselves."""
+    spare, taken, note = _stand_ins(reference, len(used), len(used), count, fewest)
+    noun = "images" if isinstance(used.info.kind, kinds.Image) else "examples"
+    note = note.format(noun=noun, score="a distance")
+    if not taken:
+        return None, note
+    if spare is not None:
+        return (used, spare.subset(choose(len(spare), taken, reference.seed))), note
+    chosen = choose(len(used), taken, reference.seed)
+    return (used.subset(np.delete(np.arange(len(used)), chosen)), used.subset(chosen)), note
+
+
+def _stand_ins(
+    reference: Reference, used: int, rows: int, count: int, fewest: int
+) -> tuple[Dataset | None, int, str]:
+    """Returns the set to take them from, how many to take, and a template of the note.
+
+    With no set they come from the `rows` that are kept of the `used` examples.
+    """
+    spare = reference.spare_examples()
+    name = max(spare, key=lambda name: min(len(spare[name]), count), default="")
+    others = min(len(spare[name]), count) if spare else 0
+    taken = min(count, rows // 2)
+
+    # A distance's bias grows with 1/n + 1/m, so the lesser is nearer.
+    by_others = 1 / others + 1 / used if others >= fewest else np.inf
+    by_parting = 1 / taken + 1 / (rows - taken) if taken >= fewest else np.inf
+    if by_others == by_parting == np.inf:
+        cause = "there are too few real {noun}" if rows else "the reference holds only moments"
+        return None, 0, f"none, since {cause}"
+    if by_others <= by_parting:
+        note = f"{others} {name} {{noun}} against the same reference"
+        note = note if others == count else f"only {note}, which inflates {{score}}"
+        return spare[name], others, note
+    note = f"{taken} of the reference's {{noun}} against {rows - taken} others of them"
+    return None, taken, f"{note}, for want of unused ones, which inflates {{score}}"

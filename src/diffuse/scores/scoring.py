@@ -1,25 +1,30 @@
 """Scores samples against a reference. `diffuse score` and the evaluators both come here."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from diffuse.data import open_dataset
+from diffuse.data import Dataset, open_dataset
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.features.extractors import Extractor, Provenance, frechet_name
-from diffuse.scores import requirements, spectra
-from diffuse.scores.extraction import ImageStream, extract, fitted
+from diffuse.scores import requirements, spectra, two_sample
+from diffuse.scores.extraction import ImageStream, Values, choose, extract, fitted, with_gaps
 from diffuse.scores.frechet import Frechet, Moments, MomentStream
 from diffuse.scores.manifolds import kernel_distance, manifold_scores
-from diffuse.scores.reference import Reference, floor_sides, real_statistics
+from diffuse.scores.reference import Reference, floor_examples, floor_sides, real_statistics
 from diffuse.scores.requirements import FROM_ROWS, MANIFOLD, SIGLIP
 from diffuse.scores.statistics import Statistics, cached_numbers
 from diffuse.utils.progress import Progress
 from diffuse.utils.trees import Json
 
-METRICS = (*requirements.METRICS, *spectra.METRICS, SIGLIP)
+_OF_ROWS = {"sliced_wasserstein": two_sample.sliced_wasserstein, "c2st": two_sample.c2st}
+OF_VALUES = (*spectra.METRICS, *_OF_ROWS)
+"""These read the examples themselves, and no extractor's features."""
+OF_EXAMPLES = (*requirements.METRICS, *OF_VALUES)
+METRICS = (*OF_EXAMPLES, SIGLIP)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Comparison:
         provenance: What made the features, if either side says.
         warnings: Sentences for the user.
         notes: The reference's `split`, and as `floor`, which real images stood in for the samples.
+        plot: Draws what the scores compared, as uint8 RGB.
     """
 
     values: dict[str, float]
@@ -41,10 +47,13 @@ class Comparison:
     provenance: Provenance | None
     warnings: tuple[str, ...]
     notes: dict[str, str]
+    plot: Callable[[], np.ndarray] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def features(self) -> str:
-        return self.provenance.name if self.provenance else "unrecorded"
+        if self.provenance:
+            return self.provenance.name
+        return "unrecorded" if self.values.keys() & set(requirements.METRICS) else "values"
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -59,6 +68,7 @@ class Comparison:
             other.provenance or self.provenance,
             self.warnings + other.warnings,
             self.notes | other.notes,
+            self.plot or other.plot,
         )
 
     def name_of(self, key: str) -> str:
@@ -79,7 +89,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = []
-        for metric in (key for key in self.values if key in (*METRICS, f"{SIGLIP}_shuffled")):
+        for metric in (key for key in self.values if not key.endswith(("_real", "_spread"))):
             for key in (key for key in (metric, f"{metric}_real") if key in self.values):
                 spread = self.values.get(f"{key}_spread")
                 margin = "" if spread is None else f" ± {spread:.2g}"
@@ -149,23 +159,80 @@ def score(
     return Comparison(values | floor, counts, provenance, tuple(warnings), notes)
 
 
+def score_examples(
+    reference: Reference,
+    fake: Callable[[], ImageStream | Statistics],
+    extractor: Extractor | None,
+    metrics: Sequence[str],
+    k: int = 3,
+) -> list[Comparison]:
+    """Gives those of `OF_EXAMPLES`. `fake` is called for the values, and again for the features."""
+    parts = []
+    if names := [name for name in metrics if name in OF_VALUES]:
+        parts.append(score_values(reference, fake(), names))
+    if names := [name for name in metrics if name in requirements.METRICS]:
+        parts.append(score(reference, fake(), extractor, metrics=names, k=k))
+    return parts
+
+
 def score_values(
     reference: Reference, fake: ImageStream | Statistics, metrics: Sequence[str]
 ) -> Comparison:
-    """Gives some of `spectra.METRICS`, which read the examples' values and no features."""
-    images = reference.images
-    if isinstance(images, Statistics) or isinstance(fake, Statistics):
+    """Gives some of `OF_VALUES`, each beside what real examples score."""
+    whole = reference.images
+    if isinstance(whole, Statistics) or isinstance(fake, Statistics):
         raise UserError(
             f"Statistics and features do not hold what is needed for {', '.join(metrics)}. Give "
-            "the images themselves, or leave that out of the metrics."
+            "the images themselves, or leave that out of the metrics. If the rows of a .npy are "
+            "examples, add --kind=points."
         )
     if "spectrum_error" in metrics:
-        spectra.check_has_spectrum(images.info.image_shape, "spectrum_error")
-    real, scale = ImageStream.of(images, reference.count, reference.seed), spectra.scale_of(images)
-    errors = spectra.errors(*(spectra.Summary.of(side.batches, scale) for side in (real, fake)))
-    values = {name: float(errors[name].mean()) for name in metrics}
-    counts = {"real_count": real.count, "fake_count": fake.count}
-    return Comparison(values, counts, None, (), {"split": reference.split})
+        spectra.check_has_spectrum(whole.info.image_shape, "spectrum_error")
+    used = whole.subset(choose(len(whole), reference.count, reference.seed))
+    values, plot = _of_values(whole, used, fake, metrics)
+    fewest = two_sample.FEWEST_ROWS if _OF_ROWS.keys() & set(metrics) else 1
+    sides, note = floor_examples(reference, used, fake.count, fewest)
+    if sides:
+        floor, _ = _of_values(whole, sides[0], ImageStream.of(sides[1]), metrics)
+        values |= {f"{name}_real": value for name, value in floor.items()}
+    warnings = []
+    if "c2st" in metrics and (least := min(len(used), fake.count)) < 500:
+        warnings.append(f"With {least} examples, c2st varies by about {0.45 / least**0.5:.2f}.")
+    counts = {"real_count": len(used), "fake_count": fake.count}
+    notes = {"split": reference.split, "floor": note}
+    return Comparison(values, counts, None, tuple(warnings), notes, plot)
+
+
+def _of_values(
+    whole: Dataset, real: Dataset, fake: ImageStream, metrics: Sequence[str]
+) -> tuple[dict[str, float], Callable[[], np.ndarray] | None]:
+    """`whole` gives the scale of each channel."""
+    kind, found, plot = whole.info.kind, dict[str, float](), None
+    batches: Iterable[np.ndarray] = _alike(fake, whole)
+    if of_rows := [name for name in metrics if name in _OF_ROWS]:
+        batches, extractor = list(batches), fitted(Values(), whole)
+        assert isinstance(extractor, Values)
+        sides = ImageStream.of(real).batches, batches
+        x, y = (np.concatenate([with_gaps(extractor, batch) for batch in side]) for side in sides)
+        found |= {name: _OF_ROWS[name](x, y) for name in of_rows}
+    if set(spectra.METRICS) & set(metrics):
+        pair = spectra.summaries(
+            lambda: ImageStream.of(real).batches, batches, spectra.scale_of(whole)
+        )
+        found |= {name: float(e.mean()) for name, e in spectra.errors(*pair, kind.axes).items()}
+        if len(pair[0].power):
+            plot = functools.partial(spectra.picture, *pair, kind.axes, kind.channel_names)
+    return {key: found[key] for name in metrics for key in found if key.startswith(name)}, plot
+
+
+def _alike(samples: ImageStream, real: Dataset) -> Iterator[np.ndarray]:
+    for batch in samples.batches:
+        if batch.shape[1:] != real.info.image_shape:
+            raise UserError(
+                f"{real.info.name} has examples of {real.info.image_shape}, and the samples are "
+                f"{batch.shape[1:]}. Use the same size and channels for both."
+            )
+        yield batch
 
 
 def _floor(

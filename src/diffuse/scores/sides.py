@@ -24,12 +24,17 @@ _LOOKED_AT, _LARGEST_LIKELY_RATIO = 32, 10
 _TAIL_BYTES = 2**20
 
 
+def kind_of(real_spec: str, fake_spec: str | None) -> kinds.Kind:
+    """Returns what a side that diffuse sampled says, or else images."""
+    return _peek(fake_spec or real_spec).kind or _peek(real_spec).kind or kinds.Image()
+
+
 def open_sides(
     real_spec: str,
     fake_spec: str | None,
     split: str,
     *,
-    kind: kinds.Kind | str | None = None,
+    kind: kinds.Kind,
     floats: bool = False,
     needs_bytes: bool | None = None,
     **options: Any,
@@ -37,12 +42,11 @@ def open_sides(
     """Without `floats`, the real side decides: it is float data if it cannot be 8-bit images.
 
     Args:
-        kind: By default, what a side that diffuse sampled says, or else images.
         needs_bytes: Whether the scores read only 8-bit images, if the user has said.
         options: Those of `open_dataset`.
     """
     of_real, of_fake = _peek(real_spec), _peek(fake_spec or real_spec)
-    options["kind"] = kinds.named(kind or of_fake.kind or of_real.kind or "images")
+    options["kind"] = kind
 
     def open_fake(floats: bool) -> Side | None:
         if fake_spec is None:
@@ -147,7 +151,7 @@ def _largest_array(path: epath.Path) -> StoredArray | SolverOutput:
 
 
 def _is_fine(some: np.ndarray) -> bool:
-    if some.dtype.kind != "f" or some.ndim < 3 or not np.isfinite(some).all():
+    if some.dtype.kind != "f" or some.ndim < 3 or np.isinf(some).any():
         return False
     # Bytes scaled to [0, 1] or [-1, 1] are whole again at 255 times that.
     levels, rounding = 255 * some.astype(np.float64), 255 * np.finfo(some.dtype).eps + 1e-4

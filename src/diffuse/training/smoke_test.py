@@ -44,7 +44,7 @@ def _small(evaluator: Evaluator, data: DatasetInfo) -> Evaluator:
         "batch_size": 2 * jax.local_device_count(),
         "most_steps": 4,
         "features": "pixels",
-        "metrics": tuple(m for m in own.get("metrics", ()) if m not in ("sfid", "is")) or ("fd",),
+        "metrics": tuple(m for m in own.get("metrics") or () if m not in ("sfid", "is")) or None,
         "real": f"synthetic:{'x'.join(map(str, data.image_shape))}:0" if needs_others else None,
         "held_out": False,
         "k": 3,

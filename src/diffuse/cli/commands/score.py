@@ -18,16 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--metrics",
-        type=lambda text: [name.strip().lower() for name in text.split(",")],
-        default="fd",
         help="any of fd,sfid,kid,is,precision,recall,density,coverage,histogram_error,"
-        "spectrum_error,siglip (default: fd)",
+        "spectrum_error,sliced_wasserstein,c2st,siglip (default: fd for images, and for other "
+        "kinds those that suit them)",
     )
     add("--k", type=int, default=3, help="the neighbour that sets each ball's radius (default: 3)")
     add(
         "--kind",
-        help="images, points, series or volumes (default: what a file from `diffuse sample` says, "
-        "or else images)",
+        help="images, points, series, volumes or video (default: what a file from `diffuse sample` "
+        "says, or else images)",
     )
     add(
         "--floats",

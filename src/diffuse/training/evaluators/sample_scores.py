@@ -41,7 +41,8 @@ class Scores(SamplingEvaluator):
     Attributes:
         features: `inception`, `dinov2`, `dinov2-small@56`, `pixels`, or a local file or folder.
             A kind of example other than images chooses its features itself.
-        metrics: Any of fd, sfid, kid, is, precision, recall, density and coverage.
+        metrics: Any of fd, sfid, kid, is, precision, recall, density, coverage, histogram_error,
+            spectrum_error, sliced_wasserstein and c2st. By default the kind's: fd for images.
         real: Data or saved statistics to compare with. By default, the training data.
         held_out: Compares with the data's `val` split, or what `train_ds.hold_out` keeps.
         num_real: Uses at most this many real examples.
@@ -52,7 +53,7 @@ class Scores(SamplingEvaluator):
 
     num_samples: int = 50_000
     features: str = "inception"
-    metrics: tuple[str, ...] = ("fd",)
+    metrics: tuple[str, ...] | None = None
     real: str | None = None
     num_real: int | None = None
     labels: str = "balanced"
@@ -60,7 +61,8 @@ class Scores(SamplingEvaluator):
     held_out: bool = False
 
     def settings(self) -> Json:
-        return super().settings() | {"data": None if self.real else self._data().info.fingerprint}
+        data = None if self.real else self._data().info.fingerprint
+        return super().settings() | {"metrics": self._metrics, "data": data}
 
     def fingerprints(self, step: int) -> dict[str, str]:
         found = super().fingerprints(step)
@@ -76,7 +78,9 @@ class Scores(SamplingEvaluator):
 
     def check(self) -> None:
         super().check()
-        requirements.check_request(self.metrics, self.k)
+        requirements.check_request(self._metrics, self.k, scoring.OF_EXAMPLES)
+        if "spectrum_error" in self._metrics:
+            spectra.check_has_spectrum(self.base_cfg.train_ds.info.image_shape, "spectrum_error")
         if self.labels not in ("balanced", "random"):
             raise UserError(f"labels is {self.labels!r}. It must be 'balanced' or 'random'.")
         if self.held_out and self.real:
@@ -86,23 +90,29 @@ class Scores(SamplingEvaluator):
         if os.sep not in self._features or files.absolute(self._features).exists():
             extractor = extraction.open_features(self._features)
             if self.scale:
-                requirements.check_extractor(extraction.check_reads_floats(extractor), self.metrics)
+                extractor = extraction.check_reads_floats(extractor)
+                requirements.check_extractor(extractor, self._metrics)
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model, labels = self.model(state, step), None
         if self.labels == "random" and model.class_names:
             random = np.random.default_rng(self.seed)
             labels = random.integers(len(model.class_names), size=self.num_samples).tolist()
-        scores = scoring.score(
+        parts = scoring.score_examples(
             dataclasses.replace(self._reference, count=self.num_real),
-            extraction.ImageStream(self.images(model, labels), self.num_samples),
+            lambda: extraction.ImageStream(self.images(model, labels), self.num_samples),
             self._extractor,
-            metrics=self.metrics,
-            k=self.k,
+            self._metrics,
+            self.k,
         )
+        scores = functools.reduce(scoring.Comparison.joined, parts)
         chosen = "examples" if self.follows_examples else self.labels
         notes = {"labels": chosen if model.class_names else "none"} | scores.notes
         return _result(scores, notes | self.example_notes)
+
+    @property
+    def _metrics(self) -> tuple[str, ...]:
+        return self.kind.metrics if self.metrics is None else self.metrics
 
     @property
     def _features(self) -> str:
@@ -146,8 +156,10 @@ class Memorisation(SamplingEvaluator):
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         training = self._training
         samples = np.concatenate(list(self.images(self.model(state, step))))
-        found = neighbours.memorisation(samples, training)
-        return Result({"near_copy_share": found.fraction}, found.picture, self.example_notes)
+        others = reference.optional_split("held_out", lambda: self.base_cfg.train_ds.held_out)
+        unseen = None if self.real else (others or {}).get("held_out")
+        found = neighbours.memorisation(samples, training, unseen=unseen)
+        return Result(found.scalars, found.picture, self.example_notes)
 
     @functools.cached_property
     def _training(self) -> Dataset:
@@ -209,14 +221,17 @@ class Fidelity(_AgainstTruth):
 
     def _range(self) -> tuple[np.ndarray, np.ndarray]:
         flat = (batch.reshape(-1, batch.shape[-1]) for batch in self._truths())
-        ends = np.concatenate([[values.min(axis=0), values.max(axis=0)] for values in flat])
-        return ends.min(axis=0), ends.max(axis=0)
+        # Unlike min and max, these pass over NaN.
+        ends = np.concatenate([[np.fmin.reduce(values), np.fmax.reduce(values)] for values in flat])
+        low, high = np.nan_to_num([np.fmin.reduce(ends), np.fmax.reduce(ends)])
+        return low, high
 
 
 class Spectra(_AgainstTruth):
     """Plots each channel's value histogram and radial power spectrum beside the held-out data's.
 
     It gives `histogram_error` and `spectrum_error`, and for each channel those and `std_ratio`.
+    The error along each axis, and what training examples score, come with them.
     """
 
     def check(self) -> None:
@@ -225,12 +240,19 @@ class Spectra(_AgainstTruth):
 
     def compare(self, samples: Iterator[np.ndarray]) -> Result:
         scale = self.scale or spectra.scale_of(self.request.examples)
-        real, fake = (spectra.Summary.of(side, scale) for side in (self._truths(), samples))
-        errors = spectra.errors(real, fake)
-        scalars = {name: float(values.mean()) for name, values in errors.items()}
-        for name, values in (errors | {"std_ratio": fake.std / real.std}).items():
+        real, fake = spectra.summaries(self._truths, samples, scale)
+        found = spectra.errors(real, fake, self.kind.axes)
+        scalars = {name: float(values.mean()) for name, values in found.items()}
+        for name, values in (
+            spectra.errors(real, fake) | {"std_ratio": fake.std / real.std}
+        ).items():
             scalars |= {f"{name}_{channel}": float(x) for channel, x in enumerate(values)}
-        return Result(scalars, spectra.picture(real, fake))
+        if self._examples[0] == "held_out":
+            others = extraction.ImageStream.of(self.base_cfg.train_ds.dataset, self.num_samples)
+            pair = spectra.summaries(self._truths, others.batches, scale)
+            floor = spectra.errors(*pair, self.kind.axes)
+            scalars |= {f"{name}_real": float(values.mean()) for name, values in floor.items()}
+        return Result(scalars, spectra.picture(real, fake, names=self.kind.channel_names))
 
 
 class PromptScore(SamplingEvaluator):
@@ -292,7 +314,8 @@ class PromptScore(SamplingEvaluator):
 def _result(scores: scoring.Comparison, notes: dict[str, str]) -> Result:
     for warning in scores.warnings:
         warn(warning)
-    return Result(scores.scalars, notes={"features": str(scores.provenance)} | notes)
+    notes = {"features": str(scores.provenance or scores.features)} | notes
+    return Result(scores.scalars, scores.plot() if scores.plot else None, notes)
 
 
 def _options_like(data: Any) -> dict[str, Any]:
