@@ -1,6 +1,7 @@
 """The exceptions that commands report without a traceback."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
@@ -39,6 +40,12 @@ def how_to_install(extra: str) -> str:
         f"install the `{extra}` extra. In diffuse's folder, run one of:\n"
         f"  pip install '.[{extra}]'\n  uv pip install --no-config --editable '.[{extra}]'"
     )
+
+
+def require_extra(extra: str, modules: Iterable[str], purpose: str) -> None:
+    """Refuses, with the install line, unless these modules are there."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UserError(f"To {purpose}, {how_to_install(extra)}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

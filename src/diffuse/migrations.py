@@ -106,7 +106,8 @@ def config(stored: Json, trained_on: Json | None = None) -> Json:
 
 def shards(manifest: Json) -> Json:
     """Takes a `prepared.json`."""
-    return {"masks": None, "mask_ids_vary": False, "features_sha256": None} | manifest
+    added: Json = {"masks": None, "mask_ids_vary": False, "features_sha256": None}
+    return added | {"has_missing": False, "kind": {}} | manifest
 
 
 def settings(node: Any) -> Any:

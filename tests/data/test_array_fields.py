@@ -62,8 +62,13 @@ def test_the_channels_of_a_non_square_field_are_its_short_axis(save, shape):
     assert dataset.info.image_shape == (*(side for side in shape if side != 5), 5)
 
 
-@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e39])
-@pytest.mark.parametrize("key", ["images", "sources", "vectors"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("vectors", np.nan),
+        *((k, v) for k in ("images", "sources", "vectors") for v in (-np.inf, 1e39)),
+    ],
+)
 def test_a_value_that_is_not_finite_names_its_example(save, key, value):
     arrays = {"images": FIELDS, "sources": FIELDS, "vectors": np.ones((12, 2))}
     arrays[key] = arrays[key].astype(np.float64)

@@ -256,7 +256,7 @@ def test_files_give_their_own_values_as_floats(write_folder, values, write):
     ("other", "floats", "message"),
     [
         (FIELD[..., 0], False, "--cfg=fields"),
-        (np.where(FIELD > 0, FIELD, np.nan)[..., 0], True, r"b\.tif .* NaN"),
+        (np.where(FIELD > 0, FIELD, np.inf)[..., 0], True, r"b\.tif .* infinite"),
         (DEEP, True, r"a\.tif .* has 1 and b\.tif .* has 3"),
     ],
 )

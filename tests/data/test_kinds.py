@@ -74,9 +74,20 @@ def test_another_rank_is_refused(open_values, kind):
         open_values(VALUES, kind)
 
 
-def test_a_missing_value_is_refused(open_values):
-    with pytest.raises(UserError, match="NaN"):
-        open_values(np.where(VALUES[3, 1, 1] == VALUES, np.nan, VALUES), SERIES)
+def test_a_missing_value_stays_nan_and_is_left_out_of_the_moments(open_values):
+    values = np.where(VALUES[3, 1, 1] == VALUES, np.nan, VALUES)
+    values[:, 0, 2] = np.nan
+    survey = FieldSurvey(dataset := open_values(values, SERIES))
+    np.testing.assert_array_equal(dataset.read(range(6))["image"], np.float32(values))
+    expected = np.nanmean(values, (0, 1)), np.nanstd(values, (0, 1))
+    np.testing.assert_allclose(survey.moments("image"), expected, rtol=1e-6)
+    assert dataset.info.has_missing
+    assert np.argwhere(survey.never_observed()).tolist() == [[0, 2]]
+
+
+def test_infinity_is_refused(open_values):
+    with pytest.raises(UserError, match="infinite"):
+        open_values(np.where(VALUES[3, 1, 1] == VALUES, np.inf, VALUES), SERIES)
 
 
 @pytest.mark.parametrize("option", [{"image_size": 4}, {"masks": "grid:2"}, {"white": 9}])

@@ -4,6 +4,7 @@ from diffuse.data.batching import batches
 from diffuse.data.dataset import ArraySpec, Dataset, DatasetInfo
 from diffuse.data.opening import open_dataset
 from diffuse.data.preparing import prepare
+from diffuse.data.recordings import Recording
 from diffuse.data.splits import MissingSplitError
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Dataset",
     "DatasetInfo",
     "MissingSplitError",
+    "Recording",
     "batches",
     "open_dataset",
     "prepare",

@@ -37,4 +37,6 @@ def cached(dataset: Dataset) -> Dataset:
                 is_kept[field][missing] = True
         return {field: kept[field][rows] for field in fields}
 
-    return dataclasses.replace(dataset, reader=Reader(count, tuple(specs), read), rows=None)
+    return dataclasses.replace(
+        dataset, reader=Reader(count, tuple(specs), read), rows=None, recording=None
+    )

@@ -10,6 +10,7 @@ import numpy as np
 
 from diffuse import kinds
 from diffuse.data import transforms
+from diffuse.data.recordings import Recording
 from diffuse.errors import UserError
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class DatasetInfo:
         spec: The shape and dtype of each field. The example itself is `image`, whatever its kind.
         class_names: Empty when there are no labels.
         fingerprint: Changes with content and preprocessing, but not with place or file times.
-        kind: What an example is.
+        kind: What an example is, with what the data says of it, such as its channels' names.
+        has_missing: Whether the data that it was opened from has NaN in `image`.
         skipped: How many examples were left out as unreadable or unlabelled.
         masks: Where `mask` comes from: `data`, or a recipe such as `grid:4`.
         mask_ids_vary: Whether a mask's ids mean nothing in another, as when colours are numbered.
@@ -79,6 +81,7 @@ class DatasetInfo:
     class_names: tuple[str, ...]
     fingerprint: str
     kind: kinds.Kind = kinds.Image()
+    has_missing: bool = False
     skipped: int = 0
     masks: str | None = None
     mask_ids_vary: bool = False
@@ -193,6 +196,7 @@ class Dataset:
         stored: As `info`, without the captions.
         names: Each example's path inside its folder or archive. `None` if it is not a file.
         rows: For a subset, the reader's row for each index.
+        recording: What the examples are windows or frames of, if they are in time order.
     """
 
     reader: Reader
@@ -200,6 +204,7 @@ class Dataset:
     captions: Captions | None = None
     names: Sequence[str] | None = None
     rows: np.ndarray | None = None
+    recording: Recording | None = None
 
     def __post_init__(self) -> None:
         self.info = self.stored
@@ -217,6 +222,11 @@ class Dataset:
     def __repr__(self) -> str:
         # A user's Grain pipeline identifies a source by this text, so it holds no address.
         return f"Dataset({self.info.name!r}, fingerprint={self.info.fingerprint!r})"
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The step of `recording` at which each example begins."""
+        return np.arange(len(self)) if self.rows is None else self.rows
 
     def read(
         self,
@@ -247,7 +257,7 @@ class Dataset:
         info = dataclasses.replace(self.stored, fingerprint=digest(self.stored.fingerprint, chosen))
         captions = self.captions and self.captions.subset(chosen)
         names = self.names and [self.names[row] for row in chosen.tolist()]
-        return Dataset(self.reader, info, captions, names, rows)
+        return Dataset(self.reader, info, captions, names, rows, self.recording)
 
     def with_captions(self, captions: Captions | None) -> "Dataset":
         """Returns the same examples with these captions, or with none."""

@@ -49,9 +49,12 @@ def is_jpeg(data: bytes) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What one file holds. `low`, `high` and `white` are in its stored units; see `tiff.Page`."""
+    """What one file holds. `low`, `high` and `white` are in its stored units; see `tiff.Page`.
 
-    size: tuple[int, int]
+    `spacing` and `std` are those of a NIfTI scan.
+    """
+
+    size: tuple[int, ...]
     channels: int
     low: float
     high: float
@@ -59,6 +62,9 @@ class Facts:
     warnings: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()
     is_unusual: bool = False
+    has_nan: bool = False
+    spacing: tuple[float, ...] = ()
+    std: float = 0.0
 
 
 class Mask(NamedTuple):
@@ -146,8 +152,13 @@ def decode_floats(data: bytes) -> tuple[np.ndarray, Facts]:
 
 
 def as_floats(values: np.ndarray, facts: Facts) -> tuple[np.ndarray, Facts]:
+    if np.isnan(facts.low):
+        low, high = ranges.extremes(values)
+        facts = dataclasses.replace(facts, low=low, high=high, has_nan=True)
+        if np.isnan(low):
+            raise ValueError("it holds nothing but NaN")
     if not ranges.are_finite([facts.low, facts.high]).all():
-        raise ValueError("it holds NaN or infinite values")
+        raise ValueError("it holds infinite values. Replace them, or mark them as missing with NaN")
     ranges.check_no_fill_value(facts.low, facts.high)
     return values.astype(np.float32), facts
 

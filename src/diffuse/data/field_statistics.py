@@ -37,17 +37,36 @@ class FieldSurvey:
         mean, std = storage.cached(key, lambda: self._moments(field))
         return tuple(mean), tuple(std)
 
+    def never_observed(self) -> np.ndarray:
+        """Marks the values of an example that are NaN in every one."""
+        never = np.ones(self._dataset.info.image_shape, bool)
+        is_sliding = self._dataset.recording and self._dataset.info.kind.axes[0] == "time"
+        for batch in self.batches("image"):
+            never &= np.isnan(batch).all(axis=(0, 1) if is_sliding else 0)
+            if not never.any():
+                break
+        return never
+
     def _moments(self, field: str) -> tuple[list[float], list[float]]:
         """Merges batches by Chan's rule, which stays exact where the mean dwarfs the std."""
-        count, mean, squares = 0, np.zeros(1), np.zeros(1)
+        count, mean, squares = np.zeros(1), np.zeros(1), np.zeros(1)
         for batch in self.batches(field):
             channels = batch.shape[-1] if batch.ndim > 1 else 1
             values = batch.reshape(-1, channels).astype(np.float64)
-            shift, total = values.mean(axis=0) - mean, count + len(values)
-            squares = squares + len(values) * (values.var(axis=0) + shift**2 * count / total)
-            count, mean = total, mean + shift * len(values) / total
-        std = np.sqrt(squares / count)
+            size, own_mean, variance = _observed_moments(values)
+            shift, total = own_mean - mean, np.maximum(count + size, 1)
+            squares = squares + size * (variance + shift**2 * count / total)
+            count, mean = count + size, mean + shift * size / total
+        std = np.sqrt(squares / np.maximum(count, 1))
         # A channel that never changes has nothing to scale.
         std = np.where(std > 1e-7 * np.abs(mean), std, std_of_constant(mean))
         # As float32, so that the last bits of a sum do not make two machines' models differ.
         return mean.astype(np.float32).tolist(), std.astype(np.float32).tolist()
+
+
+def _observed_moments(values: np.ndarray) -> tuple[np.ndarray | int, np.ndarray, np.ndarray]:
+    """Returns each column's count, mean and variance, without its NaNs."""
+    if not (missing := np.isnan(values)).any():
+        return len(values), values.mean(axis=0), values.var(axis=0)
+    known = np.ma.masked_array(values, missing)
+    return known.count(axis=0), known.mean(axis=0).filled(0), known.var(axis=0).filled(0)

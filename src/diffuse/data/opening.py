@@ -23,10 +23,11 @@ from diffuse.data import (
     shards,
     splits,
     storage,
+    windows,
 )
 from diffuse.data.dataset import Dataset, Examples
 from diffuse.data.query import Query
-from diffuse.data.readers import file_tree, image_folder, metadata, npy, tars, tfrecords
+from diffuse.data.readers import file_tree, image_folder, metadata, npy, tables, tars, tfrecords
 from diffuse.data.sources import (
     bouncing_shapes,
     captioned_shapes,
@@ -67,15 +68,20 @@ def open_dataset(
     all_images: bool = False,
     turn_masks: bool | None = None,
     length: int | None = None,
+    stride: int | None = None,
+    columns: Sequence[str] = (),
+    variables: Sequence[str] = (),
+    normalise: bool | None = None,
 ) -> Dataset:
     """Opens a data set, checks that all of it can be read, and prints a summary.
 
     Args:
         spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `random_fields`,
             `captioned_shapes`, `tfds:NAME` or `synthetic:HxWxC:CLASSES`.
-        kind: What an example is. Any but an image is read as it is stored, as float32.
+        kind: What an example is. Any but images and video is read as float32.
         image_size: A side, or (height, width), for ADM's centre crop. By default their stored
-            size, if they all have the same.
+            size, if they all have the same. Volumes are cropped or padded to it, by default to
+            the largest along each axis.
         channels: By default 1 for grey files, 3 if any is in colour, and an array's stored count.
         split: `val` opens the held-out part, or raises `MissingSplitError`. `all` opens every part.
         on_error: `stop` at an unreadable image, or `skip` it.
@@ -95,6 +101,11 @@ def open_dataset(
         all_images: Reads images as examples even if they are named like masks.
         turn_masks: Whether masks and paired images with no EXIF orientation take their image's.
         length: The steps of a series or the frames of a clip, cut from longer recordings.
+        stride: The steps from one window's start to the next. By default, they do not overlap.
+        columns: A table's columns that become channels. By default, all that hold numbers.
+        variables: Those of a NetCDF, Zarr or HDF5 file that become channels.
+        normalise: Scales each volume to mean 0 and std 1. By default only NIfTI files are, if
+            their ranges differ widely.
     """
     options = dict(locals())
     query = Query(options.pop("spec"), **options).checked()
@@ -109,6 +120,8 @@ def open_dataset(
     else:
         dataset = _open_path(files.absolute(spec), query)
     _check_columns_were_read(dataset, query)
+    if stride:
+        dataset = windows.sliding(dataset, stride)
     if masks is not None:
         dataset = segmenting.with_masks(dataset, masks)
     if query.floats and not dataset.info.floats:
@@ -143,6 +156,12 @@ def _check_columns_were_read(dataset: Dataset, query: Query) -> None:
                 f"{query.name} has no table to take {named!r} from. Columns belong to Parquet "
                 "files, or to a table such as metadata.csv whose rows name the images."
             )
+    for setting, where in ("columns", "CSV and Parquet"), ("variables", "NetCDF, Zarr and HDF5"):
+        if getattr(query, setting) and setting not in query.report.used:
+            raise UserError(
+                f"{setting} is for {where} files, and {query.name} is not read as one. "
+                "Leave it unset."
+            )
     if query.label_column == "none":
         is_missed = bool(dataset.info.class_names)
     else:  # A held-out split may well have no labels.
@@ -161,10 +180,15 @@ def _summary(dataset: Dataset, query: Query) -> str:
     skipped = f", {info.skipped:,} skipped" if info.skipped else ""
     labels = f"{len(names):,} class{'es' * (len(names) != 1)} ({messages.preview(names)})"
     others = f" (not {messages.preview(found.other_splits)})" if found.other_splits else ""
+    channels, steps = info.kind.channel_names, dataset.recording
+    gaps = len(np.setdiff1d(steps.gaps, steps.sequences)) if steps else 0
     details = [
         f"split {found.split}{others}" if found.split else "no splits",
         f"fields {', '.join(field for field in info.fields if names or field != 'label')}",
+        *([f"channels {messages.preview(channels, 10)}"] if channels else []),
         *([f"values {found.values}"] if "image" in info.fields else []),
+        *["some missing"] * info.has_missing,
+        *([messages.counted(gaps, "gap") + " in time"] if gaps else []),
         *([captions.summary(dataset.captions)] if dataset.captions else []),
         *(f"{what} not read" for what in found.unread),
     ]
@@ -210,6 +234,11 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset:
         if len({posixpath.dirname(version) for version in built}) > 1:
             raise UserError(f"{query.name} holds several TFDS data sets. Point at one of them.")
         return tfrecords.open_tfds(folder / classes.natural_order(built)[-1], query)
+    rows = [p for p in paths if p.lower().endswith(tables.SUFFIXES) and not metadata.is_standard(p)]
+    if rows and len(query.kind.axes) < 3 and not any(suffix(path) == "npy" for path in paths):
+        return tables.open_files(folder, rows, query)
+    if any(suffix(path) == "nii" for path in paths) and not query.is_image:
+        return image_folder.open_tree(file_tree.of_folder(folder, paths), query)
     shard_files = [
         p for p in paths if p.lower().endswith(_SHARD_SUFFIXES) and not metadata.is_standard(p)
     ]
@@ -235,6 +264,10 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset:
             "copy the whole folder again."
         )
     return image_folder.open_tree(file_tree.of_folder(folder, paths), query)
+
+
+def _open_one_file(path: epath.Path, query: Query) -> Dataset:
+    return image_folder.open_tree(file_tree.of_folder(path.parent, [path.name]), query)
 
 
 def _are_previews(image_count: int, shard_files: list[epath.Path], query: Query) -> bool:
@@ -284,6 +317,8 @@ def _shards_to_read(names: list[str]) -> list[str]:
 
 def _open_shard_files(folder: epath.Path, names: list[str], query: Query) -> Dataset:
     chosen = _shards_to_read(names)
+    if suffix(chosen[0]) == "parquet" and len(query.kind.axes) < 3:
+        return tables.open_files(folder, chosen, query)
     messages.warn_unread_files(set(names) - set(chosen), query.name)
     if suffix(chosen[0]) != "parquet":
         return tars.open_tars(folder, chosen, query)
@@ -308,6 +343,8 @@ _BY_NAME: dict[str, Callable[[Query], Dataset]] = {
 _BY_ENDING: dict[tuple[str, ...], Callable[[epath.Path, Query], Dataset]] = {
     (".npy", ".npz"): npy.open_file,
     (".zip",): lambda path, query: image_folder.open_tree(file_tree.of_zip(path), query),
+    (".csv", ".tsv"): lambda path, query: tables.open_files(path.parent, [path.name], query),
+    (".nii", ".nii.gz"): _open_one_file,
     tfrecords.SUFFIXES: tfrecords.open_multi_object,
     _SHARD_SUFFIXES: lambda path, query: _open_shard_files(path.parent, [path.name], query),
     ("/",): _open_folder,

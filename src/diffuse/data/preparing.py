@@ -15,7 +15,7 @@ from etils import epath
 from diffuse import migrations
 from diffuse.data import latents, prepared_tokens, shards, storage
 from diffuse.data.dataset import WHERE_CAPTIONS_GO, Captions, Dataset, digest
-from diffuse.data.query import Query
+from diffuse.data.query import KIND_FIELDS, Query
 from diffuse.data.readers import npy
 from diffuse.errors import UserError
 from diffuse.utils import files
@@ -119,6 +119,8 @@ class _ShardWriter:
             "format_version": shards.FORMAT_VERSION,
             "count": count,
             "skipped": info.skipped,
+            "has_missing": info.has_missing,
+            "kind": {name: getattr(info.kind, name, None) for name in KIND_FIELDS},
             "class_names": list(info.class_names),
             "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
             "features": features,

@@ -20,6 +20,8 @@ _FIELD_SETTINGS = {
     "caption_column": ("text", "text"),
     "caption_template": ("text", "text"),
 }
+KIND_FIELDS = ("channel_names", "spacing", "normalised", "fps")
+"""The fields of a kind that its data may state."""
 
 
 @dataclasses.dataclass
@@ -32,6 +34,7 @@ class Report:
         values: The range of the stored values, and how it was scaled.
         unread: What the data holds for fields that were not requested.
         found_label_column: Whether the reader had what `label_column` names.
+        used: Which of `columns` and `variables` the reader had a use for.
     """
 
     split: str = ""
@@ -39,6 +42,7 @@ class Report:
     values: str = "in 8 bits"
     unread: list[str] = dataclasses.field(default_factory=list)
     found_label_column: bool = False
+    used: set[str] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +67,10 @@ class Query:
     all_images: bool = False
     turn_masks: bool | None = None
     length: int | None = None
+    stride: int | None = None
+    columns: Sequence[str] = ()
+    variables: Sequence[str] = ()
+    normalise: bool | None = None
     report: Report = dataclasses.field(default_factory=Report)
 
     def checked(self) -> "Query":
@@ -72,11 +80,13 @@ class Query:
             self,
             name=os.fspath(self.name),
             kind=kind,
-            image_size=_size(self.image_size),
+            image_size=_size(self.image_size, kind),
             split=str(self.split),
             floats=self.floats or kind.dtype == "float32",
             extra_fields=_names(self.extra_fields),
             vector_columns=_names(self.vector_columns),
+            columns=_names(self.columns),
+            variables=_names(self.variables),
             label_column=None if self.label_column is None else str(self.label_column),
             turn_masks=self.turn_masks if is_image else False,
         )
@@ -87,6 +97,29 @@ class Query:
     @property
     def is_image(self) -> bool:
         return isinstance(self.kind, kinds.Image)
+
+    @property
+    def is_volume(self) -> bool:
+        return isinstance(self.kind, kinds.Volume)
+
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.kind, kinds.Video)
+
+    @property
+    def has_time(self) -> bool:
+        """Whether an example may be cut from a longer recording."""
+        return self.kind.axes[0] == "time" and len(self.kind.axes) > 1
+
+    def fitted(self, **found: Any) -> "Query":
+        """Gives the kind what the data says of it, where it has such a field."""
+        own = {field.name for field in dataclasses.fields(self.kind)}  # type: ignore[arg-type]
+        changes = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in found.items()
+            if name in own & set(KIND_FIELDS) and value is not None
+        }
+        return dataclasses.replace(self, kind=dataclasses.replace(self.kind, **changes))  # type: ignore[type-var]
 
     @property
     def axes(self) -> str:
@@ -126,7 +159,8 @@ class Query:
 
     def shape(self, stored: Sequence[int]) -> tuple[int, ...]:
         """Returns the shape of an example after the crop."""
-        return *(self.image_size or stored[:-1]), self.channels or stored[-1]
+        size = self.image_size or ()
+        return *stored[: -1 - len(size)], *size, self.channels or stored[-1]
 
     def array_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         """Checks the rank of an example that is not an image, and adds a missing channel axis."""
@@ -143,7 +177,7 @@ class Query:
         if not self.is_image:
             raise UserError(
                 f"{self.name} holds only images, and an example must be an array of {self.axes}. "
-                "Give a .npy, a .npz or a folder of .npy files."
+                "Give data of that kind, such as a .npy or a .npz."
             )
 
     def info(
@@ -157,14 +191,25 @@ class Query:
     def _check_values(self) -> None:
         if self.on_error not in ("stop", "skip"):
             raise UserError(f"on_error is {self.on_error!r}. It must be 'stop' or 'skip'.")
-        if self.channels is not None and not _is_count(self.channels):
-            raise UserError(f"channels is {self.channels!r}. It must be a positive whole number.")
+        for setting in "channels", "length", "stride":
+            if (value := getattr(self, setting)) is not None and not _is_count(value):
+                raise UserError(f"{setting} is {value!r}. It must be a positive whole number.")
+        if (self.length or self.stride) and not self.has_time:
+            raise UserError(
+                f"length and stride are for series and video, and an example is {self.axes}. "
+                "Leave them unset."
+            )
+        if not isinstance(self.normalise, bool | None) or (self.normalise and not self.is_volume):
+            raise UserError(f"normalise is {self.normalise!r}. It is True or False, for volumes.")
+        for setting, names in ("columns", self.columns), ("variables", self.variables):
+            if len(set(names)) < len(names):
+                raise UserError(f"{setting} is {', '.join(names)}. Name each only once.")
         white = self.white
         if white is not None and not (isinstance(white, int | float) and 0 < white < math.inf):
             raise UserError(f"white is {white!r}. It must be a positive number.")
         if not isinstance(self.all_images, bool) or not isinstance(self.turn_masks, bool | None):
             raise UserError("all_images and turn_masks must be True or False.")
-        for setting in () if self.is_image else ("masks", "white"):
+        for setting in () if self.is_image else ("masks", "white")[: 2 - self.is_video]:
             if (value := getattr(self, setting)) not in (None, OWN_MASKS):
                 raise UserError(
                     f"{setting} is {value!r}, which is for images. Examples of {self.axes} are "
@@ -196,15 +241,25 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
-def _size(image_size: int | tuple[int, ...] | None) -> tuple[int, int] | None:
+def sides_of(kind: kinds.Kind) -> int:
+    """Returns the number of axes that `image_size` sets. They lie just before the channels."""
+    return 3 if isinstance(kind, kinds.Volume) else 2 * isinstance(kind, kinds.Image | kinds.Video)
+
+
+def _size(image_size: int | tuple[int, ...] | None, kind: kinds.Kind) -> tuple[int, ...] | None:
     if image_size is None:
         return None
-    sides = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
-    if len(sides) != 2 or not all(map(_is_count, sides)):
+    if not (count := sides_of(kind)):
         raise UserError(
-            f"The image size is {image_size!r}. It must be a positive whole number, or a pair "
-            "(height, width)."
+            f"image_size is {image_size!r}, which is for images, video and volumes. Examples of "
+            f"({', '.join(kind.axes)}) are read as they are stored, so set it to None."
         )
-    if sides[0] * sides[1] > MAX_PIXELS:
+    sides = image_size if isinstance(image_size, tuple | list) else (image_size,) * count
+    if len(sides) != count or not all(map(_is_count, sides)):
+        each = "a pair (height, width)" if count == 2 else "three, as in (32, 48, 32)"
+        raise UserError(
+            f"The image size is {image_size!r}. It must be a positive whole number, or {each}."
+        )
+    if math.prod(sides) > MAX_PIXELS:
         raise UserError(f"The image size {image_size} is past {MAX_PIXELS:,} pixels.")
-    return int(sides[0]), int(sides[1])
+    return tuple(map(int, sides))

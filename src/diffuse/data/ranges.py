@@ -10,6 +10,7 @@ from diffuse.data.dataset import KEEP_FLOATS, FloatDataError
 from diffuse.errors import UserError
 from diffuse.utils.progress import warn
 
+_MARK_OR_FILL = "Fill in those pixels, or in float data write NaN there"
 _FULL_SCALES = (255, 1023, 4095, 16383)
 # What GDAL, NetCDF and NumPy's masked arrays write by default.
 _FILL_VALUES = (float(np.finfo(np.float32).max), 9.969209968386869e36, 1e20)
@@ -90,10 +91,15 @@ def are_finite(values: np.ndarray | Sequence[float]) -> np.ndarray:
     return np.abs(np.asarray(values, np.float64)) <= np.finfo(np.float32).max
 
 
+def extremes(values: np.ndarray) -> tuple[float, float]:
+    """Returns the least and the greatest, passing over NaN unless there is nothing else."""
+    return float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
+
+
 def check_no_fill_value(low: float, high: float) -> None:
     for value in low, high:
         if np.isclose(abs(value), _FILL_VALUES, rtol=1e-6).any():
-            raise ValueError(f"it holds {value:g}, a usual no-data value. Fill in those pixels")
+            raise ValueError(f"it holds {value:g}, a usual no-data value. {_MARK_OR_FILL}")
 
 
 def check_float32_resolves(what: str, low: float, high: float) -> None:
@@ -112,4 +118,4 @@ def check_no_data(values: np.ndarray, declared: object) -> None:
     if values.dtype == np.uint8 and values.ndim > 2 and values.shape[-1] == 3:
         missing = missing.all(-1)  # Pure red has no green, and is not missing.
     if missing.any():
-        raise ValueError(f"it holds its declared no-data value, {fill:g}. Fill in those pixels")
+        raise ValueError(f"it holds its declared no-data value, {fill:g}. {_MARK_OR_FILL}")

@@ -80,8 +80,16 @@ def _open(folder: epath.Path, manifest: Json, query: Query) -> Dataset:
         reader = dataclasses.replace(reader, fields=[f for f in reader.fields if f in wanted])
         fingerprint = digest(fingerprint, reader.fields)
     image = ArraySpec(tuple(manifest["preprocessing"]["image_shape"]), np.dtype(np.uint8))
-    copied = "skipped", "masks", "mask_ids_vary", "codec", "features", "features_sha256"
-    info = query.info(
+    copied = (
+        "has_missing",
+        "skipped",
+        "masks",
+        "mask_ids_vary",
+        "codec",
+        "features",
+        "features_sha256",
+    )
+    info = query.fitted(**manifest["kind"]).info(
         reader,
         fingerprint,
         manifest["class_names"],
@@ -95,7 +103,7 @@ def _open(folder: epath.Path, manifest: Json, query: Query) -> Dataset:
 
 
 def _check_fits(info: DatasetInfo, query: Query) -> None:
-    if not info.floats:
+    if not info.floats and len(info.image_shape) == 3:
         query.require_images()
     stored, wanted = (
         "x".join(map(str, shape)) for shape in (info.image_shape, query.shape(info.image_shape))
@@ -104,6 +112,11 @@ def _check_fits(info: DatasetInfo, query: Query) -> None:
         raise UserError(
             f"The examples of {query.name} are {stored}, and must be {query.axes}. Open it as the "
             "kind that it was prepared as."
+        )
+    if query.length not in (None, info.image_shape[0]):
+        raise UserError(
+            f"{query.name} was prepared in windows of {info.image_shape[0]}, and {query.length} is "
+            "requested. Change the length to match, or use the recording itself."
         )
     if wanted != stored:
         raise UserError(

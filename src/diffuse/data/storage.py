@@ -28,11 +28,16 @@ Result = TypeVar("Result")
 
 
 def stem(path: str) -> str:
-    return posixpath.splitext(path)[0]
+    return _split(path)[0]
 
 
 def suffix(path: str) -> str:
-    return posixpath.splitext(path)[1][1:].lower()
+    return _split(path)[1][1:].lower()
+
+
+def _split(path: str) -> tuple[str, str]:
+    """A `.nii.gz` counts as a `.nii`."""
+    return posixpath.splitext(path[:-3] if path[-7:].lower() == ".nii.gz" else path)
 
 
 def open_binary(path: epath.PathLike) -> IO[bytes]:

@@ -178,7 +178,7 @@ class Generation(nn.Module, Task):
     @nn.nowrap
     def missing_in(self, data: TrainingData) -> MissingValues | None:
         """A base that was told of gaps keeps that input, even on data that has none."""
-        if (never_observed := getattr(data, "never_observed", None)) is None:
+        if (never_observed := data.never_observed) is None:
             return self.missing and MissingValues()
         return MissingValues.of(never_observed)
 

@@ -44,13 +44,14 @@ def summary(trainer: Trainer) -> str:
     network = type(network_of(trainer.model)).__name__
     data = trainer.train_ds
     noun = "images" if isinstance(data.model_kind, Image) else "examples"
+    noun = noun if len(data.sliding) == len(data.dataset) else "windows"
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     start = f", resuming at step {trainer.saved_step}" if trainer.saved_step else ""
     return "\n".join(
         [
             f"Model     {network}, {params:,} parameters"
             + f", and {frozen:,} frozen" * bool(frozen),
-            f"Training  {len(data.dataset):,} {noun}, "
+            f"Training  {len(data.sliding):,} {noun}, "
             f"{trainer.num_train_steps:,} steps at batch {data.batch_size}{start}",
             f"Devices   {', '.join(f'{count} × {kind}' for kind, count in kinds.items())}"
             + ", with bfloat16 products" * bool(trainer.bfloat16_products),

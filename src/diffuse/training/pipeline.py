@@ -16,7 +16,7 @@ from kauldron import kd
 
 from diffuse import data, kinds
 from diffuse.conditions import Condition
-from diffuse.data import caching
+from diffuse.data import caching, windows
 from diffuse.data.batching import Transform, transformed
 from diffuse.data.dataset import (
     WHERE_CAPTIONS_GO,
@@ -40,8 +40,9 @@ _RESIZINGS = ("exact", "fast", "auto")
 _READER_OPTIONS = (
     *("on_error", "masks", "source_column", "vector_columns", "caption_column", "caption_template"),
     *("label_column", "split", "white", "all_images", "turn_masks", "length"),
+    *("columns", "variables", "normalise"),
 )
-SETTINGS = ("flip", "hold_out", "limit", "picking", *_READER_OPTIONS)
+SETTINGS = ("flip", "hold_out", "limit", "picking", "stride", *_READER_OPTIONS)
 """The fields that choose and read the examples, besides those that a model's shape fixes."""
 
 
@@ -51,14 +52,15 @@ class Images(kd.data.Pipeline):
 
     Attributes:
         source: A path, or the name of a data set.
-        kind: What an example is: `images`, or a `kinds.Kind`. Any other than images is floats.
+        kind: What an example is: `images`, or a `kinds.Kind`. Any but images and video is floats.
         image_size: A side, or (height, width). `None` keeps the data's own.
         channels: By default the data's own.
         flip: Mirrors each example with probability one half. `None` does, unless the data is
             floats, or the model reads what a mirror would contradict, such as captions.
         on_error: `stop` at an unreadable image, or `skip` it.
         hold_out: Keeps this many examples from training, for data with no `val` split. `None`
-            uses that split if there is one, and else keeps a tenth, up to 1,000.
+            uses that split if there is one, and else keeps a tenth, up to 1,000. Recordings are
+            held out by time or by sequence.
         limit: Trains on only this many examples.
         picking: How `hold_out` and `limit` pick: `stratified` takes a pseudo-random row from each
             of equal runs of rows, and `even` the first. `None` is `stratified` in a new run.
@@ -77,6 +79,9 @@ class Images(kd.data.Pipeline):
         vector_columns: The numeric columns of a table that make each example's vector.
         caption_column: The column of a table that holds captions, if not `text` or `caption`.
         caption_template: The caption of each image that has none, with `{}` for its class name.
+        stride: The steps between the windows that are trained on. `None` is 1, or more where that
+            would give over a million.
+        length, columns, variables, normalise: As for `data.open_dataset`.
         label_column, white, all_images, turn_masks: As for `data.open_dataset`.
         split: The part that is trained on. With `all`, the data has no validation split.
         num_workers: Threads that read ahead.
@@ -85,7 +90,7 @@ class Images(kd.data.Pipeline):
     source: str
     batch_size: int
     kind: kinds.Kind | str = "images"
-    image_size: int | tuple[int, int] | None = None
+    image_size: int | tuple[int, ...] | None = None
     channels: int | None = None
     flip: bool | None = False
     on_error: str = "stop"
@@ -111,6 +116,10 @@ class Images(kd.data.Pipeline):
     all_images: bool = False
     turn_masks: bool | None = None
     length: int | None = None
+    stride: int | None = None
+    columns: tuple[str, ...] | str = ()
+    variables: tuple[str, ...] | str = ()
+    normalise: bool | None = None
     # Kauldron copies a pipeline several times, and opening a large folder is slow.
     _opened: dict[Any, data.Dataset] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
@@ -123,13 +132,30 @@ class Images(kd.data.Pipeline):
 
     @functools.cached_property
     def dataset(self) -> data.Dataset:
-        """The examples that are trained on."""
+        """The examples that are trained on. Of a recording, those windows that do not overlap."""
         rest = self._split()[0] if self._held_out_count else self._open("train")
         if self.limit is not None and self.limit < 1:
             raise UserError(f"train_ds.limit is {self.limit}. It must be at least 1, or None.")
         if self.limit is None or self.limit >= len(rest):
             return rest
         return rest.subset(self._pick(self.limit, len(rest)))
+
+    @functools.cached_property
+    def sliding(self) -> data.Dataset:
+        """What batches are drawn from: `dataset`, and every window that lies across its windows."""
+        if self.stride is not None and not (isinstance(self.stride, int) and self.stride > 0):
+            raise UserError(f"train_ds.stride is {self.stride!r}. It must be at least 1, or None.")
+        if self.stride and not self.dataset.recording:
+            raise UserError(f"{self.source} is not cut into windows. Leave train_ds.stride unset.")
+        return windows.sliding(self.dataset, self.stride)
+
+    @property
+    def never_observed(self) -> np.ndarray | None:
+        """Marks the values that no example has. It is None for data with no NaN."""
+        has_own_split = self.hold_out is None and not self._held_out_count
+        if not (self.info.has_missing or (has_own_split and self.held_out.info.has_missing)):
+            return None
+        return self._once("never_observed", FieldSurvey(self.dataset).never_observed)
 
     @property
     def held_out(self) -> data.Dataset:
@@ -192,7 +218,8 @@ class Images(kd.data.Pipeline):
 
     @property
     def model_kind(self) -> kinds.Kind:
-        return kinds.named(self.kind)
+        """The kind, with what the data says of it."""
+        return self.info.kind
 
     @property
     def model_codec(self) -> Codec:
@@ -307,7 +334,7 @@ class Images(kd.data.Pipeline):
 
     @property
     def _resized(self) -> data.Dataset:
-        return self.dataset.with_fast_resizing() if self.used_resizing == "fast" else self.dataset
+        return self.sliding.with_fast_resizing() if self.used_resizing == "fast" else self.sliding
 
     @property
     def _is_encoded(self) -> bool:
@@ -315,7 +342,7 @@ class Images(kd.data.Pipeline):
 
     @property
     def _reads_floats(self) -> bool:
-        return self.floats or is_float(self.codec) or self.model_kind.dtype == "float32"
+        return self.floats or is_float(self.codec) or kinds.named(self.kind).dtype == "float32"
 
     def _some(self, fields: list[str]) -> dict[str, np.ndarray]:
         count = len(self.dataset)
@@ -333,9 +360,14 @@ class Images(kd.data.Pipeline):
         options = {
             name: getattr(self, name) for name in ("image_size", "channels", *_READER_OPTIONS)
         }
-        options |= {"kind": self.model_kind, "floats": self._reads_floats}
+        options |= {"kind": kinds.named(self.kind), "floats": self._reads_floats}
         options |= {"extra_fields": sorted(read - {"image", "label"})}
-        options |= {"split": split} if split != "train" else {}
+        if split != "train":
+            options["split"] = split
+            if isinstance(options["kind"], kinds.Volume):  # Its files may differ in size and range.
+                trained = self._open("train").info
+                options |= {"kind": trained.kind, "image_size": trained.image_shape[:-1]}
+                options["normalise"] = self.normalise if trained.kind.normalised else False  # type: ignore[attr-defined]
         key = (self.source, repr(options))
         if key not in self._opened:
             self._opened[key] = data.open_dataset(self.source, **options)
@@ -361,6 +393,14 @@ class Images(kd.data.Pipeline):
                 f"hold_out is {count}, and {self.source} has {len(whole)} examples. "
                 "Hold out fewer than that."
             )
+        if whole.recording:
+            trained, kept_out = windows.held_out(whole, count)
+            if not len(trained):
+                raise UserError(
+                    f"{self.source} gives only {len(whole)} examples that do not overlap, too few "
+                    f"to hold out {count} after a gap. Lower aux.length or train_ds.hold_out."
+                )
+            return whole.subset(trained), whole.subset(kept_out)
         kept_out = self._pick(count, len(whole))
         return whole.subset(np.delete(np.arange(len(whole)), kept_out)), whole.subset(kept_out)
 

@@ -58,7 +58,9 @@ _FREE = (
 )
 # However the config spells them, these are the same if the examples are.
 _OF_THE_EXAMPLES = [
-    f"train_ds.{name}" for name in (*SETTINGS, "image_size", "channels", "kind", "fingerprint")
+    f"train_ds.{name}"
+    for name in (*SETTINGS, "image_size", "channels", "kind", "fingerprint")
+    if name != "stride"
 ]
 _NO_CHANGE = re.compile(r"model\.conditions\.\d+\.encoder|.*\.allow_imports")
 _MEANING_OF_WEIGHTS = ("model", "averages")

@@ -7,11 +7,12 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
+from diffuse import kinds
 from diffuse.data import (
     captions,
     classes,
@@ -20,11 +21,15 @@ from diffuse.data import (
     ranges,
     splits,
     storage,
-    threads,
     transforms,
+    volumes,
+    windows,
 )
-from diffuse.data.dataset import Captions, Column, Dataset, Reader, digest
-from diffuse.data.query import Query
+from diffuse.data.dataset import Captions, Column, Dataset, Reader, column, digest
+from diffuse.data.query import KIND_FIELDS, Query
+from diffuse.data.readers import lazy
+from diffuse.data.readers.lazy import Array
+from diffuse.data.recordings import Recording
 from diffuse.errors import UserError
 from diffuse.utils import files
 
@@ -38,27 +43,43 @@ _INDEX_KEYS = ("", "idx", "ids", "index", "indices", "mask", "rows")
 _SPLIT_KEYS = ("split", "splits", "set", "subset", "partition")
 
 
-class Array(Protocol):
-    """A NumPy array, or one on a disk. Indexing it by an array of rows gives a new array."""
+def to_dataset(
+    arrays: Mapping[str, Array],
+    path: epath.Path,
+    query: Query,
+    *,
+    recording: Recording | None = None,
+    stamp: str | None = None,
+    decodes: bool = False,
+) -> Dataset:
+    """`arrays` has the keys of a `.npz`.
 
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-    def __getitem__(self, rows: Any, /) -> np.ndarray: ...
-
-
-def to_dataset(arrays: Mapping[str, Array], path: epath.Path, query: Query) -> Dataset:
-    """`arrays` has the keys of a `.npz`. Slow checks are cached until `path` changes."""
+    Args:
+        recording: Says that the rows of the images, masks and sources are steps in time. If an
+            example has a time axis, the other arrays have a row for each sequence.
+        stamp: Slow checks are cached until it changes, or by default until `path` does. If it is
+            empty, they are not cached.
+        decodes: Whether the arrays are slow to read.
+    """
     keys, is_split = _choose_keys(list(arrays), query)
     texts = keys.pop("texts", None)
-    found = {role: _Named(arrays[key], key, path, query.name) for role, key in keys.items()}
+    stamp = storage.stamp([path]) if stamp is None else stamp
+    found = {role: _Named(arrays[key], key, stamp, query.name) for role, key in keys.items()}
+    stated = {name: found[name].whole.tolist() for name in KIND_FIELDS if name in found}
+    query = query.fitted(**stated | ({"normalised": True} if query.normalise else {}))
+    of_rows = query
+    if query.has_time and (recording := recording or _as_steps(found, query)):
+        step = kinds.Image() if query.is_video else kinds.Array(query.kind.axes[1:])
+        of_rows = dataclasses.replace(query, kind=step)
     stored, paired = found["images"], found.get("sources")
     if not stored.is_real:
         raise UserError(f"{query.name} holds values of type {stored.dtype}. Save real numbers.")
-    layout, count = _layout(stored.shape, found.get("layout"), query), stored.shape[0]
+    if of_rows is query:
+        layout, count = _layout(stored.shape, found.get("layout"), query), stored.shape[0]
+    elif recording:
+        layout, count = "NHWC"[: len(stored.shape)] * query.is_video, len(recording.sequences) - 1
     for _, block in stored.blocks() if "no_data" in found else ():
-        with _refusing(query.name):
+        with refusing(query.name):
             ranges.check_no_data(block, found["no_data"].whole)
     labelled = _labelled(found, count, query, is_split=is_split)
     labels = np.zeros(count, np.int32)
@@ -68,18 +89,18 @@ def to_dataset(arrays: Mapping[str, Array], path: epath.Path, query: Query) -> D
         """Beside deeper values, the stated white is not meant for bytes."""
         are_mixed = paired and paired.dtype != stored.dtype
         is_exempt = are_mixed and array.dtype == np.uint8 and array.scan.high > 1
-        return dataclasses.replace(query, white=None) if is_exempt else query
+        return dataclasses.replace(of_rows, white=None) if is_exempt else of_rows
 
     images = _examples(stored, layout, scaling(stored))
-    query.report.values, decodes = images.values, images.decodes
+    query.report.values, decodes = images.values, decodes or images.decodes
     columns = {"image": images.read, "label": labels.__getitem__}
     names = labelled.class_names
     fingerprint = digest(images.content, stored.shape, layout, labels, names, images.shape)
     if "masks" in found:
-        columns["mask"] = _masks(found["masks"], count, images)
+        columns["mask"] = _masks(found["masks"], stored.shape[0], images)
         fingerprint = digest(fingerprint, found["masks"].scan.content)
     if paired:
-        layout = _source_layout(paired, layout, (count, *images.size))
+        layout = _source_layout(paired, layout, (stored.shape[0], *images.size))
         of_sources = dataclasses.replace(scaling(paired), name=paired.name, channels=None)
         sources = _examples(paired, layout, of_sources)
         columns["source"], decodes = sources.read, decodes or sources.decodes
@@ -99,6 +120,7 @@ def to_dataset(arrays: Mapping[str, Array], path: epath.Path, query: Query) -> D
         reader,
         digest(fingerprint, "floats") if query.floats else fingerprint,
         names,
+        has_missing=images.has_missing,
         skipped=len(labelled.left_out),
         mask_ids_vary=bool(ids_vary),
         path=os.fspath(path),
@@ -106,7 +128,44 @@ def to_dataset(arrays: Mapping[str, Array], path: epath.Path, query: Query) -> D
     dataset = Dataset(reader, info, _captions(arrays, texts, count, query) if texts else None)
     if "names" in found and found["names"].shape == (count,):
         dataset.names = found["names"].whole.astype(str).tolist()
-    return dataset if len(labelled.rows) == count else dataset.subset(labelled.rows)
+    dataset = dataset if len(labelled.rows) == count else dataset.subset(labelled.rows)
+    if recording and query.has_time:
+        return windows.cut(dataset, recording, query)
+    return dataclasses.replace(dataset, recording=recording)
+
+
+def _as_steps(found: dict[str, "_Named"], query: Query) -> Recording | None:
+    """Gives the images, masks and sources a row for each step, unless each row is one example."""
+    shape, rank = found["images"].shape, len(query.kind.axes)
+    if len(shape) == rank and query.is_video:  # It may be several with no axis of channels.
+        is_one = shape[-1] <= 4 or (bool(query.length) and shape[-1] < min(shape[1:3]))
+    elif len(shape) == rank:
+        is_one = bool(query.length) and not (query.channels == 1 < shape[-1])
+        if is_one and shape[1] == query.length != query.channels and shape[1] > 4:
+            raise UserError(
+                f"{query.name} has the shape {shape}: one recording of {shape[1]} channels, or "
+                f"{shape[0]} series. For the first, set {messages.option('channels', shape[1])}. "
+                "For the second, leave the length unset."
+            )
+        if not query.length and shape[1] <= 4 and shape[0] >= 1000:
+            raise UserError(
+                f"{query.name} has the shape {shape}, which looks like one recording. Say how "
+                "many steps make an example, with aux.length (--length in a command). If it is "
+                f"{shape[0]:,} short series, save it as {(*shape, 1)}."
+            )
+    else:
+        is_one = len(shape) == rank - 1
+    if is_one and all(shape):
+        return Recording.of(shape[:1])
+    with refusing(f"{query.name}, whose first axis counts the examples"):
+        query.array_shape(shape[1:])
+    if not shape[0] or (query.length in (None, shape[1]) and not query.is_video):
+        return None
+    for role in found.keys() & {"images", "masks", "sources"}:
+        if found[role].shape[:2] != shape[:2]:
+            raise found[role].misfit(f"an array whose shape begins {shape[:2]}")
+        found[role] = found[role].steps()
+    return Recording.of(shape[1:2] * shape[0], length=shape[1])
 
 
 def _choose_keys(keys: Sequence[str], query: Query) -> tuple[dict[str, str], bool]:
@@ -152,6 +211,7 @@ def _choose_keys(keys: Sequence[str], query: Query) -> tuple[dict[str, str], boo
         "no_data": find("train", _NO_DATA_KEYS),
         "mask_ids_vary": find("train", ("mask_ids_vary",)),
         "masks": find(split, ("masks",)),
+        **{name: find("train", (name,)) for name in KIND_FIELDS},
         "texts": find(split, tuple(map(str.lower, captions.keys(query)))),
     }
     if query.label_name and query.label_name.lower() not in _LABEL_KEYS:
@@ -178,18 +238,22 @@ class _Scan(NamedTuple):
     content: str
     low: float
     high: float
+    has_nan: bool
 
 
 class _Named:
     """An array, with its name for messages."""
 
-    def __init__(self, array: Array, key: str, path: epath.Path, data_name: str) -> None:
+    def __init__(self, array: Array, key: str, stamp: str, data_name: str) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
         self.name, self.is_real = f"`{key}` in {data_name}", array.dtype.kind in "buif"
-        self._cache_key = "scan", storage.stamp([path]), key
+        self._stamp, self._key, self._data_name = stamp, key, data_name
+
+    def steps(self) -> "_Named":
+        return _Named(lazy.steps_of(self.array), self._key, self._stamp, self._data_name)
 
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return ((rows, self.array[rows]) for rows in _row_groups(self.array))
+        return ((rows, self.array[rows]) for rows in lazy.row_groups(self.array))
 
     @functools.cached_property
     def whole(self) -> np.ndarray:
@@ -203,37 +267,41 @@ class _Named:
 
     @functools.cached_property
     def scan(self) -> _Scan:
-        """The hash and the extremes of its values."""
+        """The hash of its values, and the extremes of those that are not NaN."""
 
         def find() -> _Scan:
-            content, extremes = hashlib.sha256(), []
+            content, extremes, has_nan = hashlib.sha256(), list[float](), False
             for _, block in self.blocks():
                 content.update(np.ascontiguousarray(block).data)
-                extremes += [float(block.min()), float(block.max())]
-            return _Scan(content.hexdigest(), np.min(extremes), np.max(extremes))
+                extremes += ranges.extremes(block)
+                has_nan = has_nan or bool(np.isnan(block.min()))
+            return _Scan(content.hexdigest(), *ranges.extremes(np.array(extremes)), has_nan)
 
-        return _Scan(*storage.cached(self._cache_key, find))
+        key = "extremes", self._stamp, self._key
+        return _Scan(*storage.cached(key, find)) if self._stamp else find()
 
-    def check_finite(self, name: str) -> None:
-        for rows, block in () if ranges.are_finite(self.scan[1:]).all() else self.blocks():
-            if len(bad := np.argwhere(~ranges.are_finite(block))):
+    def check_finite(self, name: str, *, takes_nan: bool = False) -> None:
+        _, low, high, has_nan = self.scan
+        if takes_nan and math.isnan(low):
+            raise UserError(f"{name} holds nothing but NaN. Check how it was saved.")
+        is_fine = ranges.are_finite([low, high]).all() and (takes_nan or not has_nan)
+        for rows, block in () if is_fine else self.blocks():
+            if len(bad := np.argwhere(~ranges.are_finite(block) & ~(np.isnan(block) & takes_nan))):
+                fix = (
+                    "infinite values. Replace them, or mark them as missing with NaN"
+                    if takes_nan
+                    else "NaN or infinite values. Fill them in, or remove such examples"
+                )
                 raise UserError(
-                    f"Example {rows[bad[0, 0]]} of {name} (counting from 0) holds NaN or infinite "
-                    "values. Fill them in, or remove such examples."
+                    f"Example {rows[bad[0, 0]]} of {name} (counting from 0) holds {fix}."
                 )
 
     def misfit(self, wanted: str) -> UserError:
         return UserError(f"{self.name} is {self.dtype} of shape {self.shape}. Save {wanted}.")
 
 
-def _row_groups(array: Array) -> Iterator[np.ndarray]:
-    """Yields all the rows, in groups of a few megabytes."""
-    size = max(1, 2**22 // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1))
-    return (np.arange(rows.start, rows.stop) for rows in threads.chunks(0, array.shape[0], size))
-
-
 @contextlib.contextmanager
-def _refusing(name: str) -> Iterator[None]:
+def refusing(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -314,6 +382,7 @@ class _Examples(NamedTuple):
     decodes: bool
     content: str
     values: str
+    has_missing: bool
 
 
 def _examples(stored: _Named, layout: str, query: Query) -> _Examples:
@@ -322,13 +391,15 @@ def _examples(stored: _Named, layout: str, query: Query) -> _Examples:
         axes = dict(zip(layout, stored.shape, strict=True))
         native: tuple[int, ...] = axes["H"], axes["W"], axes.get("C", 1)
     else:
-        with _refusing(f"{name}, whose first axis counts the examples"):
+        with refusing(f"{name}, whose first axis counts the examples"):
             native = query.array_shape(stored.shape[1:])
     shape = query.shape(native)
     check_channels(native[-1], shape[-1], name, floats=query.floats)
-    stored.check_finite(name)
-    content, low, high = stored.scan
-    with _refusing(name):
+    stored.check_finite(name, takes_nan=query.floats)
+    content, low, high, has_nan = stored.scan
+    content = digest(content, "normalised") if query.normalise else content
+    has_nan |= query.is_volume and any(np.greater(shape, native))
+    with refusing(name):
         ranges.check_no_fill_value(low, high)
     if query.floats:
         ranges.check_float32_resolves(name, low, high)
@@ -339,20 +410,26 @@ def _examples(stored: _Named, layout: str, query: Query) -> _Examples:
         if (black, white) != ranges.usual_range(stored.dtype, low, high):
             content = digest(content, float(white))
 
+    is_changed = shape != native or bool(query.normalise)
+
     def read(rows: np.ndarray) -> np.ndarray:
         batch = stored.array[rows]
         batch = batch.transpose(0, 2, 3, 1) if layout == "NCHW" else batch.reshape(-1, *native)
         if not query.floats:
             return transforms.crop_bytes(transforms.to_uint8(batch, black, white), shape)
-        if shape != native:
+        if query.is_volume and is_changed:
+            batch = np.array(
+                [volumes.fitted(v, shape[:3], normalise=query.normalise) for v in batch]
+            )
+        elif is_changed:
             batch = np.array([transforms.crop_floats(image, *shape[:2]) for image in batch])
         return np.ascontiguousarray(batch, np.float32).reshape(-1, *shape)
 
-    found = _Examples(read, shape, native[:-1], shape != native, content, values)
+    found = _Examples(read, shape, native[:-1], is_changed, content, values, has_nan)
     size = stored.shape[0] * math.prod(shape) * (4 if query.floats else 1)
     if found.decodes and size <= IN_MEMORY_BYTES:
         # Resizing a small data set once is cheaper than doing so in every epoch.
-        resized = np.concatenate([read(rows) for rows in _row_groups(stored.array)])
+        resized = np.concatenate([read(rows) for rows in lazy.row_groups(stored.array)])
         return found._replace(read=resized.__getitem__, decodes=False)
     return found
 
@@ -367,9 +444,13 @@ def check_channels(stored: int, wanted: int, name: str, *, floats: bool = False)
 def _masks(ids: _Named, count: int, images: _Examples) -> Column:
     if ids.shape != (count, *images.size) or ids.dtype.kind not in "bui":
         raise ids.misfit(f"whole numbers of shape {count, *images.size}: an id for each pixel")
-    decoding.as_ids(np.array(ids.scan[1:], np.int64))
+    decoding.as_ids(np.array(ids.scan[1:3], np.int64))
     if images.shape[:-1] == images.size:
         return lambda rows: ids.array[rows].astype(np.uint16)
+    if len(size := images.shape[:-1]) == 3:
+        return column(
+            lambda row: volumes.centred(ids.array[np.array([row])][0], size, 0), size, np.uint16
+        )
     return lambda rows: transforms.crop_masks(ids.array[rows], *images.shape[:2]).astype(np.uint16)
 
 
@@ -392,7 +473,7 @@ def _captions(arrays: Mapping[str, Array], key: str, count: int, query: Query) -
         stored = arrays[key]
         if stored.dtype.kind not in "US" or stored.shape[:1] != (count,) or stored.shape[2:]:
             raise ValueError(f"it is {stored.dtype} of shape {stored.shape}")
-        blocks = (stored[rows].tolist() for rows in _row_groups(stored))
+        blocks = (stored[rows].tolist() for rows in lazy.row_groups(stored))
         return captions.collect(captions.of_value(row) for block in blocks for row in block)
     except ValueError as error:
         raise UserError(

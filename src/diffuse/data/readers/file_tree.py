@@ -32,6 +32,7 @@ class Tree:
         read: Returns a file's bytes, or only the first few if given a count.
         stamp: Returns a key that changes whenever the given files may have.
         marks: By index, for storage that reads them as it lists its files.
+        place: Returns a file's own path, if it is in a folder.
         archives: For tars, a number for the one that each file is in. Several may use one path.
     """
 
@@ -42,9 +43,10 @@ class Tree:
         stamp: Callable[[Sequence[int]], str],
         marks: dict[int, Marks] | None = None,
         archives: Sequence[int] = (),
+        place: Callable[[int], str | None] = lambda _: None,
     ) -> None:
         self.paths, self.read, self.stamp = list(map(_tidy, paths)), read, stamp
-        self.marks, self.archives = marks, archives
+        self.marks, self.archives, self.place = marks, archives, place
 
     def paths_of(self, indices: Iterable[int]) -> list[str]:
         return [self.paths[index] for index in indices]
@@ -71,7 +73,7 @@ def of_folder(folder: epath.Path, paths: Sequence[str]) -> Tree:
                 hashed.update(repr(storage.size_and_time(f"{root}/{paths[index]}")).encode())
         return hashed.hexdigest()
 
-    return Tree(paths, read, stamp)
+    return Tree(paths, read, stamp, place=lambda index: f"{root}/{paths[index]}")
 
 
 def of_zip(path: epath.Path) -> Tree:

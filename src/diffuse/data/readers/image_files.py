@@ -24,6 +24,7 @@ from diffuse.data import (
     threads,
     tiff,
     transforms,
+    volumes,
 )
 from diffuse.data.classes import Labelled
 from diffuse.data.dataset import (
@@ -41,7 +42,7 @@ from diffuse.errors import UserError
 from diffuse.utils.progress import Progress, warn
 
 # Raise this when a scan holds more, or refuses more.
-_SCAN_VERSION = 3
+_SCAN_VERSION = 4
 # After one bad file the check goes on a little, so that they need not be fixed one at a time.
 _SECONDS_TO_FIND_MORE = 3.0
 
@@ -58,6 +59,7 @@ class ImageFiles:
         numbers: By field, an array with a row for each image.
         gaps: By index, why an image lacks some of those numbers.
         paths: Of each image inside its folder or archive.
+        place: Returns the path of one field's file, if it lies in a folder.
         source_name: Names a paired image's file, where the image's name does not.
     """
 
@@ -69,6 +71,7 @@ class ImageFiles:
     gaps: Mapping[int, str] = dataclasses.field(default_factory=dict)
     captions: Captions | None = None
     paths: Sequence[str] | None = None
+    place: Callable[[str, int], str | None] = lambda field, row: None
     source_name: Callable[[int], str] = lambda _: ""
 
     def __len__(self) -> int:
@@ -88,7 +91,15 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
     if (left_out or images.gaps) and not query.skip_errors:
         raise messages.refusal([*left_out, *images.gaps.values()])
     reading = query.floats, "mask" in query.extra_fields, query.turn_masks, query.is_image
-    key = _SCAN_VERSION, images.stamp, len(images), list(images.files), query.kind.axes, reading
+    key = (
+        _SCAN_VERSION,
+        images.stamp,
+        len(images),
+        list(images.files),
+        query.kind.axes,
+        query.is_volume,
+        reading,
+    )
     scan = storage.cached(key, lambda: _scan(images, query))
     bad = {**dict(scan["unreadable"]), **images.gaps}
     messages.skip_or_refuse([*left_out, *bad.values()], skip=query.skip_errors)
@@ -105,6 +116,8 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
         else ranges.describe(tally["low"], tally["high"], 0, whites["image"].get(int(w), int(w)))
         for w, tally in scan["fields"]["image"]["depths"].items()
     )
+    if query.is_volume:
+        query = volumes.for_files([volumes.Measures(*each) for each in scan["volumes"]], query)
     size = query.image_size or _only_size(scan["fields"]["image"]["sizes"], query)
 
     def decoded(field: str, *channels: int, fast: bool = False) -> Column:
@@ -127,6 +140,8 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
     channels = _channels(scan["fields"]["image"], query.channels, query)
     columns = {"image": decoded("image", channels), "label": labels.__getitem__}
     fingerprint = digest(scan["content"], labels, class_names, (*size, channels))
+    if query.normalise:
+        fingerprint = digest(fingerprint, "normalised")
     if any(whites.values()):
         fingerprint = digest(fingerprint, whites)
     if "mask" in images.files:
@@ -149,6 +164,7 @@ def to_dataset(images: ImageFiles, query: Query) -> Dataset:
         reader,
         digest(fingerprint, "floats") if query.floats else fingerprint,
         class_names,
+        has_missing=scan["has_nan"] or any(any(np.less(each[0], size)) for each in scan["volumes"]),
         skipped=len(left_out) + len(bad),
         mask_ids_vary=scan["mask_ids_vary"],
     )
@@ -166,6 +182,10 @@ def _decode(
 ) -> np.ndarray:
     if field == "mask" or query.floats:
         values = (_mask if field == "mask" else _floats)(data, query)[0]
+        if query.is_volume and field == "mask":
+            return volumes.centred(values, shape, 0)
+        if query.is_volume:
+            return volumes.fitted(values, shape[:3], normalise=query.normalise)
         crop = transforms.crop_masks if field == "mask" else transforms.crop_floats
         return crop(tiff.upright(values, orientation), *shape[:2]) if query.is_image else values
     image = decoding.decode(data, whites)
@@ -177,6 +197,11 @@ def _decode(
 def _floats(data: bytes, query: Query) -> tuple[np.ndarray, decoding.Facts]:
     if query.is_image:
         return decoding.decode_floats(data)
+    if query.is_volume and not data.startswith(np.lib.format.MAGIC_PREFIX):
+        values, spacing, is_sample = volumes.read_nifti(data)
+        values, facts = decoding.as_floats(values, decoding.facts_of(values, values.shape[-1], 1))
+        std = 0.0 if is_sample else float(np.nanstd(values, dtype=np.float64))
+        return values, dataclasses.replace(facts, spacing=spacing, std=std)
     values = np.load(io.BytesIO(data), allow_pickle=False)
     if values.dtype.kind not in "buif":
         raise ValueError(f"its values are {values.dtype}")
@@ -187,7 +212,12 @@ def _floats(data: bytes, query: Query) -> tuple[np.ndarray, decoding.Facts]:
 def _mask(data: bytes, query: Query) -> decoding.Mask:
     if query.is_image:
         return decoding.decode_mask(data, as_classes="mask" in query.extra_fields)
-    return decoding.Mask(decoding.as_ids(np.load(io.BytesIO(data), allow_pickle=False)), False)
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        return decoding.Mask(decoding.as_ids(np.load(io.BytesIO(data), allow_pickle=False)), False)
+    ids = volumes.read_nifti(data).values
+    if ids.shape[-1] > 1 or not np.allclose(ids, np.rint(ids), rtol=0, atol=1e-3):
+        raise ValueError("a mask must hold one whole number for each voxel")
+    return decoding.Mask(decoding.as_ids(np.rint(ids[..., 0]).astype(np.int64)), False)
 
 
 class _Tally(TypedDict):
@@ -212,6 +242,8 @@ class _Scan(TypedDict):
     fields: dict[str, _Tallies]
     mask_ids_vary: bool
     orientations: dict[str, dict[str, int]]
+    has_nan: bool
+    volumes: list[volumes.Measures]
 
 
 class _Checked(NamedTuple):
@@ -229,7 +261,15 @@ def _scan(images: ImageFiles, query: Query) -> _Scan:
     fields: dict[str, _Tallies] = {
         f: {group: {} for group in groups} for f in ("image", "source") if f in images.files
     }
-    scan = _Scan(content="", unreadable=[], fields=fields, mask_ids_vary=False, orientations={})
+    scan = _Scan(
+        content="",
+        unreadable=[],
+        fields=fields,
+        mask_ids_vary=False,
+        orientations={},
+        has_nan=False,
+        volumes=[],
+    )
     deadline, content, palette = math.inf, hashlib.sha256(), dict[int, bytes]()
     with Progress("Checking images", len(images)) as progress, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")
@@ -249,6 +289,9 @@ def _scan(images: ImageFiles, query: Query) -> _Scan:
             content.update(checked.content)
             for field, facts in checked.facts.items():
                 _count(fields[field], facts, images.name_of(field, row))
+            own = checked.facts["image"]
+            scan["has_nan"] |= own.has_nan
+            scan["volumes"] += [volumes.Measures(own.size, own.spacing, own.std)] * query.is_volume
             for field, orientation in checked.orientations.items():
                 if orientation != 1:
                     scan["orientations"].setdefault(field, {})[str(row)] = orientation
@@ -388,7 +431,10 @@ def _only_size(sizes: dict[str, _Tally], query: Query) -> tuple[int, ...]:
     if len(sizes) > 1:
         examples = " and ".join(f"{tally['first']} is {size}" for size, tally in sizes.items())
         if not query.is_image:
-            raise UserError(f"The examples differ in shape: {examples}. Crop or pad them to one.")
+            cut = " Or set aux.length, for windows of each." * query.has_time
+            raise UserError(
+                f"The examples differ in shape: {examples}. Crop or pad them to one.{cut}"
+            )
         raise UserError(
             f"The images of {query.name} differ in size: {examples}. Choose one with --image_size, "
             "or aux.image_size in a config."

@@ -20,7 +20,7 @@ from diffuse.data.readers import (
 from diffuse.data.readers.file_tree import Marks, Tree, folder_at, is_hidden, shared_depth
 from diffuse.data.readers.metadata import Table
 from diffuse.data.storage import stem, suffix
-from diffuse.errors import UserError
+from diffuse.errors import UserError, require_extra
 from diffuse.utils.progress import warn
 
 # These come by the million beside images, so they are not opened to look for a misnamed one.
@@ -102,6 +102,7 @@ def find_images(
         *numeric_columns.stacked(numbers, names, query),
         captions=captions,
         paths=names,
+        place=lambda field, n: None if isinstance(i := files[field][n], str) else tree.place(i),
         source_name=lambda index: "" if isinstance(i := files["source"][index], str) else paths[i],
     )
 
@@ -117,11 +118,22 @@ def _file_reader(tree: Tree, files: Sequence[int | str]) -> Callable[[int], byte
 
 def _candidates(tree: Tree, visible: list[int], query: Query) -> list[int]:
     """Returns the files that may be examples, masks or sources."""
+    scans = [i for i in visible if suffix(tree.paths[i]) == "nii"]
+    if scans and query.is_volume:
+        require_extra("nifti", ["nibabel"], f"read the NIfTI files of {query.name}")
+        return _without_decathlon_tests(tree, scans, query)
     arrays = [i for i in visible if suffix(tree.paths[i]) == "npy"]
     if arrays and not query.is_image:
         return arrays
-    query.require_images()
     images = [i for i in visible if _is_image(tree, i)]
+    if scans and not images:
+        raise UserError(f"{query.name} holds NIfTI files. Use --cfg=volumes, or --kind=volumes.")
+    if images:
+        query.require_images()
+    elif not query.is_image:
+        raise UserError(
+            f"{query.name} has no file that holds an array of {query.axes}. Check the path."
+        )
     if not query.all_images and are_arrays(tree.paths_of(arrays), len(images)):
         return arrays
     if not images:
@@ -130,6 +142,19 @@ def _candidates(tree: Tree, visible: list[int], query: Query) -> list[int]:
             "BMP, GIF, TIFF or .npy files."
         )
     return images
+
+
+def _without_decathlon_tests(tree: Tree, scans: list[int], query: Query) -> list[int]:
+    """Its `imagesTs/` has no masks, so it can serve neither training nor the evaluators."""
+    kept = [i for i in scans if not re.search("(^|/)(images|labels)Ts/", tree.paths[i])]
+    training = [path for path in tree.paths_of(kept) if "imagesTr/" in path]
+    if any(stem(path).endswith("_0000") for path in training):
+        for path in (path for path in training if stem(path).endswith("_0001")):
+            raise UserError(
+                f"{query.name} has a file for each channel, such as {path}. Join those of each "
+                "case along a fourth axis, as nibabel.concat_images does."
+            )
+    return kept if training else scans
 
 
 def are_arrays(paths: Sequence[str], image_count: int) -> bool:

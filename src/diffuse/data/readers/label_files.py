@@ -21,7 +21,7 @@ from diffuse.utils import files
 from diffuse.utils.progress import warn
 
 _NO_VALUE = re.compile(r"|n/a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-_FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?", re.IGNORECASE)
+FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*(e[-+]?[0-9]+)?", re.IGNORECASE)
 _NOT_CLASSES = ("id", "index", "url", "score")
 _SIDECAR_KEYS = ("label", "cls", "class", "class_id")
 _CHOOSE = (
@@ -104,7 +104,7 @@ def _label_column(table: Table, query: Query) -> int | None:
     heads = [metadata.word(cell) for cell in table.header]
     for column in (heads.index(head) for head in classes.COLUMNS if head in heads):
         if column not in {table.name_at, *table.read} and not table.names_files(column):
-            if fraction := next(filter(_FRACTION.fullmatch, table.cells(column)), None):
+            if fraction := next(filter(FRACTION.fullmatch, table.cells(column)), None):
                 raise UserError(
                     f"The column {table.header[column]!r} of {table.path} holds numbers such as "
                     f"{fraction}, which are seldom classes. {_CHOOSE}."
@@ -135,7 +135,7 @@ def _unnamed_column(table: Table, heads: list[str]) -> int | None:
         if (
             do_repeat
             and head_of[column] not in _NOT_CLASSES
-            and not any(map(_FRACTION.fullmatch, cells))
+            and not any(map(FRACTION.fullmatch, cells))
         ):
             return column
     if others - texts and metadata.is_standard(table.path):
@@ -197,7 +197,6 @@ class _TwoLabels(UserError):
 
 
 def _merged(entries: Iterable[Entry]) -> dict[str, Label]:
-    """Makes `Cat` and `cat.` one class. Single letters stay apart, for data sets of glyphs."""
     labels: dict[str, Label] = {}
     for place, image, label in entries:
         if fold(str(labels.setdefault(image, label))) != fold(str(label)):
@@ -205,14 +204,31 @@ def _merged(entries: Iterable[Entry]) -> dict[str, Label]:
                 f"{place}: {image} is labelled {label!r}, and before that {labels[image]!r}. Keep "
                 f"one label for each image. {classes.NO_LABELS}."
             )
-    counts = collections.Counter(v for v in labels.values() if isinstance(v, str) and len(v) > 1)
+    renamed = _usual_spellings(
+        collections.Counter(v for v in labels.values() if isinstance(v, str))
+    )
+    return {path: renamed.get(str(label), label) for path, label in labels.items()}
+
+
+def unified(cells: Sequence[str], counts: Iterable[int]) -> list[str]:
+    """Returns the class that each of a column's distinct cells means. It is empty for none."""
+    texts = [
+        "" if cell == "NA" or _NO_VALUE.fullmatch(cell) else _plain_number(cell) for cell in cells
+    ]
+    renamed = _usual_spellings(dict(zip(texts, counts, strict=True)))
+    return [renamed.get(text, text) for text in texts]
+
+
+def _usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """Makes `Cat` and `cat.` one class. Single letters stay apart, for data sets of glyphs."""
+    counts = {text: count for text, count in counts.items() if len(text) > 1}
     commonest: dict[str, str] = {}
     renamed = {}
     for spelling in sorted(counts, key=lambda text: (-counts[text], len(text.encode()))):
         if (first := commonest.setdefault(fold(spelling).rstrip("."), spelling)) != spelling:
             warn(f"The label {spelling!r} is read as {first!r}.")
             renamed[spelling] = first
-    return {path: renamed.get(str(label), label) for path, label in labels.items()}
+    return renamed
 
 
 def marks_in(data: bytes, path: str, key: str | None) -> Marks:

@@ -26,7 +26,16 @@ _STANDARD = ("labels.csv", "labels.tsv", "metadata.csv", "metadata.jsonl", "meta
 _JSON_TABLES = ("prompt", "metadata", "labels")
 CAPTION_HEADS = ("text", "caption", "prompt", "description", "additionalfeature")
 _FILE_HEADS = ("filename", "file", "filepath", "path", "image", "imagepath", "img", "target")
-_EXAMPLE_SUFFIXES = decoding.IMAGE_SUFFIXES | {"npy"}
+_EXAMPLE_SUFFIXES = decoding.IMAGE_SUFFIXES | {
+    "npy",
+    "nii",
+    "mp4",
+    "m4v",
+    "mov",
+    "mkv",
+    "webm",
+    "avi",
+}
 _CONTROLNET_HEADS = {"source": "conditioning_image", "target": "image", "prompt": "text"}
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _ROWS_TO_JUDGE_BY = 1000

@@ -1,9 +1,14 @@
 """Reads and writes `.npy` and `.npz` files, without loading a large array."""
 
+import copy
+import itertools
 import json
 import math
+import os
 import shutil
 import struct
+import tempfile
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,8 +20,8 @@ from etils import epath
 from diffuse import kinds, pixels
 from diffuse.data import captions, storage, threads
 from diffuse.data.dataset import STANDARD_FIELDS, Captions, Dataset, UnreadableError
-from diffuse.data.query import Query
-from diffuse.data.readers import arrays
+from diffuse.data.query import KIND_FIELDS, Query
+from diffuse.data.readers import arrays, lazy
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
 from diffuse.utils.trees import Json
@@ -62,7 +67,12 @@ class StoredArray:
     """One array of a `.npy` or `.npz`. A memory map would count as resident, and needs a disk."""
 
     def __init__(
-        self, path: epath.Path, archive: zipfile.ZipFile | None = None, key: str = ""
+        self,
+        path: epath.Path,
+        archive: zipfile.ZipFile | None = None,
+        key: str = "",
+        *,
+        is_one_of_many: bool = False,
     ) -> None:
         self._path, self._whole = path, None
         with archive.open(f"{key}.npy") if archive else storage.open_binary(path) as file:
@@ -73,7 +83,7 @@ class StoredArray:
             if stored < self._offset + size:
                 raise ValueError("it is cut short")
             # The rows of a Fortran-ordered array are scattered through the file.
-            if size <= arrays.IN_MEMORY_BYTES or is_fortran:
+            if (size <= arrays.IN_MEMORY_BYTES and not is_one_of_many) or is_fortran:
                 values = np.frombuffer(file.read(size), self.dtype)
                 self._whole = values.reshape(self.shape, order="F" if is_fortran else "C")
             elif archive:
@@ -83,20 +93,26 @@ class StoredArray:
         if self._whole is not None:
             return self._whole[indices]
         rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
-        # Consecutive rows take one read.
-        parts = [rows] if len(rows) and (np.diff(indices) == 1).all() else rows[:, None]
         row_bytes = rows[:1].nbytes
         try:
             with storage.open_binary(self._path) as file:
-                for index, part in zip(indices.tolist(), parts, strict=False):
+                for place, index in lazy.runs(indices):
                     file.seek(self._offset + index * row_bytes)
-                    if file.readinto(part) < part.nbytes:  # type: ignore[attr-defined]
+                    if file.readinto(rows[place]) < rows[place].nbytes:  # type: ignore[attr-defined]
                         raise OSError("it is cut short")
         except (OSError, ValueError) as error:
             raise UnreadableError(f"Cannot read {self._path} any more: {error}.") from error
         return rows
 
     __getitem__ = take
+
+    def reshape(self, shape: tuple[int, ...]) -> "StoredArray":
+        other = copy.copy(self)
+        other.shape, other._whole = (
+            shape,
+            None if self._whole is None else self._whole.reshape(shape),
+        )
+        return other
 
     def _locate(self, entry: zipfile.ZipInfo, file: IO[bytes]) -> None:
         if entry.compress_type == zipfile.ZIP_STORED:
@@ -111,12 +127,44 @@ class StoredArray:
             self._offset = 0
 
 
+def spilled(blocks: Iterable[np.ndarray]) -> StoredArray | None:
+    """Joins blocks of rows in a file that lasts as long as the result. It is None for no rows."""
+    descriptor, name = tempfile.mkstemp(".npy")
+    try:
+        with open(descriptor, "wb") as file:
+            count, rest = 0, iter(blocks)
+            for first in itertools.islice(rest, 1):
+                write_header(file, first.shape, first.dtype)
+                for block in itertools.chain([first], rest):
+                    count += len(block)
+                    file.write(block.tobytes())
+                file.seek(0)  # NumPy pads a header so that the first axis can grow.
+                write_header(file, (count, *first.shape[1:]), first.dtype)
+        array = StoredArray(epath.Path(name)) if count else None
+    except BaseException:
+        os.unlink(name)
+        raise
+    if array and lazy.nbytes(array) > arrays.IN_MEMORY_BYTES:
+        weakref.finalize(array, os.unlink, name)
+    else:
+        os.unlink(name)
+    return array
+
+
+def write_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     header = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
     if header[2].hasobject:
-        raise ValueError("it holds pickled Python objects, which are unsafe to load")
+        raise ValueError(
+            "it holds pickled Python objects, which are unsafe to load. If its rows differ in "
+            "length, pad them with NaN, or save each as a file of its own"
+        )
     return header
 
 
@@ -176,8 +224,7 @@ def write_npz(
                 if isinstance(values, np.ndarray):
                     np.lib.format.write_array(entry, values)
                     continue
-                header = {"descr": values.dtype.str, "fortran_order": False, "shape": values.shape}
-                np.lib.format.write_array_header_1_0(entry, header)
+                write_header(entry, values.shape, values.dtype)
                 entry.writelines(block.tobytes() for block in values.rows)
 
 
@@ -206,6 +253,9 @@ def write_dataset(path: str, dataset: Dataset, comment: bytes) -> None:
         entries["texts"] = text_blocks(dataset.captions)
     if info.mask_ids_vary:
         entries["mask_ids_vary"] = np.array(True)
+    for name in KIND_FIELDS:
+        if value := getattr(info.kind, name, None):
+            entries[name] = np.array(value)
     is_image = isinstance(info.kind, kinds.Image)
     if is_image and arrays.likely_layouts((count, *info.image_shape)) != {"NHWC"}:
         entries["layout"] = np.array("NHWC")

@@ -17,6 +17,7 @@ _NUMBER = (
     r"[-+]?(?=[{0}]?\d)(\d*|[1-9]\d{{0,2}}([{1} '’])\d{{3}}(\2\d{{3}})*)([{0}]\d*)?(e[-+]?\d+)?"
 )
 _PATTERNS = {mark: re.compile(_NUMBER.format(mark, other), re.I) for mark, other in _OTHER.items()}
+_NO_VALUE = re.compile(r"|-+|[–—?.]|n/?a|-?nan|nat|null|none|<na>|#n/a|#[a-z/0]+[!?]", re.I)
 
 Numbers = dict[str, list[float] | str]
 """By an image's path, its numbers or why it has none."""
@@ -83,6 +84,17 @@ class NumberReader:
         self._mark = marks.pop() if len(marks) == 1 else None
         self._has_groups = any(_OTHER[mark] in cell for cell, mark in clear)
 
+    def read_plain(self, cells: Sequence[str]) -> np.ndarray | None:
+        """The quick way, for cells that are all digits with the table's decimal mark, or NA."""
+        text = "\n".join(cells)
+        if "_" in text or any(mark in text for mark in ".," if mark != self._mark):
+            return None
+        cells = text.replace(",", ".").split("\n") if text.count("\n") < len(cells) else cells
+        try:
+            return np.array(["nan" if cell in ("", "NA") else cell for cell in cells], np.float64)
+        except ValueError:
+            return None
+
     def read(self, cell: str) -> float:
         if not (found := _readings(cell)):
             raise ValueError(f"is {cell!r}, which is not a number" if cell else "holds no number")
@@ -95,6 +107,14 @@ class NumberReader:
         if not ranges.are_finite(values := list(found.values())).all():
             raise ValueError(f"is {cell!r}, which is too large for float32")
         return values[0]
+
+
+def is_number(cell: str) -> bool:
+    return bool(_readings(cell))
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_NO_VALUE.fullmatch(cell))
 
 
 def _readings(cell: str) -> dict[str, float]:

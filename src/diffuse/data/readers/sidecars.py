@@ -21,6 +21,7 @@ _MAY_BE_MASK = re.compile("|".join(splits.MASK_WORDS), re.IGNORECASE)
 _ROLE_WORDS = splits.MASK_WORDS | splits.IMAGE_WORDS
 _TOKEN = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_A-Za-z]+")
 _MAX_COLOURS = 64
+_OF_VOLUMES = ("imagesTr", "labelsTr"), ("images", "labels")
 _KEEP_ALL = f"If they are examples, set {messages.option('all_images')}"
 
 File = int | str
@@ -52,6 +53,8 @@ def find(tree: Tree, candidates: list[int], others: Sequence[int], query: Query)
     """`candidates` are the image files, and `others` the rest."""
     paths = tree.paths
     masks = _beside_images("masks", paths, candidates)
+    for folders in _OF_VOLUMES if query.is_volume else ():
+        masks = masks if masks.files else _beside_images(folders[1], paths, candidates, folders[0])
     masks.check_names(paths)
     images = [i for i in candidates if i not in masks.files]
     beside = _beside_images("sources", paths, images)
@@ -117,19 +120,21 @@ class _Beside(NamedTuple):
             )
 
 
-def _beside_images(folder: str, paths: Sequence[str], files: Sequence[int]) -> _Beside:
+def _beside_images(
+    folder: str, paths: Sequence[str], files: Sequence[int], beside: str = "images"
+) -> _Beside:
     def below(name: str) -> dict[int, tuple[str, str]]:
         pieces = ((i, f"/{paths[i]}".partition(f"/{name}/")) for i in files)
         return {i: (top, rest) for i, (top, found, rest) in pieces if found}
 
     partners = below(folder)
-    images = below("images") if partners else {}
+    images = below(beside) if partners else {}
     parents = {parent for parent, _ in images.values()}
     partners = {
         i: place for i, place in partners.items() if place[0] in parents and i not in images
     }
     pairs: dict[int, int] = {}
-    for form in stem, _bare:
+    for form in stem, _bare, lambda path: stem(path).removesuffix("_0000"):  # nnU-Net's.
         by_place = {(top, form(rest)): i for i, (top, rest) in partners.items()}
         places = ((i, (top, form(rest))) for i, (top, rest) in images.items())
         pairs = pairs or {i: by_place[place] for i, place in places if place in by_place}
