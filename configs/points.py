@@ -50,4 +50,5 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
     cfg.aux.eval_samples = cfg.evals["fid"].num_real = 5000
+    cfg.evals["samples"].num_samples = 1000
     return cfg

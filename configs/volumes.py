@@ -66,6 +66,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.1, turbo=True
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
+    cfg.evals["samples"].num_samples = 12
     if "paired" in argument or "masks" in argument:
         cfg.evals["fidelity"] = training.Fidelity()
     return cfg

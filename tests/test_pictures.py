@@ -2,7 +2,7 @@ import matplotlib
 import numpy as np
 import pytest
 
-from diffuse import pictures, pixels
+from diffuse import kinds, pictures, pixels, plots
 
 LOW, MIDDLE, HIGH = matplotlib.colormaps["viridis"]([0.0, 0.5, 1.0], bytes=True)[:, :3]
 
@@ -41,3 +41,49 @@ def test_the_null_class_is_named():
     null, named = pictures.with_class_names(images, [1, 0], ["(no class)"])
     np.testing.assert_array_equal(null, named)
     assert null.max() == 255
+
+
+def test_slices_cross_the_middle_at_their_true_aspect():
+    volume = np.zeros((1, 4, 6, 8, 1), np.uint8)
+    volume[0, 2, -1, -1], volume[0, -1, 3, 0], volume[0, 0, 0, 4] = 1, 2, 3
+    side, front, top = (view[0, ..., 0] for view in pictures.slices(volume, (3.0, 1.0, 0.5)))
+    # The sides are 12, 6 and 4 mm, at 8 pixels each.
+    assert (side.shape, front.shape, top.shape) == ((32, 48), (32, 96), (48, 96))
+    assert (side[0, -1], front[-1, -1], top[-1, 0]) == (1, 2, 3)
+
+
+def test_a_film_strip_runs_from_the_first_frame_to_the_last():
+    clip = np.arange(15, dtype=np.uint8).reshape(1, 15, 1, 1, 1)
+    (strip,) = kinds.Video().columns("sample", clip, None)
+    assert strip.tiles[0, 0, ::49, 0].tolist() == list(range(0, 15, 2))
+
+
+def test_a_curve_holds_its_peak_and_shades_its_gap():
+    series = np.zeros((10, 1))
+    series[2], series[6:8] = 9, np.nan
+    lane = plots.curves(series, pictures.Scale((0.0,), (1.0,)))[:-1, 54:]
+    steps = lane[:, 16::33].astype(int)  # The middle of each of them.
+    is_shaded = (steps == pictures.MISSING).all(axis=(0, 2))
+    assert np.flatnonzero(is_shaded).tolist() == [6, 7]
+    # The lane runs from -3 to 9, within margins of 4%.
+    depths = steps[..., 0].argmin(axis=0) / 64
+    assert depths[[0, 2, 9]] == pytest.approx([0.73, 0.04, 0.73], abs=0.03)
+
+
+def test_missing_values_have_a_colour_of_their_own_and_no_say_in_the_scale():
+    (column,) = pictures.columns("x", np.float32([[[[1], [np.nan], [3]]]]))
+    assert column.ends == ("-1", "5") and tuple(column.tiles[0, 0, 1]) == pictures.MISSING
+
+
+def test_a_scatter_has_both_sets_on_the_same_axes_in_their_classes_colours():
+    def where(picture, colour):
+        shade = 255 * (0.2 + 0.8 * np.array(matplotlib.colors.to_rgb(colour)))
+        return np.argwhere(np.abs(picture - shade).max(axis=-1) < 3).mean(axis=0)
+
+    data = np.array([[0.0, 0], [2, 4]]), np.array([0, 1])
+    samples = np.array([[1.0, 2], [2, 4]]), np.array([0, 1])
+    picture = plots.scatter({"data": data, "samples": samples}, ("$", "b"), ("one", "two"))
+    left, right = np.split(picture[:400], 2, axis=1)
+    low, high = where(left, "C0"), where(left, "C1")
+    assert low[0] > high[0] + 200 and low[1] < high[1] - 200
+    np.testing.assert_allclose(where(right, "C0"), (low + high) / 2, atol=1.5)

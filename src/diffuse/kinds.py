@@ -3,12 +3,13 @@
 import dataclasses
 import io
 import json
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from diffuse import pictures, pixels
-from diffuse.errors import UserError, suggest
+from diffuse import animations, formats, pictures, pixels, plots
+from diffuse.errors import UserError, require_extra, suggest
 
 __all__ = ["Array", "Image", "Kind", "Points", "Series", "Video", "Volume"]
 
@@ -17,6 +18,21 @@ SAMPLE_MARK = b"diffuse sample"
 _KIND_MARK = SAMPLE_MARK + b" of the kind "
 _LONGEST_MARK = 60_000  # It must fit a zip file's comment.
 _OF_GRIDS = ("histogram_error", "spectrum_error")
+
+
+class Examples(NamedTuple):
+    """A set to plot or write, in the data's own units.
+
+    Attributes:
+        pairs: Each example with its label. They may be a stream, to be read once.
+        class_names: The name of each label. Empty if there are no classes.
+        scale: The statistics of the training data's channels, if it is floats.
+    """
+
+    pairs: Iterable[tuple[np.ndarray, int]]
+    total: int
+    class_names: Sequence[str] = ()
+    scale: pictures.Scale | None = None
 
 
 class Kind(Protocol):
@@ -46,6 +62,16 @@ class Kind(Protocol):
         """What `diffuse score` and the evaluator `fid` measure, unless they are told."""
         return ("fd",)
 
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """The endings of the files that `write` makes, which `diffuse sample --out` then takes."""
+        return ()
+
+    @property
+    def previews(self) -> tuple[str, ...]:
+        """Those that training writes beside each picture. A report shows `.gif` and `.txt`."""
+        return ()
+
     def picture(self, examples: np.ndarray) -> np.ndarray | None:
         """Returns a uint8 NHWC tile for each example, which is in the data's own units.
 
@@ -66,6 +92,24 @@ class Kind(Protocol):
                 f"{len(examples)} examples. Return a uint8 tile for each, as NHWC."
             )
         return [pictures.Column(title, tiles)]
+
+    def input_columns(self, title: str, values: np.ndarray) -> list[pictures.Column]:
+        """Shows a condition that has another shape than the examples, such as a class map."""
+        if values.ndim == 4 and values.dtype == np.uint8:
+            return pictures.columns(title, values)
+        return [pictures.heat_map(title, values)]
+
+    def plot(self, samples: Examples, data: Examples | None) -> np.ndarray:
+        """Override it to show a whole set in one uint8 RGB picture, in place of a grid."""
+        raise UserError(f"{type(self).__name__} has no plot of a whole set.")
+
+    def check_writable(self, suffix: str) -> None:
+        """Refuses, before any sampling, what lacks a package. A folder's suffix is empty."""
+        return None
+
+    def write(self, stream: IO[bytes], suffix: str, samples: Examples) -> None:
+        """Writes all the samples into one file, for one of `suffixes`."""
+        raise UserError(f"{type(self).__name__} cannot write {suffix}. Give it a method `write`.")
 
     def file(self, example: np.ndarray) -> tuple[str, bytes]:
         """Returns the suffix and the content of the file that holds one example."""
@@ -88,7 +132,11 @@ class Image(Kind):
     def columns(
         self, title: str, examples: np.ndarray, scale: pictures.Scale | None
     ) -> list[pictures.Column]:
-        return pictures.columns(title, examples, scale)
+        return pictures.columns(title, examples, scale, self.channel_names)
+
+    def input_columns(self, title: str, values: np.ndarray) -> list[pictures.Column]:
+        is_image = values.ndim == 4
+        return pictures.columns(title, values) if is_image else super().input_columns(title, values)
 
     def file(self, example: np.ndarray) -> tuple[str, bytes]:
         if example.dtype == np.uint8 and example.shape[-1] <= pixels.PNG_CHANNELS:
@@ -119,7 +167,18 @@ class Points(Kind):
 
     channel_names: tuple[str, ...] = ()
     axes = ("channels",)
-    metrics = ("sliced_wasserstein", "c2st")
+    metrics, suffixes = ("sliced_wasserstein", "c2st"), (".csv",)
+
+    def plot(self, samples: Examples, data: Examples | None) -> np.ndarray:
+        sets = {}
+        for title, examples in ("data", data), ("samples", samples):
+            if examples is not None:
+                points, labels = zip(*examples.pairs, strict=True)
+                sets[title] = np.stack(points), np.array(labels)
+        return plots.scatter(sets, self.channel_names, samples.class_names)
+
+    def write(self, stream: IO[bytes], suffix: str, samples: Examples) -> None:
+        formats.write_csv(stream, samples.pairs, self.channel_names, samples.class_names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +187,26 @@ class Series(Kind):
 
     channel_names: tuple[str, ...] = ()
     axes = ("time", "channels")
-    metrics = _OF_GRIDS
+    metrics, suffixes = _OF_GRIDS, (".csv",)
+
+    def columns(
+        self, title: str, examples: np.ndarray, scale: pictures.Scale | None
+    ) -> list[pictures.Column]:
+        if examples.shape[-1] > plots.MOST_CURVES:
+            return super().columns(title, examples, scale)
+        scale = scale or pictures.Scale.of(examples)
+        tiles = np.stack([plots.curves(series, scale, self.channel_names) for series in examples])
+        return [pictures.Column(title, tiles, is_wide=True)]
+
+    def input_columns(self, title: str, values: np.ndarray) -> list[pictures.Column]:
+        if values.ndim != 3:
+            return super().input_columns(title, values)
+        if values.dtype != np.uint8:
+            return Series().columns(title, values, None)
+        return [pictures.Column(title, plots.bands(values))]
+
+    def write(self, stream: IO[bytes], suffix: str, samples: Examples) -> None:
+        formats.write_csv(stream, samples.pairs, self.channel_names, samples.class_names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +224,24 @@ class Volume(Kind):
     axes = ("depth", "height", "width", "channels")
     metrics = _OF_GRIDS
 
+    def columns(
+        self, title: str, examples: np.ndarray, scale: pictures.Scale | None
+    ) -> list[pictures.Column]:
+        views = pictures.slices(examples, self.spacing)
+        return pictures.of_views(title, views, scale, self.channel_names)
+
+    def input_columns(self, title: str, values: np.ndarray) -> list[pictures.Column]:
+        if values.ndim != 5:
+            return super().input_columns(title, values)
+        return Volume(spacing=self.spacing).columns(title, values, None)
+
+    def check_writable(self, suffix: str) -> None:
+        if not suffix:
+            require_extra("nifti", ["nibabel"], "write a folder of NIfTI files")
+
+    def file(self, example: np.ndarray) -> tuple[str, bytes]:
+        return ".nii.gz", formats.as_nifti(example, self.spacing, SAMPLE_MARK, mark(self))
+
 
 @dataclasses.dataclass(frozen=True)
 class Video(Kind):
@@ -155,6 +251,26 @@ class Video(Kind):
     fps: float = 10.0
     axes = ("time", "height", "width", "channels")
     dtype, metrics = "uint8", _OF_GRIDS
+    suffixes, previews = animations.SUFFIXES, (".gif",)
+
+    def columns(
+        self, title: str, examples: np.ndarray, scale: pictures.Scale | None
+    ) -> list[pictures.Column]:
+        return pictures.of_views(title, pictures.film_strip(examples), scale, self.channel_names)
+
+    def input_columns(self, title: str, values: np.ndarray) -> list[pictures.Column]:
+        if values.ndim != 5:
+            return super().input_columns(title, values)
+        return Video().columns(title, values, None)
+
+    def check_writable(self, suffix: str) -> None:
+        animations.check_writable(suffix)
+
+    def write(self, stream: IO[bytes], suffix: str, samples: Examples) -> None:
+        """Floats go through the colour map, with their channels side by side."""
+        shown = (pictures.columns("", clip, samples.scale) for clip, _ in samples.pairs)
+        clips = (np.concatenate([column.tiles for column in each], axis=2) for each in shown)
+        animations.write(stream, suffix, clips, samples.total, self.fps, bool(samples.scale))
 
 
 BY_NAME: dict[str, Kind] = {
@@ -176,6 +292,10 @@ def named(kind: Kind | str) -> Kind:
     return BY_NAME[kind]
 
 
+def plots_whole_sets(kind: Kind) -> bool:
+    return type(kind).plot is not Kind.plot
+
+
 def require_images(kind: Kind, what: str, fix: str = "Leave it out") -> None:
     """Refuses, by name, what has a meaning only for images."""
     if not isinstance(kind, Image):
@@ -190,8 +310,10 @@ def mark(kind: Kind) -> bytes:
     if isinstance(kind, Image):
         return SAMPLE_MARK
     name = next((name for name, known in BY_NAME.items() if type(known) is type(kind)), None)
-    names = kind.channel_names if len(json.dumps(kind.channel_names)) < _LONGEST_MARK else ()
-    return _KIND_MARK + json.dumps({"name": name, "axes": kind.axes, "channels": names}).encode()
+    known: Any = kind
+    fields = dataclasses.asdict(known) if name else {"axes": kind.axes}
+    fields = fields if len(json.dumps(fields)) < _LONGEST_MARK else fields | {"channel_names": ()}
+    return _KIND_MARK + json.dumps([name, fields]).encode()
 
 
 def from_mark(data: bytes) -> Kind | None:
@@ -199,8 +321,6 @@ def from_mark(data: bytes) -> Kind | None:
     _, found, rest = data.rpartition(_KIND_MARK)
     if not found:
         return None
-    record = json.JSONDecoder().raw_decode(rest.decode("latin-1"))[0]
-    if record["name"] not in BY_NAME:
-        return Array(record["axes"])
-    known: Any = BY_NAME[record["name"]]
-    return dataclasses.replace(known, channel_names=tuple(record["channels"]))
+    name, fields = json.JSONDecoder().raw_decode(rest.decode("latin-1"))[0]
+    known: Any = BY_NAME.get(name, Array())
+    return type(known)(**{key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()})

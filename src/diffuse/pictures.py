@@ -15,11 +15,14 @@ from PIL import Image, ImageDraw, ImageFont
 from diffuse import pixels
 from diffuse.errors import UserError
 
+MISSING = (208, 208, 208)
+"""The colour of NaN. It is not in the colour map."""
 _STDS_SHOWN = 3
 _CONSTANT_STD = 1e-6
 _NARROWEST_TILE, _WIDEST_HEAT_MAP, _BAR_HEIGHT, _SPACE_BETWEEN_CARDS = 56, 512, 6, 4
 _NAME_WIDTH, _NAME_LINES = 12 * pixels.LETTER_WIDTH, 2
 _CAPTION_WIDTH, _CAPTION_LINES, _CAPTION_LINE_HEIGHT = 120, 3, 13
+_SLICE_SIDES, _FRAME_SIDES, _MOST_FRAMES = (96, 256), (48, 192), 8
 
 
 class Scale(NamedTuple):
@@ -61,11 +64,15 @@ def std_of_constant(mean: np.ndarray) -> np.ndarray:
 
 
 class Column(NamedTuple):
-    """A uint8 NHWC tile for each example, and for floats the values at the colour map's ends."""
+    """A uint8 NHWC tile for each example, and for floats the values at the colour map's ends.
+
+    `is_wide` tiles, such as curves, always get their title, and few of them share a row.
+    """
 
     title: str
     tiles: np.ndarray
     ends: tuple[str, ...] = ()
+    is_wide: bool = False
 
 
 class Cards(NamedTuple):
@@ -93,7 +100,9 @@ class Cards(NamedTuple):
         return np.concatenate([pixels.grid(np.stack([self.heading] * per_row), per_row)[:-1], body])
 
 
-def columns(title: str, images: np.ndarray, scale: Scale | None = None) -> list[Column]:
+def columns(
+    title: str, images: np.ndarray, scale: Scale | None = None, names: Sequence[str] = ()
+) -> list[Column]:
     """Returns one column for NHWC bytes, or one for each channel of floats.
 
     Floats span 3 stds on each side of the mean. Without a scale, those of the images are used.
@@ -102,9 +111,50 @@ def columns(title: str, images: np.ndarray, scale: Scale | None = None) -> list[
         return [Column(title, images)]
     scale = scale or Scale.of(images)
     tiles = _coloured(scale.standardised(images))
+    if len(names) != len(scale.mean):
+        names = [str(n) for n in range(len(scale.mean))] if len(scale.mean) > 1 else [""]
+    titles = [f"{title} {_in_latin(name)}".strip() for name in names]
     return [
-        Column(f"{title} {n}" if len(scale.mean) > 1 else title, tiles[..., n, :], _ends(*moments))
-        for n, moments in enumerate(zip(*scale, strict=True))
+        Column(
+            titles[n], tiles[..., n, :], ends(mean - _STDS_SHOWN * std, mean + _STDS_SHOWN * std)
+        )
+        for n, (mean, std) in enumerate(zip(*scale, strict=True))
+    ]
+
+
+def slices(volumes: np.ndarray, spacing: Sequence[float]) -> list[np.ndarray]:
+    """Returns the middle slices across each axis in turn, as NHWC at one number of pixels a mm.
+
+    Of the two axes in a slice, the first runs to the right and the second upwards.
+    """
+    lengths = np.multiply(volumes.shape[1:4], spacing)
+    sides = lengths * np.clip(lengths.max() / min(spacing), *_SLICE_SIDES) / lengths.max()
+    middles = (volumes.take(volumes.shape[axis] // 2, axis) for axis in (1, 2, 3))
+    return [
+        np.rot90(_resampled(middle, np.delete(sides, axis)), axes=(1, 2))
+        for axis, middle in enumerate(middles)
+    ]
+
+
+def film_strip(clips: np.ndarray) -> list[np.ndarray]:
+    """Returns up to 8 evenly spaced frames, from the first to the last, each as NHWC."""
+    sides, count = np.array(clips.shape[2:4]), clips.shape[1]
+    least, most = _FRAME_SIDES
+    zoom = min(math.ceil(least / sides.max()), most / sides.max())
+    steps = np.linspace(0, count - 1, min(count, _MOST_FRAMES)).round().astype(int)
+    return [_resampled(clips[:, step], sides * zoom) for step in steps]
+
+
+def of_views(
+    title: str, views: Sequence[np.ndarray], scale: Scale | None, names: Sequence[str] = ()
+) -> list[Column]:
+    """As `columns`, where each example's tile holds several NHWC views of it in a row."""
+    if scale is None and views[0].dtype != np.uint8:
+        scale = Scale.of(np.concatenate([view.reshape(-1, view.shape[-1]) for view in views]))
+    groups = zip(*(columns(title, view, scale, names) for view in views), strict=True)
+    return [
+        alike[0]._replace(tiles=_side_by_side([c.tiles for c in alike], 0), is_wide=True)
+        for alike in groups
     ]
 
 
@@ -145,7 +195,7 @@ def cards(shown: Sequence[Column], *, for_captions: bool = False) -> Cards:
 
 def cards_of(shown: Sequence[Column], *, for_captions: bool = False) -> Cards:
     """As `cards`, but a lone column with no colour bar needs no title, and stays as it is."""
-    if len(shown) == 1 and not shown[0].ends:
+    if len(shown) == 1 and not (shown[0].ends or shown[0].is_wide):
         return Cards(None, shown[0].tiles)
     return cards(shown, for_captions=for_captions)
 
@@ -182,7 +232,7 @@ def with_captions(images: np.ndarray, captions: Sequence[str]) -> np.ndarray:
     for caption in captions:
         strip = Image.new("L", size, pixels.BACKGROUND)
         for row, line in enumerate(_caption_lines(on_one_line(caption), strip.width - 4)):
-            ImageDraw.Draw(strip).text((2, 1 + _CAPTION_LINE_HEIGHT * row), line, 255, _font())
+            ImageDraw.Draw(strip).text((2, 1 + _CAPTION_LINE_HEIGHT * row), line, 255, font())
         strips.append(np.asarray(strip)[..., None])
     return _above(images, strips)
 
@@ -194,6 +244,13 @@ def on_one_line(text: str) -> str:
 def _enlarged(tiles: np.ndarray, width: float) -> np.ndarray:
     zoom = math.ceil(width / tiles.shape[2])
     return pixels.displayable(tiles).repeat(zoom, axis=1).repeat(zoom, axis=2)
+
+
+def _resampled(images: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Takes the nearest value, so that classes and gaps stay what they are."""
+    for axis, side in enumerate(np.maximum(size.round().astype(int), 1), 1):
+        images = images.take((2 * np.arange(side) + 1) * images.shape[axis] // (2 * side), axis)
+    return images
 
 
 def _rgb(images: np.ndarray) -> np.ndarray:
@@ -212,14 +269,15 @@ def _coloured(standardised: np.ndarray) -> np.ndarray:
 def _viridis(fractions: np.ndarray) -> np.ndarray:
     import matplotlib  # It is slow to load, and only floats need it.
 
-    return matplotlib.colormaps["viridis"](fractions.clip(0, 1), bytes=True)[..., :3]
+    colours = matplotlib.colormaps["viridis"](fractions.clip(0, 1), bytes=True)[..., :3]
+    colours[np.isnan(fractions)] = MISSING
+    return colours
 
 
-def _ends(mean: float, std: float) -> tuple[str, ...]:
-    """Writes enough digits to tell the ends apart, however large the mean is."""
-    digits = 3 + max(math.ceil(math.log10(abs(mean) / std or 1)), 0)
-    ends = (mean + side * _STDS_SHOWN * std for side in (-1, 1))
-    return tuple(f"{float(f'{end:.{digits}g}'):.{max(digits, 6)}g}" for end in ends)
+def ends(low: float, high: float) -> tuple[str, ...]:
+    """Writes enough digits to tell the ends of a scale apart, however far from 0 they lie."""
+    digits = 3 + max(math.ceil(math.log10(_STDS_SHOWN * abs(low + high) / (high - low) or 1)), 0)
+    return tuple(f"{float(f'{end:.{digits}g}'):.{max(digits, 6)}g}" for end in (low, high))
 
 
 def _heading(column: Column, width: int, has_bars: bool) -> np.ndarray:
@@ -235,9 +293,9 @@ def _heading(column: Column, width: int, has_bars: bool) -> np.ndarray:
     return np.concatenate([_rgb(part) for part in parts])
 
 
-def _side_by_side(tiles: Sequence[np.ndarray]) -> np.ndarray:
+def _side_by_side(tiles: Sequence[np.ndarray], last_gap: int = _SPACE_BETWEEN_CARDS) -> np.ndarray:
     height = max(tile.shape[1] for tile in tiles)
-    gaps = [1] * (len(tiles) - 1) + [_SPACE_BETWEEN_CARDS * (len(tiles) > 1)]
+    gaps = [1] * (len(tiles) - 1) + [last_gap * (len(tiles) > 1)]
     padded = []
     for tile, gap in zip(tiles, gaps, strict=True):
         margins = (0, 0), (0, height - tile.shape[1]), (0, gap), (0, 0)
@@ -245,12 +303,18 @@ def _side_by_side(tiles: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate(padded, axis=2)
 
 
-def _name_lines(label: int, name: str, letters: int) -> list[str]:
-    """Drops accents that the font lacks. A name that it still cannot spell gets its number."""
+def _in_latin(name: str) -> str:
+    """Drops accents that the font lacks, and writes `?` for its other missing letters."""
     text = ""
     for letter in " ".join(unicodedata.normalize("NFC", name).split()):
         plain = letter if letter <= "\xff" else unicodedata.normalize("NFKD", letter)[0]
         text += plain if plain <= "\xff" and plain.isprintable() else "?"
+    return text
+
+
+def _name_lines(label: int, name: str, letters: int) -> list[str]:
+    """A name that the font cannot spell gets its number."""
+    text = _in_latin(name)
     if not text.strip() or text.count("?") > name.count("?"):
         text = f"#{label} {text}"
     lines = textwrap.wrap(text, letters)
@@ -264,7 +328,7 @@ def _caption_lines(rest: str, width: int) -> list[str]:
     lines: list[str] = []
     while rest and len(lines) < _CAPTION_LINES:
         end = min(len(rest), width // 3)
-        while end > 1 and _font().getlength(rest[:end]) > width:
+        while end > 1 and font().getlength(rest[:end]) > width:
             end -= 1
         if end < len(rest) and " " in rest[1 : end + 1]:
             end = rest.rindex(" ", 1, end + 1)
@@ -274,6 +338,6 @@ def _caption_lines(rest: str, width: int) -> list[str]:
 
 
 @functools.cache
-def _font() -> ImageFont.FreeTypeFont:
+def font() -> ImageFont.FreeTypeFont:
     path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     return ImageFont.truetype(str(path), 10)

@@ -84,12 +84,15 @@ def printed(capsys, command):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_what_sample_writes_has_the_examples_shape_and_is_scored_by_its_values(capsys, name):
+    if name == "volumes":
+        pytest.importorskip("nibabel")
     expected, real = MODELS[name].sample(20), REAL.reshape(-1, *SHAPES[name])
     for out in "a.npz", "a.npy", "folder":
         run(f"sample {name} --num=20 --out={out}")
     assert expected.shape == (20, *SHAPES[name])
     np.testing.assert_array_equal(np.load("a.npz")["arr_0"], expected, strict=True)
-    np.testing.assert_array_equal(np.load("folder/000019.npy"), expected[19], strict=True)
+    if name != "volumes":
+        np.testing.assert_array_equal(np.load("folder/000019.npy"), expected[19], strict=True)
     np.testing.assert_allclose(300 + 8 * np.load("a.npy"), expected, rtol=1e-6)
 
     scale = pictures.Scale.of(real)
@@ -211,8 +214,9 @@ def test_any_input_comes_from_numbers_a_file_or_the_data(capsys):
         ("score x.npy x.npy --kind=series --features=pixels", "--features=pixels is for images"),
         ("score x.npy x.npy --kind=series --metrics=siglip", "siglip score is for images"),
         ("score x.npy x.npy --kind=series --metrics=is", "needs Inception's logits"),
-        ("score x.npy short.npy --kind=series", "Use the same size"),
-        ("score x.npy short.npy --kind=series --metrics=spectrum_error", "Use the same size"),
+        ("score x.npy x.npy --kind=series --columns=a", "columns is for CSV"),
+        ("sample points --out=out.gif", "cannot be .gif. Give a folder, .csv, .png, .npz or .npy."),
+        ("sample volumes --out=out.nii.gz", "cannot be .gz. Give a folder, .png"),
         ("score flat.npy flat.npy --kind=points --metrics=spectrum_error", "have none"),
     ],
 )

@@ -68,9 +68,9 @@ def test_arrays_and_paths_get_their_kinds_scores_beside_real_datas(tmp_path):
     [
         (np.zeros((9, 4, 2)), {"metric": "fd"}, "no argument 'metric'. Did you mean 'metrics'"),
         (
-            np.zeros((9, 5, 2)),
+            np.zeros((9, 4, 3)),
             {"kind": "series"},
-            r"^`real` has examples of \(4, 2\), and `fake` of",
+            "^`fake` has 3 channels",
         ),
         (np.zeros((3, 4, 2)), {"kind": "series", "floats": True, "metrics": "c2st"}, "one has 3"),
     ],

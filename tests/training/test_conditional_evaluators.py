@@ -1,15 +1,20 @@
 """Evaluators give a conditional model the inputs of held-out examples, and judge it by them."""
 
+import base64
+
 import jax
 import numpy as np
 import pytest
 import tiny
+from etils import epath
 from kauldron import konfig
 
 import diffuse
-from diffuse import pictures, training
+from diffuse import animations, pictures, plots, training
 from diffuse.data.dataset import stratified
+from diffuse.reports import page as reports
 from diffuse.scores.frechet import Frechet, Moments
+from diffuse.scores.two_sample import sliced_wasserstein
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
@@ -137,3 +142,36 @@ def test_other_kinds_get_grids_and_scores_of_their_values(tmp_path):
     assert rows["memorisation"]["near_copy_share"] == 0
     with pytest.raises(diffuse.UserError, match="needs Inception's logits"):
         evals["fid"].replace(metrics=("is",)).check()
+
+
+def test_points_are_sampled_in_the_datas_classes_and_plotted_beside_it(tmp_path):
+    points, labels = FIELDS[:, 0, 0].copy(), (np.arange(40) >= 30).astype(int)
+    points[3, 1] = np.nan
+    np.savez(tmp_path / "data.npz", images=points, labels=labels)
+    overrides = {"aux.data": str(tmp_path / "data.npz"), "aux.sample_steps": 2}
+    overrides |= {"workdir": str(tmp_path / "run"), "train_ds.hold_out": 0}
+    trainer = konfig.resolve(diffuse.load_config("points", overrides))
+    evals = trainer.evals
+    state = jax.tree.map(lambda x: np.full(x.shape, 0.01, np.float32), trainer.state_shapes)
+    scores, grid = evals["fid"].replace(num_samples=40), evals["samples"].replace(num_samples=40)
+    model = scores.model(state, 0)
+    row, drawn = scores.evaluate(state, 0), model.sample(40, labels.tolist())
+    assert row["labels"] == "data" and row["c2st_real"] < 0.7
+    assert row["sliced_wasserstein"] == pytest.approx(sliced_wasserstein(points, drawn), rel=1e-3)
+    order = np.random.default_rng(0).permutation(40)
+    sets = {"data": points[order], "samples": model.sample(40, labels[order].tolist())}
+    expected = plots.scatter({k: (x, labels[order]) for k, x in sets.items()}, (), ("0", "1"))
+    np.testing.assert_array_equal(grid.measure(state, 0).picture, expected)
+
+
+def test_a_run_and_its_report_get_an_animation_and_any_text(tmp_path):
+    clips = IMAGES.reshape(40, 4, 4, 4, 3)
+    evals, state = untrained(tmp_path, "dit", kind="video", images=clips)
+    evals["samples"].evaluate(state, 0)
+    folder = epath.Path(tmp_path / "run")
+    content = (folder / "samples/000000000.samples.gif").read_bytes()
+    # A frame has only 256 colours.
+    assert np.abs(animations.read(content) - 1.0 * samples(evals["samples"], state)).mean() < 4
+    (folder / "samples/000000000.samples.txt").write_text("<b>drawn</b>")
+    page = reports.write(folder).read_text()
+    assert base64.b64encode(content).decode() in page and "&lt;b&gt;drawn" in page

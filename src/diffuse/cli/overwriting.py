@@ -11,7 +11,7 @@ from diffuse.runs import checkpoints
 from diffuse.utils import files
 
 # Users keep their samples in a run's folder. The run's grids are named by their step.
-_USERS_FILES = re.compile(r"(?!\d{9}\.png$).*\.(png|npz|npy)", re.IGNORECASE)
+_USERS_FILES = re.compile(r"(?!\d{9}\.).*\.(png|npz|npy|csv|gif|mp4)", re.IGNORECASE)
 
 
 def check(

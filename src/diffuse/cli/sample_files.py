@@ -1,4 +1,4 @@
-"""Writes a stream of samples to a folder, a grid or an array file, a batch at a time."""
+"""Writes a stream of samples to a folder, a picture or one file, a batch at a time."""
 
 import argparse
 import itertools
@@ -25,8 +25,13 @@ Batches = Iterable[tuple[np.ndarray, np.ndarray]]
 """Pairs of samples and their labels."""
 NULL_CLASS = "no class"
 
-_FORMATS = {".npy", ".npz", ".png"}
-_OTHER_FORMATS = {".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".pdf", ".zip", ".pt"}
+_FORMATS = (".png", ".npz", ".npy")
+# No one means a folder by these.
+_OTHER_FORMATS = {
+    *(".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".pdf", ".svg", ".zip", ".pt"),
+    *(".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".nii", ".gz", ".nc", ".zarr", ".h5"),
+    *(".hdf5", ".mat", ".mp4", ".mov", ".avi", ".webm", ".mkv", ".wav"),
+}
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # By number of channels.
 
 
@@ -59,18 +64,33 @@ class Contents(NamedTuple):
 
 
 def out_path(args: argparse.Namespace, inputs: Iterable[str | None]) -> epath.Path:
-    """Returns `--out`, unless it cannot take the samples."""
+    """Returns `--out`, unless it would overwrite an input."""
     overwriting.check("--out", args.out, [*inputs, args.noise], models=(args.model, args.guide))
     path = files.absolute(args.out)
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise UserError(f"Samples cannot be {path.suffix}. Give a folder, .png, .npz or .npy.")
-    if path.suffix.lower() not in _FORMATS:
-        files.check_unused(path)
-    elif path.is_dir():
-        raise UserError(f"{path} is a folder, but its name asks for a file. Choose another path.")
     if args.show_classes and not is_grid(path):
         raise UserError("--show_classes labels a grid. Give --out=FILE.png, or leave it out.")
     return path
+
+
+def check_writable(path: epath.Path, kind: kinds.Kind) -> None:
+    if is_file := _is_file(path, kind):
+        if path.is_dir():
+            raise UserError(
+                f"{path} is a folder, but its name asks for a file. Choose another path."
+            )
+    elif path.suffix.lower() in _OTHER_FORMATS:
+        *others, last = *kind.suffixes, *_FORMATS
+        raise UserError(
+            f"This model's samples cannot be {path.suffix}. Give a folder, {', '.join(others)} or "
+            f"{last}."
+        )
+    else:
+        files.check_unused(path)
+    kind.check_writable(path.suffix.lower() if is_file else "")
+
+
+def _is_file(path: epath.Path, kind: kinds.Kind) -> bool:
+    return path.suffix.lower() in (*_FORMATS, *kind.suffixes)
 
 
 def is_grid(path: epath.Path) -> bool:
@@ -93,6 +113,8 @@ def check_finite(x: npt.ArrayLike) -> None:
 def write(path: epath.Path, batches: Batches, count: int, contents: Contents = Contents()) -> None:
     """Writes the `count` samples in the form that the path's suffix asks for."""
     labels: list[int] = []
+    kind, suffix = contents.kind, path.suffix.lower()
+    check_writable(path, kind)
 
     def counted(progress: Progress) -> Iterator[tuple[np.ndarray, int]]:
         for samples, classes in batches:
@@ -103,12 +125,18 @@ def write(path: epath.Path, batches: Batches, count: int, contents: Contents = C
     with Progress("Sampling", count) as progress:
         pairs = counted(progress)
         samples = (sample for sample, _ in pairs)
-        if path.suffix.lower() not in _FORMATS:
+        names = (*contents.class_names, NULL_CLASS) if contents.class_names else ()
+        whole = kinds.Examples(pairs, count, names, contents.scale)
+        if not _is_file(path, kind):
             with files.filling(path) as folder:
                 _write_folder(folder, samples, count, contents)
             return
         with files.replacing(path) as partial, partial.open("wb") as stream:
-            if is_grid(path):
+            if suffix in kind.suffixes:
+                kind.write(stream, suffix, whole)
+            elif is_grid(path) and kinds.plots_whole_sets(kind):
+                stream.write(pixels.as_png(kind.plot(whole, None)))
+            elif is_grid(path):
                 _write_png(stream, _grid_strips(pairs, count, contents))
             elif is_decoded(path):
                 _write_npz(stream, samples, labels, count, contents)
@@ -131,6 +159,7 @@ def _write_folder(
     for index, sample in enumerate(samples):
         stem = contents.stems[index] if contents.stems else f"{index:0{digits}d}"
         suffix, data = contents.kind.file(sample)
+        stem = stem.removesuffix(suffix.rpartition(".")[0])  # Such as .nii, of .nii.gz.
         (folder / stem).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{stem}{suffix}").write_bytes(data)
         if prompts:

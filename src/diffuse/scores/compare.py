@@ -32,6 +32,7 @@ from diffuse.utils.trees import Json
 Examples: TypeAlias = epath.PathLike | in_memory.Data
 _READING = (
     *("floats", "image_size", "channels", "label_column", "white", "all_images", "on_error"),
+    *("variables", "columns", "length"),
 )
 
 
@@ -96,7 +97,7 @@ def compare(
     **options: Any,
 ) -> scoring.Comparison | None:
     """Takes the command's flags, with `options` for `open_sides`. Without `fake` it only saves."""
-    kind = options["kind"] = kind_of(real, fake) if kind is None else kinds.named(kind)
+    kind = options["kind"] = kind_of(real, fake, kind)
     if isinstance(metrics, str):
         metrics = [name.strip().lower() for name in metrics.split(",")]
     metrics = kind.metrics if metrics is None else metrics
@@ -133,6 +134,9 @@ def compare(
     if samples is None:
         return None
 
+    if of_values:
+        _check_classes(reference.images, samples)
+
     def stream() -> ImageStream | Statistics:
         if isinstance(samples, Statistics):
             return samples
@@ -147,6 +151,24 @@ def compare(
         notes |= {"siglip_features": str(found.provenance)} if of_features else {}
         parts.insert(0, dataclasses.replace(found, notes=notes))
     return functools.reduce(scoring.Comparison.joined, parts)
+
+
+def _check_classes(real: Side, fake: Side) -> None:
+    """`diffuse sample` takes every class in turn, however common each is in the data."""
+    if not (isinstance(real, Dataset) and isinstance(fake, Dataset)):
+        return
+    if (names := real.info.class_names) and set(names) == set(fake.info.class_names):
+        shares = []
+        for side in real, fake:
+            labels = side.read(range(len(side)), fields=["label"])["label"]
+            counts = np.bincount(labels, minlength=len(names))
+            shares.append(counts[np.argsort(side.info.class_names)] / len(side))
+        chance = (len(names) * (1 / len(real) + 1 / len(fake))) ** 0.5 / 2
+        if (moved := np.abs(shares[0] - shares[1]).sum() / 2) > max(chance, 0.05):
+            warn(
+                f"The classes' shares of the samples are {moved:.0%} off the data's, which the "
+                "scores count. Sample with --labels in the data's proportions."
+            )
 
 
 def _check_count(name: str, count: int | None, side: Side | None) -> None:

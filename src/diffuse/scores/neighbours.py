@@ -131,7 +131,8 @@ def memorisation(
 
 def _stand_ins(training: Dataset, unseen: Dataset | None) -> tuple[np.ndarray, np.ndarray]:
     """Returns real examples, and the position of each in the training set, or -1."""
-    source = unseen if unseen is not None and len(unseen) >= _FEWEST_UNSEEN else training
+    fewest = 1 if training.recording else _FEWEST_UNSEEN  # Its windows overlap one another.
+    source = unseen if unseen is not None and len(unseen) >= fewest else training
     rows = choose(len(source), _MOST_UNSEEN)
     selves = rows if source is training else np.full(len(rows), -1)
     return source.read(rows, fields=["image"])["image"], selves
@@ -166,7 +167,8 @@ def _search(
     count: int,
 ) -> list[np.ndarray]:
     """Returns the distances and positions of each sample's nearest examples, and by which view."""
-    best = [np.empty((len(views[0]), 0), dtype) for dtype in (np.float64, np.int64, np.int64)]
+    shape = len(views[0]), min(count, len(training))
+    best = [np.full(shape, np.inf), np.zeros(shape, np.int64), np.zeros(shape, np.int64)]
     done = 0
     with Progress("Nearest training examples", len(training)) as progress:
         for batch in ImageStream.of(training).batches:
@@ -176,9 +178,12 @@ def _search(
             squares[:, positions == selves[:, None]] = np.inf
             # An example counts once, by the view that is closest.
             new = np.sqrt(squares.min(axis=0)), positions, squares.argmin(axis=0)
-            pooled = [np.concatenate(pair, axis=1) for pair in zip(best, new, strict=True)]
-            order = np.argsort(pooled[0], axis=1, kind="stable")[:, :count]
-            best = [np.take_along_axis(field, order, axis=1) for field in pooled]
+            # Of a large set, few batches change a row.
+            rows = new[0].min(axis=1) < best[0][:, -1]
+            pooled = [np.c_[old[rows], found[rows]] for old, found in zip(best, new, strict=True)]
+            order = np.argsort(pooled[0], axis=1, kind="stable")[:, : best[0].shape[1]]
+            for old, field in zip(best, pooled, strict=True):
+                old[rows] = np.take_along_axis(field, order, axis=1)
             done += len(batch)
             progress.update(done)
     return best

@@ -61,9 +61,15 @@ class Reference:
 
 def options_like(info: DatasetInfo) -> dict[str, Any]:
     """Returns the options of `open_dataset` that read other data in this one's shape."""
-    if not isinstance(info.kind, kinds.Image):
-        return {"kind": info.kind}
-    return {"image_size": info.image_shape[:2], "channels": info.image_shape[2]}
+    kind, shape = info.kind, info.image_shape
+    if isinstance(kind, kinds.Image):
+        return {"image_size": shape[:2], "channels": shape[2]}
+    options: dict[str, Any] = {"kind": kind}
+    if isinstance(kind, kinds.Volume):
+        options |= {"image_size": shape[:-1], "normalise": kind.normalised}
+    if isinstance(kind, kinds.Video):
+        options |= {"image_size": shape[1:3], "channels": shape[3]}
+    return options | ({"length": shape[0]} if isinstance(kind, kinds.Series | kinds.Video) else {})
 
 
 def open_side(spec: str, split: str = "train", **options: Any) -> Side:

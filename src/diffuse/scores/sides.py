@@ -1,15 +1,19 @@
 """Opens the two sides of a comparison alike: of one kind and size, and as bytes or as floats."""
 
 import contextlib
+import gzip
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from etils import epath
 
-from diffuse import kinds
+from diffuse import animations, formats, kinds
 from diffuse.data import Dataset, MissingSplitError, decoding, storage
 from diffuse.data.dataset import FloatDataError, stratified
+from diffuse.data.query import Query
+from diffuse.data.readers import arrays, tables
 from diffuse.data.readers.npy import SolverOutput, StoredArray, open_solver_output
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
@@ -17,16 +21,26 @@ from diffuse.scores.extraction import Side, float_scale, holds_floats
 from diffuse.scores.reference import Reference, open_reference, open_side, options_like
 from diffuse.scores.statistics import DAMAGE
 from diffuse.utils import files
+from diffuse.utils.progress import say
 
 _Opened = TypeVar("_Opened")
 _LOOKED_AT, _LARGEST_LIKELY_RATIO = 32, 10
 # A mark lies in this much of a file's end. In a .npy, each channel's statistics follow it.
 _TAIL_BYTES = 2**20
+_NUMBERED_COLUMNS = re.compile(rb"(sample,step,)?x0(,x\d+)*(,label)?")
 
 
-def kind_of(real_spec: str, fake_spec: str | None) -> kinds.Kind:
-    """Returns what a side that diffuse sampled says, or else images."""
-    return _peek(fake_spec or real_spec).kind or _peek(real_spec).kind or kinds.Image()
+def kind_of(real_spec: str, fake_spec: str | None, named: kinds.Kind | str | None) -> kinds.Kind:
+    """Returns what is named, or else what a side's file says, or else images."""
+    stored = [_peek(spec) for spec in (fake_spec, real_spec) if spec]
+    found = [
+        side.kind for side in sorted(stored, key=lambda side: not side.is_sampled) if side.kind
+    ]
+    if named is None:
+        return next(iter(found), kinds.Image())
+    kind = kinds.named(named)
+    # A file's own has the names of the channels.
+    return next((own for own in found if type(own) is type(kind) and kind is not named), kind)
 
 
 def open_sides(
@@ -47,21 +61,31 @@ def open_sides(
     """
     of_real, of_fake = _peek(real_spec), _peek(fake_spec or real_spec)
     options["kind"] = kind
+    # Each goes to the sides that may read it, and if neither does, REAL refuses it.
+    names = {key: options.pop(key) for key in ("columns", "variables") if options.get(key)}
+    for_fake = {key: x for key, x in names.items() if key in of_fake.reads}
+    for_real = {key: x for key, x in names.items() if key in of_real.reads or key not in for_fake}
 
     def open_fake(floats: bool) -> Side | None:
         if fake_spec is None:
             return None
-        reading = options | {"floats": floats, "label_column": None, "white": None}
+        reading = options | for_fake | {"floats": floats, "label_column": None, "white": None}
+        if (clips := _open_animation(fake_spec, reading)) is not None:
+            return clips
         try:
             return open_side(fake_spec, "train", **reading)
         except MissingSplitError:  # Edits of test images keep those images' names.
             return open_side(fake_spec, "all", **reading)
 
     def open_real(floats: bool) -> Reference:
-        reading = options | {"floats": floats}
+        reading = options | for_real | {"floats": floats}
         # The real images are read as a model that made these samples would have seen them.
         if isinstance(fake, Dataset):
             reading |= options_like(fake.info)
+            if not of_fake.is_sampled:  # Another tool's files do not say how to scale volumes.
+                reading["normalise"] = reading.get("normalise") or None
+            if not of_fake.has_names:
+                reading["kind"] = type(kind)()
         elif fake and not options.get("image_size") and isinstance(reading["kind"], kinds.Image):
             reading["image_size"] = fake.image_size
         return open_reference(real_spec, split, **reading)
@@ -101,6 +125,23 @@ def open_sides(
     return real, fake
 
 
+def _open_animation(spec: str, options: dict[str, Any]) -> Dataset | None:
+    """Takes apart a grid of clips that `diffuse sample` wrote. Any other file gives None."""
+    path = files.absolute(spec)
+    if path.suffix.lower() not in animations.SUFFIXES or not path.exists() or path.is_dir():
+        return None
+    try:
+        clips = animations.read(path.read_bytes())
+    except UserError:
+        raise
+    except (OSError, *DAMAGE) as error:
+        raise UserError(f"Cannot score {spec}: {error}. Sample again, to a .npz.") from error
+    if clips is None:
+        return None
+    say(f"note: {spec} is compressed, which the scores may see. A .npz holds the exact samples.")
+    return arrays.to_dataset({"images": clips}, path, Query(spec, **options).checked())
+
+
 def _as_bytes_or_floats(opened: Callable[[bool], _Opened], floats: bool) -> _Opened:
     try:
         return opened(floats)
@@ -111,19 +152,29 @@ def _as_bytes_or_floats(opened: Callable[[bool], _Opened], floats: bool) -> _Ope
 
 
 class _Stored(NamedTuple):
-    """Whether a side has floats between the levels of a byte, and what diffuse's mark says."""
+    """What a look at a side shows.
+
+    Attributes:
+        is_fine: Whether it has floats between the levels of a byte.
+        is_sampled: Whether it has diffuse's mark.
+        kind: What that mark or the file's format says.
+        reads: Which of the flags that name channels it may take.
+        has_names: False for a table whose columns `diffuse sample` only numbered.
+    """
 
     is_fine: bool = False
     is_sampled: bool = False
     kind: kinds.Kind | None = None
+    reads: tuple[str, ...] = ()
+    has_names: bool = True
 
 
 def _peek(spec: str) -> _Stored:
-    """Looks at a few rows of an array file, or at a folder's first example."""
+    """Looks at the start or a few rows of a file, or at a folder's first example."""
     with contextlib.suppress(OSError, LookupError, *DAMAGE):  # Opening it will say what is wrong.
         path = files.absolute(spec)
         if is_folder := path.is_dir():
-            suffixes = (*decoding.IMAGE_SUFFIXES, "npy")
+            suffixes = (*decoding.IMAGE_SUFFIXES, "npy", "nii")
             path /= next(
                 (name for name in storage.walk(path) if storage.suffix(name) in suffixes), ""
             )
@@ -131,15 +182,29 @@ def _peek(spec: str) -> _Stored:
         if suffix in ("tif", "tiff") and is_folder:
             data = path.read_bytes()
             return _Stored(_is_fine(decoding.own_values(data)[0]), kinds.SAMPLE_MARK in data)
+        if suffix == "nii":
+            with path.open("rb") as file:
+                head = (gzip.GzipFile(fileobj=file) if path.suffix == ".gz" else file).read(2**16)
+            kind = kinds.from_mark(head)
+            return _Stored(is_sampled=bool(kind), kind=kind or kinds.Volume())
+        if f".{suffix}" in animations.SUFFIXES and not is_folder:
+            return _Stored(kind=kinds.Video())
+        if f".{suffix}" in tables.SUFFIXES and suffix != "parquet":  # That may hold images.
+            header = storage.read_range(path, 0, min(size, _TAIL_BYTES)).splitlines()[0]
+            is_series = header.startswith(",".join(formats.SERIES_COLUMNS).encode())
+            kind = kinds.Series() if is_series else kinds.Points()
+            if _NUMBERED_COLUMNS.fullmatch(header):
+                return _Stored(kind=kind, has_names=False)
+            return _Stored(kind=kind, reads=("columns",))
         if suffix in ("npy", "npz"):
             tail = storage.read_range(path, max(size - _TAIL_BYTES, 0), min(size, _TAIL_BYTES))
             if (kind := kinds.from_mark(tail)) or is_folder:
-                return _Stored(kind=kind)
+                return _Stored(is_sampled=bool(kind), kind=kind)
             stored = _largest_array(path)
             some = stored.take(stratified(min(_LOOKED_AT, stored.shape[0]), stored.shape[0]))
             is_sampled = tail.endswith(kinds.SAMPLE_MARK) or isinstance(stored, SolverOutput)
             return _Stored(_is_fine(some), is_sampled)
-    return _Stored()
+    return _Stored(reads=("columns", "variables"))
 
 
 def _largest_array(path: epath.Path) -> StoredArray | SolverOutput:

@@ -121,10 +121,19 @@ class Writer(metric_writer.KDMetricWriter):
     def picture_path(self, step: int) -> epath.Path:
         return files.absolute(self.workdir) / self.collection / f"{step:09d}.png"
 
-    def write_picture(self, step: int, picture: np.ndarray) -> epath.Path:
-        """Writes a uint8 HWC picture to `<collection>/<step>.png` and to TensorBoard."""
+    def write_picture(
+        self, step: int, picture: np.ndarray, previews: Mapping[str, bytes] | None = None
+    ) -> epath.Path:
+        """Writes a uint8 HWC picture to `<collection>/<step>.png` and to TensorBoard.
+
+        Each preview goes to `<collection>/<step>.samples<suffix>`.
+        """
         if hosts.is_first():
             with self._writing():
+                for suffix, content in (previews or {}).items():
+                    path = self.picture_path(step).with_suffix(f".samples{suffix}")
+                    with files.replacing(path) as partial:
+                        partial.write_bytes(content)
                 pixels.write_png(self.picture_path(step), picture)
                 self.write_images(step, {self.collection: pixels.displayable(picture[None])})
         return self.picture_path(step)

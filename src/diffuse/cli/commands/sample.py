@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
     if noise is not None and args.num not in (None, len(noise)):
         raise UserError(f"{args.noise} has noise for {len(noise)} samples, so leave out --num.")
     model = model_flags.model(args)
+    sample_files.check_writable(out, model.description.kind)
     sampler, guide = model_flags.sampler(args, model), model_flags.guide(args)
     request, names = model_inputs.request(args, model.description)
     prompts = request.inputs.get("prompt", ())

@@ -34,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="read both sides unrounded, in their own units (default: only if REAL's range is "
         "not that of 8-bit images, or both sides are finer than 8 bits)",
     )
+    add("--columns", default=(), metavar="A,B", help="a table's columns (default: the samples')")
+    add("--variables", default=(), metavar="U,V", help="those of a NetCDF, Zarr or HDF5 file")
+    add("--length", type=int, help="cut recordings into windows of this (default: the samples')")
     add("--json", action="store_true", help="print one JSON object")
     add("--image_size", type=int, help="crop both sides to this (default: the samples' size)")
     add("--channels", type=int, help="convert both sides to this (default: the samples' channels)")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,11 +30,15 @@ class OnRequest(run_strategies.RunStrategy):
 
 
 class Result(NamedTuple):
-    """Scalars by name, a uint8 HWC picture, and text to store beside the numbers."""
+    """Scalars by name, a uint8 HWC picture, and text to store beside the numbers.
+
+    `previews` are files to put beside the picture, by suffix.
+    """
 
     scalars: dict[str, float]
     picture: np.ndarray | None = None
     notes: dict[str, str] = {}  # noqa: RUF012
+    previews: Mapping[str, bytes] = {}
 
 
 def check_finite(values: npt.ArrayLike, what: str) -> None:
@@ -159,7 +164,7 @@ class Evaluator(kd.evals.EvaluatorBase):
         if fingerprints:
             notes["fingerprints"] = fingerprints
         if result.picture is not None:
-            path = self.writer.write_picture(step, result.picture)
+            path = self.writer.write_picture(step, result.picture, result.previews)
             notes["picture"] = f"{path.parent.name}/{path.name}"
         self.writer.write_scalars(step, result.scalars, **notes)
         return {"step": step, "collection": self.name, **result.scalars, **notes}

@@ -12,7 +12,7 @@ from kauldron import kd
 
 from diffuse.conditions import KnownPixels
 from diffuse.data import Dataset
-from diffuse.data.dataset import digest
+from diffuse.data.dataset import digest, evenly_spaced
 from diffuse.errors import UserError
 from diffuse.pretrained.features.extractors import Extractor
 from diffuse.pretrained.features.siglip import DEFAULT, Siglip
@@ -46,8 +46,9 @@ class Scores(SamplingEvaluator):
         real: Data or saved statistics to compare with. By default, the training data.
         held_out: Compares with the data's `val` split, or what `train_ds.hold_out` keeps.
         num_real: Uses at most this many real examples.
-        labels: `balanced` cycles through the classes, and `random` samples them. Beside other
-            conditions, they are the examples' labels.
+        labels: `balanced` cycles through the classes, `random` samples them, and `data` gives each
+            its share of the training data. By default `balanced`, but `data` for any metric of
+            values. Beside other conditions, they are the examples' labels.
         k: The neighbour that sets the radii of precision, recall, density and coverage.
     """
 
@@ -56,13 +57,13 @@ class Scores(SamplingEvaluator):
     metrics: tuple[str, ...] | None = None
     real: str | None = None
     num_real: int | None = None
-    labels: str = "balanced"
+    labels: str | None = None
     k: int = 3
     held_out: bool = False
 
     def settings(self) -> Json:
         data = None if self.real else self._data().info.fingerprint
-        return super().settings() | {"metrics": self._metrics, "data": data}
+        return super().settings() | {"metrics": self._metrics, "labels": self._labels, "data": data}
 
     def fingerprints(self, step: int) -> dict[str, str]:
         found = super().fingerprints(step)
@@ -81,8 +82,10 @@ class Scores(SamplingEvaluator):
         requirements.check_request(self._metrics, self.k, scoring.OF_EXAMPLES)
         if "spectrum_error" in self._metrics:
             spectra.check_has_spectrum(self.base_cfg.train_ds.info.image_shape, "spectrum_error")
-        if self.labels not in ("balanced", "random"):
-            raise UserError(f"labels is {self.labels!r}. It must be 'balanced' or 'random'.")
+        if self._labels not in ("balanced", "random", "data"):
+            raise UserError(
+                f"labels is {self.labels!r}. It must be 'balanced', 'random' or 'data'."
+            )
         if self.held_out and self.real:
             raise UserError(f"{self.name} has both `real` and `held_out`. Set only one.")
         self._data()
@@ -98,6 +101,10 @@ class Scores(SamplingEvaluator):
         if self.labels == "random" and model.class_names:
             random = np.random.default_rng(self.seed)
             labels = random.integers(len(model.class_names), size=self.num_samples).tolist()
+        elif self._labels == "data" and model.class_names:
+            data = self.base_cfg.train_ds.dataset
+            stored = np.sort(data.read(range(len(data)), fields=["label"])["label"])
+            labels = stored[evenly_spaced(self.num_samples, len(stored))].tolist()
         parts = scoring.score_examples(
             dataclasses.replace(self._reference, count=self.num_real),
             lambda: extraction.ImageStream(self.images(model, labels), self.num_samples),
@@ -106,13 +113,19 @@ class Scores(SamplingEvaluator):
             self.k,
         )
         scores = functools.reduce(scoring.Comparison.joined, parts)
-        chosen = "examples" if self.follows_examples else self.labels
+        chosen = "examples" if self.follows_examples else self._labels
         notes = {"labels": chosen if model.class_names else "none"} | scores.notes
         return _result(scores, notes | self.example_notes)
 
     @property
     def _metrics(self) -> tuple[str, ...]:
         return self.kind.metrics if self.metrics is None else self.metrics
+
+    @property
+    def _labels(self) -> str:
+        return self.labels or (
+            "data" if set(scoring.OF_VALUES) & set(self._metrics) else "balanced"
+        )
 
     @property
     def _features(self) -> str:
@@ -164,7 +177,7 @@ class Memorisation(SamplingEvaluator):
     @functools.cached_property
     def _training(self) -> Dataset:
         data = self.base_cfg.train_ds
-        found = reference.open_side(self.real, **_options_like(data)) if self.real else data.dataset
+        found = reference.open_side(self.real, **_options_like(data)) if self.real else data.sliding
         if not isinstance(found, Dataset):
             raise UserError(f"{self.real} holds statistics. Memorisation needs the images.")
         extraction.check_has_pixels(found)

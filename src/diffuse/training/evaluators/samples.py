@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import math
 from collections.abc import Iterator
 
@@ -175,6 +176,7 @@ class Samples(SamplingEvaluator):
     """A grid of samples from fixed noise, with a column for each of up to ten classes.
 
     With conditions it shows source, sample and truth. Float images get a column for each channel.
+    A kind that plots whole sets, as points do, gets its plot beside the data's.
 
     Attributes:
         show_classes: Writes its class below each sample, if the model has classes.
@@ -200,23 +202,62 @@ class Samples(SamplingEvaluator):
 
     def measure(self, state: kd.train.TrainState, step: int) -> Result:
         model = self.model(state, step)
-        if model.description.conditions:
-            return Result({}, self._beside_conditions(model, step), self.example_notes)
+        data = self._data_shown() if kinds.plots_whole_sets(self.kind) else None
         classes = len(model.class_names)
-        labels = np.linspace(0, classes - 1, min(classes, _COLUMNS)).astype(int).tolist()
-        cards = pictures.cards_of(self._sample_columns(model, labels or None))
-        cards = self._named(cards, np.resize(labels, self.num_samples))
-        if labels:
-            return Result({}, cards.grid(len(labels) * math.floor(_COLUMNS / len(labels))))
-        return Result({}, cards.grid(_COLUMNS if cards.heading is None else None))
-
-    def _beside_conditions(self, model: Model, step: int) -> np.ndarray:
-        if self.prompts:
+        shown = np.linspace(0, classes - 1, min(classes, _COLUMNS)).astype(int).tolist()
+        if self.follows_examples:
+            request: SampleRequest = self.request
+        elif self.prompts:
             request = make_request(model.description, None, {"prompt": self.prompts})
         else:
-            request = self.request
+            # Beside the data, the classes come in the data's proportions.
+            wanted = [label for _, label in data.pairs] if data and classes else shown
+            request = make_request(model.description, wanted or None, {})
+        samples = np.concatenate(list(self.images(model, request)))
+        labels = np.asarray(request.classes_at(np.arange(self.num_samples)))
+        whole = self._as_set(samples, labels)
+        if kinds.plots_whole_sets(self.kind):
+            picture = self.kind.plot(whole, data)
+        elif model.description.conditions:
+            picture = self._beside_conditions(samples, request, step)
+        else:
+            picture = self._by_class(samples, labels, len(shown))
+        previews = {}
+        for suffix in self.kind.previews:
+            self.kind.write(content := io.BytesIO(), suffix, whole)
+            previews[suffix] = content.getvalue()
+        return Result({}, picture, self.example_notes, previews)
+
+    def _as_set(self, examples: np.ndarray, labels: np.ndarray) -> kinds.Examples:
+        names = self.base_cfg.model.class_names
+        pairs = list(zip(examples, labels.tolist(), strict=True))
+        return kinds.Examples(pairs, len(pairs), (*names, "no class") if names else (), self.scale)
+
+    def _data_shown(self) -> kinds.Examples | None:
+        data = self.request.examples if self.follows_examples else self.base_cfg.train_ds.dataset
+        if "image" not in data.info.fields:
+            return None
+        # In a random order, so that no class of sorted data is drawn over the others.
+        rows = np.random.default_rng(0).permutation(len(data))[: self.num_samples]
+        stored = data.read(rows, fields=["image", "label"])
+        labels = labels_for(self.base_cfg.model.description, data, stored["label"])
+        return self._as_set(stored["image"], labels)
+
+    def _by_class(self, samples: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+        shown = self.kind.columns("sample", samples, self.scale)
+        cards, names = pictures.cards_of(shown), self.base_cfg.model.class_names
+        if shown[0].is_wide:  # There is no room for a column for each class.
+            return (cards.named(labels, names) if names else cards).grid()
+        cards = self._named(cards, labels)
+        if classes:
+            return cards.grid(classes * math.floor(_COLUMNS / classes))
+        return cards.grid(_COLUMNS if cards.heading is None else None)
+
+    def _beside_conditions(
+        self, samples: np.ndarray, request: SampleRequest, step: int
+    ) -> np.ndarray:
         rows = np.arange(self.num_samples)
-        given, groups = request.inputs_at(rows), [self._sample_columns(model, request)]
+        given, groups = request.inputs_at(rows), [self.kind.columns("sample", samples, self.scale)]
         if isinstance(request, DataRequest) and "image" in request.examples.info.fields:
             groups.append(self.kind.columns("truth", request.truth_at(rows), self.scale))
         shown = [*self._condition_columns(given), *pictures.by_channel(*groups)]
@@ -231,12 +272,6 @@ class Samples(SamplingEvaluator):
             files.write_text(path, "".join(f"{line}\n" for line in lines))
         return cards.captioned([f"{n}. {line}" for n, line in enumerate(lines, 1)]).grid()
 
-    def _sample_columns(
-        self, model: Model, labels: GivenLabels | SampleRequest
-    ) -> list[pictures.Column]:
-        samples = np.concatenate(list(self.images(model, labels)))
-        return self.kind.columns("sample", samples, self.scale)
-
     def _condition_columns(self, given: Arrays) -> Iterator[pictures.Column]:
         model = self.base_cfg.model.description
         for condition in model.conditions:
@@ -246,10 +281,8 @@ class Samples(SamplingEvaluator):
             scale = self.scale if is_alike and "image" in condition.fields else None
             if is_alike:
                 yield from self.kind.columns(condition.name, values, scale)
-            elif values.ndim == 4 and (model.is_image or values.dtype == np.uint8):
-                yield from pictures.columns(condition.name, values)
             else:
-                yield pictures.heat_map(condition.name, values)
+                yield from self.kind.input_columns(condition.name, values)
 
     def _named(self, cards: pictures.Cards, labels: np.ndarray) -> pictures.Cards:
         names = self.base_cfg.model.class_names
