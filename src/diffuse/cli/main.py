@@ -20,7 +20,7 @@ _COMMANDS = {
     "score": "Compare two sets of images.",
     "prepare": "Decode, crop and optionally encode a data set once.",
     "import": "Read a diffusers pipeline, or a checkpoint of a paper's code.",
-    "export": "Write a model and its card as a folder, for diffuse or for diffusers.",
+    "export": "Write a model and its card as a folder, for diffuse, diffusers or ONNX.",
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
 # The others configure JAX themselves, when they have its flags or find that they need it.

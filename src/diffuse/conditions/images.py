@@ -4,6 +4,7 @@ import colorsys
 import dataclasses
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Self
 
 import numpy as np
@@ -81,9 +82,14 @@ def fitted_scale(
     return Scale(tuple(mean), tuple(std))
 
 
+def _library(values: np.ndarray) -> ModuleType:
+    """NumPy, or `jax.numpy` while an export traces `encode` and `impose`."""
+    return values.__array_namespace__()
+
+
 def standardised(values: np.ndarray, scale: Scale) -> np.ndarray:
     """What was constant in training stays 0, even where held-out data differs."""
-    return np.where(scale.is_constant, 0, scale.standardised(values))
+    return _library(values).where(scale.is_constant, 0, scale.standardised(values))
 
 
 def with_presence(values: np.ndarray) -> np.ndarray:
@@ -91,16 +97,17 @@ def with_presence(values: np.ndarray) -> np.ndarray:
 
     A missing value becomes 0, and lowers that 1 by a part that tells which channel it is in.
     """
-    present = np.ones_like(values[..., :1])
-    if (missing := np.isnan(values)).any():
+    xp = _library(values)
+    present, missing = xp.ones_like(values[..., :1]), xp.isnan(values)
+    if xp is not np or missing.any():
         parts = np.arange(1.0, values.shape[-1] + 1)
-        present, values = 1 - missing @ parts[:, None] / parts.sum(), np.where(missing, 0, values)
-    return np.concatenate([values, present], axis=-1, dtype=np.float32)
+        present, values = 1 - missing @ parts[:, None] / parts.sum(), xp.where(missing, 0, values)
+    return xp.concatenate([values, present], axis=-1, dtype=np.float32)
 
 
 def as_dtype_of(images: np.ndarray, values: np.ndarray) -> np.ndarray:
     is_bytes = images.dtype == np.uint8
-    return (np.rint(values).clip(0, 255) if is_bytes else values).astype(images.dtype)
+    return (values.round().clip(0, 255) if is_bytes else values).astype(images.dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -228,8 +235,9 @@ class LowResolution(ImageCondition):
 
     def encode(self, given: Arrays) -> np.ndarray:
         small = self._scaled(given["source"])
-        large = self._smoothly_enlarged(np.nan_to_num(small))
-        return with_presence(np.where(self._enlarged(np.isnan(small)), np.nan, large))
+        xp = _library(small)
+        large = self._smoothly_enlarged(xp.nan_to_num(small))
+        return with_presence(xp.where(self._enlarged(xp.isnan(small)), np.nan, large))
 
     def disturbed(self, encoded: np.ndarray, randoms: Randoms) -> np.ndarray:
         if self.noise:
@@ -241,9 +249,8 @@ class LowResolution(ImageCondition):
     def impose(self, images: np.ndarray, given: Arrays) -> np.ndarray:
         if self.noise:
             return images
-        return as_dtype_of(
-            images, images + self._enlarged(np.nan_to_num(given["source"] - self._shrunk(images)))
-        )
+        shift = _library(images).nan_to_num(given["source"] - self._shrunk(images))
+        return as_dtype_of(images, images + self._enlarged(shift))
 
     def picture(self, given: Arrays) -> np.ndarray:
         return self._enlarged(given["source"])
@@ -251,14 +258,14 @@ class LowResolution(ImageCondition):
     def _shrunk(self, images: np.ndarray) -> np.ndarray:
         rows, columns, channels = self.input_shape("source")
         blocks = images.reshape(len(images), rows, self.factor, columns, self.factor, channels)
-        return blocks.mean(axis=2, dtype=np.float64).mean(axis=3)
+        return blocks.mean(axis=2, dtype=float).mean(axis=3)
 
     def _enlarged(self, small: np.ndarray) -> np.ndarray:
         return small.repeat(self.factor, axis=1).repeat(self.factor, axis=2)
 
     def _smoothly_enlarged(self, small: np.ndarray) -> np.ndarray:
         down, across = (_bicubic(side, self.factor) for side in small.shape[1:3])
-        return np.moveaxis(down @ np.moveaxis(small, -1, 1) @ across.T, 1, -1)
+        return (down @ small.transpose(0, 3, 1, 2) @ across.T).transpose(0, 2, 3, 1)
 
 
 @functools.cache
@@ -290,11 +297,12 @@ class KnownPixels(ImageCondition):
         return values != 0 if name == "mask" else super().parse(name, values)
 
     def encode(self, given: Arrays) -> np.ndarray:
-        return np.where(given["mask"][..., None], 0, with_presence(self._scaled(given["source"])))
+        known = with_presence(self._scaled(given["source"]))
+        return _library(known).where(given["mask"][..., None], 0, known)
 
     def impose(self, images: np.ndarray, given: Arrays) -> np.ndarray:
-        source = given["source"]
-        return np.where(given["mask"][..., None] | np.isnan(source), images, source)
+        source, xp = given["source"], _library(images)
+        return xp.where(given["mask"][..., None] | xp.isnan(source), images, source)
 
     def picture(self, given: Arrays) -> np.ndarray:
         blank = np.asarray(self.mean or 128, given["source"].dtype)

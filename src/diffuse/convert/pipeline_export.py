@@ -119,7 +119,7 @@ def write_for_diffusers(model: Model, out: epath.PathLike) -> None:
     # Any refusal comes before a download. No stock pipeline has what ours lacks.
     components, facts = _network(described) | _scheduler(described), _facts(described)
     with files.filling(out) as folder:
-        record = _without_local_paths(described.to_json())
+        record = cards.without_local_paths(described.to_json())
         if diffusers_pipelines.fits(described):
             arguments = diffusers_pipelines.write(model, folder)
             card = cards.for_stock_pipeline(record, model.params, arguments)
@@ -284,10 +284,3 @@ def _joined_code(name: str) -> str:
     lines = [f"from {module} import {', '.join(sorted(names))}" for module, names in named.items()]
     head = "\n".join([f'"""{summary}"""', "", *sorted(plain), *sorted(lines)])
     return "\n\n\n".join([head, *bodies.values()]) + "\n"
-
-
-def _without_local_paths(record: Json) -> Json:
-    for part in record["codec"], *record["conditions"]:
-        for key in part.keys() & {"source", "encoder"}:
-            part[key] = "included" if files.absolute(part[key]).exists() else part[key]
-    return record

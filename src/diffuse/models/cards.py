@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
+from diffuse.diffusion.sampling import SOLVERS
 from diffuse.models.description import Description
 from diffuse.runs import modules
+from diffuse.utils import files
 from diffuse.utils.trees import Json, Params
 
 _CLASSES_SHOWN = 100
@@ -68,6 +70,26 @@ _CUSTOM_PIPELINE = """
 It needs only {needs}.
 It runs `pipeline.py` and the code in `network/` and `scheduler/`, so read those first. The call
 also takes `batch_size`, `generator`, `solver`, `num_inference_steps` and `guidance_scale`."""
+_ONNX = """\
+```python
+import numpy as np
+import onnxruntime
+
+session = onnxruntime.InferenceSession("model.onnx")
+random, count = np.random.default_rng(), 4
+inputs = {{
+{inputs}
+}}
+(samples,) = session.run(None, inputs)
+```
+
+| name | type | shape | holds |
+|---|---|---|---|
+{table}"""
+_ONNX_TEXT = """
+
+The ids above are those of "a photo". With the `tokenizers` package, those of any prompt are
+`tokenizers.Tokenizer.from_file("tokenizer.json").encode(prompt).ids`. It cuts a long one."""
 _ADVICE = "Before you share this model, state its data, its licence and what it is fit for."
 IMPORTED_ADVICE = "The weights come from another project's checkpoint, whose licence applies."
 
@@ -91,6 +113,21 @@ _DIFFUSERS = _Library(
     "It was exported from `diffuse`, a trainer for diffusion and flow models on JAX.",
     'Run this in this folder, or replace `"."` with its path or the name of this repository.',
 )
+_ONNXRUNTIME = _DIFFUSERS._replace(
+    name="onnx",
+    framework="onnx",
+    place="`model.onnx` is the whole sampler. In this folder, with only onnxruntime and NumPy:",
+)
+
+
+class OnnxInput(NamedTuple):
+    """`shape` is that of any batch, and `code` makes one of `count` examples."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    meaning: str
+    code: str
 
 
 class Card(NamedTuple):
@@ -157,7 +194,7 @@ def _how_to_sample(record: Json) -> str:
 
 def _is_of_images(record: Json) -> bool:
     """Only a generative model records its kind of example. The others take images."""
-    return len(record["image_shape"]) == 3 and record.get("kind", _IMAGE) == _IMAGE
+    return len(record["image_shape"]) == 3 and record.get("kind", _IMAGE)["type"] == "image"
 
 
 def for_stock_pipeline(record: Json, params: Params, arguments: Json) -> Card:
@@ -188,6 +225,46 @@ def for_custom_pipeline(record: Json, params: Params, model: Description) -> Car
 def _pipeline_call(arguments: Json, *, trust: bool) -> str:
     call = ", ".join(f"{name}={json.dumps(value)}" for name, value in arguments.items())
     return _PIPELINE.format(trust=", trust_remote_code=True" * trust, arguments=call)
+
+
+def for_onnx(
+    model: Description, params: Params, inputs: Sequence[OnnxInput], *, has_guide: bool = False
+) -> Card:
+    """Returns the card of a traced sampler, whose settings are the model's."""
+
+    def row(name: str, dtype: str, shape: tuple[int, ...], meaning: str) -> str:
+        sizes = " × ".join(map(str, ("batch", *shape[1:]))) if shape else "a scalar"
+        return f"| {_as_text(name)} | {dtype} | {sizes} | {_as_text(meaning)} |"
+
+    result = "the data's own units" if model.is_float else "whole numbers from 0 to 255"
+    result += ", and NaN where the data never had a value" * bool(model.never_observed.any())
+    rows = [row(*each[:4]) for each in inputs]
+    rows.append(row("samples", "float32", (1, *model.image_shape), f"the output, in {result}"))
+    lines = (f"    {json.dumps(each.name)}: {each.code}," for each in inputs)
+    card = for_generator(without_local_paths(model.to_json()), params)
+    facts, guidance = dict(card.facts), model.sampler.guidance
+    settings = {
+        "away from a weaker model": has_guide,
+        f"at timesteps {guidance.interval}": guidance.interval,
+        f"on {guidance.channels} channels": guidance.channels,
+        f"on {' and '.join(guidance.on or ())}": guidance.on,
+    }
+    for name in (name for name, solver in SOLVERS.items() if solver == model.sampler.solver):
+        facts["Sampler"] = f"{name},{facts['Sampler'].partition(',')[2]}"
+    facts["Sampler"] += "".join(f", {text}" for text, is_set in settings.items() if is_set)
+    if (internal := model.sampler.internal_guidance.scale) != 1:
+        facts["Sampler"] += f", internal guidance {internal}"
+    use = _ONNX.format(inputs="\n".join(lines), table="\n".join(rows))
+    use += _ONNX_TEXT * ("Text encoder" in facts)
+    return card._replace(facts=facts, use=use, library=_ONNXRUNTIME)
+
+
+def without_local_paths(record: Json) -> Json:
+    """For an export that holds its autoencoder and its text encoder."""
+    for part in record["codec"], *record["conditions"]:
+        for key in part.keys() & {"source", "encoder"}:
+            part[key] = "included" if files.absolute(part[key]).exists() else part[key]
+    return record
 
 
 def common_facts(record: Json, params: Params) -> dict[str, str]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from diffuse.nn import mesh
-from diffuse.nn.cpu import kernels
+from diffuse.nn.cpu import is_targeted, kernels
 from diffuse.nn.cpu.kernels import KeyMask, Keys, Queries
 from diffuse.nn.embeddings import Rope, apply_rope
 from diffuse.nn.layers import Linear, Norm, Tokens
@@ -37,7 +37,7 @@ def dot_product_attention(
     forward_mode = forward_mode or _FORWARD_MODE.value
     if not forward_mode and _has_cudnn(q, k, mask is not None):
         return mesh.map_by_example(_cudnn, q, k, v, mask)
-    if jax.default_backend() == "cpu":
+    if is_targeted():
         return kernels.attention(q, k, v, mask, custom_vjp=not forward_mode)
     return _plain(q, k, v, mask)
 

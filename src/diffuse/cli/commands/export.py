@@ -11,10 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument(
         "--format",
-        choices=("diffuse", "diffusers"),
+        choices=("diffuse", "diffusers", "onnx"),
         default="diffuse",
-        help="the library that will load it; diffusers needs no JAX (default: diffuse)",
+        help="what will load it; diffusers and onnx need no JAX (default: diffuse)",
     )
+    model_flags.add_sampler(parser, "the sampler that --format=onnx fixes")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,4 +23,6 @@ def run(args: argparse.Namespace) -> None:
 
     from diffuse.convert.exporting import export  # JAX loads here, so that --help is quick.
 
-    export(**vars(args))
+    flags = dict(vars(args))
+    del flags["guide"], flags["guide_step"]
+    export(**flags, guide=model_flags.guide(args))

@@ -55,8 +55,11 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--show_classes", action="store_true", help="write its class below each tile of a grid")
     add("--seed", type=int, default=0, help="decides each sample's noise, with its index")
     add("--noise", metavar="FILE.npy", help="unit Gaussian start noise, a row for each sample")
+    add_sampler(parser)
 
-    add = parser.add_argument_group("sampler (default: the model's)").add_argument
+
+def add_sampler(parser: argparse.ArgumentParser, title: str = "sampler") -> None:
+    add = parser.add_argument_group(f"{title} (default: the model's)").add_argument
     solvers = "euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, dpmpp_2m_sde, flow_map or churn"
     interval: dict[str, Any] = {"type": _interval, "metavar": "LOW,HIGH"}
     add("--solver", help=solvers)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
+from diffuse.nn.cpu import is_targeted
 from diffuse.nn.cpu.matmul import matmul
 
 _Input = Float[Array, "batch height width channels"]
@@ -36,7 +37,7 @@ def im2col(
     """Copies every window into a row of one matrix. The padding must be half the odd kernel."""
     size, stride, (_, height, width, _) = len(kernel), strides[0], x.shape
     fits = size == 1 or x.size * (size / stride) ** 2 <= _MAX_COPIED
-    if not fits or jax.default_backend() != "cpu":
+    if not fits or not is_targeted():
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
     padded = jnp.pad(x, [(0, 0), *padding, (0, 0)])
     windows = [
@@ -60,7 +61,7 @@ def winograd(
     is_plain = (len(kernel), tuple(strides), padding) == (3, (1, 1), "SAME")
     is_tiled = height % _TILE == width % _TILE == 0
     is_large = min(kernel.shape[2:]) >= _MIN_CHANNELS and batch * height * width >= _MIN_PIXELS
-    is_cpu_float32 = x.dtype == "float32" and jax.default_backend() == "cpu"
+    is_cpu_float32 = x.dtype == "float32" and is_targeted()
     if is_plain and is_tiled and is_large and is_cpu_float32:
         return _winograd(x, kernel)
     return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
@@ -76,7 +77,7 @@ def any_rank(
     """For kernels of side 3. XLA has no fast convolution of volumes, so it gets their slices."""
     if x.ndim == 4:
         return winograd(x, kernel, (strides[0], strides[1]), padding, **options)
-    if x.ndim == 3 or padding != "SAME" or max(strides) > 1 or jax.default_backend() != "cpu":
+    if x.ndim == 3 or padding != "SAME" or max(strides) > 1 or not is_targeted():
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
     batch, depth, height, width, channels = x.shape
     padded = jnp.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0)])

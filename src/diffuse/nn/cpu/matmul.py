@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from diffuse.nn.cpu import is_targeted
+
 _Matrix = Float[Array, "_rows _columns"]
 _IN_BFLOAT16 = jax.make_user_context(default_value=False)
 # With less, the conversions cost what the units save.
@@ -39,7 +41,7 @@ def matmul(
     is_large = len(rows) >= _MIN_ROWS and min(kernel.shape) >= _MIN_SIDE
     if _IN_BFLOAT16.value and is_large and rows.dtype == kernel.dtype == jnp.float32:
         return _rounded(rows, kernel)
-    if is_large and len(kernel) > kernel.shape[1] and jax.default_backend() == "cpu":
+    if is_large and len(kernel) > kernel.shape[1] and is_targeted():
         kernel = _with_transposed_gradient(kernel)
     return rows @ kernel
 

@@ -147,8 +147,15 @@ class Encoder:
                 chosen, padded = indices[start : start + _ROWS], np.full((_ROWS, length), -1)
                 for row, index in enumerate(chosen):
                     padded[row, : len(ids[index])] = ids[index]
-                found |= dict(zip(chosen, self._network(padded), strict=False))
+                found |= dict(zip(chosen, self.embed(padded), strict=False))
         return [found[index][: len(tokens)] for index, tokens in enumerate(ids)]
+
+    def embed(self, ids: np.ndarray) -> np.ndarray:
+        """Maps rows of ids, padded with -1, to a vector for each. It can be traced."""
+        return self._network(ids)
+
+    def tokenizer_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder with the encoder alone, which `transformers` loads too."""
@@ -156,7 +163,7 @@ class Encoder:
         config.pop("_name_or_path", None)
         config |= {"model_type": "t5", "architectures": ["T5EncoderModel"]}
         files.write_json(folder / "config.json", config)
-        files.write_text(folder / "tokenizer.json", self._tokenizer.to_str())
+        files.write_text(folder / "tokenizer.json", self.tokenizer_json())
         tensors = {f"encoder.{n}": np.asarray(x, "f4") for n, x in self._network.tensors.items()}
         tensors["shared.weight"] = tensors.pop("encoder.embed_tokens.weight")
         frozen_weights.write(folder / frozen_weights.TRANSFORMERS_FILE, tensors)
@@ -188,12 +195,14 @@ class _Network:
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         buckets = _buckets(ids.shape[1], len(self._biases), self._farthest)
         bias = self._biases[buckets].transpose(2, 0, 1).astype(np.float32)
-        bias = np.where(ids[:, None, None] < 0, np.float32(-1e30), bias)
-        x, bias = jax.device_put((self._embeddings[ids.ravel()].astype(np.float32), bias))
+        xp = ids.__array_namespace__()
+        bias = xp.where(ids[:, None, None] < 0, np.float32(-1e30), bias)
+        x = xp.asarray(self._embeddings)[ids.ravel()].astype(np.float32)
+        x, bias = jax.device_put((x, bias))
         with frozen_weights.full_precision():
             for block in self._weights.beside(ids)["blocks"]:
                 x = _block(x, block, len(ids), self._design, bias)
-        return np.asarray(_norm(x, self._last_norm, self._design.epsilon)).reshape(*ids.shape, -1)
+        return xp.asarray(_norm(x, self._last_norm, self._design.epsilon)).reshape(*ids.shape, -1)
 
 
 def _buckets(length: int, count: int, farthest: int) -> np.ndarray:
