@@ -87,3 +87,11 @@ def test_a_scatter_has_both_sets_on_the_same_axes_in_their_classes_colours():
     low, high = where(left, "C0"), where(left, "C1")
     assert low[0] > high[0] + 200 and low[1] < high[1] - 200
     np.testing.assert_allclose(where(right, "C0"), (low + high) / 2, atol=1.5)
+
+
+def test_a_class_map_of_a_series_lines_up_with_its_curves():
+    colours = np.uint8([[[255, 0, 0], [0, 0, 255]]])
+    (band,) = kinds.Series().input_columns("mask", colours)
+    (curve,) = kinds.Series().columns("sample", np.float32([[[0], [np.nan]]]), None)
+    is_gap = (curve.tiles[0, 5] == pictures.MISSING).all(axis=-1)
+    assert np.count_nonzero(is_gap != (band.tiles[0, 5] == [0, 0, 255]).all(axis=-1)) <= 1

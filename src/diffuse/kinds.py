@@ -11,7 +11,7 @@ import numpy as np
 from diffuse import animations, formats, pictures, pixels, plots
 from diffuse.errors import UserError, require_extra, suggest
 
-__all__ = ["Array", "Image", "Kind", "Points", "Series", "Video", "Volume"]
+__all__ = ["Array", "Examples", "Image", "Kind", "Points", "Series", "Video", "Volume"]
 
 SAMPLE_MARK = b"diffuse sample"
 """In a file, it says that the values are samples in the data's own units."""

@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from diffuse import pixels
-from diffuse.data import open_dataset
+from diffuse.data import open_dataset, windows
 from diffuse.errors import UserError
 from diffuse.scores.neighbours import memorisation
 
@@ -71,3 +71,14 @@ def test_points_are_seldom_taken_for_copies_and_copies_are_found(tmp_path, width
     jitter = random.normal(0, {1: 1e-6, 2: 5e-4, 4: 0.02}[width], (100, width)).astype("f")
     copied = memorisation(real[:100] + jitter, training).scalars
     assert min(copied["near_copy_share"], copied["closer_share"]) > 0.95
+
+
+def test_a_copy_is_found_at_any_step_of_a_recording_and_across_its_gaps(tmp_path):
+    recording = np.random.default_rng(0).normal(size=(800, 1)).astype("f")
+    samples = np.stack([recording[105:125] + 0.01, recording[300:320][::-1]])
+    recording[110:113] = np.nan
+    np.save(tmp_path / "real.npy", recording)
+    whole = open_dataset(str(tmp_path / "real.npy"), kind="series", length=20)
+    training, unseen = windows.sliding(whole.subset(range(30))), whole.subset(range(31, 40))
+    found = memorisation(samples, training, unseen=unseen)
+    assert (found.ratios <= found.limit).tolist() == [True, False] and found.nearest[0, 0] == 105

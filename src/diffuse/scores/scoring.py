@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from diffuse import kinds
 from diffuse.data import Dataset, open_dataset
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
@@ -189,6 +190,8 @@ def score_values(
     if "spectrum_error" in metrics:
         spectra.check_has_spectrum(whole.info.image_shape, "spectrum_error")
     used = whole.subset(choose(len(whole), reference.count, reference.seed))
+    if not whole.info.floats and not isinstance(whole.info.kind, kinds.Image):
+        whole = used  # No model needed the scale of its bytes, and to decode all clips is slow.
     values, plot = _of_values(whole, used, fake, metrics)
     fewest = two_sample.FEWEST_ROWS if _OF_ROWS.keys() & set(metrics) else 1
     sides, note = floor_examples(reference, used, fake.count, fewest)
