@@ -1,5 +1,7 @@
 """Models that are exact for Gaussian data with correlated pixels."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -80,3 +82,44 @@ def log_density(x, mean=0.0):
     centred = x.reshape(len(x), -1) - np.reshape(mean, (-1, 1))
     distances = np.sum(centred @ np.linalg.inv(COVARIANCE) * centred, axis=1)
     return -(distances + np.linalg.slogdet(2 * np.pi * COVARIANCE)[1]) / 2
+
+
+def random_problem(count=6, noise_std=0.1):
+    """Returns a random operator's matrix, a measurement, and the exact posterior's moments."""
+    matrix = np.random.default_rng(0).normal(size=(count, 16)).astype(np.float32) / 4
+    measured = matrix @ draws(1, mean=0.3).ravel()
+    return matrix, measured, posterior(matrix, measured, noise_std)
+
+
+def posterior(matrix, measured, noise_std, mean=0.0):
+    noise = np.diag(np.broadcast_to(np.square(noise_std), len(matrix)))
+    gain = COVARIANCE @ matrix.T @ np.linalg.inv(matrix @ COVARIANCE @ matrix.T + noise)
+    mean = np.broadcast_to(mean, 16)
+    return mean + gain @ (measured - matrix @ mean), COVARIANCE - gain @ matrix @ COVARIANCE
+
+
+def moments(sample):
+    """A deterministic sampler is affine in its noise, so 17 samples give them with no error."""
+    x = sample(noise=np.eye(17, 16, -1, np.float32).reshape(17, *SHAPE)).reshape(17, 16)
+    return x[0], (x[1:] - x[0]).T @ (x[1:] - x[0])
+
+
+def errors(found, exact):
+    """Of the mean and the covariance, relative to their norms."""
+    return [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, exact, strict=True)]
+
+
+def steering_errors(name):
+    """For a random operator, and for a linear reward."""
+    (matrix, measured, exact), exactly = random_problem(), float_model(name, steps=128)
+
+    def measure(x):
+        return x.reshape(len(x), -1) @ matrix.T
+
+    def reward(x):
+        return x.reshape(len(x), -1) @ (matrix[0] - matrix[1])
+
+    restore = functools.partial(exactly.restore, measured, measure, 0.1, solver="heun", steps=128)
+    tilt = functools.partial(exactly.sample, labels=["b"], reward=reward, reward_scale=8.0)
+    tilted = MEANS[1] + 8 * COVARIANCE @ (matrix[0] - matrix[1]), COVARIANCE
+    return {"operator": errors(moments(restore), exact), "reward": errors(moments(tilt), tilted)}

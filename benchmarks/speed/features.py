@@ -137,6 +137,16 @@ FEATURES = {
         lambda n: diffuse.load("run").edit(given(n, "images.npy"), mask=given(n, "holes.npy")),
         lambda networks: [networks.sampling("run", steps=32, gradients=2)],
     ),
+    "restore": Feature(
+        4,
+        "images",
+        "restore run arrays_{n}/small.npy --operator=downsample:4 --noise_std=0.05 --out=out",
+        ARRAYS,
+        lambda n: diffuse.load("run").restore(
+            given(n, "small.npy"), diffuse.operators.Downsample(4), 0.05
+        ),
+        lambda networks: [networks.evaluations(diffuse.load("run"), 32, gradients=2)],
+    ),
     "invert": Feature(
         4,
         "images",

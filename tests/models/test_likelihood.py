@@ -107,7 +107,7 @@ class Latents(diffuse.diffusion.Pixels):
         ),
         (gaussian.float_model(mean=3.0, std=3e-6), "constant in training"),
         (gaussian.model(), "Give uint8"),
-        (gaussian.float_model(), "Image 1, counted from 0, holds NaN"),
+        (gaussian.float_model(), "Example 1, counted from 0, has no value"),
     ],
 )
 def test_it_refuses_what_has_no_density(model, message):

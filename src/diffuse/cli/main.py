@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": "Train, evaluate or sweep a config.",
     "sample": "Generate samples from a trained model.",
     "edit": "Inpaint, redraw or upscale images with a trained model.",
+    "restore": "Sample what may have given a measurement, such as a blurred image or a scan.",
     "likelihood": "Give the bits per dimension of images under a trained model.",
     "score": "Compare two sets of images.",
     "prepare": "Decode, crop and optionally encode a data set once.",
@@ -24,7 +25,7 @@ _COMMANDS = {
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
 # The others configure JAX themselves, when they have its flags or find that they need it.
-_USE_JAX = ("sample", "edit", "likelihood", "score", "import", "export")
+_USE_JAX = ("sample", "edit", "restore", "likelihood", "score", "import", "export")
 _USAGE = "\n".join(
     ["usage: diffuse COMMAND [--help] ...", ""]
     + [f"  {name:<12}{summary}" for name, summary in _COMMANDS.items()]

@@ -6,21 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from diffuse.diffusion.guidance import ConditionalDenoiser
-from diffuse.diffusion.network import Batched, Times, per_example
-from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
+from diffuse.diffusion.network import Batched
+from diffuse.diffusion.process import CorruptionProcess
+from diffuse.diffusion.steering import MomentMatching
 
-_ITERATIONS = 2
-# Added to a gain that runs from 0 to 1. Below it, a network's Jacobian is mostly its own error.
-_DAMPING = 1e-3
-_Search = tuple[Batched, Batched, Batched, Batched]
+# What is known is exact, and moment matching needs some noise on it.
+_NOISE_STD = 1e-3
 
 
 class Inpainting(flax.struct.PyTreeNode):
-    """Posterior guidance by moment matching (arXiv 2405.13712), given the means of some blocks.
-
-    The data's covariance given x is proportional to the denoiser's Jacobian. Through it, an error
-    in the known part also moves the rest, as in Gaussian regression.
+    """A measurement of the means of some blocks.
 
     Attributes:
         values: Each block is filled with its mean.
@@ -35,32 +30,10 @@ class Inpainting(flax.struct.PyTreeNode):
     side: int = flax.struct.field(pytree_node=False, default=1)
     limit: float = flax.struct.field(pytree_node=False, default=np.inf)
 
-    def __call__(self, denoise: ConditionalDenoiser, process: Process) -> ConditionalDenoiser:
-        def guided(
-            x: Batched, t: Times, labels: dict[str, Array], end: Times | None = None
-        ) -> Prediction:
-            def predict(x: Batched) -> tuple[Batched, Prediction]:
-                prediction = denoise(x, t, labels, end)
-                return prediction.data, prediction
-
-            data, pull_back, prediction = jax.vjp(predict, x, has_aux=True)
-            alpha, _ = process.path.scales(per_example(t, x))
-
-            def improve(iteration: Array, search: _Search) -> _Search:
-                """One step of conjugate residuals. A move has an `effect` on the known part."""
-                data, error, last_move, last_effect = search
-                move = alpha * pull_back(error)[0]
-                effect = self.part(move) + _DAMPING * error
-                repeated = _along(effect, last_effect)
-                move, effect = move - repeated * last_move, effect - repeated * last_effect
-                length = _along(error, effect)
-                return data + length * move, error - length * effect, move, effect
-
-            start = data, self.error(data), jnp.zeros_like(x), jnp.zeros_like(x)
-            data = jax.lax.fori_loop(0, _ITERATIONS, improve, start)[0]
-            return process.with_data(prediction, x, t, data + self.error(data))
-
-        return guided
+    @classmethod
+    def posterior(cls) -> MomentMatching:
+        """Returns the guidance that is given one of these as what was observed."""
+        return MomentMatching(jax.tree_util.Partial(_misfit), operator_iterations=2)
 
     def imposed(self, x: Batched) -> Batched:
         """Returns the nearest batch that agrees with what is known."""
@@ -76,15 +49,11 @@ class Inpainting(flax.struct.PyTreeNode):
     def error(self, x: Batched) -> Batched:
         """Returns the least change that makes `x` agree."""
         seen = jnp.where(jnp.abs(self.values) <= self.limit, x.clip(-self.limit, self.limit), x)
-        return self.part(self.values - seen)
+        return self.part(self.values - x - jax.lax.stop_gradient(seen - x))
 
 
-def _along(x: Batched, direction: Batched) -> Float[Array, "batch ..."]:
-    """Returns the multiple of `direction` that is nearest to `x`, for each example."""
-    product, square = (
-        jnp.sum(direction * other, axis=range(1, x.ndim), keepdims=True) for other in (x, direction)
-    )
-    return product / (square + 1e-12)
+def _misfit(x: Batched, known: Inpainting) -> Float[Array, "batch values"]:
+    return -known.error(x).reshape(len(x), -1) / _NOISE_STD
 
 
 def times_from(

@@ -137,7 +137,7 @@ class Edit:
             inpainting = self._inpainting(model, start, rows) if keeps_any else None
             return start if is_noised else None, inpainting
 
-        return sampling.batches(times, edit_at)
+        return sampling.batches(times, edit_at, Inpainting.posterior() if keeps_any else None)
 
     def imposed(self, samples: np.ndarray, rows: np.ndarray, request: SampleRequest) -> np.ndarray:
         """Gives decoded samples exactly the pixels, or the blocks' means, that are kept."""

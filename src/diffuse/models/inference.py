@@ -30,6 +30,7 @@ from diffuse.diffusion.network import Labels, as_mapping
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
+from diffuse.diffusion.steering import Posterior, Reward
 from diffuse.diffusion.timesteps import padded
 from diffuse.errors import UserError, suggest
 from diffuse.models import batch_runner
@@ -165,19 +166,22 @@ class Sampling:
         self,
         times: np.ndarray | None = None,
         edit_at: Callable[[np.ndarray], tuple[Any, Any]] = lambda rows: (None, None),
+        posterior: Posterior | None = None,
         part: tuple[int, int] = (0, 1),
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Returns a stream of the solver's output, each batch with its rows.
 
         Args:
             times: In place of the sampler's grid.
-            edit_at: Gives some rows the data to start from, and their `Inpainting`, or None.
+            edit_at: Gives some rows the data to start from, and what was observed of them.
+                Either may be None.
+            posterior: The guidance that is given what was observed.
             part: `(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
         """
         model, sampler = self.description, self.sampler
         times = sampler.grid(model.process, sampler.steps) if times is None else times
         wrappers = guidance_of(model, sampler, self.guide, self.request.negative_conditions)
-        wrappers += tuple(map(_as_pytree, self.wrappers))
+        wrappers += tuple(map(_as_pytree, self.wrappers)) + ((posterior,) if posterior else ())
         shared = self.model.params, wrappers, *_traced_grid(times), np.uint32(self.seed)
 
         def inputs_at(rows: np.ndarray) -> tuple[Any, ...]:
@@ -203,20 +207,45 @@ def _sample(
     labels: Labels,
     noise: jax.Array | None,
     start: jax.Array | None,
-    inpainting: Inpainting | None,
+    observed: Inpainting | jax.Array | None,
 ) -> jax.Array:
-    """Samples from noise, or from `start` with noise on it."""
+    """Samples from noise, or from `start` with noise on it. The last wrapper gets `observed`."""
     process = model.process
     of_one = functools.partial(process.noise, shape=model.shape)
     noise_at = functools.partial(batch_runner.per_row, of_one, seed, rows)
     noise = noise_at(0) if noise is None else noise
     if start is not None:
         noise = process.noised(start, noise, times[0]) / process.path.start_deviation(times[0])
-    wrappers += ((inpainting,) if inpainting else ()) + (Clipping(),) * clip
-    denoise = NetworkDenoiser(model.bind(params), process, labels, wrappers)
-    x = sampling.sample(denoise, process, solver, times, noise, lambda i: noise_at(i + 1), steps)
-    x = inpainting.imposed(x) if inpainting else x
+    if observed is not None:
+        wrappers = *wrappers[:-1], cast(Posterior, wrappers[-1]).replace(observed=observed)
+    # The posterior then differentiates the reward's own linearisation of the network.
+    is_nested = observed is not None and any(isinstance(each, Reward) for each in wrappers)
+    denoise = NetworkDenoiser(model.bind(params), process, labels, wrappers + (Clipping(),) * clip)
+    with in_forward_mode() if is_nested else contextlib.nullcontext():
+        x = sampling.sample(
+            denoise, process, solver, times, noise, lambda i: noise_at(i + 1), steps
+        )
+    x = observed.imposed(x) if isinstance(observed, Inpainting) else x
     return x if start is None else jnp.where(steps == 0, start, x)
+
+
+def decode(model: Description, x: jax.Array, *, past_range: bool = False) -> jax.Array:
+    """Maps the model's space to the data's own units, or to pixels from 0 to 1.
+
+    With `past_range`, a pixel beyond black or white keeps its gradient, and so can be led back.
+    """
+    decoded = model.codec.decode(x)
+    if scale := model.scale:
+        is_fixed = scale.is_constant | (model.never_observed if model.missing else False)
+        return (
+            jnp.where(is_fixed, np.array(scale.mean, "f4"), decoded) if is_fixed.any() else decoded
+        )
+    if model.is_float:
+        return decoded
+    values = (decoded + 1) / 2
+    fixed = jax.lax.stop_gradient(values)
+    is_free = past_range | (fixed == fixed.clip(0, 1))
+    return fixed.clip(0, 1) + jnp.where(is_free, values - fixed, 0)
 
 
 def invert(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,10 +19,16 @@ from diffuse.diffusion.process import Process, gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
 from diffuse.errors import UserError
-from diffuse.models import batch_runner, editing, inference, likelihood
+from diffuse.models import batch_runner, editing, inference, likelihood, steering
 from diffuse.models.description import Description
 from diffuse.models.device_weights import DeviceWeights
-from diffuse.models.sample_request import GivenLabels, Inputs, SampleRequest, make_request
+from diffuse.models.sample_request import (
+    GivenLabels,
+    Inputs,
+    SampleRequest,
+    check_keywords,
+    make_request,
+)
 from diffuse.utils.trees import Params
 
 _Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)
@@ -70,6 +77,8 @@ class Model:
         internal_guidance: float | None = None,
         internal_guidance_interval: tuple[float, float] | None = None,
         wrappers: Sequence[Wrapper] = (),
+        reward: steering.Function | None = None,
+        reward_scale: float = 1.0,
         cut_prompts: bool = False,
         **inputs: Inputs,
     ) -> np.ndarray:
@@ -89,8 +98,16 @@ class Model:
             guide: A weaker model to guide away from, in place of this one without its label.
             internal_guidance: The scale of guidance away from the network's auxiliary head.
             wrappers: Guidance of your own, around the model's. The first is the innermost.
+            reward: A JAX function with a number for each example of a batch, as `decode` gives
+                it. Samples move towards p(x)·exp(reward_scale·reward(x)).
             cut_prompts: Cuts a prompt that is too long for the model, which is otherwise refused.
         """
+        check_keywords(self.description, inputs, self.sample)
+        start = None if noise is None else np.atleast_1d(noise)
+        sized = self.description if start is None else self.description.sized_for(start.shape)
+        rewarding = steering.rewarding(sized, reward, reward_scale)
+        if rewarding and steps is None:
+            steps = steering.steps_for_reward(self.description)
         sampler = self.sampler(
             solver=solver,
             steps=steps,
@@ -101,7 +118,6 @@ class Model:
             internal_guidance=internal_guidance,
             internal_guidance_interval=internal_guidance_interval,
         )
-        start = None if noise is None else np.atleast_1d(noise)
         request = make_request(self.description, labels, inputs, cut_prompts=cut_prompts)
         if num is None:
             num = (request.count or 16) if start is None else len(start)
@@ -113,9 +129,63 @@ class Model:
             guide=guide,
             noise=start,
             batch_size=batch_size,
-            wrappers=wrappers,
+            wrappers=(*wrappers, *rewarding),
         )
-        return np.concatenate([self.finished(batch) for batch in batches])
+        results = []
+        for batch in batches:
+            if rewarding:
+                steering.check_finite(batch.x, "reward")
+            results.append(self.finished(batch))
+        return np.concatenate(results)
+
+    def restore(
+        self,
+        measured: npt.ArrayLike,
+        operator: steering.Function,
+        noise_std: npt.ArrayLike = 0.0,
+        num: int | None = None,
+        labels: GivenLabels = None,
+        seed: int = 0,
+        *,
+        method: str = "mmps",
+        strength: float | None = None,
+        iterations: int | None = None,
+        guide: "Model | None" = None,
+        batch_size: int | None = None,
+        noise: npt.ArrayLike | None = None,
+        wrappers: Sequence[Wrapper] = (),
+        reward: steering.Function | None = None,
+        reward_scale: float = 1.0,
+        cut_prompts: bool = False,
+        **settings: Any,
+    ) -> np.ndarray:
+        """Samples the posterior, given that measured = operator(x) + noise_std·Gaussian noise.
+
+        Args:
+            measured: Real or complex rows, which repeat in turn. NaN is a value that is missing.
+            operator: A JAX function with a row for each example of a batch, as `decode` gives it.
+                `diffuse.operators` has the usual ones.
+            noise_std: A number, or an array that broadcasts to a row. Of a complex value, the real
+                and the imaginary part each have this much.
+            num: By default one for each row.
+            labels: Repeated in turn. By default the null class, if the model has one.
+            method: `mmps`, which is moment matching, `dps` or `diffpir`.
+            strength: ζ of DPS, or λ of DiffPIR.
+            iterations: The most backward passes in a step of moment matching.
+            settings: The inputs and the other arguments of `sample`. The solver and the steps have
+                defaults of their own here.
+        """
+        check_keywords(self.description, settings, self.restore, self.sampler)
+        start = None if noise is None else np.atleast_1d(noise)
+        sized = self.description if start is None else self.description.sized_for(start.shape)
+        job = steering.plan(sized, measured, operator, noise_std, method, strength, iterations)
+        settings, inputs = self._split(settings)
+        request = make_request(sized, labels, inputs, every_class=False, cut_prompts=cut_prompts)
+        sampler = self.sampler(**job.defaults() | settings)
+        num = job.count(num, request, start)
+        wrappers = *wrappers, *steering.rewarding(sized, reward, reward_scale)
+        batches = job.batches(self, request, sampler, guide, num, seed, start, batch_size, wrappers)
+        return np.concatenate([request.imposed(self.to_images(x), rows) for x, rows in batches])
 
     def edit(
         self,
@@ -131,6 +201,8 @@ class Model:
         batch_size: int | None = None,
         noise: npt.ArrayLike | None = None,
         wrappers: Sequence[Wrapper] = (),
+        reward: steering.Function | None = None,
+        reward_scale: float = 1.0,
         cut_prompts: bool = False,
         **settings: Any,
     ) -> np.ndarray:
@@ -145,9 +217,10 @@ class Model:
             num: By default one for each image. The images repeat in turn.
             settings: The inputs and the other arguments of `sample`.
         """
+        check_keywords(self.description, settings, self.edit, self.sampler)
         edit = editing.plan(self.description, images, mask, strength, upscale)
-        of_sampler = inspect.signature(self.sampler).parameters
-        inputs = {name: settings.pop(name) for name in list(settings) if name not in of_sampler}
+        settings, inputs = self._split(settings)
+        wrappers = *wrappers, *steering.rewarding(self.description, reward, reward_scale)
         request = edit.request(labels, inputs, cut_prompts=cut_prompts)
         sampler = self.sampler(steps=edit.steps(settings.pop("steps", None)), **settings)
         start = None if noise is None else np.atleast_1d(noise)
@@ -174,6 +247,7 @@ class Model:
         For uint8 images it estimates a lower bound on the log-probability. For floats it is the
         log-density in the data's own units. Labels and inputs are as for `denoise`.
         """
+        check_keywords(self.description, inputs, self.log_likelihood)
         likelihood.check_request(self.description, steps)
         request = make_request(
             self.description, labels, inputs, every_class=False, cut_prompts=cut_prompts
@@ -200,6 +274,7 @@ class Model:
             labels: Repeated in turn. By default the null class, if the model has one.
             inputs: As for `sample`. They cannot be traced.
         """
+        check_keywords(self.description, inputs, self.denoise)
         x = self._checked_input(x)
         count, description = len(x), self.description
         request = make_request(
@@ -246,6 +321,7 @@ class Model:
 
         `images` are as for `encode`, and the rest as for `sample`. The solver must add no noise.
         """
+        check_keywords(self.description, inputs, self.invert)
         sampler = self.sampler(
             solver=solver, steps=steps, guidance=guidance, internal_guidance=internal_guidance
         )
@@ -297,6 +373,21 @@ class Model:
         if codecs.is_pixels(description.codec):
             return pixels.to_unit_range(batch, description.pixel_margin)
         return description.codec.normalise(description.codec.encode(batch)[0].astype(jnp.float32))
+
+    def decode(self, x: jax.typing.ArrayLike) -> jax.Array:
+        """Maps the model's space to floats in the data's own units, or from 0 to 1 for 8-bit data.
+
+        It is differentiable. Where the training data had no value, it gives the channel's mean.
+        """
+        x = jnp.asarray(x)
+        sized = dataclasses.replace(self, description=self.description.sized_for(x.shape))
+        return inference.decode(sized.description, sized._checked_input(x))
+
+    def export(self, out: str | os.PathLike[str], format: str = "diffuse", **flags: Any) -> None:
+        """Does what `diffuse export` does, with its flags as keywords."""
+        from diffuse.convert import exporting  # It builds on this module.
+
+        exporting.export(self, out, format=format, **flags)
 
     def sampler(
         self,
@@ -377,6 +468,12 @@ class Model:
             SampleBatch(x, np.asarray(request.classes_at(rows)), request, rows)
             for x, rows in stream
         )
+
+    def _split(self, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the sampler's settings that have a value, and the inputs."""
+        names = inspect.signature(self.sampler).parameters
+        settings = {k: value for k, value in given.items() if k in names and value is not None}
+        return settings, {k: value for k, value in given.items() if k not in names}
 
     def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:
         x, shape = jnp.asarray(x), self.description.shape

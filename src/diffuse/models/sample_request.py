@@ -1,7 +1,8 @@
 """From what a user gives a model, to the labels of each example."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -90,6 +91,11 @@ def make_request(
     return SampleRequest(model, _classes(model, labels, every_class), parsed, negatives=negatives)
 
 
+def null_classes(request: SampleRequest) -> SampleRequest:
+    """Returns the request with no label in place of its classes."""
+    return dataclasses.replace(request, classes=_classes(request.model, None, every_class=False))
+
+
 def _classes(
     model: Description, labels: GivenLabels | jax.Array, every_class: bool
 ) -> np.ndarray | jax.Array:
@@ -120,6 +126,19 @@ def routed(
     for name in () if partial else takers.keys() - given.keys():
         raise UserError(f"This model needs `{name}`. It takes {what_it_takes(model)}.")
     return {name: (takers[name], values) for name, values in given.items()}
+
+
+def check_keywords(model: Description, given: Iterable[str], *takers: Callable[..., Any]) -> None:
+    """Refuses a keyword that is no argument of these functions, nor any model's usual input."""
+    known = {name for condition in model.conditions for name in condition.inputs}
+    for taker in takers:
+        parameters = inspect.signature(taker).parameters.values()
+        known |= {each.name for each in parameters if each.kind != each.VAR_KEYWORD}
+    for name in sorted(set(given) - known - {*_FLAGS, _NEGATIVE_PROMPT}):
+        raise UserError(
+            f"`{takers[0].__name__}` has no argument `{name}`, and this model has no use for "
+            f"`{name}` as an input. {suggest(name, known)}"
+        )
 
 
 def flag_for(name: str) -> str:

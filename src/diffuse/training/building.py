@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 import jax
 from etils import epath
@@ -60,6 +61,17 @@ def summary(trainer: Trainer) -> str:
     )
 
 
+@contextlib.contextmanager
+def _called_data(file: str) -> Iterator[None]:
+    """In errors, data from memory has the name of its argument, and not of its copy's file."""
+    try:
+        yield
+    except UserError as error:
+        path = re.compile(rf"(?:[^\s(]*/)?{re.escape(file)}")
+        error.args = (path.sub("`data`", str(error)),)
+        raise
+
+
 def train(
     config: str | os.PathLike[str] | konfig.ConfigDict,
     data: epath.PathLike | in_memory.Data | None = None,
@@ -94,7 +106,8 @@ def train(
                 size = konfig.resolve(size) if isinstance(size, konfig.ConfigDict) else size
                 floats = bool(cfg.train_ds.get("floats"))
                 saved = in_memory.saved(data, folder, size, keeps_floats=floats)
-                data = unless_started.enter_context(saved)
+                data = file = unless_started.enter_context(saved)
+                unless_started.enter_context(_called_data(file.name))
             field = "aux.data" if "data" in cfg.get("aux", ()) else "train_ds.source"
             apply_overrides(cfg, {field: data})
         trainer = build(cfg)

@@ -2,10 +2,14 @@
 
 import argparse
 import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
+
+from diffuse.errors import UserError
 
 if TYPE_CHECKING:
     from diffuse.diffusion.sampling import Sampler
+    from diffuse.diffusion.solvers import Solver
     from diffuse.models.model import Model
 
 
@@ -62,7 +66,7 @@ def add_sampler(parser: argparse.ArgumentParser, title: str = "sampler") -> None
     add = parser.add_argument_group(f"{title} (default: the model's)").add_argument
     solvers = "euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, dpmpp_2m_sde, flow_map or churn"
     interval: dict[str, Any] = {"type": _interval, "metavar": "LOW,HIGH"}
-    add("--solver", help=solvers)
+    add("--solver", help=f"{solvers}; or your own, as module:Class")
     add("--steps", type=int, help="solver steps")
     add("--guidance", type=float, help="guidance scale; 1 is none")
     add("--guidance_channels", type=int, metavar="N", help="guide only the first N channels")
@@ -140,8 +144,9 @@ def guide(args: argparse.Namespace) -> "Model | None":
 
 
 def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
+    is_own = isinstance(args.solver, str) and ":" in args.solver
     return model.sampler(
-        solver=args.solver,
+        solver=_own_solver(args.solver) if is_own else args.solver,
         steps=args.steps,
         guidance=args.guidance,
         guidance_channels=args.guidance_channels,
@@ -150,6 +155,18 @@ def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
         internal_guidance=args.internal_guidance,
         internal_guidance_interval=args.internal_guidance_interval,
     )
+
+
+def _own_solver(text: str) -> "Solver":
+    from diffuse.cli import own_code
+
+    solver: Solver = own_code.imported("--solver", text)
+    if not (hasattr(solver, "step") and hasattr(solver, "init") and isinstance(solver, Hashable)):
+        raise UserError(
+            f"--solver={text} is no solver. Make it a frozen dataclass that subclasses "
+            "diffuse.diffusion.Solver, with a method `step`."
+        )
+    return solver
 
 
 def _interval(text: str) -> tuple[float, float]:

@@ -145,7 +145,9 @@ def _quantise(latents: jax.Array, codes: jax.Array) -> jax.Array:
     def nearest(row: jax.Array) -> jax.Array:
         return codes[jnp.sum((row[..., None, :] - codes) ** 2, axis=-1).argmin(axis=-1)]
 
-    return jax.lax.map(nearest, latents.swapaxes(0, 1)).swapaxes(0, 1)
+    fixed = jax.lax.stop_gradient(latents)
+    # The gradient passes straight through, as it did in training.
+    return jax.lax.map(nearest, fixed.swapaxes(0, 1)).swapaxes(0, 1) + (latents - fixed)
 
 
 @dataclasses.dataclass(frozen=True)
