@@ -1,6 +1,6 @@
 """Measures inpainting and inversion on images that a run never trained on.
 
-python kd_main.py --cfg=dit --cfg.train_ds.hold_out=256 --workdir=runs/held_out
+python kd_main.py --cfg=dit --cfg.train_ds.hold_out=320 --workdir=runs/held_out
 python -m benchmarks.quality.editing runs/held_out --halves bottom right [--picture=edit.png]
 python -m benchmarks.quality.editing runs/held_out --invert
 """

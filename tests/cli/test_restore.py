@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import diffuse
-from diffuse import operators, pixels
+from diffuse import kinds, operators, pixels
 from diffuse.cli import measurements
 from diffuse.cli.main import main
 
@@ -80,6 +80,21 @@ def test_results_keep_their_names_and_the_summary_may_be_a_picture(tmp_path):
     assert run(command, f"--out={tmp_path}/out", f"--summary={tmp_path}/summary.png") == 0
     assert {"a_0.png", "b_1.png"} < {path.name for path in (tmp_path / "out").iterdir()}
     assert Image.open(tmp_path / "summary.png").mode == "RGB"
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [(kinds.Points(), (16,)), (kinds.Volume(), (2, 2, 4, 1)), (kinds.Video(), (2, 2, 2, 2))],
+)
+def test_other_kinds_of_example_are_restored_and_summarised(tmp_path, kind, shape):
+    codec = diffuse.diffusion.Standardised((5.0,) * shape[-1], (2.0,) * shape[-1])
+    gaussian.model(shape=shape, kind=kind, codec=codec).export(tmp_path / "model")
+    np.save(tmp_path / "y.npy", np.where(KNOWN, 6, np.nan).reshape(shape))
+    command = f"restore {tmp_path}/model {tmp_path}/y.npy --operator=identity --num=8"
+    assert run(command, f"--out={tmp_path}/x.npz", f"--summary={tmp_path}/summary.png") == 0
+    found = np.load(tmp_path / "x.npz")["arr_0"].reshape(8, 4, 4)
+    np.testing.assert_allclose(found[:, KNOWN], 6, atol=0.01)
+    assert 5.6 < found[:, ~KNOWN].mean() < 6.1  # A plain sample's is 5.
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,15 @@ def test_the_default_solver_samples_the_posterior():
     assert mean < 0.02 and covariance < 0.1  # Sampling alone leaves 5% in the covariance.
 
 
+def test_an_imported_models_solver_is_the_plain_one():
+    model = gaussian.float_model("ddpm")
+    variants = (("ddpm", diffusion.SchedulerDDPM(clip=0.01, variance=1)),)
+    sampler = dataclasses.replace(model.description.sampler, variants=variants)
+    imported = diffuse.Model(dataclasses.replace(model.description, sampler=sampler), model.params)
+    found = imported.restore(MEASURED, linear(MATRIX), 0.001, solver="ddpm")
+    np.testing.assert_allclose(MATRIX @ found.ravel(), MEASURED, atol=0.005)
+
+
 def test_the_units_of_each_measured_value_do_not_matter():
     units = np.float32([1e-8, 1, 1e8, 1e-3, 1, 1e5])
     assert_exact(MODEL, EXACT, MEASURED * units, linear(MATRIX * units[:, None]), 0.1 * units)

@@ -17,7 +17,7 @@ from diffuse.diffusion.guidance import Guidance, Wrapper
 from diffuse.diffusion.paths import DiscretePath, VPPath
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.sampling import Sampler
-from diffuse.diffusion.solvers import DDIM, SchedulerDDIM
+from diffuse.diffusion.solvers import DDIM
 from diffuse.diffusion.timesteps import padded
 from diffuse.errors import UserError, brief, suggest
 from diffuse.models import inference, tracing, validation
@@ -31,6 +31,8 @@ Function = Callable[[jax.Array], Any]
 METHODS = {"mmps": steering.MomentMatching, "dps": steering.DPS, "diffpir": steering.DiffPIR}
 STEPS = 32
 _SOLVER = "dpmpp_2m_sde"
+# Their strengths are those of the papers, and so need about as many steps.
+_PAPERS_STEPS: dict[type, int] = {steering.DPS: 500, steering.DiffPIR: 100}
 _ITERATIONS, _SOLVED_WHOLE = 2, 64
 # No measurement counts as more exact than this, in the model's space. Float32 could not solve it.
 _LEAST_NOISE = 1e-3
@@ -112,8 +114,12 @@ class Restoration:
 
     def defaults(self) -> dict[str, Any]:
         """Fresh noise washes out the early steps' errors, which a deterministic solver keeps."""
-        is_mmps = isinstance(self.posterior, steering.MomentMatching)
-        return {"solver": _SOLVER if is_mmps else DDIM(eta=1.0), "steps": STEPS}
+        method, path = type(self.posterior), self.model.process.path
+        steps = _PAPERS_STEPS.get(method, STEPS)
+        return {
+            "solver": DDIM(eta=1.0) if method in _PAPERS_STEPS else _SOLVER,
+            "steps": min(steps, path.steps // 2) if isinstance(path, DiscretePath) else steps,
+        }
 
     def count(self, num: int | None, request: SampleRequest, noise: np.ndarray | None) -> int:
         """By default, one sample for each row of the noise, or else of the longest input."""
@@ -139,6 +145,9 @@ class Restoration:
         if is_unlabelled and not (self.model.conditions or guide):
             # Both sides of the guidance would be the same, at twice the cost.
             sampler = dataclasses.replace(sampler, guidance=Guidance())
+        # A scheduler's own clipping and variance are made for its grid, and for plain samples.
+        plain = next((name for name, own in sampler.variants if own == sampler.solver), None)
+        sampler = dataclasses.replace(sampler, solver=plain or sampler.solver, variants=())
         sampling = inference.Sampling(
             model, request, sampler, num, seed, guide, wrappers, noise, batch_size
         )
@@ -157,8 +166,7 @@ class Restoration:
         step in, since at the very end its estimate of the data is mostly its own error.
         """
         process, steps = gaussian(self.model.process), sampler.steps
-        is_scheduler = isinstance(sampler.solver, SchedulerDDIM)
-        if is_scheduler or not isinstance(process.path, DiscretePath | VPPath):
+        if not isinstance(process.path, DiscretePath | VPPath):
             return sampler.grid(process, steps)
         levels = np.minimum(np.linspace(1, 0, steps + 1), 1 - 0.5 / steps)
         times = time_at_level(process, jnp.asarray(padded(levels)))

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Operators see floats in the data's own units, or pixels from 0 to 1. Unlike those of "
-        "sample, the default solver is dpmpp_2m_sde (for dps and diffpir, DDIM with eta 1), in 32 "
-        "steps, and the default label is the null class."
+        "sample, the default label is the null class, and the default solver is dpmpp_2m_sde in "
+        "32 steps. diffpir takes 100 steps of DDIM with eta 1, and dps 500."
     )
     model_flags.add_to(parser)
     add = parser.add_argument
