@@ -1,4 +1,4 @@
-"""Guidance scales for one trained run. Add --from_run=runs/dit --eval_names=fid."""
+"""Guidance scales, on one training. For a trained run, add --from_run=DIR --eval_names=fid."""
 
 from collections.abc import Iterator
 

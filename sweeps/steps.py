@@ -1,4 +1,4 @@
-"""Solver steps for one trained run. Add --from_run=runs/dit --eval_names=fid.
+"""Solver steps, on one training. For a trained run, add --from_run=DIR --eval_names=fid.
 
 `steps.py:count,solver` gives a curve for each solver.
 """

@@ -5,6 +5,8 @@ from gcs_stand_in import BUCKET, Store
 from toy_sweep import ToySweep, results
 
 from diffuse.cli.main import main
+from diffuse.runs import checkpoints, metrics
+from diffuse.sweeps import sharing
 from diffuse.sweeps.launchers import Allocation, LocalLauncher
 from diffuse.sweeps.scheduling import Scheduler
 from diffuse.utils import files
@@ -16,6 +18,13 @@ def fail_twice_and_report():
         command = [sys.executable, "-c", f"exit('The {attempt} fault.')"]
         scheduler = Scheduler(sweep.group, LocalLauncher([Allocation()]), lambda _, c=command: c)
         scheduler.advance(sweep.plans, None)
+    source, run = (files.absolute(f"gs://{BUCKET}/shared/{name}") for name in "ab")
+    files.write_text(checkpoints.checkpoint_folder(source, 2) / checkpoints.CONTENTS, "{}")
+    checkpoints.finish(source, 2)
+    metrics.append(source, {"step": 2, "collection": "train", "loss": 0.5})
+    sharing.take_over(source, 2, run, [])
+    assert checkpoints.saved_step(run) == 2 and metrics.read(run) == metrics.read(source)
+    assert not checkpoints.damage(checkpoints.checkpoint_folder(run, 2))
     assert main(["report", f"gs://{BUCKET}/team"]) == 0
 
 

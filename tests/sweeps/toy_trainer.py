@@ -24,6 +24,7 @@ def train(flags):
             row = {"step": step, "collection": "train", "loss": loss}
             print(json.dumps(row | {"settings": point.get("settings")}), file=file)
         (folder / "checkpoints" / f"ckpt_{step}").mkdir(parents=True, exist_ok=True)
+        (folder / "checkpoints" / f"ckpt_{step}" / "trained_in").write_text(folder.name)
 
     signals = []
     signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
@@ -54,7 +55,8 @@ def train(flags):
     if "exit" in point:
         print("error: [bold]It broke.")
         sys.exit(point["exit"])
-    save(last)
+    if not (folder / "checkpoints" / f"ckpt_{last}").exists():
+        save(last)
 
 
 for stage in json.loads(sys.argv[1]):

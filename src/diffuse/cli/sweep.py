@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import dataclasses
-import importlib
 import json
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from etils import epath
 from kauldron import konfig
@@ -21,12 +21,15 @@ from diffuse.errors import RunFailure, UserError
 from diffuse.reports import page, ranking, table_files, trials
 from diffuse.reports.trials import Group, Trial
 from diffuse.runs import checkpoints, locking, record
-from diffuse.sweeps import display, launchers, scheduling, slurm_options
+from diffuse.sweeps import display, launchers, scheduling, sharing, slurm_options
 from diffuse.sweeps.launchers import Launcher, LocalLauncher
 from diffuse.sweeps.points import Point, read_points
 from diffuse.sweeps.scheduling import Plan, Scheduler, Stopped
 from diffuse.utils import files, runtime, signals
 from diffuse.utils.progress import Progress, say, warn
+
+if TYPE_CHECKING:
+    from diffuse.training import Trainer
 
 # Building a trainer takes about half a second, and a listing should not take minutes.
 _MOST_BUILT_IN_A_DRY_RUN = 100
@@ -138,7 +141,7 @@ def _conclude(request: Request, sweep: Group) -> None:
     if flags.rank_by and ranking.criterion(sweep) != ranking.Criterion.parse(flags.rank_by):
         warn(f"No point logged {flags.rank_by}, so they are not ranked by it.")
     say(f"Results   {files.shortened(sweep.folder / table_files.RESULTS_FILENAME)}")
-    say(f"Tables    {files.shortened(sweep.folder)}/table.md and table.tex")
+    say(f"Tables    {files.shortened(sweep.folder)}/table.md, table.tex and table.csv")
     page.write_at_end(sweep.folder)
     statuses = {trial.status for trial in sweep.trials}
     is_scored = any(trial.settings for trial in sweep.trials)
@@ -172,15 +175,32 @@ def _plans(request: Request, points: Sequence[Point], folder: epath.Path) -> lis
         # A point that was never trained fails alone, when it runs.
         trained = (point for point in points if (folder / point.name).exists())
         single_run.check_run_folder(request, _config(request, next(trained, points[0]), folder))
-    plans, before = [], {trial.folder: trial for trial in _stored(folder).trials}
+    plans, trainings = [], []
+    before = {trial.folder: trial for trial in _stored(folder).trials}
     with logs.quiet_libraries(), Progress("check", len(points), unit="points") as progress:
         with signals.exiting_at_ctrl_c(), runtime.loading_libraries():
             devices.start_for_checks()
-            importlib.import_module("diffuse.training")
+            from diffuse.training.building import build
+
+        shares = not (request.evaluates or request.flags.is_test)
         for point in points:
             with _blamed(point):
-                plans.append(_plan(request, point, folder, before.get(folder / point.name)))
+                cfg = _config(request, point, folder)
+                trainer = build(cfg)
+                plans.append(_plan(request, point, cfg, trainer, before.get(folder / point.name)))
+                trainings.append(sharing.training_of(trainer) if shares else None)
             progress.update(len(plans))
+        families = sharing.families(trainings, lambda i: build(_config(request, points[i], folder)))
+    for family in families:
+        folders = tuple(plans[index].trial.folder for index in family)
+        for index in family:
+            plans[index].family = folders
+    if spared := sum(len(family) - 1 for family in families):
+        count = len(plans) - spared
+        say(
+            f"note: The {len(plans):,} points need {count:,} training{'s' * (count > 1)}: those "
+            "that differ only in sampling or scoring share one."
+        )
     if request.flags.from_run:
         _check_distinct(points, plans)
     if unscored := sum(plan.is_cleared and not plan.is_evaluated for plan in plans):
@@ -214,12 +234,12 @@ def _stored(folder: epath.Path) -> Group:
     return Group(folder, [])
 
 
-def _plan(request: Request, point: Point, folder: epath.Path, before: Trial | None) -> Plan:
+def _plan(
+    request: Request, point: Point, cfg: konfig.ConfigDict, trainer: "Trainer", before: Trial | None
+) -> Plan:
     from diffuse.training import Evaluator
-    from diffuse.training.building import build
 
-    flags, cfg = request.flags, _config(request, point, folder)
-    trainer, workdir, weights = build(cfg), folder / point.name, request.weights_folder(cfg)
+    flags, workdir, weights = request.flags, trainer.workdir, request.weights_folder(cfg)
     trainer.check()
     config, saved = changes.as_json(cfg), trainer.saved_step
     is_cleared = _is_cleared(before) and not flags.from_run
@@ -236,7 +256,8 @@ def _plan(request: Request, point: Point, folder: epath.Path, before: Trial | No
     # Kauldron's evaluators keep no record of what they have done.
     ours = {name: e for name, e in trainer.evals.items() if isinstance(e, Evaluator)}
     recorded = {name for name, e in ours.items() if saved and e.recorded(saved)}
-    found = changes.differences(record.read_config(workdir) or config, config)
+    # A point that has only just taken another's weights has no config yet.
+    found = changes.differences(record.read_config(workdir) or {}, config)
     is_changed = any(change.path not in OF_THE_COMMAND for change in found)
     names = request.eval_names(cfg) if request.evaluates or flags.mode == "train_eval" else []
     evaluation = [f"--eval_names={','.join(names)}"] + ["--all_checkpoints"] * flags.all_checkpoints

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from etils import epath
@@ -13,7 +13,7 @@ from diffuse.config.fields import all_keys, printable, shown
 from diffuse.reports import ranking, tables
 from diffuse.reports.ranking import Entry
 from diffuse.reports.tables import Cell
-from diffuse.reports.trials import Group
+from diffuse.reports.trials import COUNTS, NFE, Group
 from diffuse.utils import files
 
 RESULTS_FILENAME = "results.csv"
@@ -37,9 +37,9 @@ def write_csv(sweep: Group) -> None:
         [
             *(trial.fields.get(path, "") for path in paths),
             *(trial.status, str(trial.folder)),
-            *(trial.scalars.get(name, "") for name in scalars),
+            *(_scalar(entry, name) for name in scalars),
         ]
-        for trial in sweep.trials
+        for trial, entry in zip(sweep.trials, entries, strict=True)
     ]
     _write_rows(
         sweep.folder / RESULTS_FILENAME, [*paths, "status", "workdir", *scalars], rows, entries
@@ -73,6 +73,16 @@ class _Markup(NamedTuple):
 def write_paper_tables(sweep: Group) -> None:
     for name, text in (("table.md", markdown(sweep)), ("table.tex", latex(sweep))):
         files.write_text(sweep.folder / name, text)
+    table, columns = tables.of_repeats(sweep), list[list[object]]()
+    for header, cells in zip(table.headers, zip(*table.rows, strict=True), strict=True):
+        columns.append(
+            [header, *(cell.text if cell.number is None else cell.number for cell in cells)]
+        )
+        if any(cell.std is not None for cell in cells):
+            columns.append([f"{header} std", *("" if c.std is None else c.std for c in cells)])
+        if any(cell.caveat for cell in cells):
+            columns.append([f"{header} note", *(cell.caveat.strip() for cell in cells)])
+    _write_cells(sweep.folder / "table.csv", zip(*columns, strict=True))
 
 
 def markdown(sweep: Group) -> str:
@@ -95,6 +105,11 @@ def latex(sweep: Group) -> str:
     return "\n".join([*lines, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
 
 
+def _scalar(entry: Entry, name: str) -> object:
+    of_score = entry.score.settings.get(name) if entry.score and name == NFE else None
+    return of_score or entry.trials[0].scalars.get(name, "")
+
+
 def _summary(entry: Entry, name: str) -> list[object]:
     return [*("" if v is None else v for v in entry.summary(name)), len(entry.measurements(name))]
 
@@ -109,8 +124,12 @@ def _write_rows(
     if any(entry.score and entry.score.step < entry.counted[0].step for entry in entries):
         more["scored.step"] = [str(entry.score.step) if entry.score else "" for entry in entries]
     body = ([*row, *rest] for row, *rest in zip(rows, *more.values(), strict=True))
+    _write_cells(path, ([*headers, *more], *body))
+
+
+def _write_cells(path: epath.Path, rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_csv_cell, row) for row in ([*headers, *more], *body))
+    csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
     files.write_text(path, text.getvalue())
 
 
@@ -124,17 +143,19 @@ def _csv_cell(value: object) -> object:
 
 def _paper_rows(sweep: Group, markup: _Markup) -> tuple[str, list[list[str]]]:
     """Returns each column's side, `l` or `r`, and the rows, with the headers first."""
-    table, scalars = tables.of_repeats(sweep), ranking.main_scalars(sweep)
+    table = tables.of_repeats(sweep)
+    scalars = {name for trial in sweep.trials for name in trial.scalars} - {"step", *COUNTS}
     by, (leaders, *_) = ranking.criterion(sweep), ranking.cohorts(sweep, ranking.repeats(sweep))
     alignment, columns = "", []
-    for header, cells in zip(table.headers, zip(*table.rows, strict=True), strict=True):
+    by_column = zip(*table.rows, strict=True)
+    for name, header, cells in zip(table.names, table.headers, by_column, strict=True):
         title = markup.escaped(printable(header))
         alignment += "r" if any(cell.number is not None for cell in cells) else "l"
-        if header == by.name:
+        if name == by.name:
             title += f" {markup.arrows[by.is_higher_better]}"
-        if header in scalars:
+        if name in scalars:
             # Rows that were measured otherwise have no common winner.
-            has_winner = header == by.name and len(leaders) > 1 and tables.RANK not in table.headers
+            has_winner = name == by.name and len(leaders) > 1 and tables.RANK not in table.names
             columns.append([title, *_numbers(cells, markup, has_winner)])
         else:
             columns.append([title, *(markup.escaped(printable(cell.text)) for cell in cells)])

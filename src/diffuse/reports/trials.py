@@ -19,14 +19,16 @@ from diffuse.runs import checkpoints, locking, metrics, record
 from diffuse.utils import files
 from diffuse.utils.trees import Json
 
+NFE = "nfe"
+"""The network evaluations that each of a score's samples took."""
 COUNTS = (
-    *("k", "real_count", "fake_count", "real_rows", "fake_rows"),
+    *(NFE, "k", "real_count", "fake_count", "real_rows", "fake_rows"),
     *("real_pairs", "fake_pairs", "real_captions_cut", "fake_captions_cut"),
 )
 # These say what was measured, and may differ within a ranking. Any other setting must be equal.
 _OF_THE_MODEL = (
     *("sampler", "ema", "guide", "guide_step", "guide_scale", "from_run", "trained_on", "seed"),
-    "metrics",
+    *("metrics", NFE),
 )
 # These may change under one path: the real images, the features' weights, the evaluator's code.
 _HASHED_INPUTS = ("real", "features", "code")
@@ -35,6 +37,7 @@ _OF_ANY_LOSS = ("model.process.path", "model.process.parameterization", "model.c
 _OF_THE_TRAINING_LOSS = ("model.objective",)
 SWEEP_FILENAME = "sweep.json"
 OUTPUT_FILENAME = "output.log"
+_COLUMNS_FILENAME = "table_columns.json"
 FORMAT_VERSION = 1
 _DEEPEST = 4
 
@@ -55,7 +58,7 @@ class Measurement(NamedTuple):
     @property
     def procedure(self) -> str:
         """Equal for values that may be averaged, at one step."""
-        return json.dumps(self.settings | {"metrics": None}, sort_keys=True)
+        return json.dumps(self.settings | {"metrics": None, NFE: None}, sort_keys=True)
 
     @property
     def sample_count(self) -> float:
@@ -132,12 +135,14 @@ class Group:
     Attributes:
         commands: Those that trained a sweep, in order.
         rank_by: `NAME`, `NAME:min` or `NAME:max`.
+        columns: Those that the user has chosen for its tables, with their headings.
     """
 
     folder: epath.Path
     trials: list[Trial]
     commands: list[list[str]] = dataclasses.field(default_factory=list)
     rank_by: str | None = None
+    columns: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def status_counts(group: Group) -> str:
@@ -177,6 +182,15 @@ def read_sweep(folder: epath.Path) -> Group:
     return Group(folder, trials, commands, record["rank_by"])
 
 
+def write_columns(group: Group) -> None:
+    """They have a file of their own, since a sweep that is running rewrites its `sweep.json`."""
+    path = group.folder / _COLUMNS_FILENAME
+    if group.columns:
+        files.write_json(path, {"format_version": FORMAT_VERSION, "columns": group.columns})
+    else:
+        path.unlink(missing_ok=True)
+
+
 def is_point(folder: epath.Path) -> bool:
     return (folder.parent / SWEEP_FILENAME).exists() and (folder / OUTPUT_FILENAME).exists()
 
@@ -194,6 +208,8 @@ def find_groups(folder: epath.Path) -> list[Group]:
         raise UserError(f"There is no run or sweep in {folder}. Name one, such as runs/dit.")
     for group in found:
         choose_measurements(group.trials)
+        chosen = files.read_record(group.folder / _COLUMNS_FILENAME, FORMAT_VERSION) or {}
+        group.columns = {name: str(text) for name, text in chosen.get("columns", {}).items()}
     return found
 
 

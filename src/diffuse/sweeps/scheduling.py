@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import signal
 import time
@@ -13,7 +14,8 @@ from diffuse.errors import UserError, suggest
 from diffuse.reports import ranking, table_files, trials
 from diffuse.reports.ranking import Criterion, Entry
 from diffuse.reports.trials import Group, Trial
-from diffuse.runs import checkpoints
+from diffuse.runs import checkpoints, locking
+from diffuse.sweeps import sharing
 from diffuse.sweeps.display import Display
 from diffuse.sweeps.launchers import Job, Launcher, open_log
 from diffuse.utils.progress import say
@@ -36,6 +38,7 @@ class Plan:
             in fields that may, or an evaluation that was cut short.
         is_cleared: Whether it has finished, and its checkpoints have been deleted since.
         is_evaluated: Whether the saved step has every result that was requested.
+        family: The folders of all the points that train as it does, if there are others.
     """
 
     trial: Trial
@@ -47,6 +50,7 @@ class Plan:
     has_pending_work: bool = False
     is_cleared: bool = False
     is_evaluated: bool = False
+    family: tuple[epath.Path, ...] = ()
 
     @property
     def saved_step(self) -> int:
@@ -57,11 +61,14 @@ class Plan:
         is_borrowed = self.weights != self.trial.folder
         return "done" if is_borrowed or self.saved_step >= self.steps else "paused"
 
+    def last_step(self, stop_at: int | None) -> int:
+        return min(stop_at or self.steps, self.steps)
+
     def stages(self, stop_at: int | None) -> list[list[str]]:
         """Returns the launcher's arguments for each thing left to do up to a step."""
         if self.is_cleared:  # Training it anew would erase its scores.
             return []
-        saved, last = self.saved_step, min(stop_at or self.steps, self.steps)
+        saved, last = self.saved_step, self.last_step(stop_at)
         stages = []
         if self.trains and (saved < last or (saved == last and self.has_pending_work)):
             stages.append(self.arguments + [f"--stop_at={last}"] * (last < self.steps))
@@ -94,15 +101,12 @@ class Scheduler:
 
     def advance(self, plans: Sequence[Plan], stop_at: int | None) -> None:
         """Returns when each point has reached the step, or its end, or has failed."""
-        by_name, jobs = {plan.trial.folder.name: plan for plan in plans}, []
-        for name, plan in by_name.items():
-            stages = plan.stages(stop_at)
-            plan.trial.status = "pending" if stages else plan.idle_status
-            if stages:
-                log = plan.trial.folder / trials.OUTPUT_FILENAME
-                jobs.append(Job(name, self._command(stages), str(log)))
-        if len(jobs) < len(plans):
-            say(f"{len(plans) - len(jobs)} of {len(plans)} points have nothing left to do.")
+        by_name = {plan.trial.folder.name: plan for plan in plans}
+        for plan in plans:
+            plan.trial.status = "pending" if plan.stages(stop_at) else plan.idle_status
+        waiting = [plan for plan in plans if plan.trial.status == "pending"]
+        if len(waiting) < len(plans):
+            say(f"{len(plans) - len(waiting)} of {len(plans)} points have nothing left to do.")
         self.save()
         signals: list[int] = []
         # `nohup` has set SIGHUP to be ignored.
@@ -112,8 +116,10 @@ class Scheduler:
             Display(self._sweep) as display,
         ):
             try:
-                self._launcher.submit(jobs)
-                self._follow(by_name, signals, display)
+                while waiting and not signals:
+                    ready, waiting = _next_round(waiting, stop_at)
+                    self._launcher.submit([self._job(plan, stop_at) for plan in ready])
+                    self._follow(by_name, signals, display)
             finally:
                 for name, state in self._launcher.leave().items():
                     _record(by_name[name], state, is_stopping=True)
@@ -125,6 +131,9 @@ class Scheduler:
         trials.choose_measurements(self._sweep.trials)
         trials.write_sweep(self._sweep)
         table_files.write_csv(self._sweep)
+
+    def _job(self, plan: Plan, stop_at: int | None) -> Job:
+        return Job(plan.trial.folder.name, self._command(plan.stages(stop_at)), _log_of(plan))
 
     def _follow(self, plans: dict[str, Plan], signals: list[int], display: Display) -> None:
         answered = 0
@@ -183,6 +192,35 @@ def successive_halving(
         advance(_plans_in(entries), None)
 
 
+def _next_round(waiting: Sequence[Plan], stop_at: int | None) -> tuple[list[Plan], list[Plan]]:
+    """Returns the points that can run now, and those that wait for one of them to train.
+
+    If that one fails, perhaps by its own sampler, the next goes on from its last checkpoint.
+    """
+    furthest, training, later = functools.cache(sharing.furthest), set(), set()
+    members = (plan for plan in waiting if plan.family)
+    # The one that is furthest may still be in a cluster's queue, from an earlier command.
+    for plan in sorted(members, key=lambda plan: -plan.saved_step):
+        run, last = plan.trial.folder, plan.last_step(stop_at)
+        if plan.family[0] in training:
+            later.add(run)
+            continue
+        source, step = furthest(plan.family, last)
+        if step > plan.saved_step and not locking.is_held(run):
+            with open_log(_log_of(plan)) as log, locking.held(run):
+                sharing.take_over(source, step, run, plan.arguments)
+                log.write(f"Its training to step {step} is that of {source.name}.\n".encode())
+            plan.has_pending_work = True
+        if plan.saved_step < last:
+            training.add(plan.family[0])
+    ready = [plan for plan in waiting if plan.trial.folder not in later]
+    return ready, [plan for plan in waiting if plan.trial.folder in later]
+
+
+def _log_of(plan: Plan) -> str:
+    return str(plan.trial.folder / trials.OUTPUT_FILENAME)
+
+
 def _record(plan: Plan, state: int | str, *, is_stopping: bool) -> bool:
     """Returns whether the point's status has changed."""
     trial, before = plan.trial, plan.trial.status
@@ -194,7 +232,7 @@ def _record(plan: Plan, state: int | str, *, is_stopping: bool) -> bool:
         trial.status = "interrupted" if is_stopping else "failed"
         if state < 0 and not is_stopping:
             # Such a process could not say so itself.
-            with open_log(str(trial.folder / trials.OUTPUT_FILENAME)) as log:
+            with open_log(_log_of(plan)) as log:
                 cause = ", as when memory runs out" if -state == signal.SIGKILL else ""
                 log.write(f"error: Ended by signal {-state}{cause}.\n".encode())
     if trial.status != "queued":
