@@ -49,5 +49,6 @@ def test_every_import_works():
             }
     assert "import tensorflow_datasets as tfds" in statements
     for statement in sorted(statements):
-        if ("diffuse", statement.split()[1].partition(".")[0]) not in EXCLUDED:
+        module = statement.split()[1].replace("diffuse.convert.onnx_export", "onnx")
+        if ("diffuse", module.partition(".")[0]) not in EXCLUDED:
             exec(statement, {})

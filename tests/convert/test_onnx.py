@@ -27,9 +27,12 @@ from diffuse.models.missing import MissingValues
 from diffuse.models.sample_request import make_request
 from diffuse.nn import UNet
 
-onnxruntime = pytest.importorskip("onnxruntime", reason="needs the `onnx` extra")
+try:
+    import onnxruntime
 
-from diffuse.convert.onnx_export import graph  # noqa: E402
+    from diffuse.convert.onnx_export import graph
+except ModuleNotFoundError:  # A skip of the whole file would count even where it is not chosen.
+    pytestmark = pytest.mark.skip(reason="needs the `onnx` extra")
 
 COUNT = 3
 SCALE = Standardised((300.0, -1.0), (20.0, 0.1))
@@ -158,7 +161,7 @@ def test_a_network_of_ones_own_inpaints_away_from_a_guide(tmp_path):
     model, random = own(shape=(2, 3, 2), conditions=told), np.random.default_rng(0)
     halved = {"Dense_0": {name: x / 2 for name, x in model.params["Dense_0"].items()}}
     settings = {"guide": diffuse.Model(model.description, halved), "guidance": 2}
-    export(model, tmp_path / "out", "onnx", **settings)
+    model.export(tmp_path / "out", format="onnx", **settings)
     noise, source = random.standard_normal((2, COUNT, 2, 3, 2), "f4")
     source[0, 0, 0, 1] = np.nan
     inputs = {"noise": noise, "source": SCALE.decode(source), "mask": noise[..., 0] > 0.5}

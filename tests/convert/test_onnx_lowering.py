@@ -10,9 +10,12 @@ from jax import lax
 
 from diffuse import UserError
 
-onnxruntime = pytest.importorskip("onnxruntime", reason="needs the `onnx` extra")
+try:
+    import onnxruntime
 
-from diffuse.convert.onnx_export import graph, lowering  # noqa: E402
+    from diffuse.convert.onnx_export import graph, lowering
+except ModuleNotFoundError:  # A skip of the whole file would count even where it is not chosen.
+    pytestmark = pytest.mark.skip(reason="needs the `onnx` extra")
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(3, 4, 6, 2)).astype(np.float32)

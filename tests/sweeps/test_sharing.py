@@ -6,7 +6,6 @@ import pathlib
 
 import jax
 import numpy as np
-import pytest
 import tiny
 from etils import epath
 from toy_sweep import ToySweep, results
@@ -122,7 +121,6 @@ class InThisProcess:
         return {}
 
 
-@pytest.mark.end_to_end
 def test_a_sweep_over_samplers_trains_once_and_leaves_whole_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sweep, "_launcher", lambda *_: InThisProcess())
     (tmp_path / "steps.py").write_text("sweep = lambda: ({'aux.sample_steps': n} for n in (2, 3))")

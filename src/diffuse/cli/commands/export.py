@@ -24,5 +24,6 @@ def run(args: argparse.Namespace) -> None:
     from diffuse.convert.exporting import export  # JAX loads here, so that --help is quick.
 
     flags = dict(vars(args))
-    del flags["guide"], flags["guide_step"]
-    export(**flags, guide=model_flags.guide(args))
+    del flags["guide_step"]
+    flags.update(guide=model_flags.guide(args), solver=model_flags.solver(args))
+    export(**flags)

@@ -144,9 +144,8 @@ def guide(args: argparse.Namespace) -> "Model | None":
 
 
 def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
-    is_own = isinstance(args.solver, str) and ":" in args.solver
     return model.sampler(
-        solver=_own_solver(args.solver) if is_own else args.solver,
+        solver=solver(args),
         steps=args.steps,
         guidance=args.guidance,
         guidance_channels=args.guidance_channels,
@@ -155,6 +154,11 @@ def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
         internal_guidance=args.internal_guidance,
         internal_guidance_interval=args.internal_guidance_interval,
     )
+
+
+def solver(args: argparse.Namespace) -> "Solver | str | None":
+    is_own = isinstance(args.solver, str) and ":" in args.solver
+    return _own_solver(args.solver) if is_own else args.solver
 
 
 def _own_solver(text: str) -> "Solver":
