@@ -38,3 +38,10 @@ def test_an_objective_a_solver_and_guidance_can_be_written_in_a_notebook(tmp_pat
     assert midpoint < euler
     # With no steering, the ten targets would be missed by 0.2 at best.
     assert numbers(text, "Mean miss")[0] < 0.05
+
+
+def test_a_prior_restores_what_a_scan_left_out(tmp_path):
+    text = printed("solve_an_inverse_problem", tmp_path)
+    zero_filled, sample, mean = numbers(text, "PSNR")
+    assert mean > sample > zero_filled + 1 and mean > zero_filled + 3
+    assert numbers(text, "Correlation")[0] > 0.4

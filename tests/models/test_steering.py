@@ -181,6 +181,14 @@ def test_new_values_of_the_same_shape_compile_nothing(caplog):
     np.testing.assert_allclose(again, first, atol=1e-3)
 
 
+def test_an_array_that_is_changed_in_place_is_read_again():
+    for matrix in (MATRIX.copy(), MATRIX.astype(float)):
+        operator = linear(matrix)
+        first = MODEL.restore(MEASURED, operator, 0.1)
+        matrix *= -1
+        np.testing.assert_allclose(MODEL.restore(-MEASURED, operator, 0.1), first, atol=1e-3)
+
+
 def test_functions_that_differ_share_no_program():
     def with_slope(slope):
         function = jax.custom_vjp(lambda x: x)
