@@ -17,6 +17,7 @@ AS_THE_TEACHERS = (
     *("source", "fingerprint", "flip", "transform", "on_error", "hold_out", "limit", "picking"),
     *("masks", "source_column", "vector_columns", "caption_column", "caption_template"),
     *("label_column", "split", "white", "all_images", "turn_masks"),
+    *("length", "stride", "columns", "variables", "normalise"),
 )
 
 
@@ -34,7 +35,7 @@ def get_config() -> konfig.ConfigDict:
 
     for part in AS_THE_TEACHERS:
         cfg.train_ds[part] = training.data_of(part=part, instead=aux.data, **base)
-    cfg.train_ds.image_size = its("image_size", instead=aux.image_size)
+    cfg.train_ds.image_size = training.reading_of(part="sides", instead=aux.image_size, **base)
     cfg.train_ds.update(kind=its("kind"), channels=its("channels"), codec=its("codec"))
     cfg.init_transform = training.FromModel(**base)
     cfg.model = tasks.Distillation(

@@ -21,7 +21,7 @@ def get_config(recipe: str = "") -> konfig.ConfigDict:
     cfg = load_config("dit" if is_default else recipe)
     if recipe == "vector":
         cfg.model.conditions = (conditions.Vector(),)
-    cfg.aux.update(base="runs/dit", allow_imports=False, image_size=None)
+    cfg.aux.update(base="runs/dit", allow_imports=False, image_size=None, length=None)
     cfg.aux.learning_rate /= 4
     aux = cfg.ref.aux
 
@@ -46,7 +46,8 @@ def get_config(recipe: str = "") -> konfig.ConfigDict:
     elif "internal_guidance" not in cfg.aux:
         sampler.internal_guidance = its("sampler.internal_guidance")
 
-    cfg.train_ds.image_size = its("size_for_data", instead=aux.image_size)
+    for part, given in ("image_size", aux.image_size), ("length", aux.length), ("normalise", None):
+        cfg.train_ds[part] = training.reading_of(aux.base, part, aux.allow_imports, given)
     cfg.train_ds.update(kind=its("kind"), channels=its("channels"), codec=its("codec"))
     if cfg.train_ds.get("flip"):
         cfg.train_ds.flip = None  # The base may read captions or floats.

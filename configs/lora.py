@@ -32,7 +32,7 @@ def get_config(added: str = "") -> konfig.ConfigDict:
     cfg.num_train_steps = 1000
     cfg.aux.update(base="runs/dit", allow_imports=False, rank=16)
     cfg.aux.update(batch_size=8, learning_rate=2e-3, checkpoint_every=500)
-    cfg.aux.update(image_size=None, solver=None, sample_steps=None, guidance=None)
+    cfg.aux.update(image_size=None, length=None, solver=None, sample_steps=None, guidance=None)
     aux = cfg.ref.aux
 
     def its(part: str, **changes: object) -> konfig.ConfigDict:
@@ -40,7 +40,8 @@ def get_config(added: str = "") -> konfig.ConfigDict:
             source=aux.base, part=part, allow_imports=aux.allow_imports, **changes
         )
 
-    cfg.train_ds.image_size = its("size_for_data", instead=aux.image_size)
+    for part, given in ("image_size", aux.image_size), ("length", aux.length), ("normalise", None):
+        cfg.train_ds[part] = training.reading_of(aux.base, part, aux.allow_imports, given)
     cfg.train_ds.update(kind=its("kind"), channels=its("channels"), codec=its("codec"))
     guidance = its("sampler.guidance", scale=aux.guidance)
     cfg.model = tasks.Adaptation(

@@ -107,7 +107,7 @@ def config(stored: Json, trained_on: Json | None = None) -> Json:
 def shards(manifest: Json) -> Json:
     """Takes a `prepared.json`."""
     added: Json = {"masks": None, "mask_ids_vary": False, "features_sha256": None}
-    return added | {"has_missing": False, "kind": {}} | manifest
+    return added | {"has_missing": False, "kind": {}, "sequences": []} | manifest
 
 
 def settings(node: Any) -> Any:

@@ -6,7 +6,6 @@ Unlike a data set, images come in natural order, are never enlarged, and keep th
 import collections
 import dataclasses
 import io
-import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -14,9 +13,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from diffuse.data import classes, decoding, ranges, storage, tiff, transforms
+from diffuse.data import classes, decoding, ranges, storage, tiff, transforms, volumes
 from diffuse.data.readers.npy import open_solver_output
-from diffuse.errors import UserError
+from diffuse.errors import UserError, require_extra
 from diffuse.models.editing import touched
 from diffuse.models.masks import marked_pixels
 from diffuse.utils import files
@@ -144,6 +143,29 @@ def masks(text: str, shape: tuple[int, ...], redraw: str | None) -> Rows:
     return _stacked(text, shape, decode, are_masks=True)
 
 
+def scans(text: str, shape: tuple[int, ...], *, are_masks: bool, normalise: bool = False) -> Rows:
+    """Returns a NIfTI file or a folder of them, cropped or padded to `shape` as in training."""
+    root = files.absolute(text)
+    names = list(storage.walk(root)) if root.is_dir() else [root.name] * root.exists()
+    if not (names := classes.natural_order(n for n in names if storage.suffix(n) == "nii")):
+        raise UserError(f"There is no NIfTI file at {text}. Give one, a folder of them, or a .npy.")
+    require_extra("nifti", ["nibabel"], f"read {text}")
+    found = []
+    for path in [root / name for name in names] if root.is_dir() else [root]:
+        try:
+            scan = volumes.read_nifti(path.read_bytes())
+            found.append(
+                volumes.centred(scan.ids(), shape[:3], 0)
+                if are_masks
+                else volumes.fitted(
+                    scan.values, shape[:3], normalise=normalise and not scan.is_sample
+                )
+            )
+        except Exception as error:  # Damaged files raise errors of almost every type.
+            raise UserError(f"Cannot read {files.shortened(path)}: {error}.") from error
+    return Rows(np.stack(found), names, text * root.is_dir())
+
+
 def _mask_image(data: bytes) -> Image.Image:
     """Keeps the palette and the transparency, and a 1 among 16 bits."""
     values = decoding.unscaled(data)
@@ -202,7 +224,8 @@ def paired(images: Rows, others: Rows, pair_by: str) -> Rows:
     """Puts a folder's files in the order of the images. Anything else is left to repeat."""
     if pair_by == "name" and images.names and others.folder:
         places = _places(images, others)
-        names, sizes = [others.names[n] for n in places], [others.sizes[n] for n in places]
+        names = [others.names[n] for n in places]
+        sizes = [others.sizes[n] for n in places if others.sizes]
         others = Rows(others.values[places], names, others.folder, sizes)
     if images.sizes and others.sizes:
         for row in range(max(len(images.sizes), len(others.sizes))):
@@ -214,7 +237,7 @@ def result_stems(names: Sequence[str], count: int) -> list[str]:
     """Returns a distinct path for each result, with no suffix. The images repeat."""
     if not names or any(name.startswith("/") or ".." in name.split("/") for name in names):
         return []  # An archive may hold any path.
-    stems = [posixpath.splitext(name)[0] for name in names]
+    stems = list(map(storage.stem, names))
     if count <= len(set(map(_stem, names))) == len(names):
         return stems[:count]
     digits = len(str(count - 1))
@@ -265,7 +288,7 @@ def _check_proportions(images: Rows, others: Rows, row: int) -> None:
 
 
 def _stem(name: str) -> str:
-    return unicodedata.normalize("NFC", posixpath.splitext(name)[0]).casefold()
+    return unicodedata.normalize("NFC", storage.stem(name)).casefold()
 
 
 def _key(name: str) -> str:

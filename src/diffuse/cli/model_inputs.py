@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffuse import kinds
-from diffuse.cli import input_files
+from diffuse.cli import data_flags, input_files
 from diffuse.cli.input_files import Rows
 from diffuse.cli.sample_files import NULL_CLASS
 from diffuse.conditions import Condition, KnownPixels, Vector
-from diffuse.data import decoding, open_dataset, storage
+from diffuse.data import decoding, open_dataset, storage, volumes
+from diffuse.data.query import options_for
 from diffuse.errors import UserError
 from diffuse.models import validation
 from diffuse.models.description import Description
@@ -60,12 +61,19 @@ def examples(args: argparse.Namespace, model: Description, upscale: int = 1) -> 
 
 def masks(text: str, model: Description, size: tuple[int, ...], redraw: str | None) -> Rows:
     """Reads the part to redraw."""
+    if _are_scans(text, model) and not redraw:
+        found = input_files.scans(text, size, are_masks=True)
+        return dataclasses.replace(found, values=found.values > 0)
     if not input_files.is_array(text):
         kinds.require_images(model.kind, f"A mask such as {text}", "Give a .npy of booleans")
         return input_files.masks(text, size, redraw)
     if redraw:
         raise UserError(f"--redraw is for image files. Save {text} with True where to redraw.")
     return Rows(input_files.array(text))
+
+
+def _are_scans(text: str, model: Description) -> bool:
+    return isinstance(model.kind, kinds.Volume) and not input_files.is_array(text)
 
 
 def _labels(args: argparse.Namespace, model: Description) -> list[str] | None:
@@ -110,6 +118,11 @@ def _inputs(args: argparse.Namespace, model: Description, partial: bool = False)
             found[name] = input_files.array_rows(text)
         elif name not in ("source", "mask"):
             found[name] = Rows(_numbers(flag, text, shape))
+        elif _are_scans(text, model):
+            normalise = options_for(model.kind, model.image_shape)["normalise"]
+            found[name] = input_files.scans(
+                text, shape, are_masks=name == "mask", normalise=normalise
+            )
         else:
             kinds.require_images(model.kind, f"A {name} such as {text}", "Give a .npy")
             # A photo is cropped as in training. A smaller copy of it must be just that.
@@ -159,14 +172,23 @@ def _plain_examples(args: argparse.Namespace, model: Description, upscale: int) 
     names = list(storage.walk(path)) if path.is_dir() else [path.name]
     are_images = all("/" not in n and storage.suffix(n) in decoding.IMAGE_SUFFIXES for n in names)
     needs_reader = path.is_dir() and (args.split != "train" or args.all_images)
+    if isinstance(model.kind, kinds.Video):
+        are_images = False  # A GIF is a clip.
     if not (are_images or is_array) or needs_reader:
         return None
     if args.split != "train":
         raise UserError(f"{args.images} has no splits. Leave out --split.")
     if is_array:
         rows = input_files.array_rows(args.images)
+        if _needs_fitting(rows.values.shape, model):
+            return None
+        if getattr(model.kind, "normalised", False) and not storage.has_near_an_end(
+            path, kinds.SAMPLE_MARK
+        ):
+            values = validation.checked_images(model, rows.values)[: args.num]
+            rows = Rows(np.stack([volumes.fitted(v, v.shape[:3], normalise=True) for v in values]))
     else:
-        kinds.require_images(model.kind, f"Reading {args.images}", "Give a .npy or a .npz")
+        kinds.require_images(model.kind, f"Reading {args.images}", "Give data of that kind")
         shape, floats = validation.image_shape(model, upscale), model.is_float
         rows = input_files.images(
             args.images, shape, floats=floats, may_resize=upscale == 1, white=args.white
@@ -177,6 +199,17 @@ def _plain_examples(args: argparse.Namespace, model: Description, upscale: int) 
     return dataclasses.replace(rows, values=values)
 
 
+def _needs_fitting(stored: tuple[int, ...], model: Description) -> bool:
+    """Whether an array holds longer recordings, or several volumes or clips of another size."""
+    shape, options = model.image_shape, options_for(model.kind, model.image_shape)
+    forms = {shape, shape[:-1]} if shape[-1] == 1 else {shape}
+    if model.is_image or forms & {stored, stored[1:]}:
+        return False
+    if options["length"]:
+        return len(stored) >= len(shape) - 1 and max(stored[:2]) >= options["length"]
+    return bool(options["image_size"]) and len(stored) > len(shape)
+
+
 def _data_set(
     args: argparse.Namespace, model: Description, flagged: Collection[str], upscale: int
 ) -> tuple[Rows, list[int] | None, dict[str, np.ndarray]]:
@@ -184,12 +217,13 @@ def _data_set(
     lacking: list[Condition] = [c for c in model.conditions if not set(flagged) & set(c.inputs)]
     extra_fields = {field for c in lacking for field in c.fields} - {"image", "label"}
     columns = next((c.columns for c in lacking if isinstance(c, Vector)), ())
-    may_resize = model.is_image and upscale == 1 and not input_files.is_array(args.images)
+    options = options_for(model.kind, model.image_shape) | data_flags.given(args)
+    if model.is_image and (upscale != 1 or input_files.is_array(args.images)):
+        options["image_size"] = None
     data = open_dataset(
         args.images,
         kind=model.kind,
-        image_size=model.image_size if may_resize else None,
-        channels=None if model.is_float else model.channels,
+        channels=None if model.is_float and not options["length"] else model.channels,
         split=args.split,
         floats=model.is_float,
         extra_fields=tuple(sorted(extra_fields)),
@@ -200,6 +234,7 @@ def _data_set(
         white=args.white,
         all_images=args.all_images,
         turn_masks=args.turn_masks and args.turn_masks == "True",
+        **options,
     )
     if "mask" in extra_fields and data.info.mask_ids_vary:
         raise UserError(

@@ -22,6 +22,8 @@ def cached(dataset: Dataset) -> Dataset:
     """Returns the same examples, each kept from its first read on, if they are slow and fit."""
     if not dataset.reader.decodes or dataset.reader.stores_flips or not fits(dataset):
         return dataset
+    if dataset.recording and dataset.recording.length > 1:
+        return dataset  # Windows overlap, so their readers keep steps.
     count, specs = len(dataset), dataset.stored.spec
     # The system gives these memory only as they are filled.
     kept = {field: np.empty((count, *spec.shape), spec.dtype) for field, spec in specs.items()}

@@ -67,17 +67,17 @@ def _listing(problems: Sequence[str], most: int = 10) -> str:
     return "\n".join([*problems[:most], *more])
 
 
-def refusal(problems: Sequence[str]) -> UserError:
+def refusal(problems: Sequence[str], noun: str = "image") -> UserError:
     # The cache keeps only the text of each problem.
     error = FloatDataError if any(KEEP_FLOATS in problem for problem in problems) else UserError
     return error(
-        f"{_listing(problems)}\nRepair or remove such images, or leave them out with "
+        f"{_listing(problems)}\nRepair or remove such {noun}s, or leave them out with "
         "--on_error=skip (in a config, the data's on_error field)."
     )
 
 
-def skip_or_refuse(problems: Sequence[str], *, skip: bool) -> None:
+def skip_or_refuse(problems: Sequence[str], *, skip: bool, noun: str = "image") -> None:
     if problems and not skip:
-        raise refusal(problems)
+        raise refusal(problems, noun)
     if problems:
-        warn(f"Skipped {len(problems)} of the images.\n{_listing(problems)}")
+        warn(f"Skipped {len(problems)} of the {noun}s.\n{_listing(problems)}")

@@ -1,5 +1,6 @@
 """Finds the reader for a name or path, opens the data with it, and prints a summary."""
 
+import collections
 import contextlib
 import dataclasses
 import fnmatch
@@ -12,11 +13,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from etils import epath
 
-from diffuse import kinds
+from diffuse import animations, kinds
 from diffuse.data import (
     captions,
     classes,
     decoding,
+    in_memory,
     messages,
     prepared_tokens,
     segmenting,
@@ -27,7 +29,19 @@ from diffuse.data import (
 )
 from diffuse.data.dataset import Dataset, Examples
 from diffuse.data.query import Query
-from diffuse.data.readers import file_tree, image_folder, metadata, npy, tables, tars, tfrecords
+from diffuse.data.readers import (
+    arrays,
+    file_tree,
+    image_folder,
+    metadata,
+    npy,
+    tables,
+    tars,
+    tfrecords,
+    variable_files,
+    variables,
+    videos,
+)
 from diffuse.data.sources import (
     bouncing_shapes,
     captioned_shapes,
@@ -44,12 +58,21 @@ from diffuse.utils import files
 from diffuse.utils.progress import say
 
 _SHARD_SUFFIXES = (*tars.SUFFIXES, ".parquet")
+_PATTERN_SUFFIXES = (
+    *_SHARD_SUFFIXES,
+    *tables.SUFFIXES,
+    *variable_files.NETCDF,
+    *variable_files.HDF5,
+)
 _MAX_PREVIEWS = 20
-_SOURCES = "a folder, a zip, tar or Parquet files, a .npz or .npy, tfds:NAME, or fashion_mnist"
+_SOURCES = (
+    "a folder, a zip, tar or Parquet files, a .npz or .npy, a CSV, NetCDF, Zarr or HDF5 file, "
+    "tfds:NAME, or fashion_mnist"
+)
 
 
 def open_dataset(
-    spec: str,
+    spec: epath.PathLike | in_memory.Data,
     *,
     kind: kinds.Kind | str = kinds.Image(),
     image_size: int | tuple[int, ...] | None = None,
@@ -77,7 +100,8 @@ def open_dataset(
 
     Args:
         spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `random_fields`,
-            `captioned_shapes`, `tfds:NAME` or `synthetic:HxWxC:CLASSES`.
+            `captioned_shapes`, `tfds:NAME` or `synthetic:HxWxC:CLASSES`. Or an array, a mapping
+            of arrays, or an object with `__len__` and `__getitem__`, which is read in place.
         kind: What an example is. Any but images and video is read as float32.
         image_size: A side, or (height, width), for ADM's centre crop. By default their stored
             size, if they all have the same. Volumes are cropped or padded to it, by default to
@@ -108,7 +132,10 @@ def open_dataset(
             their ranges differ widely.
     """
     options = dict(locals())
-    query = Query(options.pop("spec"), **options).checked()
+    if not isinstance(options.pop("spec"), str | os.PathLike):
+        with in_memory.lent(spec) as name:  # type: ignore[arg-type]
+            return open_dataset(name, **options)
+    query = Query(spec, **options).checked()  # type: ignore[arg-type]
     if not query.name:
         raise UserError(f"No data is named. Give {_SOURCES}.")
     if caption_template is not None:
@@ -118,7 +145,7 @@ def open_dataset(
     if pattern := next((p for p in _BY_NAME if re.fullmatch(p, query.name)), None):
         dataset = _BY_NAME[pattern](query)
     else:
-        dataset = _open_path(files.absolute(spec), query)
+        dataset = _open_path(files.absolute(query.name), query)
     _check_columns_were_read(dataset, query)
     if stride:
         dataset = windows.sliding(dataset, stride)
@@ -216,6 +243,8 @@ def _open_path(path: epath.Path, query: Query) -> Dataset:
 
 
 def _open_folder(folder: epath.Path, query: Query) -> Dataset:
+    if any((folder / name).exists() for name in variable_files.ZARR_MARKS):
+        return _open_variables(folder, query)
     paths = list(storage.walk(folder))
 
     def folders_with(name: str) -> list[str]:
@@ -237,7 +266,19 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset:
     rows = [p for p in paths if p.lower().endswith(tables.SUFFIXES) and not metadata.is_standard(p)]
     if rows and len(query.kind.axes) < 3 and not any(suffix(path) == "npy" for path in paths):
         return tables.open_files(folder, rows, query)
-    if any(suffix(path) == "nii" for path in paths) and not query.is_image:
+    stores = {match[0] for p in paths if (match := re.match(r".*?\.zarr(?=/)", p))}
+    stores |= {p for p in paths if p.lower().endswith(variable_files.NETCDF + variable_files.HDF5)}
+    endings = collections.Counter(map(suffix, paths))
+    # A few plots often lie beside them.
+    others = sum(
+        endings[e]
+        for e in (*decoding.IMAGE_SUFFIXES, *videos.SUFFIXES, "npy", "nii", "tar", "parquet")
+    )
+    if stores and (
+        query.variables or not others or (others < len(stores) and not query.all_images)
+    ):
+        return variables.open_files(folder, sorted(stores), query)
+    if not query.is_image and endings.keys() & {"nii", *videos.SUFFIXES}:
         return image_folder.open_tree(file_tree.of_folder(folder, paths), query)
     shard_files = [
         p for p in paths if p.lower().endswith(_SHARD_SUFFIXES) and not metadata.is_standard(p)
@@ -266,7 +307,20 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset:
     return image_folder.open_tree(file_tree.of_folder(folder, paths), query)
 
 
+def _open_variables(path: epath.Path, query: Query) -> Dataset:
+    return variables.open_files(path.parent, [path.name], query)
+
+
 def _open_one_file(path: epath.Path, query: Query) -> Dataset:
+    if query.is_image and suffix(path.name) == "gif":
+        raise UserError(
+            f"{path} is not a data set. Give the folder that holds it, or use --cfg=video."
+        )
+    is_animation = query.is_video and path.suffix.lower() in animations.SUFFIXES
+    if is_animation and storage.has_near_an_end(path, kinds.SAMPLE_MARK):
+        with arrays.refusing(query.name):
+            if (clips := animations.read(path.read_bytes())) is not None:  # A grid of samples.
+                return arrays.to_dataset({"images": clips}, path, query)
     return image_folder.open_tree(file_tree.of_folder(path.parent, [path.name]), query)
 
 
@@ -290,14 +344,23 @@ def _open_pattern(pattern: str, query: Query) -> Dataset:
     """Takes `*`, `?` and WebDataset's `{000..127}`."""
     folder = epath.Path(posixpath.dirname(re.split(r"[*?{]", pattern)[0]))
     present = list(storage.walk(folder)) if folder.is_dir() else []
-    present = [path for path in present if path.lower().endswith(_SHARD_SUFFIXES)]
+    present = [path for path in present if path.lower().endswith(_PATTERN_SUFFIXES)]
     names, known = set(), set(present)
     for part in _expand_ranges(pattern.removeprefix(os.fspath(folder)).lstrip("/")):
         matches = [part] if part in known else fnmatch.filter(present, part)
         if not matches:
-            raise UserError(f"No tar or Parquet file matches {folder / part}. Check the pattern.")
+            raise UserError(
+                f"No tar, table, NetCDF or HDF5 file matches {folder / part}. Check the pattern."
+            )
         names.update(matches)
-    return _open_shard_files(folder, list(names), query)
+    if all(name.lower().endswith(variable_files.NETCDF + variable_files.HDF5) for name in names):
+        return variables.open_files(folder, sorted(names), query)
+    if all(name.lower().endswith((".csv", ".tsv")) for name in names):
+        return tables.open_files(folder, sorted(names), query)
+    shard_files = [name for name in names if name.lower().endswith(_SHARD_SUFFIXES)]
+    if not shard_files:
+        raise UserError(f"{pattern} matches files of several formats. End it in one, as in *.nc.")
+    return _open_shard_files(folder, shard_files, query)
 
 
 def _expand_ranges(pattern: str) -> list[str]:
@@ -338,13 +401,15 @@ _BY_NAME: dict[str, Callable[[Query], Dataset]] = {
     "phantoms(:.*)?": phantoms.open_phantoms,
     "bouncing_shapes(:.*)?": bouncing_shapes.open_bouncing_shapes,
     "synthetic:.*": synthetic.open_synthetic,
+    f"{in_memory.PREFIX}.*": in_memory.open_lent,
 }
 # The first that fits is used. A folder's name ends in a slash.
 _BY_ENDING: dict[tuple[str, ...], Callable[[epath.Path, Query], Dataset]] = {
     (".npy", ".npz"): npy.open_file,
     (".zip",): lambda path, query: image_folder.open_tree(file_tree.of_zip(path), query),
     (".csv", ".tsv"): lambda path, query: tables.open_files(path.parent, [path.name], query),
-    (".nii", ".nii.gz"): _open_one_file,
+    (".nii", ".nii.gz", *(f".{ending}" for ending in videos.SUFFIXES)): _open_one_file,
+    (*variable_files.NETCDF, *variable_files.HDF5, ".zarr/"): _open_variables,
     tfrecords.SUFFIXES: tfrecords.open_multi_object,
     _SHARD_SUFFIXES: lambda path, query: _open_shard_files(path.parent, [path.name], query),
     ("/",): _open_folder,

@@ -87,6 +87,8 @@ def prepare(
             raise UserError(
                 "A .npz holds only pixels. For latents, features or tokens, name a folder."
             )
+        if max(_sequence_sizes(dataset), default=1) > 1:
+            say("note: A .npz keeps no order in time. To hold out by time, prepare a folder.")
         _write_npz(writer, target, staged, info.fingerprint)
         return npy.open_file(target, writer.query)
 
@@ -121,6 +123,7 @@ class _ShardWriter:
             "skipped": info.skipped,
             "has_missing": info.has_missing,
             "kind": {name: getattr(info.kind, name, None) for name in KIND_FIELDS},
+            "sequences": _sequence_sizes(encoder.dataset),
             "class_names": list(info.class_names),
             "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
             "features": features,
@@ -194,6 +197,13 @@ class _ShardWriter:
         if self._captions:
             plan["captions"] = shards.write_captions(self._captions, work)
         files.write_json(work / shards.MANIFEST, plan)
+
+
+def _sequence_sizes(dataset: Dataset) -> list[int]:
+    """The examples of each sequence, so that prepared data is still held out by time."""
+    if not dataset.recording or (np.diff(dataset.starts) <= 0).any():
+        return []
+    return np.unique(dataset.recording.sequence_of(dataset.starts), return_counts=True)[1].tolist()
 
 
 def _missing_shards(work: epath.Path, plan: Json) -> dict[epath.Path, range]:

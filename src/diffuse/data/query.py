@@ -246,6 +246,15 @@ def sides_of(kind: kinds.Kind) -> int:
     return 3 if isinstance(kind, kinds.Volume) else 2 * isinstance(kind, kinds.Image | kinds.Video)
 
 
+def options_for(kind: kinds.Kind, shape: Sequence[int]) -> dict[str, Any]:
+    """Returns the options that read other data as examples of this kind and shape."""
+    return {
+        "image_size": tuple(shape[-1 - count : -1]) if (count := sides_of(kind)) else None,
+        "length": shape[0] if Query("", kind).has_time else None,
+        "normalise": kind.normalised if isinstance(kind, kinds.Volume) else None,
+    }
+
+
 def _size(image_size: int | tuple[int, ...] | None, kind: kinds.Kind) -> tuple[int, ...] | None:
     if image_size is None:
         return None

@@ -31,6 +31,7 @@ from diffuse.data.dataset import (
     digest,
 )
 from diffuse.data.query import Query
+from diffuse.data.recordings import Recording
 from diffuse.errors import UserError
 from diffuse.utils import files
 from diffuse.utils.trees import Json
@@ -99,7 +100,8 @@ def _open(folder: epath.Path, manifest: Json, query: Query) -> Dataset:
         lacks_flips=bool(manifest["codec"] or manifest["features"]) and not manifest["flips"],
         path=os.fspath(folder),
     )
-    return Dataset(reader, info, texts)
+    counts = manifest["sequences"]
+    return Dataset(reader, info, texts, recording=Recording.of(counts) if counts else None)
 
 
 def _check_fits(info: DatasetInfo, query: Query) -> None:
@@ -117,6 +119,11 @@ def _check_fits(info: DatasetInfo, query: Query) -> None:
         raise UserError(
             f"{query.name} was prepared in windows of {info.image_shape[0]}, and {query.length} is "
             "requested. Change the length to match, or use the recording itself."
+        )
+    if query.normalise not in (None, getattr(info.kind, "normalised", False)):
+        raise UserError(
+            f"{query.name} was prepared with normalise={not query.normalise}. Leave that unset, "
+            "or prepare the volumes again."
         )
     if wanted != stored:
         raise UserError(

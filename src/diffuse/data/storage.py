@@ -62,6 +62,12 @@ def read_range(path: epath.PathLike, offset: int, size: int) -> bytes:
     return data
 
 
+def has_near_an_end(path: epath.PathLike, mark: bytes) -> bool:
+    """Formats keep their comments at the start or the end."""
+    part = min(size := size_and_time(path)[0], 2**17)
+    return any(mark in read_range(path, start, part) for start in (0, size - part))
+
+
 def check_entry_size(size: int) -> None:
     if size > MAX_ENTRY_BYTES:
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diffuse import kinds
-from diffuse.data import messages, storage
+from diffuse.data import decoding, messages, storage
 from diffuse.data.query import Query
 from diffuse.utils.progress import say, warn
 
@@ -24,6 +24,13 @@ class Scan(NamedTuple):
     values: np.ndarray
     spacing: tuple[float, ...]
     is_sample: bool
+
+    def ids(self) -> np.ndarray:
+        """Reads it as a mask, which many tools save as floats."""
+        whole = np.rint(self.values)
+        if self.values.shape[-1] > 1 or not np.allclose(self.values, whole, rtol=0, atol=1e-3):
+            raise ValueError("a mask must hold one whole number for each voxel")
+        return decoding.as_ids(whole[..., 0].astype(np.int64))
 
 
 def read_nifti(data: bytes) -> Scan:
@@ -72,7 +79,9 @@ def for_files(found: Sequence[Measures], query: Query) -> Query:
                 "are not resampled. For one scale, resample the files first."
             )
     stds, normalise = [each.std for each in found if each.std], query.normalise
-    if normalise is None and stds:
+    if spacings and not stds:
+        normalise = None  # Samples are in their model's units already.
+    elif normalise is None and stds:
         normalise = query.kind.normalised  # type: ignore[attr-defined]
         if not normalise and max(stds) > _WILD_RATIO * min(stds):
             normalise = True

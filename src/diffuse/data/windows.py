@@ -65,7 +65,7 @@ def _check_none_is_too_short(
     name = f"{sequences.names[short[0]]} in {query.name}" if sequences.names else name
     noun = "frame" if "height" in query.kind.axes else "step"
     problem = (
-        f"{name} has {'at most ' * (len(runs) > 1)}{messages.counted(runs.max(), noun)}"
+        f"{name} has {'at most ' * (len(runs) > 1)}{messages.counted(int(runs.max()), noun)}"
         f"{' between gaps in time' * (len(runs) > 1)}, and an example takes {recording.length:,}"
     )
     if not len(owners):

@@ -98,12 +98,8 @@ def batches(
         yield np.asarray(found, np.float64) + counted.reshape(len(rows), -1).sum(axis=1)
 
 
-def bits_per_dim(
-    model: Description, nats: np.ndarray, images: npt.ArrayLike | None = None
-) -> np.ndarray:
+def bits_per_dim(model: Description, nats: np.ndarray, images: npt.ArrayLike) -> np.ndarray:
     """A missing value is no dimension."""
-    if images is None:
-        return -nats / (math.prod(model.image_shape) * math.log(2))
     observed = _observed(model, validation.checked_images(model, images))
     return -nats / (observed.reshape(len(nats), -1).sum(axis=1) * math.log(2))
 

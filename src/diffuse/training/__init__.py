@@ -18,7 +18,7 @@ from diffuse.training.evaluators.sample_scores import (
     Spectra,
 )
 from diffuse.training.evaluators.samples import Samples
-from diffuse.training.finetuning import FromModel, data_of, description_of, objective_of
+from diffuse.training.finetuning import FromModel, data_of, description_of, objective_of, reading_of
 from diffuse.training.pipeline import Images
 from diffuse.training.trainer import Trainer
 from diffuse.training.writer import WandbWriter
@@ -56,4 +56,5 @@ __all__ = [
     "data_of",
     "description_of",
     "objective_of",
+    "reading_of",
 ]

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 from etils import epath
@@ -16,7 +17,7 @@ from diffuse.config.overrides import apply_overrides
 from diffuse.config.resolving import resolve
 from diffuse.data import in_memory
 from diffuse.errors import UserError
-from diffuse.kinds import Image
+from diffuse.kinds import Image, named
 from diffuse.models.model import Model
 from diffuse.tasks import Generation
 from diffuse.tasks.protocol import network_of
@@ -72,6 +73,11 @@ def _called_data(file: str) -> Iterator[None]:
         raise
 
 
+def _setting(cfg: konfig.ConfigDict, name: str) -> Any:
+    value = cfg.train_ds.get(name)
+    return konfig.resolve(value) if isinstance(value, konfig.ConfigDict) else value
+
+
 def train(
     config: str | os.PathLike[str] | konfig.ConfigDict,
     data: epath.PathLike | in_memory.Data | None = None,
@@ -85,8 +91,8 @@ def train(
             the other arguments then change.
         data: Anything that `aux.data` takes; an array of images; a mapping of arrays with a
             `.npz`'s keys; or an object with `__len__` and `__getitem__`, whose items are images,
-            `(image, label)` pairs or mappings. What is in memory is read once, and saved in the
-            run's `data/` folder, so that the run resumes and scores like any other.
+            `(image, label)` pairs or mappings. Up to 1 GiB of it is saved in the run's `data/`
+            folder, so that the run resumes and scores like any other. More is read in place.
         workdir: The run folder. By default, `runs/<config>`.
         overrides: Values by path, such as `{"num_train_steps": 500}`. They may be functions and
             dataclasses of your own.
@@ -99,12 +105,15 @@ def train(
     apply_overrides(cfg, {**(overrides or {}), **({} if workdir is None else {"workdir": workdir})})
     if not cfg.get("workdir"):
         raise UserError("The config names no run folder. Pass `workdir`.")
-    with contextlib.ExitStack() as unless_started:
+    with contextlib.ExitStack() as until_done, contextlib.ExitStack() as unless_started:
         if data is not None:
+            if not isinstance(data, str | os.PathLike) and not in_memory.is_saved(data):
+                say("note: The data is read in place. To resume, call diffuse.train with it again.")
+                data = until_done.enter_context(in_memory.lent(data))
             if not isinstance(data, str | os.PathLike):
-                folder, size = files.absolute(cfg.workdir) / "data", cfg.train_ds.get("image_size")
-                size = konfig.resolve(size) if isinstance(size, konfig.ConfigDict) else size
-                floats = bool(cfg.train_ds.get("floats"))
+                folder, size = files.absolute(cfg.workdir) / "data", _setting(cfg, "image_size")
+                kind = named(_setting(cfg, "kind") or "images")
+                floats = bool(cfg.train_ds.get("floats")) or kind.dtype == "float32"
                 saved = in_memory.saved(data, folder, size, keeps_floats=floats)
                 data = file = unless_started.enter_context(saved)
                 unless_started.enter_context(_called_data(file.name))

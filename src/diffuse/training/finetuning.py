@@ -11,7 +11,8 @@ from flax import traverse_util
 from kauldron import kd, konfig
 from kauldron.utils import config_util
 
-from diffuse import diffusion
+from diffuse import diffusion, kinds
+from diffuse.data.query import options_for
 from diffuse.diffusion import Consistency, Objective
 from diffuse.diffusion.objectives import BalancedWeight
 from diffuse.errors import UserError, suggest
@@ -53,6 +54,20 @@ def objective_of(source: str, allow_imports: bool = False, **changes: Any) -> Ob
     return _changed(objective_for(description), changes)
 
 
+def reading_of(source: str, part: str, allow_imports: bool = False, instead: Any = None) -> Any:
+    """Returns the `image_size`, `length` or `normalise` that reads data as a model's examples.
+
+    Grids of floats keep their own size, since resampling would change their spectrum. `sides` is
+    the size even of those.
+    """
+    if instead is not None:
+        return instead
+    model = StoredModel(source, allow_imports=allow_imports).description
+    if part == "image_size" and model.is_float and not isinstance(model.kind, kinds.Volume):
+        return None
+    return options_for(model.kind, model.image_shape)["image_size" if part == "sides" else part]
+
+
 def data_of(
     source: str, instead: str | None = None, part: str = "source", allow_imports: bool = False
 ) -> Any:
@@ -70,6 +85,8 @@ def data_of(
         )
     if instead is not None and part in ("source", "fingerprint"):
         return instead if part == "source" else None
+    if instead is not None and part in ("length", "normalise"):
+        return reading_of(source, part, allow_imports)
     if not data:
         return vars(Images).get(part)
     if part == "transform":

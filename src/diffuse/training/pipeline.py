@@ -24,6 +24,7 @@ from diffuse.data.dataset import (
     stratified,
 )
 from diffuse.data.field_statistics import FieldSurvey
+from diffuse.data.query import options_for
 from diffuse.data.transforms import MIRRORED_FIELDS
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised, is_float, is_latent, is_pixels
 from diffuse.errors import UserError, suggest
@@ -366,8 +367,7 @@ class Images(kd.data.Pipeline):
             options["split"] = split
             if isinstance(options["kind"], kinds.Volume):  # Its files may differ in size and range.
                 trained = self._open("train").info
-                options |= {"kind": trained.kind, "image_size": trained.image_shape[:-1]}
-                options["normalise"] = self.normalise if trained.kind.normalised else False  # type: ignore[attr-defined]
+                options |= {"kind": trained.kind, **options_for(trained.kind, trained.image_shape)}
         key = (self.source, repr(options))
         if key not in self._opened:
             self._opened[key] = data.open_dataset(self.source, **options)

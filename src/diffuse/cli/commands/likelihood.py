@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from diffuse.cli import data_flags
 from diffuse.cli.commands import model_flags
 from diffuse.errors import UserError
 from diffuse.utils.progress import Progress
@@ -23,11 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num", type=int, help="use only the first this many examples")
     add("--steps", type=int, help="8 or more Runge-Kutta steps, of 4 gradients each (default: 32)")
     add("--seed", type=int, default=0, help="decides the dequantisation and the trace's probes")
+    data_flags.add_to(parser, "as the model's")
     model_flags.add_conditions(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
+    from diffuse import kinds
     from diffuse.cli import model_inputs
     from diffuse.models import likelihood
     from diffuse.models.sample_request import make_request
@@ -36,6 +39,11 @@ def run(args: argparse.Namespace) -> None:
     model = model_flags.model(args)
     description, steps = model.description, likelihood.STEPS if args.steps is None else args.steps
     likelihood.check_request(description, steps)
+    if args.kind and kinds.named(args.kind).axes != description.kind.axes:
+        raise UserError(
+            f"--kind is {args.kind}, and this model's examples are "
+            f"({', '.join(description.kind.axes)}). Leave it out."
+        )
     given = model_inputs.examples(args, description)
     images = checked_images(description, given.images.values)
     request = make_request(
@@ -48,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
             nats.extend(batch)
             progress.update(len(nats))
 
-    bits = likelihood.bits_per_dim(description, np.array(nats))
+    bits = likelihood.bits_per_dim(description, np.array(nats), images)
     record = {
         "bits_per_dim": bits.mean(),
         "standard_error": bits.std(ddof=1) / len(bits) ** 0.5 if len(bits) > 1 else None,

@@ -4,6 +4,7 @@ import argparse
 import re
 from typing import TYPE_CHECKING, Any
 
+from diffuse.cli import data_flags
 from diffuse.errors import UserError
 from diffuse.utils.progress import say
 
@@ -13,10 +14,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", help="a folder, zip, tar or Parquet files, .npz, .npy, .tfrecords or tfds:NAME")
+    add("source", help="anything that aux.data takes: a folder, an archive, a file or a name")
     add("out", help="a new folder for shards, or a .npz")
-    add("--kind", default="images", help="what an example is (default: images)")
-    add("--image_size", type=_size, help="SIDE or HEIGHTxWIDTH (default: the stored size)")
+    add("--image_size", type=_size, help="SIDE, HxW or a volume's DxHxW (default: as stored)")
     add("--channels", type=_count, help="1 or 3 (default: from the data)")
     add("--split", default="train", help="train, val, test or all (default: train)")
     add("--on_error", choices=("stop", "skip"), default="stop", help="at an unreadable image")
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_boolean,
         help="True if masks and sources need their image's EXIF orientation",
     )
+    add("--normalise", type=_boolean, help="True scales each volume to mean 0 and std 1")
     add("--masks", help="store these masks: data, grid:N or felzenszwalb[:SCALE:MIN_SIZE]")
     add("--class_maps", action="store_true", help="store the data's masks for paired:masks")
     add("--floats", action="store_true", help="store float32 in the data's own units, for fields")
@@ -45,11 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no_flips", action="store_true", help="do not also encode the mirrored images")
     add("--batch_size", type=_count, default=32, help="images encoded at once (default: 32)")
     add("--num_workers", type=_count, help="threads that decode (default: one for each core)")
+    data_flags.add_to(parser, "what the file says, or else images")
 
 
 def run(args: argparse.Namespace) -> None:
-    from diffuse import data
+    from diffuse import data, kinds
     from diffuse.data.opening import stored_extra_fields
+    from diffuse.data.stated_kind import stated_kind
     from diffuse.utils import files
 
     out = files.absolute(args.out)
@@ -69,10 +72,13 @@ def run(args: argparse.Namespace) -> None:
         fields.add("text")
     elif args.no_captions:
         fields.discard("text")
+    kind, stated = kinds.named(args.kind or "images"), stated_kind(args.source)
+    if stated and (not args.kind or type(stated) is type(kind)):  # It has the channels' names.
+        kind = kinds.Series() if args.length and stated == kinds.Points() else stated
     networks = _open_networks(args)
     dataset = data.open_dataset(
         args.source,
-        kind=args.kind,
+        kind=kind,
         image_size=args.image_size,
         channels=args.channels,
         split=args.split,
@@ -88,6 +94,8 @@ def run(args: argparse.Namespace) -> None:
         white=args.white,
         all_images=args.all_images,
         turn_masks=args.turn_masks,
+        normalise=args.normalise,
+        **data_flags.given(args),
     )
     prepared = data.prepare(
         dataset,
@@ -158,6 +166,6 @@ def _boolean(text: str) -> bool:
     return text.lower() == "true"
 
 
-def _size(text: str) -> tuple[int, int]:
-    sides = re.split("[x,]", text, maxsplit=1)
-    return _count(sides[0]), _count(sides[-1])
+def _size(text: str) -> int | tuple[int, ...]:
+    sides = tuple(map(_count, re.split("[x,]", text)))
+    return sides if sides[1:] else sides[0]

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,16 @@ from diffuse.data import (
     volumes,
     windows,
 )
-from diffuse.data.dataset import Captions, Column, Dataset, Reader, column, digest
+from diffuse.data.dataset import (
+    KEEP_FLOATS,
+    Captions,
+    Column,
+    Dataset,
+    FloatDataError,
+    Reader,
+    column,
+    digest,
+)
 from diffuse.data.query import KIND_FIELDS, Query
 from diffuse.data.readers import lazy
 from diffuse.data.readers.lazy import Array
@@ -66,7 +75,9 @@ def to_dataset(
     stamp = storage.stamp([path]) if stamp is None else stamp
     found = {role: _Named(arrays[key], key, stamp, query.name) for role, key in keys.items()}
     stated = {name: found[name].whole.tolist() for name in KIND_FIELDS if name in found}
-    query = query.fitted(**stated | ({"normalised": True} if query.normalise else {}))
+    if stated.get("normalised"):
+        query = dataclasses.replace(query, normalise=None)
+    query = query.fitted(normalised=query.normalise).fitted(**stated)
     of_rows = query
     if query.has_time and (recording := recording or _as_steps(found, query)):
         step = kinds.Image() if query.is_video else kinds.Array(query.kind.axes[1:])
@@ -91,7 +102,13 @@ def to_dataset(
         is_exempt = are_mixed and array.dtype == np.uint8 and array.scan.high > 1
         return dataclasses.replace(of_rows, white=None) if is_exempt else of_rows
 
-    images = _examples(stored, layout, scaling(stored))
+    try:
+        images = _examples(stored, layout, scaling(stored))
+    except FloatDataError as error:
+        if query.is_video:
+            fix = f"To keep the values as they are, set {messages.option('floats')}"
+            raise FloatDataError(str(error).replace(KEEP_FLOATS, fix)) from None
+        raise
     query.report.values, decodes = images.values, decodes or images.decodes
     columns = {"image": images.read, "label": labels.__getitem__}
     names = labelled.class_names
@@ -145,7 +162,7 @@ def _as_steps(found: dict[str, "_Named"], query: Query) -> Recording | None:
             raise UserError(
                 f"{query.name} has the shape {shape}: one recording of {shape[1]} channels, or "
                 f"{shape[0]} series. For the first, set {messages.option('channels', shape[1])}. "
-                "For the second, leave the length unset."
+                "For the second, set it to 1."
             )
         if not query.length and shape[1] <= 4 and shape[0] >= 1000:
             raise UserError(
@@ -166,6 +183,13 @@ def _as_steps(found: dict[str, "_Named"], query: Query) -> Recording | None:
             raise found[role].misfit(f"an array whose shape begins {shape[:2]}")
         found[role] = found[role].steps()
     return Recording.of(shape[1:2] * shape[0], length=shape[1])
+
+
+def names_images(keys: Collection[str]) -> bool:
+    """Whether one of these is a `.npz`'s key for the examples. `x` may as well be a coordinate."""
+    parts = ([w for w in key.lower().split("_") if w not in splits.SPLIT_NAMES] for key in keys)
+    names = [(key, "_".join(words)) for key, words in zip(keys, parts, strict=True)]
+    return any(name in _IMAGE_KEYS and key.lower() != "x" for key, name in names)
 
 
 def _choose_keys(keys: Sequence[str], query: Query) -> tuple[dict[str, str], bool]:
@@ -301,10 +325,10 @@ class _Named:
 
 
 @contextlib.contextmanager
-def refusing(name: str) -> Iterator[None]:
+def refusing(name: str, kind: type[Exception] = ValueError) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except kind as error:
         raise UserError(f"Cannot read {name}: {error}.") from error
 
 

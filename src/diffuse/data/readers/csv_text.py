@@ -141,7 +141,8 @@ class _BadQuotes(UserError):
 
 
 def _tidy(cell: str) -> str:
-    return unicodedata.normalize("NFC", captions.clean(cell))
+    """A quote before a sign only keeps a spreadsheet from running the cell as a formula."""
+    return unicodedata.normalize("NFC", re.sub(r"^'(?=[-=+@])", "", captions.clean(cell)))
 
 
 def _count_numbers(rows: list[Row]) -> int:

@@ -214,10 +214,7 @@ def _mask(data: bytes, query: Query) -> decoding.Mask:
         return decoding.decode_mask(data, as_classes="mask" in query.extra_fields)
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         return decoding.Mask(decoding.as_ids(np.load(io.BytesIO(data), allow_pickle=False)), False)
-    ids = volumes.read_nifti(data).values
-    if ids.shape[-1] > 1 or not np.allclose(ids, np.rint(ids), rtol=0, atol=1e-3):
-        raise ValueError("a mask must hold one whole number for each voxel")
-    return decoding.Mask(decoding.as_ids(np.rint(ids[..., 0]).astype(np.int64)), False)
+    return decoding.Mask(volumes.read_nifti(data).ids(), False)
 
 
 class _Tally(TypedDict):

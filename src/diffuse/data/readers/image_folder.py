@@ -15,7 +15,9 @@ from diffuse.data.readers import (
     label_files,
     metadata,
     numeric_columns,
+    sequence_files,
     sidecars,
+    videos,
 )
 from diffuse.data.readers.file_tree import Marks, Tree, folder_at, is_hidden, shared_depth
 from diffuse.data.readers.metadata import Table
@@ -31,7 +33,8 @@ _AS_CLASSES = f"If they are classes, set {messages.option('label_column', 'folde
 
 
 def open_tree(tree: Tree, query: Query) -> Dataset:
-    return image_files.to_dataset(find_images(tree, query), query)
+    are_cut = query.is_video or query.length
+    return (sequence_files if are_cut else image_files).to_dataset(find_images(tree, query), query)
 
 
 def find_images(
@@ -122,12 +125,16 @@ def _candidates(tree: Tree, visible: list[int], query: Query) -> list[int]:
     if scans and query.is_volume:
         require_extra("nifti", ["nibabel"], f"read the NIfTI files of {query.name}")
         return _without_decathlon_tests(tree, scans, query)
+    films = [i for i in visible if suffix(tree.paths[i]) in videos.SUFFIXES]
+    if films and query.is_video:
+        return films
     arrays = [i for i in visible if suffix(tree.paths[i]) == "npy"]
     if arrays and not query.is_image:
         return arrays
     images = [i for i in visible if _is_image(tree, i)]
-    if scans and not images:
-        raise UserError(f"{query.name} holds NIfTI files. Use --cfg=volumes, or --kind=volumes.")
+    if (scans or films) and not images:
+        held, kind = ("NIfTI files", "volumes") if scans else ("videos", "video")
+        raise UserError(f"{query.name} holds {held}. Use --cfg={kind}, or --kind={kind}.")
     if images:
         query.require_images()
     elif not query.is_image:

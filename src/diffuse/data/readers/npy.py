@@ -1,6 +1,7 @@
 """Reads and writes `.npy` and `.npz` files, without loading a large array."""
 
 import copy
+import dataclasses
 import itertools
 import json
 import math
@@ -31,6 +32,8 @@ _LENGTH_BYTES = 4
 
 
 def open_file(path: epath.Path, query: Query) -> Dataset:
+    if query.normalise and storage.has_near_an_end(path, kinds.SAMPLE_MARK):
+        query = dataclasses.replace(query, normalise=None)  # They are in their model's units.
     try:
         if path.suffix.lower() == ".npz":
             with storage.open_zip(path) as archive:
@@ -76,7 +79,7 @@ class StoredArray:
     ) -> None:
         self._path, self._whole = path, None
         with archive.open(f"{key}.npy") if archive else storage.open_binary(path) as file:
-            self.shape, is_fortran, self.dtype = _read_header(file)
+            self.shape, is_fortran, self.dtype = read_header(file)
             self._offset = file.tell()
             size = math.prod(self.shape) * self.dtype.itemsize
             stored = archive.getinfo(f"{key}.npy").file_size if archive else path.stat().length
@@ -156,7 +159,7 @@ def write_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> No
     np.lib.format.write_array_header_1_0(file, header)
 
 
-def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     header = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)

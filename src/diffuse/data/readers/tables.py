@@ -23,7 +23,9 @@ from diffuse.errors import UserError, first_line, suggest
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 _ROW_NUMBERS = re.compile(r"|unnamed0|indexlevel0|index|row(id|names?)?|id")
-_TIME = re.compile(r"t|step|time(stamp|step|s|ms|sec|seconds|utc)?|date(time)?|elapsedtime")
+_TIME = re.compile(
+    r"t|step|date(time)?|(elapsed)?time(stamp|step)?([mnu]?s|sec|min|h|(second|minute|hour|day)s|utc)?"
+)
 _SEQUENCE = re.compile(r"(sample|sequence|series|subject|unique|item)(id)?|id")
 _DAYS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d-%m-%Y", "%d/%m/%y", "%m/%d/%y")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
@@ -179,10 +181,11 @@ def open_files(folder: epath.Path, names: Sequence[str], query: Query) -> Datase
     messages.warn_unread("column", [] if query.columns else found.unread, query.name, hint)
     query.report.used.add("columns")
     inner = dataclasses.replace(inner, label_column=None, columns=())
+    are_numbered = all(name == f"x{n}" for n, name in enumerate(found.names))
     dataset = arrays.to_dataset(
         {"images": values, **entries},
         folder / names[0],
-        inner.fitted(channel_names=found.names),
+        inner.fitted(channel_names=None if are_numbered else found.names),
         recording=recording,
         stamp=storage.stamp(folder / name for name in names) + repr((found.names, query.has_time)),
     )
