@@ -73,9 +73,10 @@ def _open_netcdf(path: str, name: str) -> File:
     require_extra("netcdf", ["xarray", "netCDF4"], f"read {name}")
     import xarray
 
-    with xarray.open_dataset(path, engine="netcdf4", cache=False, decode_timedelta=False) as opened:
+    with xarray.backends.NetCDF4DataStore.open(path) as store:
+        opened = xarray.open_dataset(store, cache=False, decode_timedelta=False)
         _check_classic_is_whole(path, opened.variables.values())
-        return of_xarray(opened, name, storage.stamp([path]), closes=True)
+        return of_xarray(opened, name, storage.stamp([path]), store.close)
 
 
 def _check_classic_is_whole(path: str, variables: Iterable[Any]) -> None:
@@ -167,15 +168,15 @@ def _plain(array: Any, read: Callable[[Any], Any], name: str) -> Variable:
     return Variable(array.shape, dtype, unpacked, (), array.chunks or (), attributes)
 
 
-def of_xarray(opened: Any, name: str, stamp: str, *, closes: bool = False) -> File:
-    """With `closes`, the file is closed after each read, which frees its cache of chunks."""
+def of_xarray(opened: Any, name: str, stamp: str, close: Callable[[], None] | None = None) -> File:
+    """`close` is called after each read, since every open file has a large cache of chunks."""
 
     def variable(stored: Any) -> Variable:
         def read(index: tuple[slice, ...]) -> np.ndarray:
-            with _LOCK if closes else contextlib.nullcontext(), _refusing(name, UnreadableError):
+            with _LOCK if close else contextlib.nullcontext(), _refusing(name, UnreadableError):
                 values = stored[index].values
-                if closes:
-                    opened.close()
+                if close:
+                    close()
             if values.dtype.kind == "f" and values.itemsize > 2:
                 return np.where(values == _DEFAULT_FILL, np.nan, values)
             return values
