@@ -17,7 +17,7 @@ from PIL import Image
 from diffuse.data import caching, captions, decoding, ranges, transforms
 from diffuse.data.dataset import KEEP_FLOATS, Dataset, FloatDataError
 from diffuse.data.query import Query
-from diffuse.data.readers import arrays, lazy, npy, variable_files, variables
+from diffuse.data.readers import array_keys, arrays, lazy, npy, variable_files, variables
 from diffuse.errors import UserError
 from diffuse.utils import files
 from diffuse.utils.progress import Progress
@@ -83,7 +83,9 @@ def is_saved(data: Any) -> bool:
 
 def _has_variables(data: Any) -> bool:
     xarray = sys.modules.get("xarray")
-    return bool(xarray and isinstance(data, xarray.Dataset) and not arrays.names_images(list(data)))
+    return bool(
+        xarray and isinstance(data, xarray.Dataset) and not array_keys.names_images(list(data))
+    )
 
 
 def _by_key(data: Any, size: Size, keeps_floats: bool, scratch: str | None) -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from etils import epath
 from diffuse.data import classes, messages, recordings, splits, storage, threads
 from diffuse.data.dataset import Dataset, digest
 from diffuse.data.query import KIND_FIELDS, Query
-from diffuse.data.readers import arrays, lazy, npy, variable_files
+from diffuse.data.readers import array_keys, arrays, lazy, npy, variable_files
 from diffuse.data.readers.lazy import Array
 from diffuse.data.readers.variable_files import File, Variable
 from diffuse.data.recordings import Recording
@@ -48,7 +48,7 @@ def to_dataset(files: list[File], path: epath.Path, query: Query) -> Dataset:
             files = sorted(files, key=lambda file: file.times[0])  # type: ignore[index]
     first = files[0]
     has_time = first.time or first.times is not None
-    if arrays.names_images(first.variables) and not (query.variables or has_time):
+    if array_keys.names_images(first.variables) and not (query.variables or has_time):
         whole = {key: _joined(files, key, query) for key in first.variables}
         return arrays.to_dataset(whole, path, query, stamp=stamp)  # It is laid out as a `.npz`.
     chosen = _chosen(first, query)
