@@ -16,7 +16,6 @@ from diffuse.cli.main import main
 from diffuse.data import caching, open_dataset
 from diffuse.models import export
 
-nibabel = pytest.importorskip("nibabel", reason="needs the nifti extra")
 RANDOM = np.random.default_rng(0)
 SMALL = {"model.network.depth": 1, "model.network.width": 24, "evals": {}}
 
@@ -58,6 +57,8 @@ def examples(description, *arguments):
     ],
 )
 def test_prepare_reads_what_sample_writes(kind, shape, out):
+    if isinstance(kind, kinds.Volume):
+        pytest.importorskip("nibabel", reason="needs the nifti extra")
     values = RANDOM.uniform(0, 255, (4, *shape)).astype(kind.dtype)
     contents = sample_files.Contents(class_names=("a", "b"), kind=kind)
     sample_files.write(epath.Path(out), iter([(values, np.array([0, 1, 0, 1]))]), 4, contents)
@@ -88,6 +89,7 @@ def test_a_series_model_reads_recordings_and_hands_its_reading_on(capsys):
 
 
 def test_scans_and_their_masks_are_fitted_as_in_training(tmp_path):
+    nibabel = pytest.importorskip("nibabel", reason="needs the nifti extra")
     for n, shape in enumerate([(4, 4, 2), (2, 4, 4), (4, 4, 4)]):
         scan = RANDOM.random(shape, "f")
         for folder, values in ("images", scan * 100**n), ("masks", np.uint8(scan > 0.5)):

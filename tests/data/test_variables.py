@@ -1,5 +1,6 @@
 """NetCDF, Zarr and HDF5 files."""
 
+import copy
 import importlib.util
 
 import h5py
@@ -11,20 +12,28 @@ from diffuse.data.readers import arrays, variables
 from diffuse.errors import UserError
 from diffuse.training.pipeline import Images
 
-xarray = pytest.importorskip("xarray", reason="needs the netcdf and zarr extras")
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 U = np.arange(40 * 3 * 4).reshape(40, 3, 4) / 4 + 280
 U[:, 0, 0] = np.nan
 BOTH = np.float32(np.stack([U, -U], axis=-1))
 HOURS = np.datetime64("2019-03-01T00", "ns") + np.r_[:25, 30:45] * np.timedelta64(1, "h")
 GRID = ("time", "lat", "lon")
-WEATHER = xarray.Dataset(
-    {"u": (GRID, U, {"units": "K"}), "v": (GRID, -U)},
-    {"time": HOURS, "lat": ("lat", [52.0, 51, 50], {"units": "degrees_north"})},
-    {"source": "made up"},
-)
 PACKED = {"dtype": "int16", "scale_factor": 0.25, "add_offset": 280.0, "_FillValue": -32767}
 FRAMES, CLIPS = {"floats": True}, {"kind": "video", "floats": True, "length": 10}
+
+
+@pytest.fixture
+def xarray():
+    return pytest.importorskip("xarray", reason="needs the netcdf and zarr extras")
+
+
+@pytest.fixture
+def whole(xarray):
+    return xarray.Dataset(
+        {"u": (GRID, U, {"units": "K"}), "v": (GRID, -U)},
+        {"time": HOURS, "lat": ("lat", [52.0, 51, 50], {"units": "degrees_north"})},
+        {"source": "made up"},
+    )
 
 
 def values_of(dataset):
@@ -41,20 +50,20 @@ def access(request, monkeypatch):
 
 
 @pytest.fixture(params=["netcdf", "classic", "time last", "months", "zarr", "hdf5", "python"])
-def weather(request, tmp_path):
+def weather(request, whole, tmp_path):
     form, path = request.param, tmp_path / "weather.nc"
     if form == "netcdf":
-        WEATHER.to_netcdf(path, encoding={"u": PACKED | {"zlib": True, "chunksizes": (16, 2, 2)}})
+        whole.to_netcdf(path, encoding={"u": PACKED | {"zlib": True, "chunksizes": (16, 2, 2)}})
     elif form == "classic":
-        WEATHER.to_netcdf(path, format="NETCDF3_CLASSIC", encoding={"u": PACKED})
+        whole.to_netcdf(path, format="NETCDF3_CLASSIC", encoding={"u": PACKED})
     elif form == "time last":
-        WEATHER.expand_dims(level=[850]).transpose("level", "lat", "lon", "time").to_netcdf(path)
+        whole.expand_dims(level=[850]).transpose("level", "lat", "lon", "time").to_netcdf(path)
     elif form == "months":
         (path := tmp_path / "months").mkdir()
         for name, part in ("march", slice(13)), ("april", slice(13, None)):
-            WEATHER.isel(time=part).to_netcdf(path / f"{name}.nc")
+            whole.isel(time=part).to_netcdf(path / f"{name}.nc")
     elif form == "zarr":
-        WEATHER.to_zarr(
+        whole.to_zarr(
             path := tmp_path / "weather.zarr", encoding={"u": PACKED | {"chunks": (7, 2, 4)}}
         )
     elif form == "hdf5":
@@ -62,7 +71,7 @@ def weather(request, tmp_path):
             file["u"], file["v"] = np.int16(np.nan_to_num((U - 280) * 4, nan=-32767)), -U
             file["u"].attrs.update({key: PACKED[key] for key in PACKED if key != "dtype"})
             file["time"] = np.r_[:25, 30:45]
-    return WEATHER if form == "python" else path
+    return whole if form == "python" else path
 
 
 def test_variables_become_channels(weather, access):
@@ -74,8 +83,8 @@ def test_variables_become_channels(weather, access):
     np.testing.assert_array_equal(clips[4]["image"], BOTH[25:35])
 
 
-def test_frames_are_held_out_by_time_and_keep_their_coordinates(tmp_path):
-    WEATHER.to_netcdf(tmp_path / "a.nc")
+def test_frames_are_held_out_by_time_and_keep_their_coordinates(tmp_path, xarray, whole):
+    whole.to_netcdf(tmp_path / "a.nc")
     data = Images(source=str(tmp_path / "a.nc"), batch_size=8, seed=0, floats=True, hold_out=None)
     record = data.held_out.recording
     np.testing.assert_array_equal(record.times[data.held_out.starts], HOURS[36:])
@@ -83,7 +92,7 @@ def test_frames_are_held_out_by_time_and_keep_their_coordinates(tmp_path):
     assert np.argwhere(data.never_observed).tolist() == [[0, 0, 0], [0, 0, 1]]
     assert (record.dims, record.attributes) == (GRID, {"source": "made up"})
     assert record.variables == {"u": {"units": "K"}, "v": {}}
-    assert xarray.Dataset(coords=record.coordinates).lat.identical(WEATHER.lat)
+    assert xarray.Dataset(coords=record.coordinates).lat.identical(whole.lat)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +106,7 @@ def test_frames_are_held_out_by_time_and_keep_their_coordinates(tmp_path):
     ],
 )
 def test_the_first_dimension_counts_examples_of_any_kind(
-    tmp_path, access, dims, options, order, names
+    tmp_path, xarray, access, dims, options, order, names
 ):
     values = np.random.default_rng(0).random((2, 3, 4, 5)[: len(dims)], np.float32)
     xarray.Dataset({"a": (dims, values)}).to_netcdf(tmp_path / "a.nc")
@@ -129,17 +138,21 @@ def test_a_rewritten_chunk_changes_the_fingerprint(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("other", "options", "message"),
     [
-        (WEATHER, {"variables": "w"}, r"a\.nc in .* has no variable 'w'\. Choose from: u, v"),
-        (WEATHER.assign_coords(lat=[50.0, 51, 52]), {}, r"another grid or other units in b\.nc"),
-        (WEATHER.assign(v=WEATHER.v[0]), {}, "`v` and `u` in b.nc .* differ in their axes"),
-        (WEATHER, CLIPS | {"length": 26}, "at most 25 frames between gaps in time"),
-        (WEATHER, CLIPS | {"floats": False}, "holds NaN"),
-        (WEATHER, {"kind": "points"}, r"`u` in a\.nc .* must be numbers with an axis"),
+        (copy.copy, {"variables": "w"}, r"a\.nc in .* has no variable 'w'\. Choose from: u, v"),
+        (
+            lambda it: it.assign_coords(lat=[50.0, 51, 52]),
+            {},
+            r"another grid or other units in b\.nc",
+        ),
+        (lambda it: it.assign(v=it.v[0]), {}, "`v` and `u` in b.nc .* differ in their axes"),
+        (copy.copy, CLIPS | {"length": 26}, "at most 25 frames between gaps in time"),
+        (copy.copy, CLIPS | {"floats": False}, "holds NaN"),
+        (copy.copy, {"kind": "points"}, r"`u` in a\.nc .* must be numbers with an axis"),
     ],
 )
-def test_variables_that_do_not_fit_are_named(tmp_path, other, options, message):
-    WEATHER.to_netcdf(tmp_path / "a.nc")
-    other.to_netcdf(tmp_path / "b.nc")
+def test_variables_that_do_not_fit_are_named(tmp_path, whole, other, options, message):
+    whole.to_netcdf(tmp_path / "a.nc")
+    other(whole).to_netcdf(tmp_path / "b.nc")
     with pytest.raises(UserError, match=message):
         open_dataset(tmp_path, **FRAMES | options)
 
@@ -147,8 +160,8 @@ def test_variables_that_do_not_fit_are_named(tmp_path, other, options, message):
 @pytest.mark.parametrize(
     ("name", "form"), [("a.nc", "NETCDF4"), ("a.nc", "NETCDF3_CLASSIC"), ("a.h5", "NETCDF4")]
 )
-def test_a_file_that_is_cut_short_is_named(tmp_path, name, form):
-    WEATHER.to_netcdf(path := tmp_path / name, format=form, engine="netcdf4")
+def test_a_file_that_is_cut_short_is_named(tmp_path, whole, name, form):
+    whole.to_netcdf(path := tmp_path / name, format=form, engine="netcdf4")
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UserError, match=rf"Cannot read .*{name}.*cut short"):
         open_dataset(path, **FRAMES)

@@ -10,7 +10,6 @@ from diffuse.data import caching, open_dataset, transforms
 from diffuse.errors import UserError
 from diffuse.training.pipeline import Images
 
-av = pytest.importorskip("av", reason="needs the video extra")
 # A frame's level of grey is 8 times its number.
 FRAMES = np.broadcast_to(np.uint8(8 * np.arange(30))[:, None, None, None], (30, 16, 32, 3)).copy()
 
@@ -23,6 +22,7 @@ def save(path, frames=FRAMES, **options):
     elif path.suffix == ".npy":
         np.save(path, frames)
     else:
+        av = pytest.importorskip("av", reason="needs the video extra")
         with av.open(str(path), "w", options=options) as container:
             stream = container.add_stream("libx264", rate=25, options={"g": "7", "crf": "5"})
             stream.height, stream.width = frames.shape[1:3]

@@ -10,13 +10,14 @@ from diffuse.data import open_dataset
 from diffuse.errors import UserError
 from diffuse.training.pipeline import Images
 
-nibabel = pytest.importorskip("nibabel", reason="needs the nifti extra")
 VOLUME = np.arange(24, dtype=np.int16).reshape(2, 3, 4)
 RAS = np.diag([1.0, 2.0, 3.0, 1.0])
 
 
 @pytest.fixture
 def save(tmp_path):
+    nibabel = pytest.importorskip("nibabel", reason="needs the nifti extra")
+
     def save(name, values, affine=RAS, scaling=None):
         (path := tmp_path / "scans" / name).parent.mkdir(parents=True, exist_ok=True)
         image = nibabel.Nifti1Image(values, affine)

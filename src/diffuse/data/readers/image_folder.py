@@ -99,7 +99,11 @@ def find_images(
     names = tree.paths_of(rows)
     return image_files.ImageFiles(
         {field: _file_reader(tree, indices) for field, indices in files.items()},
-        lambda index: f"{names[index]} in {query.name}",
+        lambda index: (
+            query.name
+            if len(paths) == 1 and query.name.endswith(paths[0])
+            else f"{names[index]} in {query.name}"
+        ),
         labelled,
         digest(tree.stamp(present), [paths[i] if isinstance(i, int) else i for i in listed]),
         *numeric_columns.stacked(numbers, names, query),

@@ -61,7 +61,7 @@ class ParquetTable:
             yield
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Cannot read {self.name}: {first_line(error)} Copy it again."
+                f"Cannot read {self.name}: {first_line(error).rstrip('.')}. Copy it again."
             ) from error
 
 
