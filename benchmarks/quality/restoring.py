@@ -30,8 +30,8 @@ Settings = dict[str, Any]
 _RELEASED, _NOISE_STD, _BATCH, _FEATURES = "google/ddpm-cifar10-32", 0.05, 4, "dinov2-small@112"
 # Each operator, and the matrix that does the same along one side.
 _TASKS = {
-    "deblurring": (operators.Blur(1.5), scipy.ndimage.gaussian_filter1d(np.eye(32), 1.5, axis=0)),
     "upscaling": (operators.Downsample(4), np.kron(np.eye(8), np.full(4, 1 / 4))),
+    "deblurring": (operators.Blur(1.5), scipy.ndimage.gaussian_filter1d(np.eye(32), 1.5, axis=0)),
 }
 # Each setting's first value, and all of its values in order.
 _STEPS = 3, [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
