@@ -131,6 +131,8 @@ def test_a_sweep_over_samplers_trains_once_and_leaves_whole_runs(tmp_path, monke
 
     rows = results(tmp_path / "runs")
     assert rows[0]["loss"] == rows[1]["loss"] and rows[0]["fd_pixels_2"] != rows[1]["fd_pixels_2"]
+    # Guidance holds at times up to 0.7: at 1/2, and at 2/3 and 1/3.
+    assert [row["nfe"] for row in rows] == ["3", "5"]
     first, second = (pathlib.Path(row["workdir"]) for row in rows)
     models = [diffuse.load(run) for run in (first, second)]
     assert [model.description.sampler.steps for model in models] == [2, 3]

@@ -80,6 +80,10 @@ class Evaluator(kd.evals.EvaluatorBase):
             settings["from_run"] = str(source)
         return settings
 
+    def counts(self) -> Json:
+        """Returns what its scores cost, to store beside them."""
+        return {}
+
     def fingerprints(self, step: int) -> dict[str, str]:
         """Returns a hash of each thing that may change under the same settings, such as a file.
 
@@ -160,7 +164,8 @@ class Evaluator(kd.evals.EvaluatorBase):
     def _record(self, result: Result, step: int, fingerprints: dict[str, str]) -> metrics.Row:
         if bad := [name for name, value in result.scalars.items() if not math.isfinite(value)]:
             warn(f"{self.name} gave NaN or infinity for {', '.join(bad)}. It stores null.")
-        notes: Json = {**result.notes, "settings": self.settings()}
+        counts = self.counts() if result.scalars else {}
+        notes: Json = {**counts, **result.notes, "settings": self.settings()}
         if fingerprints:
             notes["fingerprints"] = fingerprints
         if result.picture is not None:

@@ -15,8 +15,10 @@ from diffuse import kinds, pictures
 from diffuse.conditions.protocol import Arrays
 from diffuse.data import Dataset, MissingSplitError
 from diffuse.data.dataset import digest
+from diffuse.diffusion.sampling import Sampler
 from diffuse.errors import UserError
 from diffuse.models import loading, serialising, weights
+from diffuse.models.evaluation_count import network_evaluations
 from diffuse.models.model import Model, SampleBatch
 from diffuse.models.sample_request import GivenLabels, SampleRequest, make_request, routed
 from diffuse.pretrained import pinning
@@ -80,6 +82,13 @@ class SamplingEvaluator(Evaluator):
         settings = {k: v for k, v in super().settings().items() if k not in left_out}
         return settings | {"sampler": sampler}
 
+    def counts(self) -> Json:
+        model = Model(self.base_cfg.model.description, {})
+        count = network_evaluations(
+            model.description, self._sampler(model), has_guide=bool(self.guide)
+        )
+        return {} if count is None else {"nfe": count}
+
     def fingerprints(self, step: int) -> dict[str, str]:
         found = super().fingerprints(step)
         if self.guide:
@@ -140,12 +149,11 @@ class SamplingEvaluator(Evaluator):
     ) -> Iterator[np.ndarray]:
         """Yields the samples in batches, on every process."""
         guide = loading.load(self.guide, step=self.guide_step) if self.guide else None
-        sampler = model.sampler(steps=self._steps, guidance=self.guide_scale if guide else None)
         batches = model.batches(
             self.num_samples,
             self.request if self.follows_examples else labels,
             self.seed,
-            sampler=sampler,
+            sampler=self._sampler(model),
             guide=guide,
             batch_size=self.batch_size,
             part=(jax.process_index(), jax.process_count()),
@@ -154,6 +162,9 @@ class SamplingEvaluator(Evaluator):
             if isinstance(images, UserError):
                 raise images
             yield images
+
+    def _sampler(self, model: Model) -> Sampler:
+        return model.sampler(steps=self._steps, guidance=self.guide_scale if self.guide else None)
 
     @property
     def _steps(self) -> int:
