@@ -238,3 +238,22 @@ def test_a_kind_that_breaks_the_protocol_is_named():
         Floats().columns("sample", REAL, None)
     with pytest.raises(diffuse.UserError, match=r"Subclass diffuse\.kinds\.Kind"):
         kinds.named(object())
+
+
+def test_edit_and_restore_read_the_named_columns_of_a_table():
+    values = REAL.reshape(-1, 16, 1)[:2].astype(np.float32)
+    with open("t.csv", "w") as file:
+        file.write("other,wanted\n" + "".join(f"0,{value}\n" for value in values.ravel()))
+    run("edit series t.csv --columns=wanted --length=16 --strength=0 --out=a.npz")
+    np.testing.assert_allclose(np.load("a.npz")["arr_0"], values)
+    run("restore series t.csv --columns=wanted --operator=identity --out=b.npz")
+    np.testing.assert_allclose(np.load("b.npz")["arr_0"], values, atol=0.1)
+
+
+def test_score_says_that_a_recording_is_shorter_than_a_window(capsys):
+    np.save("short.npy", RANDOM.normal(size=(10, 2)))
+    np.save("x.npy", RANDOM.normal(size=(8, 16, 2)))
+    assert main(["score", "short.npy", "x.npy", "--kind=series", "--length=16"]) == 2
+    assert "short.npy has 10 steps, and an example takes 16" in capsys.readouterr().err
+    diffuse.score(*RANDOM.normal(size=(2, 8, 16, 2)), kind="series")
+    assert capsys.readouterr().err.count("Data      from Python: 8 examples") == 2

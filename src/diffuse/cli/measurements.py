@@ -2,12 +2,16 @@
 
 import io
 import zipfile
+from typing import Any
 
 import numpy as np
 
 from diffuse import kinds, operators
 from diffuse.cli import input_files, own_code
 from diffuse.cli.input_files import Rows
+from diffuse.data import open_dataset
+from diffuse.data.query import options_for
+from diffuse.data.readers import variable_files
 from diffuse.errors import UserError, suggest
 from diffuse.models import steering
 from diffuse.models.description import Description
@@ -22,6 +26,7 @@ _FORMS = {
     "sensors": "sensors:PLACES.npy",
     "identity": "identity",
 }
+_OF_VARIABLES = (*variable_files.NETCDF, *variable_files.HDF5, ".zarr")
 _KEYS = ("measured", "arr_0", "images")
 
 
@@ -31,18 +36,31 @@ def operator_files(text: str) -> list[str]:
 
 
 def read(
-    path: str, operator: str, model: Description, white: float | None = None
+    path: str, operator: str, model: Description, white: float | None = None, **reading: Any
 ) -> tuple[Rows, steering.Function]:
-    """Each may need the other's shape: image files the operator's, and a sinogram its own."""
-    if path.lower().endswith((".npy", ".npz")):
+    """Each may need the other's shape: image files the operator's, and a sinogram its own.
+
+    `reading` has options of `open_dataset`, for measurements that have the axes of an example.
+    """
+    if path.lower().endswith((".npy", ".npz")) and not reading:
         rows = input_files.array_rows(path) if input_files.is_array(path) else Rows(_stored(path))
         return rows, _operator(operator, model, rows.values.shape)
     function = _operator(operator, model, ())
     row = steering.row_of(model, function, "operator")
-    if len(row.shape) != 3 or row.dtype.kind == "c" or path.lower().endswith((".csv", ".txt")):
+    is_data_set = reading or not model.is_image or path.lower().endswith(_OF_VARIABLES)
+    if is_data_set and len(row.shape) == len(model.kind.axes) and row.dtype.kind != "c":
+        reading = options_for(model.kind, row.shape) | {"image_size": None} | reading
+        data = open_dataset(path, kind=model.kind, floats=model.is_float, split="all", **reading)
+        return Rows(data.read(range(len(data)), fields=["image"])["image"]), function
+    if (
+        reading
+        or len(row.shape) != 3
+        or row.dtype.kind == "c"
+        or path.lower().endswith((".csv", ".txt"))
+    ):
         raise UserError(
             f"The operator gives {row.dtype} of shape {row.shape}, which cannot be read from "
-            f"{path}. Give the measurements as a .npy or a .npz."
+            f"{path}. Give the measurements as a .npy or a .npz, with a row for each."
         )
     options = {"floats": model.is_float, "may_resize": False}
     return input_files.images(path, row.shape, white=white, **options), function

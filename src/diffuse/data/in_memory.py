@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import re
 import sys
 import tempfile
 import threading
@@ -36,6 +37,12 @@ class Items(Protocol):
 Data = npt.ArrayLike | Mapping[str, npt.ArrayLike] | Items
 Size = int | tuple[int, ...] | None
 _LENT: dict[str, Any] = {}
+_SAVED_NAME = re.compile(r"(.*/)?data/[0-9a-f]{16}\.npz")
+
+
+def shown(name: str) -> str:
+    """A user has never seen the name of the copy that `saved` makes in a folder `data`."""
+    return "from Python" if _SAVED_NAME.fullmatch(name) else name
 
 
 @contextlib.contextmanager

@@ -220,8 +220,8 @@ def _summary(dataset: Dataset, query: Query) -> str:
         *(f"{what} not read" for what in found.unread),
     ]
     return (
-        f"Data      {info.name}: {messages.counted(len(dataset), noun)} of {shape}{skipped}, "
-        f"{labels if names else 'no labels'}\n          {'; '.join(details)}"
+        f"Data      {in_memory.shown(info.name)}: {messages.counted(len(dataset), noun)} "
+        f"of {shape}{skipped}, {labels if names else 'no labels'}\n          {'; '.join(details)}"
     )
 
 
@@ -317,10 +317,9 @@ def _open_one_file(path: epath.Path, query: Query) -> Dataset:
             f"{path} is not a data set. Give the folder that holds it, or use --cfg=video."
         )
     is_animation = query.is_video and path.suffix.lower() in animations.SUFFIXES
-    if is_animation and storage.has_near_an_end(path, kinds.SAMPLE_MARK):
-        with arrays.refusing(query.name):
-            if (clips := animations.read(path.read_bytes())) is not None:  # A grid of samples.
-                return arrays.to_dataset({"images": clips}, path, query)
+    is_grid = is_animation and storage.has_near_an_end(path, kinds.SAMPLE_MARK)
+    if is_grid and (clips := videos.clips_of_grid(path, query.name)) is not None:
+        return arrays.to_dataset({"images": clips}, path, query)
     return image_folder.open_tree(file_tree.of_folder(path.parent, [path.name]), query)
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import gzip
 
+from etils import epath
+
 from diffuse import formats, kinds
 from diffuse.data import decoding, storage
 from diffuse.data.readers import videos
@@ -23,9 +25,7 @@ def stated_kind(spec: str) -> kinds.Kind | None:
         if suffix in ("npy", "npz"):
             return kinds.from_mark(storage.read_range(path, size - part, part))
         if suffix == "nii":
-            with storage.open_binary(path) as file:
-                head = (gzip.GzipFile(fileobj=file) if path.suffix == ".gz" else file).read(2**16)
-            return kinds.from_mark(head) or kinds.Volume()
+            return of_nifti(path) or kinds.Volume()
         if suffix in videos.SUFFIXES and not is_folder:
             return kinds.Video()
         if suffix in ("csv", "tsv"):
@@ -33,3 +33,10 @@ def stated_kind(spec: str) -> kinds.Kind | None:
             is_series = storage.read_range(path, 0, part).startswith(header)
             return kinds.Series() if is_series else kinds.Points()
     return None
+
+
+def of_nifti(path: epath.Path) -> kinds.Kind | None:
+    """Returns the kind in the header of a file that `diffuse sample` wrote."""
+    with storage.open_binary(path) as file:
+        unpacked = gzip.GzipFile(fileobj=file) if path.suffix == ".gz" else file
+        return kinds.from_mark(unpacked.read(_MARK_BYTES))

@@ -70,7 +70,7 @@ def _as_path(side: Examples, name: str, flags: dict[str, Any]) -> Iterator[str]:
             np.save(path := f"{folder}/{name}.npy", whole)
         else:
             size, floats = flags.get("image_size"), bool(flags.get("floats"))
-            saved = in_memory.saved(side, epath.Path(folder), size, keeps_floats=floats)
+            saved = in_memory.saved(side, epath.Path(folder, "data"), size, keeps_floats=floats)
             path = os.fspath(stack.enter_context(saved))
         try:
             yield path

@@ -74,9 +74,9 @@ def options_like(info: DatasetInfo) -> dict[str, Any]:
 
 def open_side(spec: str, split: str = "train", **options: Any) -> Side:
     """Opens saved statistics or features, or else a data set. `options` go to `open_dataset`."""
-    # A 2-D array holds features, unless each example is one row.
-    is_flat = len(options.get("kind", kinds.Image()).axes) == 1
-    return read_statistics(spec, features=not is_flat) or open_dataset(spec, split=split, **options)
+    # A 2-D array holds features, unless each example is one row or it is a recording to cut.
+    is_data = len(options.get("kind", kinds.Image()).axes) == 1 or options.get("length")
+    return read_statistics(spec, features=not is_data) or open_dataset(spec, split=split, **options)
 
 
 def open_reference(spec: str, split: str = "train", **options: Any) -> Reference:

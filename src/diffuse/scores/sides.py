@@ -1,7 +1,6 @@
 """Opens the two sides of a comparison alike: of one kind and size, and as bytes or as floats."""
 
 import contextlib
-import gzip
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -9,19 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from etils import epath
 
-from diffuse import animations, formats, kinds
+from diffuse import kinds
 from diffuse.data import Dataset, MissingSplitError, decoding, storage
 from diffuse.data.dataset import FloatDataError, stratified
-from diffuse.data.query import Query
-from diffuse.data.readers import arrays, tables
+from diffuse.data.readers import tables
 from diffuse.data.readers.npy import SolverOutput, StoredArray, open_solver_output
+from diffuse.data.stated_kind import of_nifti, stated_kind
 from diffuse.errors import UserError
 from diffuse.pictures import Scale
 from diffuse.scores.extraction import Side, float_scale, holds_floats
 from diffuse.scores.reference import Reference, open_reference, open_side, options_like
 from diffuse.scores.statistics import DAMAGE
 from diffuse.utils import files
-from diffuse.utils.progress import say
 
 _Opened = TypeVar("_Opened")
 _LOOKED_AT, _LARGEST_LIKELY_RATIO = 32, 10
@@ -70,8 +68,6 @@ def open_sides(
         if fake_spec is None:
             return None
         reading = options | for_fake | {"floats": floats, "label_column": None, "white": None}
-        if (clips := _open_animation(fake_spec, reading)) is not None:
-            return clips
         try:
             return open_side(fake_spec, "train", **reading)
         except MissingSplitError:  # Edits of test images keep those images' names.
@@ -125,23 +121,6 @@ def open_sides(
     return real, fake
 
 
-def _open_animation(spec: str, options: dict[str, Any]) -> Dataset | None:
-    """Takes apart a grid of clips that `diffuse sample` wrote. Any other file gives None."""
-    path = files.absolute(spec)
-    if path.suffix.lower() not in animations.SUFFIXES or not path.exists() or path.is_dir():
-        return None
-    try:
-        clips = animations.read(path.read_bytes())
-    except UserError:
-        raise
-    except (OSError, *DAMAGE) as error:
-        raise UserError(f"Cannot score {spec}: {error}. Sample again, to a .npz.") from error
-    if clips is None:
-        return None
-    say(f"note: {spec} is compressed, which the scores may see. A .npz holds the exact samples.")
-    return arrays.to_dataset({"images": clips}, path, Query(spec, **options).checked())
-
-
 def _as_bytes_or_floats(opened: Callable[[bool], _Opened], floats: bool) -> _Opened:
     try:
         return opened(floats)
@@ -183,16 +162,11 @@ def _peek(spec: str) -> _Stored:
             data = path.read_bytes()
             return _Stored(_is_fine(decoding.own_values(data)[0]), kinds.SAMPLE_MARK in data)
         if suffix == "nii":
-            with path.open("rb") as file:
-                head = (gzip.GzipFile(fileobj=file) if path.suffix == ".gz" else file).read(2**16)
-            kind = kinds.from_mark(head)
-            return _Stored(is_sampled=bool(kind), kind=kind or kinds.Volume())
-        if f".{suffix}" in animations.SUFFIXES and not is_folder:
-            return _Stored(kind=kinds.Video())
+            return _Stored(is_sampled=bool(of_nifti(path)), kind=stated_kind(spec))
+        if isinstance(kind := stated_kind(spec), kinds.Video) and suffix not in ("npy", "npz"):
+            return _Stored(kind=kind)
         if f".{suffix}" in tables.SUFFIXES and suffix != "parquet":  # That may hold images.
             header = storage.read_range(path, 0, min(size, _TAIL_BYTES)).splitlines()[0]
-            is_series = header.startswith(",".join(formats.SERIES_COLUMNS).encode())
-            kind = kinds.Series() if is_series else kinds.Points()
             if _NUMBERED_COLUMNS.fullmatch(header):
                 return _Stored(kind=kind, has_names=False)
             return _Stored(kind=kind, reads=("columns",))

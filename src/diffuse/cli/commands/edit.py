@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from diffuse.cli import data_flags
 from diffuse.cli.commands import model_flags
 from diffuse.utils.progress import say
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strength", type=float, metavar="S", help="redraw from this fraction of noise, 0 to 1")
     add("--upscale", type=int, default=1, metavar="N", help="the images are N times too small")
     add("--num", type=int, help="number of results; the examples repeat (default: one each)")
+    data_flags.add_to(parser, "as the model's", kind=False)
     model_flags.add_sampling(parser)
     model_flags.add_conditions(parser)
 

@@ -54,7 +54,8 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="PATH",
         help="a new folder (a file for each sample), .png (a grid), .npz (samples in arr_0, labels "
-        "in arr_1, prompts in texts) or .npy (the solver's float output, not decoded)",
+        "in arr_1, prompts in texts) or .npy (the solver's float output, not decoded). Also .csv "
+        "for points and series, .gif and .mp4 for video, and .txt for tokens",
     )
     add("--show_classes", action="store_true", help="write its class below each tile of a grid")
     add("--seed", type=int, default=0, help="decides each sample's noise, with its index")

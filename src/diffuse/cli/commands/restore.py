@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from diffuse.cli import data_flags
 from diffuse.cli.commands import model_flags
 from diffuse.errors import UserError
 from diffuse.utils.progress import say
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "measured",
         metavar="MEASURED",
-        help="a .npy or .npz with a row for each measurement (NaN is missing), or images",
+        help="a .npy or .npz with a row for each measurement (NaN is missing), images, or a file "
+        "of the model's kind, such as a table",
     )
     add(
         "--operator",
@@ -41,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strength", type=float, help="ζ of dps (default: 0.5), or λ of diffpir (default: 7)")
     add("--iterations", type=int, metavar="N", help="the most backward passes in a step of mmps")
     add("--batch_size", type=int, help="samples at once (default: up to 32 for each device)")
+    data_flags.add_to(parser, "as the operator's", kind=False)
     model_flags.add_sampling(parser)
     model_flags.add_conditions(parser)
 
@@ -58,7 +61,9 @@ def run(args: argparse.Namespace) -> None:
     noise = None if args.noise is None else input_files.noise(args.noise)
     model = model_flags.model(args)
     description = model.description if noise is None else model.description.sized_for(noise.shape)
-    measured, operator = measurements.read(args.measured, args.operator, description, args.white)
+    measured, operator = measurements.read(
+        args.measured, args.operator, description, args.white, **data_flags.given(args)
+    )
     method = args.method, args.strength, args.iterations
     job = steering.plan(description, measured.values, operator, _noise_std(args.noise_std), *method)
     request, _ = model_inputs.request(args, description)

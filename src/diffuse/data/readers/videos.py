@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from etils import epath
 from PIL import Image, ImageSequence
 
+from diffuse import animations
 from diffuse.data import decoding, transforms
 from diffuse.data.readers import lazy
+from diffuse.errors import UserError
+from diffuse.utils.progress import say
 
 SUFFIXES = frozenset({"gif", "mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "ogv"})
 # FFmpeg also knows playlists, which would have it open other files and addresses.
@@ -54,6 +58,21 @@ def frames(opener: Opener, found: Contents, shape: tuple[int, ...], *, is_gif: b
         return np.stack(cropped)
 
     return lazy.Lazy((len(places), *shape), np.uint8, read)
+
+
+def clips_of_grid(path: epath.Path, name: str) -> np.ndarray | None:
+    """Takes apart a grid that `diffuse sample` wrote. Any other file gives None."""
+    try:
+        clips = animations.read(path.read_bytes())
+    except UserError:
+        raise
+    except Exception as error:  # Damaged files raise errors of almost every type.
+        raise UserError(f"Cannot read {name}: {error}. Sample again, to a .npz.") from error
+    if clips is not None:
+        say(
+            f"note: {name} is compressed, which changes its pixels. A .npz holds the exact samples."
+        )
+    return clips
 
 
 def _inspect_gif(file: IO[bytes]) -> Contents:
