@@ -1,4 +1,7 @@
-"""A small decoder from frozen DINOv2 tokens to pixels. Train it before configs/rae.py."""
+"""A small decoder from frozen DINOv2 tokens to pixels. Train it before configs/rae.py.
+
+`rae_decoder.py:perceptual` adds the perceptual loss, and offers the adversarial one.
+"""
 
 from kauldron import konfig
 
@@ -9,7 +12,9 @@ with konfig.imports(lazy=True):
     from diffuse.pretrained import dinov2
 
 
-def get_config() -> konfig.ConfigDict:
+def get_config(argument: str = "") -> konfig.ConfigDict:
+    if argument not in ("", "perceptual"):
+        raise ValueError("Give perceptual, or nothing.")
     cfg = training.Trainer()
     cfg.seed = 0
     cfg.num_train_steps = 1500
@@ -36,6 +41,11 @@ def get_config() -> konfig.ConfigDict:
     cfg.model = tasks.Reconstruction(
         network=nn.ViTDecoder(width=128, depth=2, heads=4, mlp_ratio=4.0), noise=0.8
     )
+    if argument:
+        cfg.aux.update(perceptual=1.0, adversarial=0.0)
+        cfg.model.losses = tasks.PictureLosses(
+            perceptual=aux.perceptual, adversarial=aux.adversarial
+        )
 
     cfg.schedules = {
         "learning_rate": optim.trapezoid(peak=aux.learning_rate, steps=cfg.ref.num_train_steps)

@@ -16,6 +16,7 @@ _NETWORKS = {
     "DiT": {"width": 32, "heads": 2, "depth": 1},
     "UNet": {"width": 8, "multipliers": (1, 1), "blocks_per_level": 1, "attention_levels": (1,)},
     "ResNet": {"width": 8, "blocks": (1,)},
+    "Autoencoder": {"widths": (8,), "depth": 1},
     "ViTDecoder": {"width": 32, "heads": 2, "depth": 1},
     "SlotAutoencoder": {"attention.iterations": 1, "encoder.width": 8, "decoder.width": 8},
 }

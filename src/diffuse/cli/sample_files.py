@@ -114,6 +114,7 @@ def write(path: epath.Path, batches: Batches, count: int, contents: Contents = C
     """Writes the `count` samples in the form that the path's suffix asks for."""
     labels: list[int] = []
     kind, suffix = contents.kind, path.suffix.lower()
+    scale = None if contents.is_latent else contents.scale  # That of the solver's output.
     check_writable(path, kind)
 
     def counted(progress: Progress) -> Iterator[tuple[np.ndarray, int]]:
@@ -144,8 +145,8 @@ def write(path: epath.Path, batches: Batches, count: int, contents: Contents = C
                 _write_npy(stream, samples, count)
                 if not isinstance(contents.kind, kinds.Image):
                     stream.write(kinds.mark(contents.kind))
-                npy.write_record(stream, contents.scale, contents.is_latent)
-    if contents.scale and not is_decoded(path):
+                npy.write_record(stream, scale, contents.is_latent)
+    if scale and not is_decoded(path):
         say(
             "note: A .npy holds the solver's output, in which each channel is standardised. For "
             "the data's own units, give --out a .npz or a folder."

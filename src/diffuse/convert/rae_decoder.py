@@ -12,7 +12,8 @@ from diffuse.convert.official_dit import shape_of
 from diffuse.convert.tensor_names import Layer, Table
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
-from diffuse.models.rae import STATISTICS, DecoderDescription
+from diffuse.models.rae import DecoderDescription
+from diffuse.models.trained_codec import STATISTICS
 from diffuse.nn.vit_decoder import ViTDecoder
 from diffuse.pretrained import dinov2, torch_file
 from diffuse.utils import files

@@ -42,11 +42,10 @@ class Encoder:
             raise ValueError("Pass codec and codec_description together.")
         if (features is None) != (self.features_name is None):
             raise ValueError("Pass features and features_name together.")
-        if info.floats and (codec or features):
-            raise UserError(
-                "Autoencoders and DINOv2 read 8-bit images. Leave out --floats, or them."
-            )
+        if info.floats and features:
+            raise UserError("DINOv2 reads 8-bit images. Leave out --floats, or --features.")
         if codec:
+            check_reads(info, codec)
             codec.latent_shape(info.image_shape)
         if codec or features or self.keep_pixels:
             self.dataset.read([], fields=["image"])  # Refuses data that has only latents.
@@ -100,12 +99,32 @@ class Encoder:
             with np.errstate(over="ignore"):
                 made["features"] = np.asarray(self.features(images)).astype(np.float16)
         for field, values in made.items():
-            if not np.isfinite(values).all():
+            # An empty patch's mean is NaN. Damaged weights would show in the std too.
+            may_have_gaps = field == "mean" and "std" in made and self.dataset.info.floats
+            if (np.isinf(values) if may_have_gaps else ~np.isfinite(values)).any():
                 raise UserError(
                     f"The network gave a {field!r} that is not finite. Check its weights."
                 )
             batch = batch | {field: values[:count]}
         return {f: values for f, values in batch.items() if f != "image" or self.keep_pixels}
+
+
+def check_reads(info: DatasetInfo, codec: "Codec") -> None:
+    """Refuses data that an autoencoder is not for."""
+    from diffuse.diffusion.codecs import Fitted, is_float  # Reading data alone needs no JAX.
+
+    if info.floats and not is_float(codec):
+        raise UserError(
+            f"This autoencoder reads 8-bit images, and {info.name} is read as floats. Leave it "
+            "out, or train one on this data, with --cfg=vae:fields, vae:volumes or the like."
+        )
+    if is_float(codec) and not info.floats:
+        raise UserError(
+            f"This autoencoder reads floats, and {info.name} is read as 8 bits. Set "
+            "train_ds.floats=True, or give `diffuse prepare` --floats."
+        )
+    if isinstance(codec, Fitted):
+        codec.check_data(info.name, info.kind, info.has_missing)
 
 
 def check_codec(
@@ -183,7 +202,7 @@ def probe(codec: "Codec", image_shape: tuple[int, ...]) -> list[float]:
     """Returns some of the latents of a fixed pattern. Stored shards rely on it never changing."""
     pattern = np.arange(math.prod(image_shape)) * 37 % 251
     image: Any = pattern.astype(np.uint8).reshape(1, *image_shape)
-    mean = np.asarray(codec.encode(image)[0], np.float64).ravel()
+    mean = np.nan_to_num(np.asarray(codec.encode(image)[0], np.float64)).ravel()
     return mean[np.linspace(0, mean.size - 1, 32).astype(int)].round(4).tolist()
 
 

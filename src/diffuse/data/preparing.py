@@ -125,7 +125,8 @@ class _ShardWriter:
             "kind": {name: getattr(info.kind, name, None) for name in KIND_FIELDS},
             "sequences": _sequence_sizes(encoder.dataset),
             "class_names": list(info.class_names),
-            "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"},
+            "preprocessing": {"image_shape": list(info.image_shape), "crop": "adm_centre"}
+            | ({"dtype": "float32"} if info.floats and codec else {}),
             "features": features,
             "masks": info.masks,
             "mask_ids_vary": info.mask_ids_vary,

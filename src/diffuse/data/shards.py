@@ -80,7 +80,8 @@ def _open(folder: epath.Path, manifest: Json, query: Query) -> Dataset:
         query.report.unread += unread
         reader = dataclasses.replace(reader, fields=[f for f in reader.fields if f in wanted])
         fingerprint = digest(fingerprint, reader.fields)
-    image = ArraySpec(tuple(manifest["preprocessing"]["image_shape"]), np.dtype(np.uint8))
+    encoded = manifest["preprocessing"]
+    image = ArraySpec(tuple(encoded["image_shape"]), np.dtype(encoded.get("dtype", "uint8")))
     copied = (
         "has_missing",
         "skipped",

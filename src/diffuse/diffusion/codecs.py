@@ -1,7 +1,7 @@
 """Codecs map data to the space that a model works in, and back."""
 
 import dataclasses
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Real, UInt8
 
 from diffuse import pixels
 from diffuse.errors import UserError
+from diffuse.kinds import Kind
+from diffuse.pictures import Scale
 
 Shape = tuple[int, ...]
 """Of one example. Channels come last."""
@@ -34,6 +36,26 @@ class Codec(Protocol):
 
     def decode(self, x: Float[Array, "batch ..."]) -> Float[Array, "batch ..."]:
         """Maps the model's space to float pixels in about [-1, 1]."""
+
+
+@runtime_checkable
+class Fitted(Protocol):
+    """An autoencoder that knows the data it was trained on. A latent with no value to it is NaN."""
+
+    def check_data(self, name: str, kind: Kind, has_missing: bool) -> None:
+        """Raises `UserError` for data that means something else."""
+
+    def data_scale(self) -> Scale | None:
+        """Returns the statistics of its data's channels, if that was floats."""
+
+    def never_observed(self) -> np.ndarray | None:
+        """Marks the values that its data never had. It is None for data with no NaN."""
+
+    def unused_latents(self) -> np.ndarray:
+        """Marks the latents that stand only for such values, and that decoding ignores."""
+
+    def cells(self, marks: np.ndarray) -> np.ndarray:
+        """Marks, in one channel, each latent of a batch that stands for a marked value."""
 
 
 def is_latent(codec: Codec) -> bool:

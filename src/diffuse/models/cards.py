@@ -183,7 +183,8 @@ def _how_to_sample(record: Json) -> str:
         return _CONDITIONAL
     if codec == "undecoded":
         return _LATENTS
-    dtype = "float32, " if codec == "standardised" else "uint8, " if _is_of_images(record) else ""
+    is_float = codec in ("standardised", "float_vae")
+    dtype = "float32, " if is_float else "uint8, " if _is_of_images(record) else ""
     return _SAMPLE.format(
         flag='--prompt="a photo" ' if conditions else "",
         argument='prompt="a photo", ' if conditions else "",

@@ -15,7 +15,7 @@ from etils import epath
 from diffuse import kinds, migrations
 from diffuse.conditions.protocol import Condition, null_of, role_of
 from diffuse.conditions.text import BUNDLED_ENCODER
-from diffuse.diffusion.codecs import Codec, Pixels, Shape, Standardised, is_float, is_latent
+from diffuse.diffusion.codecs import Codec, Fitted, Pixels, Shape, Standardised, is_float, is_latent
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.network import (
     CLASS,
@@ -122,7 +122,8 @@ class Description:
     @property
     def scale(self) -> Scale | None:
         """The statistics of a float model's channels."""
-        codec = self.codec
+        if isinstance(codec := self.codec, Fitted):
+            return codec.data_scale()
         return Scale(codec.mean, codec.std) if isinstance(codec, Standardised) else None
 
     @property
@@ -223,8 +224,9 @@ class Description:
     def _gaps(self, x: jax.Array, labels: Labels) -> jax.Array | None:
         if not self.missing:
             return None
-        given = missing_in(labels)
-        return jnp.broadcast_to(self.never_observed | (False if given is None else given), x.shape)
+        given, codec = missing_in(labels), self.codec
+        never = codec.unused_latents() if isinstance(codec, Fitted) else self.never_observed
+        return jnp.broadcast_to(never | (False if given is None else given), x.shape)
 
     def _for_network(self, labels: Labels, gaps: jax.Array | None) -> Labels:
         """A network that takes only a class gets a bare array."""

@@ -22,6 +22,7 @@ from diffuse.errors import UserError
 from diffuse.models import batch_runner, editing, inference, likelihood, steering
 from diffuse.models.description import Description
 from diffuse.models.device_weights import DeviceWeights
+from diffuse.models.latent_editing import aligned
 from diffuse.models.sample_request import (
     GivenLabels,
     Inputs,
@@ -218,7 +219,7 @@ class Model:
             settings: The inputs and the other arguments of `sample`.
         """
         check_keywords(self.description, settings, self.edit, self.sampler)
-        edit = editing.plan(self.description, images, mask, strength, upscale)
+        edit = aligned(editing.plan(self.description, images, mask, strength, upscale))
         settings, inputs = self._split(settings)
         wrappers = *wrappers, *steering.rewarding(self.description, reward, reward_scale)
         request = edit.request(labels, inputs, cut_prompts=cut_prompts)
@@ -351,6 +352,8 @@ class Model:
         """
         batch, description = jnp.asarray(images), self.description
         batch = batch[..., None] if (*batch.shape[1:], 1) == description.image_shape else batch
+        if description.scale and description.is_latent:
+            return self._encoded_floats(batch.astype(jnp.float32))
         if scale := description.scale:
             batch = self._checked_input(batch.astype(jnp.float32))
             if scale.is_constant.any() and not isinstance(batch, jax.core.Tracer):
@@ -474,6 +477,13 @@ class Model:
         names = inspect.signature(self.sampler).parameters
         settings = {k: value for k, value in given.items() if k in names and value is not None}
         return settings, {k: value for k, value in given.items() if k not in names}
+
+    def _encoded_floats(self, batch: jax.Array) -> jax.Array:
+        """A latent of nothing but missing values is NaN, unless the data never had any there."""
+        codec: Any = self.description.codec
+        if not isinstance(batch, jax.core.Tracer):
+            codec.data_scale().check_constants(np.asarray(batch), "Channel")
+        return jnp.where(codec.unused_latents(), 0, codec.normalise(codec.encode(batch)[0]))
 
     def _checked_input(self, x: jax.typing.ArrayLike) -> jax.Array:
         x, shape = jnp.asarray(x), self.description.shape

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
@@ -14,17 +13,13 @@ from flax import traverse_util
 
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
-from diffuse.models import description, loading, weights
-from diffuse.pretrained import frozen_weights, hub, pinning
+from diffuse.models import description
+from diffuse.models.trained_codec import TrainedCodec, read_with_statistics
+from diffuse.pretrained import hub, pinning
 from diffuse.pretrained.dinov2 import PatchTokens
-from diffuse.runs import checkpoints
-from diffuse.utils import files
 from diffuse.utils.trees import Json, Params
 
 TASK = "reconstruction"
-STATISTICS = "statistics"
-"""The Flax collection, and the part of an export, with the tokens' `mean` and `variance`."""
-_EPSILON = 1e-5
 # The decoder's options that change its output, and that no weight's shape shows.
 _HASHED_OPTIONS = ("heads", "exact_gelu", "norm_epsilon")
 
@@ -68,22 +63,13 @@ def _encoder_pin(encoder: PatchTokens) -> Json:
 
 
 def read_weights(folder: epath.Path, step: int | None = None, ema: str | None = None) -> Params:
-    """Returns a decoder's `params` and `STATISTICS`, from its run folder or its export."""
-    described, tree = DecoderDescription.read(folder, step), weights.read(folder, step, ema)
-    if not (folder / weights.FILENAME).exists():
-        statistics = weights.read_collection(folder, step, STATISTICS)
-        tree = {"params": tree, STATISTICS: {key: statistics[key] for key in ("mean", "variance")}}
-    each_token = jax.ShapeDtypeStruct(described.token_shape, np.float32)
-    expected = {
-        "params": jax.eval_shape(described.init_params, jax.random.key(0)),
-        STATISTICS: {"mean": each_token, "variance": each_token},
-    }
-    loading.check_weights(tree, expected, folder)
-    return tree
+    """Returns a decoder's weights and statistics, from its run folder or its export."""
+    described = DecoderDescription.read(folder, step)
+    return read_with_statistics(folder, step, ema, described.init_params, described.token_shape)
 
 
 @dataclasses.dataclass(frozen=True)
-class RepresentationAutoencoder(pinning.Pinnable):
+class RepresentationAutoencoder(TrainedCodec):
     """The codec whose latents are DINOv2's patch tokens, standardised.
 
     The weights load on first use. Call `encode` and `decode` outside `jax.jit`, which would make
@@ -93,22 +79,14 @@ class RepresentationAutoencoder(pinning.Pinnable):
         source: The run folder of a trained decoder, its export, or a hub repository of one.
         encoder: The DINOv2 that the decoder must have been trained on. Naming it lets a config
             be checked before the decoder exists.
-        saved_step: The checkpoint that was pinned, if the source is a run. It may have trained on.
         encoder_sha256, encoder_revision: The pin of DINOv2, which decoding does not need.
     """
 
     ROLE: ClassVar[str] = "decoder"
 
-    source: str
     encoder: str | None = None
-    saved_step: int | None = dataclasses.field(default=None, kw_only=True)
     encoder_sha256: str = dataclasses.field(default="", kw_only=True)
     encoder_revision: str = dataclasses.field(default="", kw_only=True)
-
-    def __post_init__(self) -> None:
-        # The source is stored with models and shards, and must mean the same from any folder.
-        if self.source != f"./{description.BUNDLED_CODEC}" and self._is_local:
-            object.__setattr__(self, "source", os.fspath(files.absolute(self.source)))
 
     def latent_shape(self, image_shape: Shape) -> Shape:
         if len(image_shape) != 3:
@@ -148,11 +126,6 @@ class RepresentationAutoencoder(pinning.Pinnable):
         mean, std = self._mean_and_std
         return decode_tokens(self._description.network, self._params.beside(x), x * std + mean)
 
-    def copy_to(self, folder: epath.Path) -> None:
-        """Fills an empty folder so that it can serve as the source."""
-        weights.write_safetensors(folder / weights.FILENAME, self._stored)
-        files.write_json(folder / description.FILENAME, self._description.to_json())
-
     def pinned(self, *, download: bool = True) -> Self:
         decoder = super().pinned(download=download)
         if self.encoder_sha256 or not decoder.sha256:
@@ -166,11 +139,8 @@ class RepresentationAutoencoder(pinning.Pinnable):
         """Of all that makes stored latents. They outlive a change of the decoder."""
         return self._encoder.pinned().sha256
 
-    def _pin(self) -> Json:
-        # The hub's cache names each folder by its commit.
-        revision = "" if self._is_local else self._folder.name
-        sha256 = self._hash(self._stored)
-        return {"sha256": sha256, "revision": revision, "saved_step": self._step}
+    def _read(self) -> Params:
+        return read_weights(self._folder, self._step)
 
     def _hash(self, stored: Params) -> str:
         network = self._description.network
@@ -179,22 +149,6 @@ class RepresentationAutoencoder(pinning.Pinnable):
             [getattr(network, name, None) for name in _HASHED_OPTIONS],
             self._description.image_shape,
         )
-
-    @property
-    def _is_local(self) -> bool:
-        return (files.absolute(self.source) / description.FILENAME).exists()
-
-    @functools.cached_property
-    def _folder(self) -> epath.Path:
-        if self.revision and not self._is_local:
-            wanted = [description.FILENAME, weights.FILENAME]
-            return epath.Path(hub.locate(self.source, wanted, self.revision))
-        return loading.locate(self.source)
-
-    @functools.cached_property
-    def _step(self) -> int | None:
-        steps = checkpoints.checkpoint_steps(self._folder)
-        return self.saved_step if self.saved_step in steps else max(steps, default=None)
 
     @functools.cached_property
     def _description(self) -> DecoderDescription:
@@ -217,23 +171,6 @@ class RepresentationAutoencoder(pinning.Pinnable):
                 "decoder is dinov2-with-registers-base."
             )
         return PatchTokens(spec, False, sha256=pin.encoder_sha256, revision=pin.encoder_revision)
-
-    @functools.cached_property
-    def _stored(self) -> Params:
-        stored = read_weights(self._folder, self._step)
-        if self.sha256:
-            advice = f"It was the checkpoint of step {self.saved_step}." if self.saved_step else ""
-            self._check_hash(self._hash(stored), self.sha256, self.source, advice)
-        return stored
-
-    @functools.cached_property
-    def _params(self) -> frozen_weights.Replicated:
-        return frozen_weights.Replicated(self._stored["params"])
-
-    @property
-    def _mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
-        statistics = self._stored[STATISTICS]
-        return statistics["mean"], np.sqrt(statistics["variance"] + _EPSILON)
 
 
 @functools.partial(jax.jit, static_argnums=0)

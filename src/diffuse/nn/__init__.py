@@ -1,6 +1,7 @@
 """Networks, in Flax linen."""
 
 from diffuse.nn.attention import ContextAttention
+from diffuse.nn.autoencoder import Autoencoder
 from diffuse.nn.conditioning import Conditioning
 from diffuse.nn.dit import DiT
 from diffuse.nn.mlp import MLP
@@ -20,6 +21,7 @@ __getattr__ = lazy.attributes(__name__, _OF_PROJECTS)
 
 __all__ = [
     "MLP",
+    "Autoencoder",
     "BroadcastDecoder",
     "Conditioning",
     "ContextAttention",

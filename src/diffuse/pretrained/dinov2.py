@@ -153,6 +153,14 @@ class Dinov2:
         """Returns the class token and the grid of patch tokens, both after the final norm."""
         return _forward(self._weights.beside(images), images, *self._settings, affine)
 
+    def first_blocks(self, count: int) -> Params:
+        """Returns weights for `tokens` that end after that many blocks."""
+        return {**self._weights.tree, "blocks": self._weights.tree["blocks"][:count]}
+
+    def tokens(self, weights: Params, images: jax.Array) -> jax.Array:
+        """Returns normalised patch tokens, with a gradient. Pixels are floats from 0 to 255."""
+        return _forward(weights, images, *self._settings, False)[1]
+
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _forward(

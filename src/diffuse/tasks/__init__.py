@@ -3,8 +3,10 @@
 from diffuse.models.cards import Card
 from diffuse.models.loading import StoredModel
 from diffuse.tasks.adaptation import Adaptation
+from diffuse.tasks.autoencoding import Autoencoding
 from diffuse.tasks.distillation import Distillation
 from diffuse.tasks.generation import Generation
+from diffuse.tasks.picture_losses import PictureLosses
 from diffuse.tasks.protocol import Frozen, Task
 from diffuse.tasks.reconstruction import Reconstruction
 from diffuse.utils import lazy
@@ -18,12 +20,14 @@ __getattr__ = lazy.attributes(__name__, _OF_PROJECTS)
 
 __all__ = [
     "Adaptation",
+    "Autoencoding",
     "Card",
     "DetCon",
     "Distillation",
     "Frozen",
     "Generation",
     "ObjectDiscovery",
+    "PictureLosses",
     "Reconstruction",
     "StoredModel",
     "Task",

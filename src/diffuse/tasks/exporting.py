@@ -13,6 +13,7 @@ from diffuse.runs import modules
 _TASKS = {
     "generation": "diffuse.tasks:Generation",
     "reconstruction": "diffuse.tasks:Reconstruction",
+    "autoencoding": "diffuse.tasks:Autoencoding",
     "representation": "diffuse.tasks:DetCon",
     "object_discovery": "diffuse.tasks:ObjectDiscovery",
 }

@@ -9,6 +9,7 @@ deferring.import_kauldron()
 
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator, OnRequest, Result
+from diffuse.training.evaluators.compression import Compression
 from diffuse.training.evaluators.held_out import HeldOutLoss, Reconstructions
 from diffuse.training.evaluators.sample_scores import (
     Fidelity,
@@ -34,6 +35,7 @@ __getattr__ = lazy.attributes(__name__, _OF_PROJECTS)
 
 __all__ = [
     "Checkpointer",
+    "Compression",
     "Evaluator",
     "Fidelity",
     "FromModel",

@@ -24,9 +24,18 @@ from diffuse.data.dataset import (
     stratified,
 )
 from diffuse.data.field_statistics import FieldSurvey
+from diffuse.data.latents import check_reads
 from diffuse.data.query import options_for
 from diffuse.data.transforms import MIRRORED_FIELDS
-from diffuse.diffusion.codecs import Codec, Pixels, Standardised, is_float, is_latent, is_pixels
+from diffuse.diffusion.codecs import (
+    Codec,
+    Fitted,
+    Pixels,
+    Standardised,
+    is_float,
+    is_latent,
+    is_pixels,
+)
 from diffuse.errors import UserError, suggest
 from diffuse.models.autoencoders import open_codec
 from diffuse.pictures import Scale
@@ -153,10 +162,15 @@ class Images(kd.data.Pipeline):
     @property
     def never_observed(self) -> np.ndarray | None:
         """Marks the values that no example has. It is None for data with no NaN."""
+        codec = self.model_codec
+        unknown = codec.never_observed() if isinstance(codec, Fitted) else None
+        if "image" not in self.info.fields:
+            return unknown
         has_own_split = self.hold_out is None and not self._held_out_count
         if not (self.info.has_missing or (has_own_split and self.held_out.info.has_missing)):
-            return None
-        return self._once("never_observed", FieldSurvey(self.dataset).never_observed)
+            return unknown
+        never = self._once("never_observed", FieldSurvey(self.dataset).never_observed)
+        return never if unknown is None else never | unknown
 
     @property
     def held_out(self) -> data.Dataset:
@@ -260,11 +274,15 @@ class Images(kd.data.Pipeline):
     @functools.cached_property
     def encoding(self) -> Encoding:
         codec = open_codec(self.codec) if isinstance(self.codec, str) else self.codec or Pixels()
-        if self._reads_floats and (self.features or is_latent(codec)):
+        if self._reads_floats and self.features:
             raise UserError(
-                "Autoencoders and DINOv2 read 8-bit images, and this data is read as floats. "
-                "Leave train_ds.codec and train_ds.features unset."
+                "DINOv2 reads 8-bit images, and this data is read as floats. Leave "
+                "train_ds.features unset."
             )
+        if is_latent(codec):
+            check_reads(self.info, codec)
+            if isinstance(codec, Fitted):
+                codec.latent_shape(self.info.image_shape)
         if self._reads_floats and is_pixels(codec):
             codec = self._once(
                 "codec", lambda: Standardised(*FieldSurvey(self.dataset).moments("image"))

@@ -18,6 +18,7 @@ from diffuse.config import changes, run_config
 from diffuse.errors import UserError
 from diffuse.models import adapters
 from diffuse.runs import checkpoints, descriptions, live_values, modules, record
+from diffuse.tasks.picture_losses import PERCEPTUAL
 from diffuse.training.encoding import AUTOENCODER, FEATURE_ENCODER
 from diffuse.training.pipeline import SETTINGS, Images
 from diffuse.utils import files
@@ -26,7 +27,11 @@ from diffuse.utils.trees import Json
 
 VALUES = "values"
 """Where a checkpoint's contents have `values_in`."""
-_FIELDS = {AUTOENCODER: "train_ds.codec", FEATURE_ENCODER: "train_ds.features"}
+_FIELDS = {
+    AUTOENCODER: "train_ds.codec",
+    FEATURE_ENCODER: "train_ds.features",
+    PERCEPTUAL: "model.losses.encoder",
+}
 # These leave the experiment the same. `aux` counts where it is used, and the data by its content.
 _FREE = (
     "accept_changes",

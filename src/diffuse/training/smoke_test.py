@@ -13,7 +13,8 @@ from diffuse import pixels
 from diffuse.conditions import Condition, Text
 from diffuse.conditions.protocol import Survey
 from diffuse.data import DatasetInfo
-from diffuse.diffusion.codecs import Shape, is_latent
+from diffuse.diffusion.codecs import Fitted, Shape, is_latent
+from diffuse.tasks import PictureLosses
 from diffuse.training.encoding import Encoding
 from diffuse.training.evaluators.base import Evaluator
 from diffuse.training.pipeline import Images
@@ -24,6 +25,7 @@ def changes(trainer: Any, workdir: str) -> dict[str, Any]:
     data, evaluators = trainer.train_ds, trainer.evals.items()
     return {
         "workdir": workdir,
+        "model": _without_dinov2(trainer.model),
         "stop_after_steps": 1,
         "train_ds": _as(_Offline, data, batch_size=2 * jax.device_count(), cache=False),
         "microbatches": min(trainer.microbatches, 2),
@@ -31,6 +33,12 @@ def changes(trainer: Any, workdir: str) -> dict[str, Any]:
             k: _small(e, data.info) if isinstance(e, Evaluator) else e for k, e in evaluators
         },
     }
+
+
+def _without_dinov2(task: Any) -> Any:
+    if not isinstance(losses := getattr(task, "losses", None), PictureLosses):
+        return task
+    return task.clone(losses=dataclasses.replace(losses, perceptual=0.0))
 
 
 def _small(evaluator: Evaluator, data: DatasetInfo) -> Evaluator:
@@ -70,7 +78,8 @@ class _Offline(Images):
     def encoding(self) -> Encoding:
         real, shape = super().encoding, self.info.image_shape
         codec: Any = real.codec
-        codec = _ResizedPixels(codec.latent_shape(shape), shape) if is_latent(codec) else codec
+        if is_latent(codec) and not isinstance(codec, Fitted):
+            codec = _ResizedPixels(codec.latent_shape(shape), shape)
         teacher = real.teacher and _ResizedPixels(real.teacher.shape, shape)
         return _as(_Unchecked, real, codec=codec, teacher=teacher)
 
