@@ -11,9 +11,9 @@ with konfig.imports(lazy=True):
 # The data, the steps, the batch size, the reduction and the latent channels.
 _KINDS = {
     "images": ("fashion_mnist", 3000, 16, 4, 4),
-    "fields": ("random_fields", 6000, 16, 4, 4),
+    "fields": ("random_fields", 3000, 16, 4, 4),
     "series": ("lorenz", 3000, 16, 8, 8),
-    "volumes": ("phantoms", 3000, 4, 4, 4),
+    "volumes": ("phantoms", 3000, 2, 4, 4),
     "video": ("bouncing_shapes", 3000, 8, (2, 4, 4), 8),
     "points": ("two_moons", 2000, 256, 1, 2),
 }

@@ -102,6 +102,11 @@ def dinov2_small():
 
 
 @pytest.fixture(scope="session")
+def sd_vae():
+    return downloaded("stabilityai/sd-vae-ft-mse")
+
+
+@pytest.fixture(scope="session")
 def flan_t5_small():
     return downloaded("google/flan-t5-small")
 

@@ -7,8 +7,8 @@ import safetensors.numpy
 from tiny_vae import write_tiny_vae
 
 from diffuse.errors import UserError
-from diffuse.pretrained import hub
-from diffuse.pretrained.vae import StableDiffusionVAE
+from diffuse.pretrained import hub, vae
+from diffuse.pretrained.vae import StableDiffusionVAE, autoencoder_kl
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 8, 12, 3), np.uint8)
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -34,6 +34,38 @@ def assert_equals_diffusers(torch, peer, codec, shift, scale):
     ]:
         assert np.ptp(expected) > 0.1
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def test_the_released_autoencoder_equals_diffusers(torch, diffusers, sd_vae):
+    peer, codec = diffusers.AutoencoderKL.from_pretrained(sd_vae), StableDiffusionVAE(sd_vae)
+    image = np.asarray(jax.image.resize(IMAGES[:1] / 1, (1, 16, 24, 3), "linear"), np.uint8)
+    assert codec.pinned().sha256 == StableDiffusionVAE("stabilityai/sd-vae-ft-mse").pinned().sha256
+    mean, std = codec.encode(image)
+    with torch.no_grad():
+        posterior = peer.encode(torch.tensor(image / 127.5 - 1).float().movedim(-1, 1)).latent_dist
+        expected = posterior.mean, posterior.std, peer.decode(posterior.mean).sample
+    found = mean, std, codec.decode(codec.normalise(mean))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(
+            ours, theirs.movedim(1, -1), atol=3e-4 * theirs.abs().max().item()
+        )
+
+
+def test_large_batches_and_images_are_decoded_in_parts(tmp_path, monkeypatch):
+    codec = StableDiffusionVAE(str(write_tiny_vae(tmp_path)))
+    x = np.random.default_rng(0).normal(size=(2, *codec.latent_shape((8, 12, 3)))).astype("f4")
+    whole, decode, sizes = codec.decode(x), autoencoder_kl.decode, []
+    expected = jax.nn.dot_product_attention(*[x.reshape(2, -1, 1, x.shape[-1])] * 3)
+    monkeypatch.setattr(vae, "_PIXELS_AT_ONCE", 2 * 8 * 12)
+    monkeypatch.setattr(
+        autoencoder_kl, "decode", lambda *given: sizes.append(len(given[2])) or decode(*given)
+    )
+    found = codec.decode(np.concatenate([x, x[::-1]]))
+    assert sizes == [2, 2]
+    np.testing.assert_allclose(found, np.concatenate([whole, whole[::-1]]), atol=1e-5)
+    monkeypatch.setattr(autoencoder_kl, "_MOST_LOGITS", expected.shape[1] ** 2 // 5 + 1)
+    in_turns = autoencoder_kl._attention(*[x.reshape(expected.shape)] * 3)
+    np.testing.assert_allclose(in_turns, expected, atol=1e-6)
 
 
 def test_it_equals_diffusers_on_the_tiny_folder(torch, diffusers, tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
@@ -32,6 +33,7 @@ _WELL_KNOWN = {
         "sha256": "acf6289933e6686f9a4b50cc887f833bf53dc3ad4d6410546b30efdc17957769",
     },
 }
+_PIXELS_AT_ONCE = 8 * 256**2
 _WELL_KNOWN_CONFIG = Config(block_out_channels=(128, 256, 512, 512), layers_per_block=2)
 
 
@@ -87,7 +89,9 @@ class StableDiffusionVAE(pinning.Pinnable):
                 f"channels, and the model has {x.shape[-1]}. Use the one it was trained with."
             )
         shift, scale = self._shift_and_scale()
-        return autoencoder_kl.decode(self.config, self._weights.beside(x), x / scale + shift)
+        decode = functools.partial(autoencoder_kl.decode, self.config, self._weights.beside(x))
+        pixels = x.shape[1] * x.shape[2] * self.config.reduction**2
+        return _in_parts(decode, x / scale + shift, max(_PIXELS_AT_ONCE // pixels, 1))
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder in diffusers' layout, so that it can serve as the source."""
@@ -202,6 +206,17 @@ def open_autoencoder(source: str) -> StableDiffusionVAE:
     stored = None if _is_well_known(source) else files.read_json(codec._config_path)
     is_quantised = isinstance(stored, dict) and stored.get("_class_name") == autoencoder_kl.VQ
     return VQAutoencoder(source) if is_quantised else codec
+
+
+def _in_parts(function: Callable[[jax.Array], jax.Array], x: jax.Array, most: int) -> jax.Array:
+    """Gives each device at most that many examples at once. A traced batch stays whole."""
+    if isinstance(x, jax.core.Tracer):
+        return function(x)
+    x = jnp.asarray(x)
+    if len(x) <= (size := most * len(x.sharding.device_set)):
+        return function(x)
+    parts = (jax.device_put(x[i : i + size], x.sharding) for i in range(0, len(x), size))
+    return jnp.concatenate([function(part).block_until_ready() for part in parts])
 
 
 def _is_well_known(source: str) -> bool:

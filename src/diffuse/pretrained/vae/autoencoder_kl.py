@@ -5,6 +5,7 @@ Both are from latent diffusion (arXiv 2112.10752, Section 3.1), and differ only 
 
 import dataclasses
 import functools
+import math
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Self
@@ -25,6 +26,7 @@ KL, VQ = "AutoencoderKL", "VQModel"
 PLAIN_BLOCKS = "DownEncoderBlock2D", "UpDecoderBlock2D"
 ATTENDING_BLOCKS = "AttnDownEncoderBlock2D", "AttnUpDecoderBlock2D"
 _CODEBOOK = "quantize.embedding.weight"
+_MOST_LOGITS = 4096**2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +152,18 @@ def _quantise(latents: jax.Array, codes: jax.Array) -> jax.Array:
     return jax.lax.map(nearest, fixed.swapaxes(0, 1)).swapaxes(0, 1) + (latents - fixed)
 
 
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """A large image's queries take turns: at 2048 pixels, all its logits would take 17 GB."""
+    tokens = q.shape[1]
+    if tokens**2 <= _MOST_LOGITS:
+        return jax.nn.dot_product_attention(q, k, v)
+    turns = math.ceil(tokens**2 / _MOST_LOGITS)
+    padded = jnp.pad(q, [(0, 0), (0, -tokens % turns), (0, 0), (0, 0)])
+    parts = padded.reshape(q.shape[0], turns, -1, *q.shape[2:]).swapaxes(0, 1)
+    attend = jax.checkpoint(lambda part: jax.nn.dot_product_attention(part, k, v))
+    return jax.lax.map(attend, parts).swapaxes(0, 1).reshape(padded.shape)[:, :tokens]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Layers:
     config: Config
@@ -175,7 +189,7 @@ class _Layers:
     def attend(self, at: str, x: jax.Array) -> jax.Array:
         h, one_head = self.norm(f"{at}.group_norm", x), (len(x), -1, 1, x.shape[-1])
         q, k, v = (self.convolve(f"{at}.to_{part}", h).reshape(one_head) for part in "qkv")
-        h = jax.nn.dot_product_attention(q, k, v).reshape(x.shape)
+        h = _attention(q, k, v).reshape(x.shape)
         return x + self.convolve(f"{at}.to_out.0", h)
 
     def middle(self, at: str, x: jax.Array) -> jax.Array:
