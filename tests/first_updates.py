@@ -15,6 +15,7 @@ UPDATES = 3
 _NETWORKS = {
     "DiT": {"width": 32, "heads": 2, "depth": 1},
     "UNet": {"width": 8, "multipliers": (1, 1), "blocks_per_level": 1, "attention_levels": (1,)},
+    "ConvNet": {"width": 8, "dilations": (1, 2)},
     "ResNet": {"width": 8, "blocks": (1,)},
     "Autoencoder": {"widths": (8,), "depth": 1},
     "ViTDecoder": {"width": 32, "heads": 2, "depth": 1},
@@ -38,6 +39,8 @@ def small_trainer(name, released, dtype=None):
     overrides |= {} if kind == "SlotAutoencoder" else {"model.network.dtype": dtype}
     if "base" in cfg.aux:
         overrides |= {"aux.base": released / "dit.export", "aux.data": released / "images.npz"}
+    elif name == "forecast":
+        overrides["aux.data"] = "kuramoto_sivashinsky:count=4,frames=16"
     else:
         overrides |= {"aux.data": _DATA.get(name, "synthetic:32x32x3:4"), "aux.image_size": 32}
         overrides |= {"train_ds.hold_out": 0, "train_ds.limit": 64}

@@ -17,6 +17,7 @@ _COMMANDS = {
     "sample": "Generate samples from a trained model.",
     "edit": "Inpaint, redraw or upscale images with a trained model.",
     "restore": "Sample what may have given a measurement, such as a blurred image or a scan.",
+    "forecast": "Roll out an ensemble of forecasts from the frames of a recording.",
     "likelihood": "Give the bits per dimension of images under a trained model.",
     "score": "Compare two sets of images.",
     "prepare": "Decode, crop and optionally encode a data set once.",
@@ -25,7 +26,7 @@ _COMMANDS = {
     "report": "Write report.html for a run, a sweep, or a folder of them.",
 }
 # The others configure JAX themselves, when they have its flags or find that they need it.
-_USE_JAX = ("sample", "edit", "restore", "likelihood", "score", "import", "export")
+_USE_JAX = ("sample", "edit", "restore", "forecast", "likelihood", "score", "import", "export")
 _USAGE = "\n".join(
     ["usage: diffuse COMMAND [--help] ...", ""]
     + [f"  {name:<12}{summary}" for name, summary in _COMMANDS.items()]

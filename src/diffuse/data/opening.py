@@ -45,6 +45,7 @@ from diffuse.data.readers import (
 from diffuse.data.sources import (
     bouncing_shapes,
     captioned_shapes,
+    kuramoto_sivashinsky,
     lorenz,
     phantoms,
     random_fields,
@@ -397,6 +398,7 @@ _BY_NAME: dict[str, Callable[[Query], Dataset]] = {
     "captioned_shapes(:.*)?": captioned_shapes.open_captioned_shapes,
     "(two_moons|eight_gaussians)(:.*)?": toy_points.open_toy_points,
     "lorenz(:.*)?": lorenz.open_lorenz,
+    "kuramoto_sivashinsky(:.*)?": kuramoto_sivashinsky.open_kuramoto_sivashinsky,
     "phantoms(:.*)?": phantoms.open_phantoms,
     "bouncing_shapes(:.*)?": bouncing_shapes.open_bouncing_shapes,
     "synthetic:.*": synthetic.open_synthetic,

@@ -31,6 +31,8 @@ GUIDANCE = "guidance_input"
 """The key under which a network that learns its guidance is given it. See `with_guidance`."""
 MISSING = "missing_values"
 """The key of the booleans that mark where examples have no value, if the data has such gaps."""
+AREAS = "cell_areas"
+"""The key of the weight of each value in the loss, where a grid's cells differ in size."""
 Labels = Integer[Array, " batch"] | dict[str, Shaped[Array, "batch ..."]]
 """What each example is conditioned on: its class number alone, or each condition by name."""
 Nulls = int | dict[str, ArrayLike]
@@ -63,7 +65,7 @@ def roles_in(labels: Mapping[str, Array], example_rank: int) -> dict[str, Role]:
     return {
         name: declared.get(name) or usual_role(name, value.ndim - 1, example_rank)
         for name, value in sorted(labels.items())
-        if name not in (CLASS, GUIDANCE)
+        if name not in (CLASS, GUIDANCE, AREAS)
     }
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from diffuse.diffusion.guidance import Denoiser
 from diffuse.diffusion.network import (
+    AREAS,
     CLASS,
     Batched,
     Labels,
@@ -91,7 +92,9 @@ def teacher_of(batch: Batch) -> Teacher:
 
 
 def example_mean(values: Float[Array, "batch ..."], labels: Labels | None = None) -> PerExample:
-    """Given the batch's labels, it leaves out the values that are missing in the data."""
+    """Given the batch's labels, it weights cells by any areas, and leaves out missing values."""
+    if isinstance(labels, dict) and AREAS in labels:
+        values *= labels[AREAS] if values.ndim == labels[AREAS].ndim else labels[AREAS][..., 0]
     if labels is None or (missing := missing_in(labels)) is None:
         return values.reshape(len(values), -1).mean(axis=1)
     observed = ~missing if values.ndim == missing.ndim else ~missing.all(axis=-1)

@@ -18,8 +18,8 @@ from diffuse.diffusion.guidance import Guidance, InternalGuidance, Wrapper
 from diffuse.diffusion.process import Process, gaussian
 from diffuse.diffusion.sampling import Sampler
 from diffuse.diffusion.solvers import Solver
-from diffuse.errors import UserError
-from diffuse.models import batch_runner, editing, inference, likelihood, steering
+from diffuse.errors import UserError, suggest
+from diffuse.models import batch_runner, editing, forecasting, inference, likelihood, steering
 from diffuse.models.description import Description
 from diffuse.models.device_weights import DeviceWeights
 from diffuse.models.latent_editing import aligned
@@ -231,6 +231,32 @@ class Model:
         return np.concatenate(
             [edit.imposed(self.to_images(x), rows, request) for x, rows in batches]
         )
+
+    def forecast(
+        self,
+        history: Any,
+        leads: int = forecasting.LEADS,
+        members: int = forecasting.MEMBERS,
+        seed: int = 0,
+        *,
+        time: Any = None,
+        guide: "Model | None" = None,
+        batch_size: int | None = None,
+        **settings: Any,
+    ) -> np.ndarray:
+        """Returns (members, leads, *grid, channels), in the data's own units.
+
+        Args:
+            history: The frames up to the start, oldest first: an array with channels last, an
+                xarray object, or a file. The model takes as many of the last as it needs.
+            time: The date of the last frame, for an array, such as `2019-03-24T06:00`.
+            settings: The sampler's, as for `sample`.
+        """
+        frames = forecasting.history_as_frames(self.description, history, time)
+        for name in settings.keys() - (known := inspect.signature(self.sampler).parameters.keys()):
+            raise UserError(f"`forecast` has no argument `{name}`. {suggest(name, known)}")
+        request = np.array([len(frames) - 1]), leads, members, seed, self.sampler(**settings)
+        return next(forecasting.RollOut(self, frames, *request, guide, batch_size).forecasts())
 
     def log_likelihood(
         self,

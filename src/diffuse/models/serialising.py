@@ -11,6 +11,7 @@ from diffuse.errors import UserError, suggest
 # Stored models use these names: add to them, and never rename or remove one.
 _BLOCKS = {
     "dit": "diffuse.nn.dit:DiT",
+    "convnet": "diffuse.nn.convnet:ConvNet",
     "mlp": "diffuse.nn.mlp:MLP",
     "unet": "diffuse.nn.unet:UNet",
     "unet_design": "diffuse.nn.unet:UNetDesign",
@@ -64,6 +65,7 @@ _BLOCKS = {
     "series": "diffuse.kinds:Series",
     "volume": "diffuse.kinds:Volume",
     "video": "diffuse.kinds:Video",
+    "change": "diffuse.data.transitions:Change",
     "missing_values": "diffuse.models.missing:MissingValues",
     "pixels": "diffuse.diffusion.codecs:Pixels",
     "undecoded": "diffuse.diffusion.codecs:Undecoded",
@@ -73,6 +75,9 @@ _BLOCKS = {
     "low_resolution": "diffuse.conditions.images:LowResolution",
     "known_pixels": "diffuse.conditions.images:KnownPixels",
     "vector": "diffuse.conditions.vector:Vector",
+    "history": "diffuse.conditions.history:History",
+    "calendar": "diffuse.conditions.history:Calendar",
+    "static_fields": "diffuse.conditions.history:StaticFields",
     "text": "diffuse.conditions.text:Text",
     "stable_diffusion_vae": "diffuse.pretrained.vae:StableDiffusionVAE",
     "vq_autoencoder": "diffuse.pretrained.vae:VQAutoencoder",

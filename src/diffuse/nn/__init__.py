@@ -3,6 +3,7 @@
 from diffuse.nn.attention import ContextAttention
 from diffuse.nn.autoencoder import Autoencoder
 from diffuse.nn.conditioning import Conditioning
+from diffuse.nn.convnet import ConvNet
 from diffuse.nn.dit import DiT
 from diffuse.nn.mlp import MLP
 from diffuse.nn.protocol import DiffusionNetwork, Traits
@@ -26,6 +27,7 @@ __all__ = [
     "Conditioning",
     "ContextAttention",
     "ConvEncoder",
+    "ConvNet",
     "DiT",
     "DiffusionNetwork",
     "ResNet",

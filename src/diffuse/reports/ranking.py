@@ -24,6 +24,7 @@ _HIGHER_IS_BETTER = (
 )
 _OTHER_SCORES = (
     *("kid", *_HIGHER_IS_BETTER, "spectrum_error", "histogram_error"),
+    *("sliced_wasserstein", "c2st", "relative_crps", "crps", "spread_skill"),
     *("held_out_loss", "loss"),
 )
 

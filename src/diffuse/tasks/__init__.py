@@ -5,6 +5,7 @@ from diffuse.models.loading import StoredModel
 from diffuse.tasks.adaptation import Adaptation
 from diffuse.tasks.autoencoding import Autoencoding
 from diffuse.tasks.distillation import Distillation
+from diffuse.tasks.forecasting import Forecasting
 from diffuse.tasks.generation import Generation
 from diffuse.tasks.picture_losses import PictureLosses
 from diffuse.tasks.protocol import Frozen, Task
@@ -24,6 +25,7 @@ __all__ = [
     "Card",
     "DetCon",
     "Distillation",
+    "Forecasting",
     "Frozen",
     "Generation",
     "ObjectDiscovery",

@@ -10,6 +10,7 @@ deferring.import_kauldron()
 from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator, OnRequest, Result
 from diffuse.training.evaluators.compression import Compression
+from diffuse.training.evaluators.forecasts import Forecasts
 from diffuse.training.evaluators.held_out import HeldOutLoss, Reconstructions
 from diffuse.training.evaluators.sample_scores import (
     Fidelity,
@@ -22,6 +23,7 @@ from diffuse.training.evaluators.samples import Samples
 from diffuse.training.finetuning import FromModel, data_of, description_of, objective_of, reading_of
 from diffuse.training.pipeline import Images
 from diffuse.training.trainer import Trainer
+from diffuse.training.transitions import Transitions
 from diffuse.training.writer import WandbWriter
 from diffuse.utils import lazy
 from diffuse.utils.signals import Interrupted
@@ -38,6 +40,7 @@ __all__ = [
     "Compression",
     "Evaluator",
     "Fidelity",
+    "Forecasts",
     "FromModel",
     "HeldOutLoss",
     "Images",
@@ -54,6 +57,7 @@ __all__ = [
     "Segmentation",
     "Spectra",
     "Trainer",
+    "Transitions",
     "WandbWriter",
     "data_of",
     "description_of",

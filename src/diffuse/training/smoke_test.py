@@ -27,7 +27,7 @@ def changes(trainer: Any, workdir: str) -> dict[str, Any]:
         "workdir": workdir,
         "model": _without_dinov2(trainer.model),
         "stop_after_steps": 1,
-        "train_ds": _as(_Offline, data, batch_size=2 * jax.device_count(), cache=False),
+        "train_ds": _as(_offline(type(data)), data, batch_size=2 * jax.device_count(), cache=False),
         "microbatches": min(trainer.microbatches, 2),
         "evals": {
             k: _small(e, data.info) if isinstance(e, Evaluator) else e for k, e in evaluators
@@ -87,6 +87,11 @@ class _Offline(Images):
     def model_conditions(self) -> tuple[Condition, ...]:
         real = super().model_conditions
         return tuple(_as(_RandomText, c) if type(c) is Text else c.smoke_test() for c in real)
+
+
+def _offline(kind: type) -> type:
+    """A subclass of `Images` keeps its own fields and reading."""
+    return kind if issubclass(kind, _Offline) else type(kind.__name__, (_Offline, kind), {})
 
 
 class _Unchecked(Encoding):

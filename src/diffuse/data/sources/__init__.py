@@ -21,11 +21,11 @@ def parse_options(
     defaults: Options,
     held_out: str,
     held_out_count: int,
-    kind: str = "images",
+    kind: str | None = "images",
     **highest: int,
 ) -> tuple[Options, str]:
     """Reads `NAME:SWITCH,OPTION=NUMBER` into a dataclass with a `count`. Also returns the split."""
-    if (
+    if kind and (
         len(query.kind.axes) != len(kinds.BY_NAME[kind].axes)
         or (kind == "images") != query.is_image
     ):
