@@ -40,21 +40,20 @@ def get_config() -> konfig.ConfigDict:
     )
 
     cfg.model = tasks.Forecasting(
-        network=nn.ConvNet(width=32, dilations=(1, 2, 4, 1), dropout=0.1),
+        network=nn.ConvNet(width=32, dilations=(1, 4, 2, 1), dropout=0.1),
         conditions=(conditions.History(), conditions.Calendar(), conditions.StaticFields()),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
             parameterization=diffusion.Velocity(),
             clock=diffusion.LinearClock(),
         ),
-        # Most of a change follows from the history, so what is left to draw lies at low noise.
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(mean=-0.5, deviation=1.4), label_dropout=0.0
+            times=diffusion.LogitNormalTimes(deviation=1.5), label_dropout=0.0
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=0.3),
+            grid=diffusion.UniformGrid(shift=0.5),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )

@@ -114,6 +114,10 @@ def run() -> None:
     diffuse.train("dit", PHOTOS, "run", overrides)
 
 
+def forecaster() -> None:
+    diffuse.train("forecast", None, "forecaster", {"stop_after_steps": FIRST_STEPS, "evals": {}})
+
+
 def runs(count: int) -> None:
     for index in range(count):
         shutil.copytree("run", f"runs_{count}/{index}")
@@ -131,6 +135,7 @@ def make(source: str, *names: str) -> None:
         "arrays": functools.partial(arrays, source),
         "run": run,
         "runs": runs,
+        "forecaster": forecaster,
         "ddpm": ddpm,
         "latents": latents,
         "sweep.py": sweep,

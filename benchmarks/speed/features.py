@@ -147,6 +147,15 @@ FEATURES = {
         ),
         lambda networks: [networks.evaluations(diffuse.load("run"), 32, gradients=2)],
     ),
+    "forecast": Feature(
+        10,
+        "leads of 8 members",
+        "forecast forecaster kuramoto_sivashinsky:count=1 --leads={n} --out=out/forecast.npz",
+        ("forecaster",),
+        lambda n: diffuse.load("forecaster").forecast("kuramoto_sivashinsky:count=1", n),
+        # Heun's two evaluations, in each of 8 steps.
+        lambda networks: [networks.evaluations(diffuse.load("forecaster"), 8 * 16)],
+    ),
     "invert": Feature(
         4,
         "images",

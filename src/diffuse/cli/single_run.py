@@ -119,7 +119,7 @@ def _train(request: Request, trainer: "Trainer", log: logs.Log, cfg: konfig.Conf
 
 def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
     from diffuse.models.sample_request import flag_for
-    from diffuse.tasks import Generation
+    from diffuse.tasks import Forecasting, Generation
 
     folder = files.shortened(trainer.workdir)
     samples = trainer.workdir / "samples"
@@ -137,7 +137,11 @@ def _say_what_is_next(request: Request, trainer: "Trainer") -> None:
     commands = []
     if "fid" in trainer.evals and request.flags.mode != "train_eval":
         commands.append(request.hint("--eval_names=fid", without=["stop_at"]))
-    if isinstance(trainer.model, Generation):
+    if isinstance(trainer.model, Forecasting):
+        words = ["diffuse", "forecast", folder, trainer.train_ds.source, "--out=forecast.npz"]
+        words += ["--allow_imports"] * bool(modules.named_in(trainer.model.to_json()))
+        commands.append(shlex.join(words))
+    elif isinstance(trainer.model, Generation):
         inputs = [
             f"{flag_for(name)}={_placeholder(name, condition.input_shape(name))}"
             for condition in trainer.model.description.conditions

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from etils import epath
 
 from diffuse import kinds
 from diffuse.data import times
-from diffuse.data.dataset import Dataset
+from diffuse.data.dataset import Dataset, DatasetInfo, Reader
 from diffuse.data.opening import open_dataset
 from diffuse.data.readers import variable_files
 from diffuse.data.recordings import Recording
@@ -69,6 +69,15 @@ class Frames:
     """Frames are numbered through all sequences. `dataset` has an example for each."""
 
     dataset: Dataset
+
+    @classmethod
+    def of(cls, values: np.ndarray, name: str) -> Self:
+        """Takes one sequence, with channels last."""
+        if values.dtype.kind not in "buif" or np.isinf(values).any():
+            raise UserError(f"{name} must hold numbers, with NaN for any that is missing.")
+        reader = Reader.of(len(values), {"image": values[:, None].astype(np.float32).__getitem__})
+        info = DatasetInfo(name, reader.spec(), (), "")
+        return cls(Dataset(reader, info, recording=Recording.of([len(values)])))
 
     def __len__(self) -> int:
         return int(self.recording.sequences[-1])

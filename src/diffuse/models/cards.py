@@ -55,6 +55,9 @@ _LATENTS = "It has no decoder. `diffuse sample MODEL --num=16 --out=samples.npy`
 _CONDITIONAL = """\
 `diffuse sample MODEL --out=samples` says which of `--prompt`, `--source`, `--mask` and `--vectors`
 it needs. In Python they are arguments of `diffuse.load("MODEL").sample`."""
+_FORECAST = """\
+`diffuse forecast MODEL DATA --out=forecast.nc` continues a recording on the model's grid. In Python
+it is `diffuse.load("MODEL").forecast(history)`."""
 _CUSTOM_CODE = """
 
 This model runs code of its own, from `modules/`. Read that first, and then add `--allow_imports`,
@@ -179,6 +182,8 @@ def _process_facts(process: Json) -> dict[str, str]:
 
 def _how_to_sample(record: Json) -> str:
     codec, conditions = record["codec"]["type"], [each["type"] for each in record["conditions"]]
+    if "history" in conditions:
+        return _FORECAST
     if conditions not in ([], ["text"]):
         return _CONDITIONAL
     if codec == "undecoded":

@@ -51,12 +51,10 @@ def parts_of(model: Description) -> tuple[Change, History]:
     return model.kind, histories[0]
 
 
-def frames_for(model: Description, source: Any, variables: Sequence[str] = ()) -> Frames:
+def frames_for(model: Description, source: Any, **options: Any) -> Frames:
     """Opens data as the model's was read, and refuses any that is not like it."""
     kind, _ = parts_of(model)
-    frames = open_frames(
-        source, len(kind.sides), kind.channel_names, variables=variables, split="all"
-    )
+    frames = open_frames(source, len(kind.sides), kind.channel_names, **options)
     kind.check(frames, model.channels)
     return frames
 
@@ -256,7 +254,7 @@ def history_as_frames(model: Description, history: Any, time: Any = None) -> Fra
                 f"The history has the shape {values.shape}, and the model's grid and variables "
                 f"need {own.shape}: frames first, and channels last. More frames may come before."
             )
-        frames = frames_for(model, values[-own.shape[0] :].reshape(1, -1, *model.image_shape))
+        frames = Frames.of(values[-own.shape[0] :].reshape(-1, *model.image_shape), "`history`")
     if time is None:
         return frames
     try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from diffuse.diffusion.network import Batched, Labels, Output, PerExample
@@ -15,7 +16,7 @@ from diffuse.nn.protocol import Traits
 
 _Grid = Float[Array, "batch *sides channels"]
 _ZEROS = nn.initializers.zeros
-_FREQUENCIES, _LARGEST_GAIN = 8, 8.0
+_FREQUENCIES, _BLURRED, _LARGEST_GAIN = 8, 8, 8.0
 
 
 class ConvNet(nn.Module):
@@ -27,7 +28,8 @@ class ConvNet(nn.Module):
 
     Attributes:
         width: Channels.
-        dilations: Of each block's convolution. It sees 1 + their sum cells in each direction.
+        dilations: Of each block's convolution. It also sees a blur of twice that std, without
+            which the members of an ensemble would differ too little at large scales.
         position_features: Channels of the table that is learned for each cell.
         periodic: The axes of the grid that wrap round. The others repeat their edge.
         dropout: Fraction of a block's channels that are dropped while training.
@@ -47,9 +49,9 @@ class ConvNet(nn.Module):
     def __call__(
         self, x: Batched, time: PerExample, labels: Labels, *, train: bool = False
     ) -> Output:
-        if x.ndim < 3 or min(self.width, *self.dilations, self.position_features + 1) < 1:
+        if x.ndim < 3 or min(self.width, *self.dilations, self.position_features) < 1:
             raise UserError(
-                "A ConvNet takes examples on a grid, and needs a width and dilations of 1 or more."
+                "A ConvNet takes examples on a grid, and needs sizes and dilations of 1 or more."
             )
         channels, dtype, grid = x.shape[-1], compute_dtype(self.dtype), range(1, x.ndim - 1)
         joined, classes, vector, context = Conditioning(self.width, name="conditions")(x, labels)
@@ -64,9 +66,10 @@ class ConvNet(nn.Module):
         for index, dilation in enumerate(self.dilations):
             modulation = Linear(2 * self.width, _ZEROS, name=f"modulation_{index}")(embedding)
             scale, shift = jnp.split(modulation.astype(dtype), 2, axis=-1)
-            y = nn.silu(
-                self._convolved(h, self.width, dilation, f"conv_{index}") * (1 + scale) + shift
-            )
+            y = self._convolved(h, self.width, dilation, f"conv_{index}")
+            narrow = Linear(_BLURRED, name=f"narrow_{index}")(h)
+            y += Linear(self.width, name=f"blurred_{index}")(self._blurred(narrow, 2 * dilation))
+            y = nn.silu(y * (1 + scale) + shift)
             y = nn.Dropout(self.dropout, tuple(grid), deterministic=not train)(y)
             h += Linear(self.width, _ZEROS, name=f"out_{index}")(y)
 
@@ -96,6 +99,16 @@ class ConvNet(nn.Module):
                 classes
             )
         return nn.silu(Linear(self.width, name="embedding")(nn.silu(features)))
+
+    @nn.nowrap
+    def _blurred(self, h: _Grid, std: float) -> _Grid:
+        for axis, side in enumerate(h.shape[1:-1]):
+            apart = np.abs(np.arange(side)[:, None] - np.arange(side))
+            apart = np.minimum(apart, side - apart) if axis in self.periodic else apart
+            weights = np.exp(-0.5 * (apart / std) ** 2) * (apart <= 3 * std)
+            matrix = jnp.asarray(weights / weights.sum(axis=0), h.dtype)
+            h = jnp.moveaxis(jnp.tensordot(h, matrix, (axis + 1, 0)), -1, axis + 1)
+        return h
 
     @nn.nowrap
     def _convolved(self, h: _Grid, features: int, dilation: int, name: str) -> jax.Array:

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--members", type=int, default=8, help="forecasts from each start (default: 8)")
     add("--seed", type=int, default=0, help="decides each member's noise, with its index")
     add("--variables", default=(), metavar="U,V", help="the data's names for the model's variables")
+    add("--split", default="train", help="the part of a data set to read: train, val, test or all")
     add("--batch_size", type=int, help="members at once (default: up to 32 for each device)")
     add("--json", action="store_true", help="print the scores by lead as one JSON object")
     model_flags.add_sampler(parser)
@@ -45,7 +46,9 @@ def run(args: argparse.Namespace) -> None:
         overwriting.check("--out", args.out, [args.data], models=(args.model, args.guide))
         forecast_files.check_writable(files.absolute(args.out))
     model = model_flags.model(args)
-    frames = forecasting.frames_for(model.description, args.data, args.variables)
+    frames = forecasting.frames_for(
+        model.description, args.data, variables=args.variables, split=args.split
+    )
     positions = range(len(frames))
     starts = [
         start + len(frames) * (-len(frames) <= start < 0)
