@@ -16,6 +16,7 @@ _NETWORKS = {
     "DiT": {"width": 32, "heads": 2, "depth": 1},
     "UNet": {"width": 8, "multipliers": (1, 1), "blocks_per_level": 1, "attention_levels": (1,)},
     "ConvNet": {"width": 8, "dilations": (1, 2)},
+    "MLP": {"width": 16, "depth": 1},
     "ResNet": {"width": 8, "blocks": (1,)},
     "Autoencoder": {"widths": (8,), "depth": 1},
     "ViTDecoder": {"width": 32, "heads": 2, "depth": 1},
@@ -25,6 +26,7 @@ _WHERE_SET = {"auxiliary_after": 1, "auxiliary_depth": 1, "prefix_from": 0, "tex
 _WHERE_SET |= {"head_depth": 1, "head_width": 32, "head_heads": 2}
 _DATA = dict.fromkeys(("paired", "detcon", "isa"), "scenes") | {"fields": "random_fields"}
 _DATA |= {"text": "captioned_shapes", "cc12m/minit2i": "captioned_shapes"}
+_OWN_DATA = "points", "series", "volumes", "video"
 
 
 def small_trainer(name, released, dtype=None):
@@ -41,6 +43,8 @@ def small_trainer(name, released, dtype=None):
         overrides |= {"aux.base": released / "dit.export", "aux.data": released / "images.npz"}
     elif name == "forecast":
         overrides["aux.data"] = "kuramoto_sivashinsky:count=4,frames=16"
+    elif name in _OWN_DATA:
+        overrides |= {"aux.data": f"{cfg.aux.data}:count=64", "train_ds.hold_out": 0}
     else:
         overrides |= {"aux.data": _DATA.get(name, "synthetic:32x32x3:4"), "aux.image_size": 32}
         overrides |= {"train_ds.hold_out": 0, "train_ds.limit": 64}

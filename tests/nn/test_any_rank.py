@@ -6,8 +6,9 @@ import pytest
 
 from diffuse import UserError
 from diffuse.diffusion.network import Conditions
-from diffuse.nn import Conditioning, DiT, embeddings
+from diffuse.nn import MLP, Conditioning, DiT, UNet, embeddings
 from diffuse.nn.conditioning import kept_inputs
+from diffuse.nn.cpu import convolution
 
 RANDOM = np.random.default_rng(0)
 TIME = np.float32([0.2, 0.7])
@@ -136,3 +137,43 @@ def test_an_input_condition_that_is_no_multiple_is_resized_to_one():
     labels = Conditions({"source": np.float32([[[1], [2], [3]]])}, ROLES)
     joined = Conditioning(4).apply({}, np.zeros((1, 2, 1), "f4"), labels).x
     np.testing.assert_array_equal(joined, [[[0, 1, 2], [0, 2, 3]]])
+
+
+def test_a_volumes_convolution_by_slices_is_the_plain_one():
+    x, kernel = normal(2, 3, 4, 5, 2), normal(3, 3, 3, 2, 4)
+    options = {"dimension_numbers": ("NDHWC", "DHWIO", "NDHWC")}
+    wanted = jax.lax.conv_general_dilated(x, kernel, (1, 1, 1), "SAME", **options)
+    assert_close(convolution.any_rank(x, kernel, (1, 1, 1), "SAME", **options), wanted)
+
+
+@pytest.mark.parametrize("sides", [(5,), (3, 2, 4)])
+def test_a_unet_pads_what_it_cannot_halve_and_sees_along_every_axis(sides):
+    network = UNet(width=4, multipliers=(1, 1), blocks_per_level=1, attention_levels=())
+    x, labels = normal(2, *sides, 1), np.arange(2)
+    variables, apply = randomised(network, x, labels), jax.jit(network.apply)
+    found = apply(variables, x, TIME, labels).prediction
+    padded = np.pad(x, [(0, 0), *((0, side % 2) for side in sides), (0, 0)])
+    assert_close(found, apply(variables, padded, TIME, labels).prediction[:, *map(slice, sides)])
+    # A network that worked along fewer axes would commute with a flip of the others.
+    for axis in range(1, len(sides) + 1):
+        flipped = apply(variables, np.flip(x, axis), TIME, labels).prediction
+        assert np.abs(np.flip(flipped, axis) - found).max() > 1e-2
+
+
+def test_the_input_skip_adds_a_gain_times_the_input():
+    network = DiT(width=16, depth=1, heads=2, patch=None, tokens=2, input_skip=True)
+    x, labels = normal(2, 7, 3), np.arange(2)
+    variables = jax.tree.map(np.zeros_like, randomised(network, x, labels))
+    (bias,) = (b for b in jax.tree.leaves(variables["params"]["final"]) if b.shape == (4 * 3 + 1,))
+    bias[-1] = 0.5
+    assert_close(run(network, variables, x, labels).prediction, 0.5 * x)
+
+
+def test_an_mlp_reads_every_condition_and_the_time():
+    network = MLP(width=8, depth=2, frequencies=2, num_classes=2)
+    x, labels = normal(2, 3), conditions()
+    variables, apply = randomised(network, x, labels), jax.jit(network.apply)
+    found = apply(variables, x, TIME, labels).prediction
+    others = [(TIME, changed(labels, name, lambda value: value[::-1])) for name in labels]
+    for inputs in [*others, (TIME[::-1], labels)]:
+        assert np.abs(apply(variables, x, *inputs).prediction - found).max(axis=1).min() > 1e-3
