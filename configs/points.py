@@ -6,7 +6,6 @@ python kd_main.py --cfg=configs/points.py --cfg.aux.data=table.csv --cfg.train_d
 from kauldron import konfig
 
 from diffuse import load_config
-from diffuse.config import epochs
 from diffuse.config.arguments import network_and_conditions
 
 with konfig.imports(lazy=True):
@@ -15,15 +14,12 @@ with konfig.imports(lazy=True):
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg = load_config("base")
-    cfg.aux.update(data="two_moons", image_size=None, features="pixels", epochs=400)
-    cfg.aux.update(batch_size=256, learning_rate=0.01, checkpoint_every=2000, condition_dropout=0.1)
+    cfg.num_train_steps = 3000
+    cfg.aux.update(data="two_moons", image_size=None, features="pixels")
+    cfg.aux.update(batch_size=256, learning_rate=0.01, checkpoint_every=3000, condition_dropout=0.1)
     cfg.aux.update(solver="heun", sample_steps=16, guidance=1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(kind="points", hold_out=None)
-    # With more passes, the samples of a small table close in on its rows.
-    cfg.num_train_steps = epochs.in_steps(
-        aux.epochs, cfg.ref.train_ds, otherwise=3000, within=(200, 3000)
-    )
 
     networks = {"mlp": nn.MLP(width=64, depth=3, frequencies=32)}
     cfg.model = tasks.Generation(

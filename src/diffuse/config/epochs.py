@@ -8,16 +8,13 @@ from kauldron import konfig
 from diffuse.errors import UserError
 
 
-def in_steps(
-    epochs: Any, train_ds: Any, *, otherwise: int, within: tuple[int, float] = (0, math.inf)
-) -> Any:
+def in_steps(epochs: Any, train_ds: Any, *, otherwise: int) -> Any:
     """Returns a reference for `num_train_steps`, which opens the data when it is first read.
 
     Args:
         epochs: A reference to the number of passes over the examples that are trained on.
         train_ds: `cfg.ref.train_ds`.
         otherwise: The number of steps while `epochs` is `None`.
-        within: The fewest and the most steps that it gives.
     """
     sizes: dict[str, int] = {}
 
@@ -29,7 +26,6 @@ def in_steps(
         if repr(data) not in sizes:
             sizes[repr(data)] = len(konfig.resolve(data, freeze=False).dataset)
         # A batch size below 1 is refused later, under its own name.
-        count = math.ceil(epochs * sizes[repr(data)] / max(data.batch_size, 1))
-        return int(min(max(count, within[0]), within[1]))
+        return math.ceil(epochs * sizes[repr(data)] / max(data.batch_size, 1))
 
     return konfig.ref_fn(steps, epochs, train_ds)
