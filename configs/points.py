@@ -10,6 +10,7 @@ from diffuse.config.arguments import network_and_conditions
 
 with konfig.imports(lazy=True):
     from diffuse import diffusion, nn, optim, tasks
+    from diffuse.training import weight_decay
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
@@ -45,8 +46,9 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.9
         )
     }
+    decay = weight_decay.over_examples(1500.0, cfg.ref.train_ds, within=(0.1, 10.0))
     cfg.optimizer = optim.muon(
-        learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.1, turbo=True
+        learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=decay, turbo=True
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
     cfg.aux.eval_samples = cfg.evals["fid"].num_real = 5000
