@@ -16,24 +16,22 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg = load_config("base")
     cfg.num_train_steps = 4000
     cfg.aux.update(data="bouncing_shapes", image_size=None, length=None, features="pixels")
-    cfg.aux.update(batch_size=8, learning_rate=0.006, checkpoint_every=2000, condition_dropout=0.1)
-    cfg.aux.update(solver="heun", sample_steps=16, guidance=1.0)
+    cfg.aux.update(batch_size=16, learning_rate=0.005, checkpoint_every=2000, condition_dropout=0.1)
+    cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=32, guidance=1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(kind="video", length=aux.length, hold_out=None)
 
     networks = {
         "dit": nn.DiT(
-            patch=None,
-            tokens=128,
-            width=96,
-            depth=3,
-            heads=3,
+            patch=(1, 16, 16),
+            width=128,
+            depth=4,
+            heads=4,
             mlp_ratio=3.0,
             rms_norm=True,
             swiglu=True,
             rope=True,
             class_std=0.5,
-            input_skip=True,
         ),
         "unet": nn.UNet(
             width=16, multipliers=(1, 2, 4), blocks_per_level=1, attention_levels=(), dropout=0.0
@@ -43,16 +41,17 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         **network_and_conditions(argument, networks, aux.condition_dropout),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
-            parameterization=diffusion.Velocity(),
+            parameterization=diffusion.Data(),
             clock=diffusion.LinearClock(scale=1000.0),
         ),
+        # Frames repeat each other, so motion is settled at high noise.
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(deviation=0.9, shift=7.0), label_dropout=0.1
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=0.7),
+            grid=diffusion.UniformGrid(shift=5.0),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )
