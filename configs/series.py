@@ -14,10 +14,10 @@ with konfig.imports(lazy=True):
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg = load_config("base")
-    cfg.num_train_steps = 4000
+    cfg.num_train_steps = 8000
     cfg.aux.update(data="lorenz", image_size=None, length=None, features="pixels")
-    cfg.aux.update(batch_size=16, learning_rate=0.006, checkpoint_every=2000, condition_dropout=0.1)
-    cfg.aux.update(solver="heun", sample_steps=16, guidance=1.0)
+    cfg.aux.update(batch_size=16, learning_rate=0.006, checkpoint_every=4000, condition_dropout=0.1)
+    cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=64, guidance=1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(kind="series", length=aux.length, hold_out=None)
 
@@ -46,13 +46,14 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             parameterization=diffusion.Velocity(),
             clock=diffusion.LinearClock(scale=1000.0),
         ),
+        # Rhythm is settled at high noise, and a recording's own noise floor far below it.
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(deviation=2.0), label_dropout=0.1
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=0.7),
+            grid=diffusion.UniformGrid(shift=0.6),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )

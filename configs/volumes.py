@@ -16,15 +16,15 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg = load_config("base")
     cfg.num_train_steps = 3000
     cfg.aux.update(data="phantoms", image_size=None, features="pixels")
-    cfg.aux.update(batch_size=8, learning_rate=0.006, checkpoint_every=1000, condition_dropout=0.1)
-    cfg.aux.update(solver="heun", sample_steps=16, guidance=1.0)
+    cfg.aux.update(batch_size=4, learning_rate=0.006, checkpoint_every=1000, condition_dropout=0.1)
+    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(kind="volumes", hold_out=None)
 
     networks = {
         "dit": nn.DiT(
             patch=None,
-            tokens=256,
+            tokens=320,
             width=96,
             depth=3,
             heads=3,
@@ -47,12 +47,12 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             clock=diffusion.LinearClock(scale=1000.0),
         ),
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(deviation=1.4, shift=2.0), label_dropout=0.1
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=0.7),
+            grid=diffusion.UniformGrid(shift=2.0),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )

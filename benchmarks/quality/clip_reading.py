@@ -18,7 +18,9 @@ def read(clip: np.ndarray) -> dict[str, bool]:
     if not (is_one and _AREAS[0] <= areas.min() and areas.max() <= _AREAS[1]):
         return dict.fromkeys(("one shape", "colour", "speed", "all"), False)
 
-    colours = np.array([np.median(frame[at], axis=0) for frame, at in zip(clip, masks, strict=True)])
+    colours = np.array(
+        [np.median(frame[at], axis=0) for frame, at in zip(clip, masks, strict=True)]
+    )
     is_coloured = np.abs(colours - np.median(colours, axis=0)).max() <= _COLOUR_LEVELS
     centres = 0.5 + np.array([ndimage.center_of_mass(b * (b > 0.3)) for b in brightness])
     fits = [_fit(centres[:, axis] - radius, sides[axis] - 2 * radius) for axis in range(2)]

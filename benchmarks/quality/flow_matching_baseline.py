@@ -15,18 +15,19 @@ class Recipe(NamedTuple):
     batch: int
     rate: float
     solver_steps: int
+    first_steps: int
     decay: bool = False
 
 
 RECIPES = {
-    "standalone_flow_matching.ipynb": Recipe(64, 3, "ELU", 256, 1e-2, 8),
-    "2d_flow_matching.ipynb": Recipe(512, 4, "SiLU", 4096, 1e-3, 20),
-    "tuned": Recipe(64, 4, "ReLU", 512, 1e-2, 20, decay=True),
+    "standalone_flow_matching.ipynb": Recipe(64, 3, "ELU", 256, 1e-2, 8, first_steps=2500),
+    "2d_flow_matching.ipynb": Recipe(512, 4, "SiLU", 4096, 1e-3, 20, first_steps=100),
+    "tuned": Recipe(64, 4, "ReLU", 512, 1e-2, 20, first_steps=500, decay=True),
 }
 
 
 def train(name: str, data: str, steps: str, seed: str, count: str, out: str) -> None:
-    """Saves samples, and prints the processor seconds to the end of training, and of its loop."""
+    """Saves samples, and prints the processor seconds to the end of training."""
     import torch
     from flow_matching.path import CondOTProbPath
     from flow_matching.solver import ODESolver
@@ -42,7 +43,6 @@ def train(name: str, data: str, steps: str, seed: str, count: str, out: str) -> 
         return network(torch.cat([x, t.expand(len(x))[:, None]], dim=1))
 
     optimizer = torch.optim.Adam(network.parameters(), recipe.rate, fused=recipe.decay)
-    start = time.process_time()
     for step in range(int(steps)):
         if recipe.decay:
             optimizer.param_groups[0]["lr"] = recipe.rate * (1 - step / int(steps))
@@ -51,7 +51,7 @@ def train(name: str, data: str, steps: str, seed: str, count: str, out: str) -> 
         optimizer.zero_grad()
         (velocity(pair.x_t, pair.t) - pair.dx_t).square().mean().backward()
         optimizer.step()
-    end = time.process_time()
+    seconds = time.process_time()
     noise = torch.randn(int(count), 2)
     np.save(out, ODESolver(velocity).sample(noise, 1 / recipe.solver_steps, "midpoint").numpy())
-    json.dump({"seconds": end, "loop": end - start}, sys.stdout)
+    json.dump({"seconds": seconds}, sys.stdout)

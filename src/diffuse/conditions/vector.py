@@ -23,7 +23,7 @@ class Vector(Condition):
     """
 
     name, fields, inputs = "vector", ("vector",), ("vectors",)
-    role, takes_missing = "modulation", True
+    role = "modulation"
     dropout: float = 0.1
     optional: bool = False
     mean: tuple[float, ...] = ()
