@@ -14,7 +14,7 @@ with konfig.imports(lazy=True):
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg = load_config("base")
-    cfg.num_train_steps = 3000
+    cfg.num_train_steps = 2000
     cfg.aux.update(data="phantoms", image_size=None, features="pixels")
     cfg.aux.update(batch_size=4, learning_rate=0.006, checkpoint_every=1000, condition_dropout=0.1)
     cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=1.0)
@@ -24,7 +24,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     networks = {
         "dit": nn.DiT(
             patch=None,
-            tokens=320,
+            tokens=400,
             width=96,
             depth=3,
             heads=3,
@@ -43,16 +43,17 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         **network_and_conditions(argument, networks, aux.condition_dropout),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
-            parameterization=diffusion.Velocity(),
+            parameterization=diffusion.Data(),
             clock=diffusion.LinearClock(scale=1000.0),
         ),
+        # Voxels repeat their neighbours, so anatomy is settled at high noise.
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=1.4, shift=2.0), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(deviation=1.4, shift=5.0), label_dropout=0.1
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=2.0),
+            grid=diffusion.UniformGrid(shift=3.0),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )

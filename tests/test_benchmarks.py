@@ -281,3 +281,16 @@ def test_a_job_or_a_peer_that_fails_costs_only_its_own_figures(benchmark_module,
     assert sample["ours"] > 0 and sample["peak_bytes"] == 7 and "ratio" not in sample
     assert sample["error"] == "PyTorch: It ended with status 3."
     assert "diffuse: ZeroDivisionError" in train["error"] and "ours" not in train
+
+
+def test_the_rule_for_clips_passes_the_data_and_fails_each_fault(benchmark_module):
+    from diffuse.data.sources.bouncing_shapes import SHAPES, clip
+
+    fractions, random = benchmark_module("quality.clip_reading").fractions, np.random.RandomState(0)
+    clips = np.array([clip(shape, 8, (32, 32), random) for shape in SHAPES * 4])
+    assert fractions(clips)["all"] == 1
+    assert fractions(clips[:, [0, 0, 1, 1, 2, 3, 5, 7]])["speed"] == 0
+    assert fractions(clips[:, [0] * 8])["speed"] == 0
+    recoloured, blinking = clips.copy(), clips.copy()
+    recoloured[:, 4], blinking[:, 4] = np.roll(clips[:, 4], 1, axis=-1), 0
+    assert fractions(recoloured)["colour"] == fractions(blinking)["one shape"] == 0

@@ -32,7 +32,8 @@ def test_it_times_every_command_with_flags_and_fields_that_exist(features):
         module = importlib.import_module(f"diffuse.cli.commands.{name}{'_' * (name == 'import')}")
         flags = main._parse(name, module, arguments)
         if name == "train" and flags.cfg:
-            assert Request.from_flags(flags).config().aux.data == features.PHOTOS
+            data = Request.from_flags(flags).config().aux.data
+            assert data == features.PHOTOS or flags.cfg in features.KINDS
         timed.add(name)
     assert timed == set(main._COMMANDS)
 

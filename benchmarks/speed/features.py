@@ -57,6 +57,7 @@ class Feature(NamedTuple):
 RUN = PHOTOS, "run"
 ARRAYS = (*RUN, "arrays_{n}")
 OF_THE_RUN = {"aux.data": PHOTOS, "aux.image_size": SIZE}
+KINDS = "points", "series", "volumes", "video"
 ON_THE_RUN = {"aux.data": PHOTOS, "aux.base": "run"}
 
 
@@ -109,6 +110,7 @@ FEATURES = {
     "distill": training("distill", ON_THE_RUN, usual=2),
     "detcon": training("detcon", {"aux.data": PHOTOS}, usual=4),
     "slots": training("isa", {"aux.data": PHOTOS}),
+    **{kind: training(kind, {}) for kind in KINDS},
     "sweep": Feature(
         10,
         "steps of 2 points",

@@ -124,6 +124,9 @@ def test_the_command_gives_a_model_of_few_unguided_steps_that_needs_no_teacher(h
     assert student.description.conditions == base.description.conditions
     moved = jax.tree.map(lambda a, b: np.abs(a - b).max(), student.params, base.params)
     assert 0 < max(jax.tree.leaves(moved)) < 0.02
+    # Unlike other models, a student is trained on its sampler's grid.
+    longer = "--cfg.num_train_steps=4", "--cfg.model.sampler.grid.sigma_min=0.3"
+    assert main(["train", "--cfg=distill", *flags, "--cfg.evals={}", *longer]) == 2
 
 
 def test_the_teacher_is_the_base_as_it_samples_at_each_examples_own_time(home):

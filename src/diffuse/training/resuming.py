@@ -237,10 +237,12 @@ def _at_length(cfg: konfig.ConfigDict, steps: int | None) -> Json:
 
 
 def _differences(before: Json, config: Json, places: Sequence[str] = ()) -> list[changes.Change]:
+    # A student is trained to take the steps of its own grid.
+    trained_on = ["model.sampler.grid"] if "teacher_sampler" in config.get("model", {}) else []
     return [
         change
         for change in changes.differences(before, config)
-        if not changes.within(change.path, _FREE)
+        if (changes.within(change.path, trained_on) or not changes.within(change.path, _FREE))
         and not (change.new in places or _NO_CHANGE.fullmatch(change.path))
     ]
 
