@@ -157,7 +157,9 @@ _FRAME_TOKENS = {"model.network.patch": (1, 32, 32), "model.network.width": 192}
 WORKS = {
     "penguins": Work("points", _BY_SPECIES | {"train_ds.hold_out": 100}, penguins),
     "ecg": Work("series", {"aux.length": 512}, ecg),
-    "hippocampus": Work("volumes:masks", {"train_ds.hold_out": 30, "aux.image_size": (32, 48, 32)}, hippocampus),
+    "hippocampus": Work(
+        "volumes:masks", {"train_ds.hold_out": 30, "aux.image_size": (32, 48, 32)}, hippocampus
+    ),
     "video": Work(
         "video", _FRAME_TOKENS | {"aux.batch_size": 32, "num_train_steps": 20_000}, video
     ),
