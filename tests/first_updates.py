@@ -52,6 +52,8 @@ def small_trainer(name, released, dtype=None):
         overrides["aux.encoder"] = "dinov2-small@28"
     if "block" in cfg.model.get("objective", ()):
         overrides |= {"model.objective.block": 1, "model.objective.projector_width": 32}
+    if name == "tokens":
+        overrides |= {"aux.data": "sums:count=64", "aux.image_size": None}
     # A smoke test puts stand-ins where networks would be downloaded.
     trainer = resolve(diffuse.load_config(name, overrides)).smoke_test(str(released / "unused"))
     return trainer.replace(train_ds=dataclasses.replace(trainer.train_ds, batch_size=8))

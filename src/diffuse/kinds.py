@@ -3,20 +3,23 @@
 import dataclasses
 import io
 import json
-from collections.abc import Iterable, Sequence
-from typing import IO, Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple, Protocol, Self
 
 import numpy as np
+import numpy.typing as npt
 
-from diffuse import animations, formats, pictures, pixels, plots
+from diffuse import animations, formats, pictures, pixels, plots, vocabulary
 from diffuse.errors import UserError, require_extra, suggest
 
-__all__ = ["Array", "Examples", "Image", "Kind", "Points", "Series", "Video", "Volume"]
+__all__ = ["Array", "Examples", "Image", "Kind", "Points", "Series", "Tokens", "Video", "Volume"]
 
 SAMPLE_MARK = b"diffuse sample"
 """In a file, it says that the values are samples in the data's own units."""
 _KIND_MARK = SAMPLE_MARK + b" of the kind "
 _LONGEST_MARK = 60_000  # It must fit a zip file's comment.
+LARGEST_VOCABULARY = 2**20
+_MOST_TEXTS_SHOWN = 64
 _OF_GRIDS = ("histogram_error", "spectrum_error")
 
 
@@ -51,6 +54,11 @@ class Kind(Protocol):
     def channel_names(self) -> tuple[str, ...]:
         """The columns or variables that the channels were read from, if they have names."""
         return ()
+
+    @property
+    def vocabulary_size(self) -> int:
+        """How many whole numbers a value may be, if the values are symbols. Else it is 0."""
+        return 0
 
     @property
     def features(self) -> str | None:
@@ -273,12 +281,128 @@ class Video(Kind):
         animations.write(stream, suffix, clips, samples.total, self.fps, bool(samples.scale))
 
 
+@dataclasses.dataclass(frozen=True)
+class Tokens(Kind):
+    """A sequence of symbols, numbered from 0. The data gives whatever is left unset.
+
+    Attributes:
+        vocabulary_size: For an array, by default its highest number and one.
+        characters: The character that each number stands for, in text that is read by characters.
+        tokenizer: A `tokenizer.json`, or a folder or hub name that has one. A model holds its JSON.
+        by_line: Each line of text is an example, and a last symbol pads it to the length.
+    """
+
+    vocabulary_size: int = 0
+    characters: str = ""
+    tokenizer: str | None = None
+    by_line: bool = False
+    axes, dtype = ("time",), "int32"
+    metrics = ("unigram_error", "bigram_error", "trigram_error")
+    suffixes = previews = (".txt",)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.vocabulary_size <= LARGEST_VOCABULARY:
+            raise UserError(
+                f"A vocabulary of {self.vocabulary_size:,} symbols is not within 1 to "
+                f"{LARGEST_VOCABULARY:,}. Number the symbols from 0, with no gaps."
+            )
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.characters or self.tokenizer)
+
+    def sized(self, highest: int = 0) -> Self:
+        """Sets an unset size: that of the text's vocabulary, or one that holds this number."""
+        size = highest + 1
+        if self.is_text:
+            size = vocabulary.size(self.characters, self.tokenizer) + self.by_line
+        return dataclasses.replace(self, vocabulary_size=self.vocabulary_size or size)
+
+    def encode(self, text: str, name: str = "The text") -> np.ndarray:
+        """Returns its tokens. With no characters or tokenizer, it is numbers such as `3 1 4`."""
+        return self.encode_all([text], name)[0]
+
+    def encode_all(self, texts: Sequence[str], name: str) -> list[np.ndarray]:
+        if self.is_text:
+            return vocabulary.encode(texts, self.characters, self.tokenizer, name)
+        return [self.checked(vocabulary.numbers(text, name), name) for text in texts]
+
+    def decode(self, tokens: npt.ArrayLike) -> str:
+        """Returns the text of one example, without its padding."""
+        numbers = self.checked(np.asarray(tokens), "The example")
+        if not self.is_text:
+            return " ".join(map(str, numbers.tolist()))
+        numbers = numbers[~self._is_padding(numbers)]
+        return vocabulary.decode(numbers.tolist(), self.characters, self.tokenizer)
+
+    def checked(self, values: np.ndarray, name: str) -> np.ndarray:
+        """Returns them as int32, if each is a symbol."""
+        if values.dtype.kind not in "buif":
+            raise UserError(f"{name} holds values of type {values.dtype}. Give whole numbers.")
+        last = (self.vocabulary_size or LARGEST_VOCABULARY) - 1
+        for is_bad, problem in [
+            (values != np.rint(values), "which is not a whole number"),
+            (values < 0, "which is negative"),
+            (values > last, "which is outside the vocabulary"),
+        ]:
+            if is_bad.any():
+                raise UserError(
+                    f"{name} holds the token {values[is_bad][0]:.10g}, {problem}. Give whole "
+                    f"numbers from 0 to {last:,}."
+                )
+        return values.astype(np.int32)
+
+    def stacked(self, rows: Sequence[np.ndarray], length: int, name: str) -> np.ndarray:
+        """Returns whole examples as (N, length). Lines are padded."""
+        lengths = np.array([len(row) for row in rows])
+        if (misfits := lengths > length if self.by_line else lengths != length).any():
+            raise UserError(
+                f"Example {misfits.argmax()} of {name}, counted from 0, has "
+                f"{lengths[misfits][0]:,} tokens. Give {'at most ' * self.by_line}{length:,}."
+            )
+        tokens = np.full((len(rows), length), self.vocabulary_size - 1, np.int32)
+        tokens[np.arange(length) < lengths[:, None]] = np.concatenate(rows)
+        return tokens
+
+    def counts(self, examples: np.ndarray) -> np.ndarray:
+        """Returns how many tokens each has. All of its padding is one, for the end of the line."""
+        padding = self._is_padding(examples)
+        return (~padding).sum(axis=1) + padding.any(axis=1)
+
+    def plot(self, samples: Examples, data: Examples | None) -> np.ndarray:
+        texts = list(self._texts(samples, with_classes=True))
+        return plots.page("".join(texts[:_MOST_TEXTS_SHOWN]))
+
+    def write(self, stream: IO[bytes], suffix: str, samples: Examples) -> None:
+        stream.writelines(text.encode() for text in self._texts(samples))
+
+    def file(self, example: np.ndarray) -> tuple[str, bytes]:
+        return ".txt", (self.decode(example) + "\n" * self._is_one_line).encode()
+
+    @property
+    def _is_one_line(self) -> bool:
+        return self.by_line or not self.is_text
+
+    def _is_padding(self, tokens: np.ndarray) -> np.ndarray:
+        return (tokens == self.vocabulary_size - 1) & self.by_line
+
+    def _texts(self, samples: Examples, with_classes: bool = False) -> Iterator[str]:
+        for number, (tokens, label) in enumerate(samples.pairs, 1):
+            name = pictures.on_one_line(samples.class_names[label]) if samples.class_names else ""
+            note = f" ({name})" if name else ""
+            if self._is_one_line:
+                yield f"{self.decode(tokens)}{note * with_classes}\n"
+            else:
+                yield f"=== sample {number}{note} ===\n{self.decode(tokens)}\n"
+
+
 BY_NAME: dict[str, Kind] = {
     "images": Image(),
     "points": Points(),
     "series": Series(),
     "volumes": Volume(),
     "video": Video(),
+    "tokens": Tokens(),
 }
 
 
@@ -312,7 +436,8 @@ def mark(kind: Kind) -> bytes:
     name = next((name for name, known in BY_NAME.items() if type(known) is type(kind)), None)
     known: Any = kind
     fields = dataclasses.asdict(known) if name else {"axes": kind.axes}
-    fields = fields if len(json.dumps(fields)) < _LONGEST_MARK else fields | {"channel_names": ()}
+    if len(json.dumps(fields)) >= _LONGEST_MARK:
+        fields = {} if isinstance(kind, Tokens) else fields | {"channel_names": ()}
     return _KIND_MARK + json.dumps([name, fields]).encode()
 
 

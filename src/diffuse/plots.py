@@ -1,12 +1,13 @@
 """Scatter plots and curves, as arrays of pixels. Matplotlib is slow to load, so it loads late."""
 
+import importlib.resources
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from diffuse import pictures
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PAIRS, _MOST_CLASSES, _LONGEST_NAME = 6, 20, 32
+_PAGE_COLUMNS, _PAGE_LINES = 100, 200
 MOST_CURVES = 8
 _CURVE_WIDTH, _LANE_HEIGHT, _LANE_MARGIN, _OVERSAMPLING = 384, 64, 54, 3
 _CURVE_COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#7570b3")
@@ -168,3 +170,19 @@ def _curve(depths: np.ndarray, colour: str) -> Image.Image:
         else:
             draw.line(run.ravel().tolist(), colour, _OVERSAMPLING + 1)
     return image.reduce(_OVERSAMPLING)
+
+
+def page(text: str) -> np.ndarray:
+    """Returns the start of a text as uint8 RGB, in a font of even width. Long lines wrap."""
+    path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSansMono.ttf"
+    font, (width, height) = ImageFont.truetype(str(path), 13), (8, 17)
+    lines = [
+        line[start : start + _PAGE_COLUMNS]
+        for line in text.expandtabs(4).splitlines()
+        for start in range(0, len(line) or 1, _PAGE_COLUMNS)
+    ][:_PAGE_LINES]
+    size = width * (max(map(len, lines)) + 2), height * (len(lines) + 1)
+    draw = ImageDraw.Draw(image := Image.new("RGB", size, "white"))
+    for row, line in enumerate(lines):
+        draw.text((width, height * row + height // 2), line, "black", font)
+    return np.asarray(image)

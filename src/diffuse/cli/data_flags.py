@@ -8,10 +8,12 @@ def add_to(parser: argparse.ArgumentParser, default: str, *, kind: bool = True) 
     """`default` says where the kind, the channels and the length come from otherwise."""
     add = parser.add_argument_group(f"what an example is (default: {default})").add_argument
     if kind:
-        add("--kind", help="images, points, series, volumes or video")
+        add("--kind", help="images, points, series, volumes, video or tokens")
     add("--columns", default=(), metavar="A,B", help="those of a table that become channels")
     add("--variables", default=(), metavar="U,V", help="those of a NetCDF, Zarr or HDF5 file")
-    add("--length", type=int, help="cut recordings and videos into windows of this many steps")
+    add(
+        "--length", type=int, help="cut recordings, videos and text into windows of this many steps"
+    )
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -64,12 +65,30 @@ def masks(text: str, model: Description, size: tuple[int, ...], redraw: str | No
     if _are_scans(text, model) and not redraw:
         found = input_files.scans(text, size, are_masks=True)
         return dataclasses.replace(found, values=found.values > 0)
+    if isinstance(model.kind, kinds.Tokens) and not input_files.is_array(text):
+        return Rows(_positions(text, model.shape[0]))
     if not input_files.is_array(text):
         kinds.require_images(model.kind, f"A mask such as {text}", "Give a .npy of booleans")
         return input_files.masks(text, size, redraw)
     if redraw:
         raise UserError(f"--redraw is for image files. Save {text} with True where to redraw.")
     return Rows(input_files.array(text))
+
+
+def _positions(text: str, length: int) -> np.ndarray:
+    """Marks places such as `0,4:8,10:`, which count from 0 and leave out each range's end."""
+    marked = np.zeros(length, bool)
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(?:(\d+)|(\d*):(\d*))\s*", part)
+        first = int(found[1] or found[2] or 0) if found else length
+        stop = int(found[3] or length) if found and not found[1] else first + 1
+        if not first < stop <= length:
+            raise UserError(
+                f"--mask={text} must be positions below {length:,}, such as 0,4:8, or a .npy of "
+                "booleans."
+            )
+        marked[first:stop] = True
+    return marked
 
 
 def _are_scans(text: str, model: Description) -> bool:

@@ -15,6 +15,7 @@ from etils import epath
 
 from diffuse import kinds, pictures, pixels
 from diffuse.cli import overwriting
+from diffuse.data.query import VOCABULARY
 from diffuse.data.readers import npy
 from diffuse.errors import UserError
 from diffuse.models.description import Description
@@ -60,7 +61,8 @@ class Contents(NamedTuple):
         if show_classes and not model.class_names:
             raise UserError("This model has no classes. Leave out --show_classes.")
         names, texts = model.class_names, list(prompts)
-        return cls(model.scale, model.is_latent, names, show_classes, texts, stems, model.kind)
+        is_latent = model.is_latent or bool(model.kind.vocabulary_size)  # Neither is pixels.
+        return cls(model.scale, is_latent, names, show_classes, texts, stems, model.kind)
 
 
 def out_path(args: argparse.Namespace, inputs: Iterable[str | None]) -> epath.Path:
@@ -163,7 +165,7 @@ def _write_folder(
         stem = stem.removesuffix(suffix.rpartition(".")[0])  # Such as .nii, of .nii.gz.
         (folder / stem).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{stem}{suffix}").write_bytes(data)
-        if prompts:
+        if prompts and suffix != ".txt":
             line = pictures.on_one_line(prompts[index % len(prompts)]) + "\n"
             (folder / f"{stem}.txt").write_bytes(line.encode())
 
@@ -194,6 +196,8 @@ def _write_npz(
         small: dict[str, np.ndarray] = {"arr_1": np.array(labels, np.int64)}
         small |= {"layout": np.array("NHWC")} if isinstance(contents.kind, kinds.Image) else {}
         small["class_names"] = np.array(names, str)
+        for key in VOCABULARY:  # A tokenizer is too long for the comment.
+            small |= {key: np.array(value)} if (value := getattr(contents.kind, key, 0)) else {}
         for key, texts in ("texts", contents.prompts), ("names", contents.stems):
             small |= {key: np.resize(np.array(texts, str), count)} if texts else {}
         for key, values in small.items():

@@ -70,6 +70,8 @@ def export(
 def _export_onnx(
     model: Model, out: epath.PathLike, guide: Model | epath.PathLike | None = None, **settings: Any
 ) -> None:
+    if model.description.kind.vocabulary_size:
+        raise UserError("An ONNX export has no solver for tokens. Use --format=diffuse.")
     from diffuse.convert.onnx_export import sampler  # It needs the extra.
 
     weaker = guide if guide is None or isinstance(guide, Model) else loading.load(guide)

@@ -37,6 +37,7 @@ from diffuse.data.readers import (
     npy,
     tables,
     tars,
+    text_files,
     tfrecords,
     variable_files,
     variables,
@@ -50,6 +51,7 @@ from diffuse.data.sources import (
     phantoms,
     random_fields,
     scenes,
+    sums,
     synthetic,
     toy_points,
 )
@@ -103,7 +105,7 @@ def open_dataset(
         spec: A path, a pattern of shards, `fashion_mnist`, `scenes`, `random_fields`,
             `captioned_shapes`, `tfds:NAME` or `synthetic:HxWxC:CLASSES`. Or an array, a mapping
             of arrays, or an object with `__len__` and `__getitem__`, which is read in place.
-        kind: What an example is. Any but images and video is read as float32.
+        kind: What an example is. Any but images, video and tokens is read as float32.
         image_size: A side, or (height, width), for ADM's centre crop. By default their stored
             size, if they all have the same. Volumes are cropped or padded to it, by default to
             the largest along each axis.
@@ -125,7 +127,7 @@ def open_dataset(
         white: The stored value that becomes white, such as 4095 for 12 bits in 16-bit files.
         all_images: Reads images as examples even if they are named like masks.
         turn_masks: Whether masks and paired images with no EXIF orientation take their image's.
-        length: The steps of a series or the frames of a clip, cut from longer recordings.
+        length: The steps of a series, frames of a clip or tokens of a text, cut from longer ones.
         stride: The steps from one window's start to the next. By default, they do not overlap.
         columns: A table's columns that become channels. By default, all that hold numbers.
         variables: Those of a NetCDF, Zarr or HDF5 file that become channels.
@@ -137,6 +139,7 @@ def open_dataset(
         with in_memory.lent(spec) as name:  # type: ignore[arg-type]
             return open_dataset(name, **options)
     query = Query(spec, **options).checked()  # type: ignore[arg-type]
+    query = text_files.with_tokenizer(query)
     if not query.name:
         raise UserError(f"No data is named. Give {_SOURCES}.")
     if caption_template is not None:
@@ -264,6 +267,8 @@ def _open_folder(folder: epath.Path, query: Query) -> Dataset:
         if len({posixpath.dirname(version) for version in built}) > 1:
             raise UserError(f"{query.name} holds several TFDS data sets. Point at one of them.")
         return tfrecords.open_tfds(folder / classes.natural_order(built)[-1], query)
+    if query.is_tokens and (texts := text_files.among(paths)):
+        return text_files.open_files(folder, texts, query)
     rows = [p for p in paths if p.lower().endswith(tables.SUFFIXES) and not metadata.is_standard(p)]
     if rows and len(query.kind.axes) < 3 and not any(suffix(path) == "npy" for path in paths):
         return tables.open_files(folder, rows, query)
@@ -401,6 +406,7 @@ _BY_NAME: dict[str, Callable[[Query], Dataset]] = {
     "kuramoto_sivashinsky(:.*)?": kuramoto_sivashinsky.open_kuramoto_sivashinsky,
     "phantoms(:.*)?": phantoms.open_phantoms,
     "bouncing_shapes(:.*)?": bouncing_shapes.open_bouncing_shapes,
+    "sums(:.*)?": sums.open_sums,
     "synthetic:.*": synthetic.open_synthetic,
     f"{in_memory.PREFIX}.*": in_memory.open_lent,
 }
@@ -409,6 +415,7 @@ _BY_ENDING: dict[tuple[str, ...], Callable[[epath.Path, Query], Dataset]] = {
     (".npy", ".npz"): npy.open_file,
     (".zip",): lambda path, query: image_folder.open_tree(file_tree.of_zip(path), query),
     (".csv", ".tsv"): lambda path, query: tables.open_files(path.parent, [path.name], query),
+    text_files.SUFFIXES: lambda path, query: text_files.open_files(path.parent, [path.name], query),
     (".nii", ".nii.gz", *(f".{ending}" for ending in videos.SUFFIXES)): _open_one_file,
     (*variable_files.NETCDF, *variable_files.HDF5, ".zarr/"): _open_variables,
     tfrecords.SUFFIXES: tfrecords.open_multi_object,

@@ -20,7 +20,8 @@ _FIELD_SETTINGS = {
     "caption_column": ("text", "text"),
     "caption_template": ("text", "text"),
 }
-KIND_FIELDS = ("channel_names", "spacing", "normalised", "fps")
+VOCABULARY = ("vocabulary_size", "characters", "tokenizer", "by_line")
+KIND_FIELDS = ("channel_names", "spacing", "normalised", "fps", *VOCABULARY)
 """The fields of a kind that its data may state."""
 
 
@@ -82,7 +83,7 @@ class Query:
             kind=kind,
             image_size=_size(self.image_size, kind),
             split=str(self.split),
-            floats=self.floats or kind.dtype == "float32",
+            floats=(self.floats or kind.dtype == "float32") and not isinstance(kind, kinds.Tokens),
             extra_fields=_names(self.extra_fields),
             vector_columns=_names(self.vector_columns),
             columns=_names(self.columns),
@@ -107,18 +108,30 @@ class Query:
         return isinstance(self.kind, kinds.Video)
 
     @property
+    def is_tokens(self) -> bool:
+        return isinstance(self.kind, kinds.Tokens)
+
+    @property
     def has_time(self) -> bool:
         """Whether an example may be cut from a longer recording."""
-        return self.kind.axes[0] == "time" and len(self.kind.axes) > 1
+        return self.kind.axes[0] == "time" and (len(self.kind.axes) > 1 or self.is_tokens)
 
     def fitted(self, **found: Any) -> "Query":
         """Gives the kind what the data says of it, where it has such a field."""
         own = {field.name for field in dataclasses.fields(self.kind)}  # type: ignore[arg-type]
-        changes = {
+        changes: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in found.items()
             if name in own & set(KIND_FIELDS) and value is not None
         }
+        if isinstance(given := self.kind, kinds.Tokens):
+            stated = kinds.Tokens(**changes)
+            is_other = (given.characters, given.tokenizer) != (stated.characters, stated.tokenizer)
+            if given.is_text and stated.is_text and is_other:
+                raise UserError(
+                    f"The tokens of {self.name} are numbered by another vocabulary. Give its text."
+                )
+            changes = {} if given.vocabulary_size else changes
         return dataclasses.replace(self, kind=dataclasses.replace(self.kind, **changes))  # type: ignore[type-var]
 
     @property
@@ -196,8 +209,8 @@ class Query:
                 raise UserError(f"{setting} is {value!r}. It must be a positive whole number.")
         if (self.length or self.stride) and not self.has_time:
             raise UserError(
-                f"length and stride are for series and video, and an example is {self.axes}. "
-                "Leave them unset."
+                f"length and stride are for series and video, or text, and an example is "
+                f"{self.axes}. Leave them unset."
             )
         if not isinstance(self.normalise, bool | None) or (self.normalise and not self.is_volume):
             raise UserError(f"normalise is {self.normalise!r}. It is True or False, for volumes.")

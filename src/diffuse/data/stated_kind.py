@@ -28,6 +28,8 @@ def stated_kind(spec: str) -> kinds.Kind | None:
             return of_nifti(path) or kinds.Volume()
         if suffix in videos.SUFFIXES and not is_folder:
             return kinds.Video()
+        if suffix == "txt" and not is_folder:
+            return kinds.Tokens()
         if suffix in ("csv", "tsv"):
             header = ",".join(formats.SERIES_COLUMNS).encode()
             is_series = storage.read_range(path, 0, part).startswith(header)

@@ -12,6 +12,7 @@ from diffuse.diffusion.guidance import (
     Wrapper,
 )
 from diffuse.diffusion.hybrid import Hybrid
+from diffuse.diffusion.masking import MaskedCrossEntropy, Masking, Unmasking
 from diffuse.diffusion.meanflow import ImprovedMeanFlow, MeanFlow
 from diffuse.diffusion.network import Network, Output, per_example
 from diffuse.diffusion.objectives import (
@@ -105,6 +106,8 @@ __all__ = [
     "LogitNormalTimes",
     "LossWeight",
     "Losses",
+    "MaskedCrossEntropy",
+    "Masking",
     "MeanFlow",
     "Network",
     "Noise",
@@ -127,6 +130,7 @@ __all__ = [
     "TimeDensity",
     "UniformGrid",
     "UniformTimes",
+    "Unmasking",
     "V",
     "VPPath",
     "Velocity",

@@ -65,6 +65,8 @@ def times_from(
     """
     if strength in (0, 1):
         return times if strength else times[-1:]
+    if process.is_absorbing:
+        return times * process.time_at(strength)
     with jax.ensure_compile_time_eval():
         start = float(process.path.time_at(jnp.asarray(strength / (1 - strength))))
     start = min(max(start, process.time_range[0]), times[0])

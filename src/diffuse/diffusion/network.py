@@ -15,6 +15,8 @@ from diffuse.errors import UserError, suggest
 
 Batched = Float[Array, "batch *example"]
 """A batch in the model's space, or noise for one. Images are (batch, height, width, channels)."""
+Widened = Batched | Float[Array, "batch *example _more"]
+"""As `Batched`, or with a further axis where the process has one, such as the logits of tokens."""
 PerExample = Float[Array, " batch"]
 Scalar = Float[Array, ""]
 Count = int | np.integer | Integer[Array, ""]
@@ -100,16 +102,16 @@ class Output(NamedTuple):
     """What a network returns.
 
     Attributes:
-        prediction: Shaped like the input; the parameterization says what it means.
+        prediction: Of the process's `output_shape`. The process says what it means.
         variance: From -1 to 1 between a DDPM step's least and greatest variance, if learned.
         hidden: Each transformer block's tokens, or the features of each level of a U-Net's encoder.
         auxiliary: The prediction of a second head, if there is one.
     """
 
-    prediction: Batched
+    prediction: Widened
     variance: Batched | None = None
     hidden: tuple[Float[Array, "batch ..."], ...] = ()
-    auxiliary: Batched | None = None
+    auxiliary: Widened | None = None
 
 
 class Network(Protocol):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from diffuse.diffusion.network import (
     Output,
     PerExample,
     Times,
+    Widened,
     per_example,
 )
 from diffuse.diffusion.parameterizations import Clock, LinearClock, Parameterization, Velocity
@@ -46,7 +47,7 @@ class Prediction(NamedTuple):
         auxiliary: The `Prediction` of the network's auxiliary head, if it has one.
     """
 
-    data: Batched
+    data: Widened
     noise: Any = None
     variance: Batched | None = None
     auxiliary: Any = None
@@ -60,13 +61,31 @@ class CorruptionProcess(Protocol):
     """A frozen dataclass of JSON-friendly fields. Subclass it to inherit the defaults.
 
     Timesteps run from 0, the data, to the end of `time_range`. `Process` is the Gaussian one. Any
-    other needs an objective and a solver of its own.
+    other needs an objective and a solver of its own. With a method `bound`, as `Masking` has,
+    it has a likelihood too.
     """
 
     @property
     def time_range(self) -> tuple[float, float]:
         """The timesteps at which the network can be called."""
         return 0.0, 1.0
+
+    @property
+    def is_absorbing(self) -> bool:
+        """Whether a value that is visible in a sample stays. An edit then starts with those kept.
+
+        Such a process has `time_at`, which gives the timestep for an edit's strength.
+        """
+        return False
+
+    def for_vocabulary(self, size: int) -> Self:
+        """Returns the process for data of that many symbols, or with 0 for continuous data."""
+        if size:
+            raise UserError(
+                f"The process {type(self).__name__} is for continuous data, and these examples "
+                "are tokens. Use --cfg=tokens, whose process is diffusion.Masking."
+            )
+        return self
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Batched:
         """Samples the random numbers that `corrupt`, `prior` and each solver step are given."""
@@ -91,9 +110,8 @@ class CorruptionProcess(Protocol):
         if name not in _GAUSSIAN_ONLY:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         raise _NotGaussianError(
-            f"{type(self).__name__} is not Gaussian, and has no `{name}`. The shipped objectives "
-            "and solvers, editing, inversion and likelihoods need diffusion.Process. Use an "
-            "objective and a solver that are made for this process."
+            f"{type(self).__name__} is not Gaussian, and has no `{name}`, which this objective, "
+            "solver or grid needs. Use those that are made for this process."
         )
 
 
@@ -188,7 +206,11 @@ class Process(CorruptionProcess):
         return jnp.isfinite(velocity) & jnp.isfinite(self.clock(self.path, t))
 
 
-def gaussian(process: CorruptionProcess) -> Process:
-    """Returns the process, or refuses one that is not Gaussian."""
-    _ = process.path
+def gaussian(process: CorruptionProcess, use: str = "This") -> Process:
+    """Returns the process, or refuses that use of one that is not Gaussian."""
+    if not hasattr(process, "path"):
+        raise UserError(
+            f"{use} has no meaning for this model: its process {type(process).__name__} is not "
+            "Gaussian. Use a model with diffusion.Process."
+        )
     return cast(Process, process)

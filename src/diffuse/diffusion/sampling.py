@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from diffuse.diffusion.guidance import Denoiser, Guidance, InternalGuidance
+from diffuse.diffusion.masking import Masking, Unmasking
 from diffuse.diffusion.network import Batched, Count, Times
 from diffuse.diffusion.process import CorruptionProcess, Prediction, Process
 from diffuse.diffusion.solvers import (
@@ -41,6 +42,8 @@ SOLVERS: dict[str, Solver] = {
     "dpmpp_2m_sde": DPMSolverPP2M(eta=1.0),
     "flow_map": FlowMap(),
     "churn": Churn(),
+    "unmask": Unmasking(),
+    "unmask_confident": Unmasking("confident"),
 }
 
 
@@ -50,6 +53,16 @@ def as_solver(solver: Solver | str) -> Solver:
     if solver not in SOLVERS:
         raise UserError(f"There is no solver {solver!r}. {suggest(solver, SOLVERS)}")
     return SOLVERS[solver]
+
+
+def check_solver(solver: Solver, process: CorruptionProcess) -> None:
+    """Refuses, by its name, a shipped solver for Gaussian noise on masked tokens."""
+    if isinstance(process, Masking) and type(solver).__module__ == Euler.__module__:
+        name = next((n for n, known in SOLVERS.items() if known == solver), type(solver).__name__)
+        raise UserError(
+            f"The solver {name} removes Gaussian noise, and has no meaning for tokens. Choose "
+            "unmask or unmask_confident."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,15 +96,16 @@ def sample(
     process: CorruptionProcess,
     solver: Solver,
     times: Float[np.ndarray, " times"] | Float[Array, " times"],
-    noise: Batched,
-    step_noise: Callable[[Integer[Array, ""]], Batched],
+    noise: Float[Array, "batch ..."],
+    step_noise: Callable[[Integer[Array, ""]], Float[Array, "batch ..."]],
     steps: Count | None = None,
+    start: Batched | None = None,
 ) -> Batched:
     """Carries the process's `noise` through the falling `times`.
 
     `step_noise(index)` gives the fresh noise of a step. The compiler drops the call for solvers
     that use none. With `steps` it stops after that many. That number may be traced, but then
-    `jax.grad` cannot pass through the loop.
+    `jax.grad` cannot pass through the loop. `start` takes the place of the process's prior.
     """
     grid = jnp.asarray(times, noise.dtype)
     count = len(times) - 1 if steps is None else steps
@@ -100,7 +114,7 @@ def sample(
         step = Step(grid[index], grid[index + 1], step_noise(index), count)
         return solver.step(denoise, process, *carry, step)
 
-    start = process.prior(noise, grid[0])
+    start = process.prior(noise, grid[0]) if start is None else start
     x, _ = jax.lax.fori_loop(0, count, advance, (start, solver.init(start)))
     return x
 

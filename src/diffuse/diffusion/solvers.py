@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from diffuse.diffusion.guidance import Denoiser
-from diffuse.diffusion.network import Batched, Count, Scalar, Times
+from diffuse.diffusion.network import Batched, Count, Scalar, Times, Widened
 from diffuse.diffusion.process import Prediction, Process
 from diffuse.diffusion.timesteps import discrete_path
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
     t: Scalar
     end: Scalar
-    noise: Batched
+    noise: Widened
     total: Count
 
 

@@ -32,7 +32,8 @@ def plan(
 ) -> "Edit":
     """Checks a request. The arguments are those of `Model.edit`."""
     model.refuse_if_distilled("editing")
-    gaussian(model.process)
+    if not model.process.is_absorbing:
+        gaussian(model.process, "Editing")
     values = validation.checked_images(model, images, upscale)
     validation.check_no_infinity(values)
     sides, has_gaps = values.shape[1:-1], model.is_float and bool(np.isnan(values).any())
@@ -74,11 +75,15 @@ class Edit:
     strength: float
     upscale: int
 
+    @property
+    def _needs_guidance(self) -> bool:
+        return not (self.masks.all() or self.model.process.is_absorbing)
+
     def steps(self, asked_for: int | None) -> int:
         """What is kept reaches the rest step by step, so an edit may take more than a sample."""
         if asked_for is None:
             return max(self.model.sampler.steps, _DEFAULT_STEPS)
-        if 0 < asked_for < _FEWEST_STEPS and not self.masks.all():
+        if 0 < asked_for < _FEWEST_STEPS and self._needs_guidance:
             say(
                 f"note: This edit takes {_FEWEST_STEPS} steps. With fewer, what is new would not "
                 "agree with what is kept."
@@ -137,7 +142,9 @@ class Edit:
             inpainting = self._inpainting(model, start, rows) if keeps_any else None
             return start if is_noised else None, inpainting
 
-        return sampling.batches(times, edit_at, Inpainting.posterior() if keeps_any else None)
+        return sampling.batches(
+            times, edit_at, Inpainting.posterior() if self._needs_guidance else None
+        )
 
     def imposed(self, samples: np.ndarray, rows: np.ndarray, request: SampleRequest) -> np.ndarray:
         """Gives decoded samples exactly the pixels, or the blocks' means, that are kept."""
@@ -151,6 +158,8 @@ class Edit:
     def _inpainting(
         self, model: validation.Trained, start: jax.Array, rows: np.ndarray
     ) -> Inpainting:
+        if self.model.process.is_absorbing:
+            return Inpainting(start, jnp.asarray(~self._masks_at(rows)))
         side, values = self._latent_block() if self.model.is_latent else self.upscale, start
         if self.upscale > 1 and not self.model.is_latent:
             values = model.encode(_repeated(self._images_at(rows), self.upscale))

@@ -45,8 +45,11 @@ from diffuse.utils.trees import Params
 
 
 def check_sampler(model: Description, sampler: Sampler, guide: Description | None = None) -> None:
-    """Refuses guidance or a grid that cannot work with the model."""
+    """Refuses a solver, guidance or a grid that cannot work with the model."""
+    sampling.check_solver(sampling.as_solver(sampler.solver), model.process)
     sampler.grid(model.process, sampler.steps)
+    if sampler.guidance.channels and model.kind.vocabulary_size:
+        raise UserError("Tokens have no channels to guide. Leave guidance_channels unset.")
     if sampler.clip and not codecs.is_pixels(model.codec):
         raise UserError("Only pixels lie within [-1, 1]. Set model.sampler.clip=False.")
     if sampler.internal_guidance.scale != 1 and traits_of(model.network).few_step:
@@ -60,6 +63,8 @@ def check_sampler(model: Description, sampler: Sampler, guide: Description | Non
         paths = [getattr(each.process, "path", each.process) for each in (guide, model)]
         if guide.shape != model.shape or paths[0] != paths[1]:
             raise UserError("A guide must have the model's path and input shape. Choose another.")
+        if model.kind.vocabulary_size and guide.kind != model.kind:
+            raise UserError("A guide must have the model's vocabulary. Choose another.")
         if guide.class_names not in (model.class_names, ()):
             raise UserError("A guide must have the model's classes, or none. Choose another.")
         if guide.conditions != model.conditions:
@@ -146,6 +151,11 @@ class Sampling:
         model = self.description
         check_sampler(model, self.sampler, self.guide.description if self.guide else None)
         batch_runner.check(self.num, self.seed, self.batch_size)
+        if self.noise is not None and model.process.is_absorbing:
+            raise UserError(
+                "This model starts from masks, so start noise has no meaning. Leave it out, and "
+                "choose a seed."
+            )
         if self.noise is not None and self.noise.shape != (self.num, *model.shape):
             raise UserError(
                 f"The noise has shape {self.noise.shape}, and this model needs "
@@ -165,7 +175,7 @@ class Sampling:
     def batches(
         self,
         times: np.ndarray | None = None,
-        edit_at: Callable[[np.ndarray], tuple[Any, Any]] = lambda rows: (None, None),
+        edit_at: Callable[[np.ndarray], tuple[Any, Any]] | None = None,
         posterior: Posterior | None = None,
         part: tuple[int, int] = (0, 1),
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -174,7 +184,7 @@ class Sampling:
         Args:
             times: In place of the sampler's grid.
             edit_at: Gives some rows the data to start from, and what was observed of them.
-                Either may be None.
+                Either may be None. By default, what was observed is the request's prefix.
             posterior: The guidance that is given what was observed.
             part: `(i, n)` yields only every n-th batch from the i-th on, for one of n processes.
         """
@@ -186,7 +196,7 @@ class Sampling:
 
         def inputs_at(rows: np.ndarray) -> tuple[Any, ...]:
             noise = None if self.noise is None else np.asarray(self.noise[rows], np.float32)
-            return noise, *edit_at(rows)
+            return noise, *(edit_at(rows) if edit_at else (None, self.request.known_at(rows)))
 
         settings = model, sampling.as_solver(sampler.solver), sampler.clip
         inputs = self.request.labels_at, inputs_at, self.num, self.batch_size, part
@@ -214,7 +224,15 @@ def _sample(
     of_one = functools.partial(process.noise, shape=model.shape)
     noise_at = functools.partial(batch_runner.per_row, of_one, seed, rows)
     noise = noise_at(0) if noise is None else noise
-    if start is not None:
+    first = None
+    if process.is_absorbing:  # What is known is visible from the start, and needs no guidance.
+        first = process.prior(noise, times[0])
+        first = first if start is None else process.corrupt(start, noise, times[0])
+        first, observed = (
+            observed.imposed(first) if isinstance(observed, Inpainting) else first,
+            None,
+        )
+    elif start is not None:
         noise = process.noised(start, noise, times[0]) / process.path.start_deviation(times[0])
     if observed is not None:
         wrappers = *wrappers[:-1], cast(Posterior, wrappers[-1]).replace(observed=observed)
@@ -223,7 +241,7 @@ def _sample(
     denoise = NetworkDenoiser(model.bind(params), process, labels, wrappers + (Clipping(),) * clip)
     with in_forward_mode() if is_nested else contextlib.nullcontext():
         x = sampling.sample(
-            denoise, process, solver, times, noise, lambda i: noise_at(i + 1), steps
+            denoise, process, solver, times, noise, lambda i: noise_at(i + 1), steps, first
         )
     x = observed.imposed(x) if isinstance(observed, Inpainting) else x
     return x if start is None else jnp.where(steps == 0, start, x)

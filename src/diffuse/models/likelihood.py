@@ -17,6 +17,7 @@ from diffuse.diffusion.probability_flow import log_density, log_ratios
 from diffuse.diffusion.process import gaussian
 from diffuse.diffusion.timesteps import padded
 from diffuse.errors import UserError
+from diffuse.kinds import Tokens
 from diffuse.models import batch_runner, inference, validation
 from diffuse.models.description import Description
 from diffuse.models.sample_request import SampleRequest
@@ -28,10 +29,19 @@ _GREY_LEVEL = 2 / 255
 """Its width in the model's space."""
 
 
+def is_bounded(model: Description) -> bool:
+    """Whether its process gives a variational bound, which then takes the place of the ODE."""
+    return hasattr(model.process, "bound")
+
+
 def check_request(model: Description, steps: int) -> None:
     """Refuses a model whose flow gives no density of images, and too few steps to follow it."""
     model.refuse_if_distilled("a likelihood")
-    gaussian(model.process)
+    if is_bounded(model):
+        if steps < 1:
+            raise UserError(f"--steps={steps} is too few. Give at least 1, or leave that out.")
+        return
+    gaussian(model.process, "A likelihood")
     if steps < _FEWEST_STEPS:
         raise UserError(
             f"--steps={steps} is too few: the ODE's error would swamp the likelihood. Give at "
@@ -82,10 +92,18 @@ def batches(
         raise UserError("A likelihood is unguided. Leave out the negative prompt.")
 
     inputs = request.labels_at, lambda rows: (model.encode(values[rows]),)
+    counts = len(values), batch_size
+    if is_bounded(description):
+        given = model.params, np.int32(steps), np.uint32(seed)
+        stream = batch_runner.run(bound, (description,), given, model.on_devices, *inputs, *counts)
+        for found, _ in stream:
+            if not np.isfinite(found).all():
+                raise UserError("The model's logits hold NaN. Try an earlier checkpoint.")
+            yield np.asarray(found, np.float64)
+        return
     widths = np.broadcast_to(_log_unit_widths(description), description.image_shape)
     grid = padded(log_ratios(description.process, steps))
     shared = model.params, grid, np.int32(steps), np.uint32(seed)
-    counts = len(values), batch_size
     for found, rows in batch_runner.run(
         _log_density, (description,), shared, model.on_devices, *inputs, *counts
     ):
@@ -100,8 +118,24 @@ def batches(
 
 def bits_per_dim(model: Description, nats: np.ndarray, images: npt.ArrayLike) -> np.ndarray:
     """A missing value is no dimension."""
-    observed = _observed(model, validation.checked_images(model, images))
-    return -nats / (observed.reshape(len(nats), -1).sum(axis=1) * math.log(2))
+    return -nats / (_dimensions(model, images) * math.log(2))
+
+
+def mean_and_error(
+    model: Description, bits: np.ndarray, images: npt.ArrayLike
+) -> tuple[float, float | None]:
+    """Returns the mean and its standard error. Lines of text weigh as many as their tokens."""
+    weights = _dimensions(model, images) if isinstance(model.kind, Tokens) else np.ones(len(bits))
+    mean = float(np.average(bits, weights=weights))
+    deviations = (bits - mean) * weights / weights.mean()
+    return mean, float(deviations.std(ddof=1)) / len(bits) ** 0.5 if len(bits) > 1 else None
+
+
+def _dimensions(model: Description, images: npt.ArrayLike) -> np.ndarray:
+    values = validation.checked_images(model, images)
+    if isinstance(model.kind, Tokens):
+        return model.kind.counts(values)
+    return _observed(model, values).reshape(len(values), -1).sum(axis=1)
 
 
 def _observed(model: Description, values: np.ndarray) -> np.ndarray:
@@ -133,6 +167,29 @@ def _log_unit_widths(model: Description) -> np.ndarray:
     """Returns the log of the width that one unit of each channel has in the model's space."""
     codec = model.codec
     return np.log(1 / np.array(codec.std) if isinstance(codec, Standardised) else _GREY_LEVEL)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def bound(
+    model: Description,
+    params: Params,
+    steps: jax.Array,
+    seed: jax.Array,
+    rows: jax.Array,
+    labels: Labels,
+    x: jax.Array,
+) -> jax.Array:
+    """Estimates a lower bound on each log-likelihood, from `steps` evenly spread corruptions."""
+    noise = functools.partial(model.process.noise, shape=model.shape)
+    offset = batch_runner.per_row(jax.random.uniform, seed, rows, 0)
+
+    def add(index: jax.Array, total: jax.Array) -> jax.Array:
+        given = batch_runner.per_row(noise, seed, rows, index + 1), (index + offset) / steps
+        return total + model.process.bound(exact.bind(params), x, labels, *given)[0]
+
+    with inference.in_float32(model) as exact:
+        total = jax.lax.fori_loop(0, steps, add, jnp.zeros(len(x)))
+    return -total / steps * math.prod(model.shape)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -30,6 +30,7 @@ from diffuse.models.sample_request import (
     check_keywords,
     make_request,
 )
+from diffuse.models.validation import checked_images
 from diffuse.utils.trees import Params
 
 _Settings = TypeVar("_Settings", Sampler, Guidance, InternalGuidance)
@@ -272,7 +273,8 @@ class Model:
         """Returns each image's log-likelihood in nats, by the probability-flow ODE.
 
         For uint8 images it estimates a lower bound on the log-probability. For floats it is the
-        log-density in the data's own units. Labels and inputs are as for `denoise`.
+        log-density in the data's own units. For tokens it estimates a lower bound, from `steps`
+        maskings of each. Labels and inputs are as for `denoise`.
         """
         check_keywords(self.description, inputs, self.log_likelihood)
         likelihood.check_request(self.description, steps)
@@ -328,8 +330,10 @@ class Model:
         data = self.encode(images)
         if noise is None:
             noise = self.description.process.noise(jax.random.key(seed), data.shape)
+        else:
+            noise = self._checked_input(noise)
         times = self._checked_times(t, len(data))
-        return self.description.process.corrupt(data, self._checked_input(noise), times)
+        return self.description.process.corrupt(data, noise, times)
 
     def invert(
         self,
@@ -349,12 +353,12 @@ class Model:
         `images` are as for `encode`, and the rest as for `sample`. The solver must add no noise.
         """
         check_keywords(self.description, inputs, self.invert)
+        gaussian(self.description.process, "Inverting")
         sampler = self.sampler(
             solver=solver, steps=steps, guidance=guidance, internal_guidance=internal_guidance
         )
         inference.check_sampler(self.description, sampler)
         self.description.refuse_if_distilled("inverting")
-        gaussian(self.description.process)
         has_memory = sampling.as_solver(sampler.solver).init(jnp.zeros(1)) is not None
         if has_memory or sampling.adds_noise(sampler, self.description.process):
             raise UserError(
@@ -376,6 +380,8 @@ class Model:
 
         A model of bytes takes floats to be there already. A model of floats takes the data's units.
         """
+        if self.description.kind.vocabulary_size:
+            return jnp.asarray(checked_images(self.description, images), jnp.float32)
         batch, description = jnp.asarray(images), self.description
         batch = batch[..., None] if (*batch.shape[1:], 1) == description.image_shape else batch
         if description.scale and description.is_latent:
@@ -459,7 +465,7 @@ class Model:
         if scale := self.description.scale:
             decoded = np.where(scale.is_constant, np.array(scale.mean, np.float32), decoded)
             return np.where(self.description.never_observed, np.float32("nan"), decoded)
-        return pixels.to_bytes(decoded)
+        return decoded if self.description.is_float else pixels.to_bytes(decoded)
 
     def finished(self, batch: SampleBatch) -> np.ndarray:
         """Decodes a batch, and imposes on it whatever its inputs fix exactly."""

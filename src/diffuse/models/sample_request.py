@@ -3,17 +3,20 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
 from diffuse.conditions import KnownPixels, Text, Vector
-from diffuse.conditions.protocol import Arrays, Condition
+from diffuse.conditions.protocol import Arrays, Condition, Randoms
 from diffuse.diffusion import network
 from diffuse.diffusion.guidance import NEGATIVE
+from diffuse.diffusion.inpainting import Inpainting
 from diffuse.errors import UserError, suggest
+from diffuse.kinds import Tokens
 from diffuse.models.description import Description
 from diffuse.models.validation import as_array, checked_masks, colours, warn_if_empty
 from diffuse.utils.progress import say
@@ -24,6 +27,41 @@ Inputs = npt.ArrayLike | Mapping[str, npt.ArrayLike] | None
 _NEGATIVE_PROMPT = NEGATIVE + "prompt"
 _FLAGS = ("mask", "prompt", "source", "vectors")
 _Given = TypeVar("_Given")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Prefix(Condition):
+    """The tokens that samples begin with. The sampler is given them, and the network is not."""
+
+    kind: Tokens
+    length: int
+    name, fields, inputs, dropout = "prefix", (), ("prompt",), 0.0
+
+    @classmethod
+    def of(cls, model: Description) -> Self | None:
+        """A model of captions takes `prompt` as one of those."""
+        has_captions = any("prompt" in condition.inputs for condition in model.conditions)
+        takes_it = isinstance(kind := model.kind, Tokens) and not has_captions
+        return cls(cast(Tokens, kind), model.shape[0]) if takes_it else None
+
+    def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
+        return {}
+
+    def input_shape(self, name: str) -> tuple[int, ...]:
+        return ()
+
+    def parse(self, name: str, values: np.ndarray) -> np.ndarray:
+        self.encode({name: values})
+        return values
+
+    def encode(self, given: Arrays) -> np.ndarray:
+        """Returns whole examples, with −1 wherever they are free."""
+        rows = self.kind.encode_all(list(given["prompt"]), "The prompt")
+        if (longest := max(map(len, rows))) > self.length:
+            raise UserError(
+                f"The prompt has {longest:,} tokens, and a sample has {self.length:,}. Shorten it."
+            )
+        return np.stack([np.pad(r, (0, self.length - len(r)), constant_values=-1) for r in rows])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,6 +98,13 @@ class SampleRequest:
                 encoded[NEGATIVE + condition.name] = condition.encode(negatives)
         return self.model.labels(self.classes_at(rows), encoded)
 
+    def known_at(self, rows: np.ndarray) -> Inpainting | None:
+        """Returns the part of these samples that a prompt gives."""
+        if "prompt" not in self.inputs or not (prefix := _Prefix.of(self.model)):
+            return None
+        tokens = prefix.encode(self.inputs_at(rows))
+        return Inpainting(jnp.asarray(tokens, jnp.float32), jnp.asarray(tokens >= 0))
+
     def imposed(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Corrects finished samples by whatever their inputs fix exactly."""
         for condition in self.model.conditions:
@@ -79,13 +124,18 @@ def make_request(
 
     Args:
         every_class: Whether no labels mean each class in turn. Beside other conditions, and
-            without this, they mean the null class.
+            without this, they mean the null class. Without it the examples are given, and so
+            take no prefix.
         cut_prompts: Whether a prompt that is too long is cut, as captions are, or refused.
     """
     given = routed(model, inputs)
     for name, (taker, values) in given.items():
         if isinstance(taker, Text) and not cut_prompts:
             taker.check_length(_texts(name, values))
+        if isinstance(taker, _Prefix) and not every_class:
+            raise UserError(
+                "A prompt begins a new sample, and these are given whole. Leave it out."
+            )
     parsed = {name: _parsed(model, taker, name, values) for name, (taker, values) in given.items()}
     negatives = {"prompt": parsed.pop(_NEGATIVE_PROMPT)} if _NEGATIVE_PROMPT in parsed else {}
     return SampleRequest(model, _classes(model, labels, every_class), parsed, negatives=negatives)
@@ -121,6 +171,8 @@ def routed(
         given["mask"] = given.pop("source")  # A class map is the source of its picture.
     if "prompt" in takers and _NEGATIVE_PROMPT in given:
         takers[_NEGATIVE_PROMPT] = takers["prompt"]
+    if "prompt" in given and (prefix := _Prefix.of(model)):
+        takers["prompt"] = prefix
     for name in given.keys() - takers.keys():
         raise UserError(f"This model has no use for `{name}`. It takes {what_it_takes(model)}.")
     for name in () if partial else takers.keys() - given.keys():
@@ -154,6 +206,8 @@ def what_it_takes(model: Description) -> str:
     ]
     if model.class_names:
         parts.append(f"`labels` from {len(model.class_names):,} classes (--labels)")
+    if _Prefix.of(model):
+        parts.append("`prompt` as a prefix (--prompt)")
     return " and ".join(parts) or "no condition"
 
 

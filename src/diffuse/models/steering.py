@@ -247,7 +247,7 @@ def row_of(model: Description, function: Function, role: str) -> jax.ShapeDtypeS
 
 def _tried(model: Description, function: Function, role: str) -> _Tried:
     model.refuse_if_distilled("a reward" if role == "reward" else "restoring")
-    gaussian(model.process)
+    gaussian(model.process, "A reward" if role == "reward" else "Restoring")
     function = tracing.without_jit(function)
     row = row_of(model, function, role)
 

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from diffuse.errors import UserError
+from diffuse.kinds import Tokens
 from diffuse.models.description import Description
 from diffuse.models.device_weights import DeviceWeights
 from diffuse.models.masks import marked_pixels
@@ -115,8 +116,16 @@ def image_shape(model: Description, upscale: int = 1) -> tuple[int, ...]:
 
 
 def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) -> np.ndarray:
-    """Returns them as uint8 or float32. One example, or one channel, needs no axis."""
+    """Returns them as uint8, float32 or tokens. One example, or one channel, needs no axis."""
     shape = image_shape(model, upscale)
+    kind, listed = model.kind, [images] if isinstance(images, str) else images
+    if (
+        isinstance(kind, Tokens)
+        and isinstance(listed, list | tuple)
+        and listed
+        and all(isinstance(x, str) for x in listed)
+    ):
+        images = kind.stacked(kind.encode_all(listed, "The text"), shape[0], "the text")
     values = as_array(images, "images", lambda picture: colours(picture, model.channels))
     forms = [shape, shape[:-1]] if shape[-1] == 1 else [shape]
     noun = "images" if model.is_image else "examples"
@@ -128,6 +137,8 @@ def checked_images(model: Description, images: npt.ArrayLike, upscale: int = 1) 
             "a first axis for several, and channels last."
         )
     values = values.reshape(-1, *shape)
+    if isinstance(kind, Tokens):
+        return kind.checked(values, "The data")
     if not model.is_float:
         if values.dtype != np.uint8:
             raise UserError(

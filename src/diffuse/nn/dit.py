@@ -49,6 +49,8 @@ class DiT(nn.Module):
         head_depth, head_width, head_heads: A head of that many blocks follows the trunk. It embeds
             the input afresh, and the trunk's tokens are its condition.
         num_classes, null_class: The trainer sets them from the data and the objective.
+        vocabulary_size: The trainer sets it for tokens. The input is then (batch, length) numbers,
+            with the mask after the last, and the prediction has that many logits for each.
         dtype: float32 or bfloat16. By default, bfloat16 on an accelerator.
         remat: Gradient checkpointing: computes each block again in the backward pass.
         scan: Compiles one block and loops over it. That compiles sooner and runs more slowly,
@@ -140,6 +142,8 @@ class DiT(nn.Module):
     mlp_epsilon: float = 1e-6
     embedders_per_block: bool = False
 
+    vocabulary_size: int = 0
+
     @nn.compact
     def __call__(
         self,
@@ -151,7 +155,12 @@ class DiT(nn.Module):
         train: bool = False,
     ) -> Output:
         width, depth, heads = self._dimensions()
-        _, *sides, channels = x.shape
+        if self.vocabulary_size:
+            init = nn.initializers.normal(1.0)
+            x = nn.Embed(self.vocabulary_size + 1, width, embedding_init=init, name="symbols")(
+                x.astype(jnp.int32)
+            )
+        sides, channels = x.shape[1:-1], self.vocabulary_size or x.shape[-1]
         patch, dtype = self._patch_for(x.shape[1:]), compute_dtype(self.dtype)
         conditioning = Conditioning(width, self.text_depth, self.few_step, name="conditions")
         joined, classes, vector, context = conditioning(x, labels)
@@ -210,7 +219,7 @@ class DiT(nn.Module):
     @nn.nowrap
     def traits(self) -> Traits:
         inputs = {"label", "conditions", "span", "prefix", "bottleneck", "patches", "head_patches"}
-        embedders = {*self._time_layers(), *_GUIDANCE_LAYERS}
+        embedders = {*self._time_layers(), *_GUIDANCE_LAYERS, "symbols"}
         return Traits(
             frozenset({*inputs, *embedders, "modulation", "final", "auxiliary_final"}),
             few_step=self.few_step,
@@ -396,6 +405,8 @@ class DiT(nn.Module):
             raise UserError(
                 f"token_dropout is {self.token_dropout}. Give a fraction from 0 to below 1, as 0.5."
             )
+        if self.vocabulary_size and (self.input_skip or self.learn_variance):
+            raise UserError("input_skip and learn_variance have no meaning for tokens. Unset them.")
         if self.token_dropout:
             self._sparse_range(depth)
         self._check_width("", width, heads)

@@ -96,6 +96,16 @@ def traits_of(network: nn.Module) -> Traits:
     return Traits(few_step=getattr(network, "few_step", False))
 
 
+def for_vocabulary(network: nn.Module, size: int) -> nn.Module:
+    """Returns the network for data of that many symbols, or with 0 for continuous data."""
+    if size and not hasattr(network, "vocabulary_size"):
+        raise UserError(
+            f"The network {type(network).__name__} takes no tokens. Use a DiT, or give it the "
+            "field `vocabulary_size`, and return that many logits for each token."
+        )
+    return network.clone(vocabulary_size=size) if size else network
+
+
 def check_network(network: object) -> None:
     """Raises `UserError` if the network lacks a part of `DiffusionNetwork`."""
     name = type(network).__name__

@@ -19,7 +19,7 @@ from diffuse.data.classes import natural_order
 from diffuse.errors import UserError, suggest
 from diffuse.pretrained.features.extractors import Extractor
 from diffuse.pretrained.features.siglip import DEFAULT, Siglip
-from diffuse.scores import extraction, requirements, scoring
+from diffuse.scores import extraction, ngrams, requirements, scoring
 from diffuse.scores.extraction import ImageStream, Side
 from diffuse.scores.prompts import Pairs, check_images, first_captions, score_prompts
 from diffuse.scores.reference import Reference, real_statistics
@@ -105,6 +105,7 @@ def compare(
     of_values = [name for name in metrics if name in scoring.OF_VALUES]
     of_features = [name for name in metrics if name in requirements.METRICS]
     of_prompts, needs_features = requirements.SIGLIP in metrics, bool(of_features or save)
+    ngrams.check_suits(kind, [*metrics, *["--save"] * bool(save)])
     if fake is None and not save:
         raise UserError("Give the samples to score after REAL, or --save=FILE.npz.")
     if seed < 0:

@@ -85,6 +85,8 @@ def memorisation(
         rows: How many samples the picture shows.
     """
     check_has_pixels(training)
+    if training.info.kind.vocabulary_size:
+        raise UserError("Memorisation measures distances, and tokens have none. Leave it out.")
     shape, dtype = tuple(training.info.image_shape), "float32" if training.info.floats else "uint8"
     if samples.dtype != dtype or samples.shape[1:] != shape or not len(samples):
         raise UserError(

@@ -69,7 +69,8 @@ def options_like(info: DatasetInfo) -> dict[str, Any]:
         options |= {"image_size": shape[:-1], "normalise": kind.normalised}
     if isinstance(kind, kinds.Video):
         options |= {"image_size": shape[1:3], "channels": shape[3]}
-    return options | ({"length": shape[0]} if isinstance(kind, kinds.Series | kinds.Video) else {})
+    has_time = isinstance(kind, kinds.Series | kinds.Video | kinds.Tokens)
+    return options | ({"length": shape[0]} if has_time else {})
 
 
 def open_side(spec: str, split: str = "train", **options: Any) -> Side:

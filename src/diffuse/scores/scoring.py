@@ -11,7 +11,7 @@ from diffuse.data import Dataset, open_dataset
 from diffuse.data.dataset import digest
 from diffuse.errors import UserError
 from diffuse.pretrained.features.extractors import Extractor, Provenance, frechet_name
-from diffuse.scores import requirements, spectra, two_sample
+from diffuse.scores import ngrams, requirements, spectra, two_sample
 from diffuse.scores.extraction import ImageStream, Values, choose, extract, fitted, with_gaps
 from diffuse.scores.frechet import Frechet, Moments, MomentStream
 from diffuse.scores.manifolds import kernel_distance, manifold_scores
@@ -22,7 +22,7 @@ from diffuse.utils.progress import Progress
 from diffuse.utils.trees import Json
 
 _OF_ROWS = {"sliced_wasserstein": two_sample.sliced_wasserstein, "c2st": two_sample.c2st}
-OF_VALUES = (*spectra.METRICS, *_OF_ROWS)
+OF_VALUES = (*spectra.METRICS, *_OF_ROWS, *ngrams.METRICS)
 """These read the examples themselves, and no extractor's features."""
 OF_EXAMPLES = (*requirements.METRICS, *OF_VALUES)
 METRICS = (*OF_EXAMPLES, SIGLIP)
@@ -169,6 +169,8 @@ def score_examples(
 ) -> list[Comparison]:
     """Gives those of `OF_EXAMPLES`. `fake` is called for the values, and again for the features."""
     parts = []
+    if isinstance(reference.images, Dataset):
+        ngrams.check_suits(reference.images.info.kind, metrics)
     if names := [name for name in metrics if name in OF_VALUES]:
         parts.append(score_values(reference, fake(), names))
     if names := [name for name in metrics if name in requirements.METRICS]:
@@ -218,6 +220,8 @@ def _of_values(
         sides = ImageStream.of(real).batches, batches
         x, y = (np.concatenate([with_gaps(extractor, batch) for batch in side]) for side in sides)
         found |= {name: _OF_ROWS[name](x, y) for name in of_rows}
+    if of_runs := [name for name in metrics if name in ngrams.METRICS]:
+        found |= ngrams.errors(ImageStream.of(real).batches, batches, of_runs)
     if set(spectra.METRICS) & set(metrics):
         pair = spectra.summaries(
             lambda: ImageStream.of(real).batches, batches, spectra.scale_of(whole)

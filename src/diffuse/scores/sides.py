@@ -9,9 +9,9 @@ import numpy as np
 from etils import epath
 
 from diffuse import kinds
-from diffuse.data import Dataset, MissingSplitError, decoding, storage
+from diffuse.data import Dataset, MissingSplitError, decoding, open_dataset, storage
 from diffuse.data.dataset import FloatDataError, stratified
-from diffuse.data.readers import tables
+from diffuse.data.readers import tables, text_files
 from diffuse.data.readers.npy import SolverOutput, StoredArray, open_solver_output
 from diffuse.data.stated_kind import of_nifti, stated_kind
 from diffuse.errors import UserError
@@ -59,6 +59,8 @@ def open_sides(
     """
     of_real, of_fake = _peek(real_spec), _peek(fake_spec or real_spec)
     options["kind"] = kind
+    if isinstance(kind, kinds.Tokens) and fake_spec:
+        return _open_tokens(real_spec, fake_spec, split, of_fake.is_sampled, options)
     # Each goes to the sides that may read it, and if neither does, REAL refuses it.
     names = {key: options.pop(key) for key in ("columns", "variables") if options.get(key)}
     for_fake = {key: x for key, x in names.items() if key in of_fake.reads}
@@ -121,6 +123,21 @@ def open_sides(
     return real, fake
 
 
+def _open_tokens(
+    real_spec: str, fake_spec: str, split: str, is_sampled: bool, options: dict[str, Any]
+) -> tuple[Reference, Side]:
+    """The vocabulary and the length are those that the samples state, or else the real side's."""
+    if is_sampled:
+        fake = open_dataset(fake_spec, **options)
+        return open_reference(real_spec, split, **options | options_like(fake.info)), fake
+    length = options.get("length") or text_files.sample_length(fake_spec)
+    real = open_reference(real_spec, split, **options | {"length": length})
+    if isinstance(real.images, Dataset):
+        options = options | options_like(real.images.info)
+    options = options | {"label_column": None}
+    return real, open_dataset(fake_spec, **options)
+
+
 def _as_bytes_or_floats(opened: Callable[[bool], _Opened], floats: bool) -> _Opened:
     try:
         return opened(floats)
@@ -163,7 +180,9 @@ def _peek(spec: str) -> _Stored:
             return _Stored(_is_fine(decoding.own_values(data)[0]), kinds.SAMPLE_MARK in data)
         if suffix == "nii":
             return _Stored(is_sampled=bool(of_nifti(path)), kind=stated_kind(spec))
-        if isinstance(kind := stated_kind(spec), kinds.Video) and suffix not in ("npy", "npz"):
+        if isinstance(
+            kind := stated_kind(spec), kinds.Video | kinds.Tokens
+        ) and not suffix.startswith("np"):
             return _Stored(kind=kind)
         if f".{suffix}" in tables.SUFFIXES and suffix != "parquet":  # That may hold images.
             header = storage.read_range(path, 0, min(size, _TAIL_BYTES)).splitlines()[0]

@@ -32,7 +32,7 @@ from diffuse.models.inference import check_by_shape
 from diffuse.models.missing import MissingValues
 from diffuse.models.model import Model
 from diffuse.models.weights import NETWORK
-from diffuse.nn.protocol import check_network, traits_of
+from diffuse.nn.protocol import check_network, for_vocabulary, traits_of
 from diffuse.tasks.protocol import Task, TrainingData
 from diffuse.utils.progress import say
 from diffuse.utils.trees import Json, Params
@@ -163,9 +163,13 @@ class Generation(nn.Module, Task):
         if sampler.internal_guidance.scale != 1 and not _can_guide_itself(self.network):
             say("note: This network has no early head that can guide it, so none does.")
             sampler = dataclasses.replace(sampler, internal_guidance=InternalGuidance())
+        symbols = data.model_kind.vocabulary_size
         fitted = self.clone(
             sampler=sampler,
-            network=self.network.clone(num_classes=len(names), null_class=null_class),
+            process=self.process.for_vocabulary(symbols),
+            network=for_vocabulary(self.network, symbols).clone(
+                num_classes=len(names), null_class=null_class
+            ),
             kind=data.model_kind,
             image_shape=data.info.image_shape,
             class_names=names,

@@ -11,7 +11,7 @@ from diffuse.training.checkpointer import Checkpointer
 from diffuse.training.evaluators.base import Evaluator, OnRequest, Result
 from diffuse.training.evaluators.compression import Compression
 from diffuse.training.evaluators.forecasts import Forecasts
-from diffuse.training.evaluators.held_out import HeldOutLoss, Reconstructions
+from diffuse.training.evaluators.held_out import HeldOutBound, HeldOutLoss, Reconstructions
 from diffuse.training.evaluators.sample_scores import (
     Fidelity,
     Memorisation,
@@ -42,6 +42,7 @@ __all__ = [
     "Fidelity",
     "Forecasts",
     "FromModel",
+    "HeldOutBound",
     "HeldOutLoss",
     "Images",
     "Interrupted",

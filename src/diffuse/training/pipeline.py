@@ -36,6 +36,7 @@ from diffuse.diffusion.codecs import (
     is_latent,
     is_pixels,
 )
+from diffuse.diffusion.masking import Symbols
 from diffuse.errors import UserError, suggest
 from diffuse.models.autoencoders import open_codec
 from diffuse.pictures import Scale
@@ -279,6 +280,10 @@ class Images(kd.data.Pipeline):
                 "DINOv2 reads 8-bit images, and this data is read as floats. Leave "
                 "train_ds.features unset."
             )
+        if self.model_kind.vocabulary_size:
+            if self.features or is_latent(codec):
+                raise UserError("Tokens take no train_ds.codec or features. Leave them unset.")
+            codec = Symbols()
         if is_latent(codec):
             check_reads(self.info, codec)
             if isinstance(codec, Fitted):
@@ -383,7 +388,8 @@ class Images(kd.data.Pipeline):
         options |= {"extra_fields": sorted(read - {"image", "label"})}
         if split != "train":
             options["split"] = split
-            if isinstance(options["kind"], kinds.Volume):  # Its files may differ in size and range.
+            # Its files may differ in size, range and vocabulary.
+            if isinstance(options["kind"], kinds.Volume | kinds.Tokens):
                 trained = self._open("train").info
                 options |= {"kind": trained.kind, **options_for(trained.kind, trained.image_shape)}
         key = (self.source, repr(options))

@@ -22,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print one JSON object, with each example's value")
     add("--num", type=int, help="use only the first this many examples")
-    add("--steps", type=int, help="8 or more Runge-Kutta steps, of 4 gradients each (default: 32)")
+    add(
+        "--steps",
+        type=int,
+        help="8 or more Runge-Kutta steps, of 4 gradients each, or for tokens the maskings of "
+        "each example (default: 32)",
+    )
     add("--seed", type=int, default=0, help="decides the dequantisation and the trace's probes")
     data_flags.add_to(parser, "as the model's")
     model_flags.add_conditions(parser)
@@ -51,15 +56,18 @@ def run(args: argparse.Namespace) -> None:
     )
     _check_counts(args, request.inputs, len(images))
     nats: list[float] = []
-    with Progress("Integrating", len(images)) as progress:
+    is_bounded = likelihood.is_bounded(description)
+    with Progress("Masking" if is_bounded else "Integrating", len(images)) as progress:
         for batch in likelihood.batches(model, images, request, steps, args.seed, args.batch_size):
             nats.extend(batch)
             progress.update(len(nats))
 
     bits = likelihood.bits_per_dim(description, np.array(nats), images)
+    mean, error = likelihood.mean_and_error(description, bits, images)
     record = {
-        "bits_per_dim": bits.mean(),
-        "standard_error": bits.std(ddof=1) / len(bits) ** 0.5 if len(bits) > 1 else None,
+        "bits_per_dim": mean,
+        **({"bits_per_token": mean} if description.kind.vocabulary_size else {}),
+        "standard_error": error,
         "count": len(bits),
         "dequantised": not description.is_float,
         "labelled": given.labels is not None,
@@ -88,8 +96,11 @@ def _as_text(record: Json, noun: str) -> str:
     meaning = (
         "An upper bound for 8-bit data" if record["dequantised"] else "In the data's own units"
     )
+    name = "bits_per_dim"
+    if "bits_per_token" in record:
+        name, meaning = "bits_per_token", "An upper bound"
     lines = [
-        f"bits_per_dim  {record['bits_per_dim']:.4f}{spread}",
+        f"{name}  {record[name]:.4f}{spread}",
         f"{meaning}{', given the labels' * record['labelled']}.",
     ]
     if len(bits) > 1:

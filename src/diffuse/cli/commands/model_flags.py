@@ -1,6 +1,7 @@
 """The flags of the commands that use a trained model. Defining them imports nothing heavy."""
 
 import argparse
+import dataclasses
 import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -60,12 +61,14 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--show_classes", action="store_true", help="write its class below each tile of a grid")
     add("--seed", type=int, default=0, help="decides each sample's noise, with its index")
     add("--noise", metavar="FILE.npy", help="unit Gaussian start noise, a row for each sample")
+    add("--temperature", type=float, help="for tokens: divides the logits (default: the model's)")
     add_sampler(parser)
 
 
 def add_sampler(parser: argparse.ArgumentParser, title: str = "sampler") -> None:
     add = parser.add_argument_group(f"{title} (default: the model's)").add_argument
     solvers = "euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, dpmpp_2m_sde, flow_map or churn"
+    solvers += "; for tokens, unmask or unmask_confident"
     interval: dict[str, Any] = {"type": _interval, "metavar": "LOW,HIGH"}
     add("--solver", help=f"{solvers}; or your own, as module:Class")
     add("--steps", type=int, help="solver steps")
@@ -107,7 +110,12 @@ def add_conditions(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help="the names of the vectors' numbers, in your order (default: the model's)",
     )
-    add("--prompt", action="append", metavar="TEXT", help="a text prompt; it may be given again")
+    add(
+        "--prompt",
+        action="append",
+        metavar="TEXT",
+        help="a caption, or the first tokens; may be repeated",
+    )
     add("--prompts", metavar="FILE", help="a text file with a prompt on each line")
     add("--negative_prompt", metavar="TEXT", help="guide away from it, not from the empty caption")
     add("--cut_prompts", action="store_true", help="cut a prompt that is too long for the model")
@@ -145,7 +153,7 @@ def guide(args: argparse.Namespace) -> "Model | None":
 
 
 def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
-    return model.sampler(
+    chosen = model.sampler(
         solver=solver(args),
         steps=args.steps,
         guidance=args.guidance,
@@ -154,6 +162,17 @@ def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
         guidance_on=args.guidance_on,
         internal_guidance=args.internal_guidance,
         internal_guidance_interval=args.internal_guidance_interval,
+    )
+    if args.temperature is None:
+        return chosen
+    own: Any = chosen.solver
+    if not hasattr(own, "temperature"):
+        raise UserError(
+            "--temperature is for the solvers of tokens. For a condition of that name, give "
+            "--input temperature=VALUE."
+        )
+    return dataclasses.replace(
+        chosen, solver=dataclasses.replace(own, temperature=args.temperature)
     )
 
 

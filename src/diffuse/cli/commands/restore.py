@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
     from diffuse.cli import input_files, measurements, model_inputs, sample_files
+    from diffuse.diffusion.process import gaussian
     from diffuse.models import steering
     from diffuse.models.sample_request import null_classes
 
@@ -60,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
     _check_summary(args, paths)
     noise = None if args.noise is None else input_files.noise(args.noise)
     model = model_flags.model(args)
+    gaussian(model.description.process, "Restoring")
     description = model.description if noise is None else model.description.sized_for(noise.shape)
     measured, operator = measurements.read(
         args.measured, args.operator, description, args.white, **data_flags.given(args)

@@ -19,14 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--metrics",
         help="any of fd,sfid,kid,is,precision,recall,density,coverage,histogram_error,"
-        "spectrum_error,sliced_wasserstein,c2st,siglip (default: fd for images, and for other "
-        "kinds those that suit them)",
+        "spectrum_error,sliced_wasserstein,c2st,siglip,unigram_error,bigram_error,trigram_error "
+        "(default: fd for images, and for other kinds those that suit them)",
     )
     add("--k", type=int, default=3, help="the neighbour that sets each ball's radius (default: 3)")
     add(
         "--kind",
-        help="images, points, series, volumes or video (default: what a file from `diffuse sample` "
-        "says, or else images)",
+        help="images, points, series, volumes, video or tokens (default: what a file from "
+        "`diffuse sample` says, or else images)",
     )
     add(
         "--floats",

@@ -98,7 +98,10 @@ def to_dataset(
         return dataclasses.replace(of_rows, white=None) if is_exempt else of_rows
 
     try:
-        images = _examples(stored, layout, scaling(stored))
+        if query.is_tokens:
+            query, images = _tokens(stored, query, as_steps=of_rows is not query)
+        else:
+            images = _examples(stored, layout, scaling(stored))
     except FloatDataError as error:
         if query.is_video:
             fix = f"To keep the values as they are, set {messages.option('floats')}"
@@ -149,7 +152,9 @@ def to_dataset(
 def _as_steps(found: dict[str, "_Named"], query: Query) -> Recording | None:
     """Gives the images, masks and sources a row for each step, unless each row is one example."""
     shape, rank = found["images"].shape, len(query.kind.axes)
-    if len(shape) == rank and query.is_video:  # It may be several with no axis of channels.
+    if query.is_tokens:
+        is_one = len(shape) == rank
+    elif len(shape) == rank and query.is_video:  # It may be several with no axis of channels.
         is_one = shape[-1] <= 4 or (bool(query.length) and shape[-1] < min(shape[1:3]))
     elif len(shape) == rank:
         is_one = bool(query.length) and not (query.channels == 1 < shape[-1])
@@ -378,6 +383,27 @@ def _examples(stored: _Named, layout: str, query: Query) -> _Examples:
         resized = np.concatenate([read(rows) for rows in lazy.row_groups(stored.array)])
         return found._replace(read=resized.__getitem__, decodes=False)
     return found
+
+
+def _tokens(stored: _Named, query: Query, *, as_steps: bool) -> tuple[Query, _Examples]:
+    """Also gives the kind the size of its vocabulary."""
+    kind, shape = query.kind, stored.shape[1:]
+    assert isinstance(kind, kinds.Tokens)
+    if len(shape) != 1 - as_steps or not all(stored.shape):
+        raise stored.misfit("tokens as (N, L), or as one long row")
+    content, low, high, _ = stored.scan
+    kind = kind.sized() if kind.is_text else kind
+    for _, block in stored.blocks() if stored.dtype.kind == "f" else [(0, np.array([low, high]))]:
+        kind.checked(block, query.name)
+    kind = kind.sized(int(high))
+    content = digest(content, dataclasses.asdict(kind))
+    values = f"from a vocabulary of {kind.vocabulary_size:,}" + ", by line" * kind.by_line
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        return stored.array[rows].astype(np.int32)
+
+    found = _Examples(read, shape, shape, False, content, values, False)
+    return dataclasses.replace(query, kind=kind), found
 
 
 def check_channels(stored: int, wanted: int, name: str, *, floats: bool = False) -> None:

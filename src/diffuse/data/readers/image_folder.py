@@ -33,7 +33,7 @@ _AS_CLASSES = f"If they are classes, set {messages.option('label_column', 'folde
 
 
 def open_tree(tree: Tree, query: Query) -> Dataset:
-    are_cut = query.is_video or query.length
+    are_cut = query.is_video or query.is_tokens or query.length
     return (sequence_files if are_cut else image_files).to_dataset(find_images(tree, query), query)
 
 

@@ -1,6 +1,7 @@
 """Evaluators that pass once over held-out examples, and sample nothing."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -14,7 +15,7 @@ from diffuse.diffusion.network import Labels
 from diffuse.diffusion.objectives import Denoising
 from diffuse.diffusion.process import gaussian
 from diffuse.errors import UserError
-from diffuse.models import rae, weights
+from diffuse.models import likelihood, rae, weights
 from diffuse.models.description import Description
 from diffuse.training.evaluators.base import Evaluator, Result, check_finite
 from diffuse.utils.trees import Json, Params
@@ -58,7 +59,7 @@ class HeldOutLoss(HeldOutEvaluator):
 
     def check(self) -> None:
         super().check()
-        gaussian(self.base_cfg.model.description.process)
+        gaussian(self.base_cfg.model.description.process, "HeldOutLoss")
         if min(self.noise_levels, default=0) <= 0:
             raise UserError(f"{self.name} needs noise levels above 0.")
 
@@ -75,6 +76,41 @@ class HeldOutLoss(HeldOutEvaluator):
         check_finite(means, "held-out losses")
         scalars = {f"loss_at_{s:g}": mean for s, mean in zip(self.noise_levels, means, strict=True)}
         return Result({"held_out_loss": float(np.mean(means)), **scalars})
+
+
+class HeldOutBound(HeldOutEvaluator):
+    """The bound that `diffuse likelihood` gives for tokens, with the same masks every time.
+
+    It logs `bits_per_token`, its `standard_error`, and the same in nats as `held_out_loss`.
+
+    Attributes:
+        steps: The maskings of each example.
+    """
+
+    steps: int = 8
+
+    def check(self) -> None:
+        super().check()
+        if not likelihood.is_bounded(model := self.base_cfg.model.description):
+            raise UserError(f"{self.name} is for masked diffusion. Use training.HeldOutLoss.")
+        likelihood.check_request(model, self.steps)
+
+    def measure(self, state: kd.train.TrainState, step: int) -> Result:
+        task, data = self.base_cfg.model, self.base_cfg.train_ds
+        model = task.trained(self.params(state, step))
+        described, nats, examples = model.description, [], []
+        for start, stored in self._batches(data.encoding.stored_fields(data.held_out.info)):
+            stored["label"] = labels_for(described, data.held_out, stored["label"])
+            batch = task.examples(data.encoding.finish(stored, 0, start))
+            inputs = start + np.arange(len(batch.data)), batch.labels, batch.data
+            nats.append(likelihood.bound(described, model.params, self.steps, 0, *inputs))
+            examples.append(stored["image"])
+        tokens = np.concatenate(examples)
+        bits = likelihood.bits_per_dim(described, np.concatenate(nats), tokens)
+        check_finite(bits, "held-out bounds")
+        mean, error = likelihood.mean_and_error(described, bits, tokens)
+        scalars = {"bits_per_token": mean, **({} if error is None else {"standard_error": error})}
+        return Result(scalars | {"held_out_loss": mean * math.log(2)})
 
 
 class Reconstructions(HeldOutEvaluator):
