@@ -303,7 +303,7 @@ def test_an_option_added_later_is_refused_until_it_is_ported(case, tmp_path, mon
 
 @pytest.mark.parametrize(
     ("kind", "network", "refused"),
-    [("dit", DiT, {"guidance_input", "input_skip"}), ("unet", UNet, set())],
+    [("dit", DiT, {"guidance_input", "input_skip", "vocabulary_size"}), ("unet", UNet, set())],
 )
 def test_every_field_of_a_network_is_ported_spare_or_known_to_be_refused(kind, network, refused):
     fields = {field.name for field in dataclasses.fields(network)} - {"name", "parent"}

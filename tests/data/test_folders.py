@@ -147,7 +147,8 @@ def test_links_are_followed_but_not_in_circles(write_folder, pictures, assert_ho
     [
         ({"notes.txt": b""}, "", "holds no images"),
         ({"notes.txt": b""}, "typo", "There is no data at"),
-        ({"notes.txt": b""}, "notes.txt", "is not a data set"),
+        ({"notes.doc": b""}, "notes.doc", "is not a data set"),
+        ({"notes.txt": b""}, "notes.txt", "is text. Use --cfg=tokens"),
         ({"a.zip": b"PK"}, "", r"Did you mean .*a\.zip"),
         ({"a.zip": b"PK"}, "a.zip", "damaged or cut short"),
     ],

@@ -66,11 +66,12 @@ def test_a_tokenizer_travels_in_the_kind_and_its_unknown_words_are_refused(tmp_p
 def test_every_form_of_array_gives_the_same_tokens(tmp_path):
     np.save("floats.npy", ROWS.astype(np.float32))
     np.save("long.npy", ROWS.ravel().astype(np.uint16))
+    np.savetxt("rows.txt", ROWS)
     (tmp_path / "each").mkdir()
     for index, row in enumerate(ROWS):
         np.save(f"each/{index}.npy", row)
-    for source, length in (ROWS, None), ("floats.npy", None), ("long.npy", 4), ("each", None):
-        found, tokens = opened(source, length=length)
+    for source in ROWS, "floats.npy", "rows.txt", "long.npy", "each":
+        found, tokens = opened(source, length=4 if str(source) == "long.npy" else None)
         np.testing.assert_array_equal(tokens, ROWS.astype(np.int32), strict=True)
         assert found.info.kind == kinds.Tokens(7)
 

@@ -1,4 +1,4 @@
-"""Masked diffusion, against the papers' formulas and a distribution whose conditionals are known."""
+"""Masked diffusion, against the papers' formulas and a known distribution."""
 
 import itertools
 

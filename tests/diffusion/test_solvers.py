@@ -69,7 +69,10 @@ def test_every_path_and_target_carries_each_quantile_to_the_datas(path, target):
 
 
 @pytest.mark.parametrize("path", [PATHS[0], PATHS[3], PATHS[4]], ids=name)
-@pytest.mark.parametrize("solver", [key for key in SOLVERS if key not in ("heun", "flow_map")])
+@pytest.mark.parametrize(
+    "solver",
+    [key for key in SOLVERS if key not in ("heun", "flow_map", "unmask", "unmask_confident")],
+)
 def test_every_solver_recovers_the_distribution(path, solver):
     process = diffusion.Process(path)
     noise = np.random.default_rng(0).normal(size=(20_000, 1)).astype("f4")

@@ -20,6 +20,7 @@ from diffuse.diffusion import (
 )
 from diffuse.diffusion.network import Network
 from diffuse.diffusion.objectives import Teacher
+from diffuse.diffusion.process import gaussian
 from diffuse.errors import UserError
 from diffuse.models import inference
 from diffuse.models.loading import StoredModel
@@ -109,5 +110,6 @@ class Distillation(Generation, kw_only=True):
     @nn.nowrap
     def check(self) -> None:
         self.base.description.refuse_if_distilled("distilling it again")
+        gaussian(self.base.description.process, "Distilling")
         inference.check_sampler(self.base.description, self.teacher_sampler)
         super().check()

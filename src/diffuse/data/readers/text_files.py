@@ -20,6 +20,8 @@ from diffuse.utils import files
 SUFFIXES = (".txt", ".text", ".md")
 _LONGEST_LINE = 4096
 _HEADING = re.compile(r"^=== sample \d+.* ===\n", re.MULTILINE)
+_NUMBER = r"-?\d+(\.\d*)?(e[-+]\d+)?"
+_ROW = re.compile(rf"\s*{_NUMBER}([\s,]+{_NUMBER})+\s*")
 # A tokenizer keeps many bytes for each token of the text that it is given at once.
 _PIECE = re.compile(r".{1,65536}[^\n]{0,65536}", re.DOTALL)
 
@@ -112,7 +114,7 @@ def _fitted(texts: Sequence[str], query: Query) -> kinds.Tokens:
     """A vocabulary that is not given is that of every split."""
     kind = query.kind
     assert isinstance(kind, kinds.Tokens)
-    if kind.vocabulary_size:
+    if kind.vocabulary_size or (not kind.is_text and all(map(_are_numbers, texts))):
         return kind
     has_samples = any(map(_HEADING.match, texts))
     by_line = kind.by_line or not (query.length or has_samples)
@@ -120,6 +122,11 @@ def _fitted(texts: Sequence[str], query: Query) -> kinds.Tokens:
         found = set[str]().union(*("".join(_samples(text)) or text for text in texts))
         kind = dataclasses.replace(kind, characters="".join(sorted(found - set("\n" * by_line))))
     return dataclasses.replace(kind, by_line=by_line).sized()
+
+
+def _are_numbers(text: str) -> bool:
+    """As `np.savetxt` writes an array, and `diffuse sample` writes tokens that are no text."""
+    return all(map(_ROW.fullmatch, filter(str.strip, text.split("\n"))))
 
 
 def _text(path: epath.Path, name: str) -> str:

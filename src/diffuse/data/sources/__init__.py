@@ -28,6 +28,7 @@ def parse_options(
     if kind and (
         len(query.kind.axes) != len(kinds.BY_NAME[kind].axes)
         or (kind == "images") != query.is_image
+        or (kind == "tokens") != query.is_tokens
     ):
         config = "dit" if kind == "images" else kind
         raise UserError(

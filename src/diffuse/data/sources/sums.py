@@ -9,7 +9,6 @@ from diffuse.data.dataset import Dataset
 from diffuse.data.query import Query
 from diffuse.data.readers import text_files
 from diffuse.data.sources import parse_options, random_state
-from diffuse.errors import UserError
 
 _PAIRS, _HELD_OUT_COUNT = 1000**2, 2000
 
@@ -32,8 +31,6 @@ def open_sums(query: Query) -> Dataset:
     """No held-out sum is among those that train."""
     most = _PAIRS - _HELD_OUT_COUNT
     options, split = parse_options(query, _Options(), "val", _HELD_OUT_COUNT, "tokens", count=most)
-    if not query.is_tokens:
-        raise UserError(f"{query.name} holds tokens. Use --cfg=tokens, or --kind=tokens.")
     order = random_state(options.seed, "train").permutation(_PAIRS)
     pairs = order[: options.count] if split == "train" else order[-options.count :]
     texts: dict[str, list[str]] = {}
