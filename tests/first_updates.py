@@ -26,7 +26,7 @@ _WHERE_SET = {"auxiliary_after": 1, "auxiliary_depth": 1, "prefix_from": 0, "tex
 _WHERE_SET |= {"head_depth": 1, "head_width": 32, "head_heads": 2}
 _DATA = dict.fromkeys(("paired", "detcon", "isa"), "scenes") | {"fields": "random_fields"}
 _DATA |= {"text": "captioned_shapes", "cc12m/minit2i": "captioned_shapes"}
-_OWN_DATA = "points", "series", "volumes", "video"
+_OWN_DATA = "points", "series", "volumes", "video", "tokens"
 
 
 def small_trainer(name, released, dtype=None):
@@ -52,8 +52,6 @@ def small_trainer(name, released, dtype=None):
         overrides["aux.encoder"] = "dinov2-small@28"
     if "block" in cfg.model.get("objective", ()):
         overrides |= {"model.objective.block": 1, "model.objective.projector_width": 32}
-    if name == "tokens":
-        overrides |= {"aux.data": "sums:count=64", "aux.image_size": None}
     # A smoke test puts stand-ins where networks would be downloaded.
     trainer = resolve(diffuse.load_config(name, overrides)).smoke_test(str(released / "unused"))
     return trainer.replace(train_ds=dataclasses.replace(trainer.train_ds, batch_size=8))

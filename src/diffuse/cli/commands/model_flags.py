@@ -163,7 +163,7 @@ def sampler(args: argparse.Namespace, model: "Model") -> "Sampler":
         internal_guidance=args.internal_guidance,
         internal_guidance_interval=args.internal_guidance_interval,
     )
-    if args.temperature is None:
+    if vars(args).get("temperature") is None:
         return chosen
     own: Any = chosen.solver
     if not hasattr(own, "temperature"):
