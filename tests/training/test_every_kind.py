@@ -137,7 +137,7 @@ def test_a_solver_gives_any_kind_what_it_gives_the_same_numbers_as_an_image(inde
 @pytest.mark.parametrize("config", ["lora", "distill"])
 @pytest.mark.parametrize("kind", SHAPES)
 def test_any_kind_is_adapted_and_distilled(files, tmp_path, kind, config):
-    network, overrides = small(kind, "dit", files)
+    _, overrides = small(kind, "dit", files)
     base = konfig.resolve(diffuse.load_config(f"{kind}:paired", overrides)).model.description
     params = jax.tree.map(lambda p: np.zeros(p.shape, "f4"), weight_transfer.shapes_of(base))
     export.write(diffuse.Model(base, params), tmp_path / "base", {})
