@@ -62,7 +62,8 @@ def check_request(model: Description, steps: int) -> None:
             "This model is conditioned on a part or a smaller copy of its image, so the "
             "whole image has no density under it. Use a model without that condition."
         )
-    if model.scale and (constant := np.flatnonzero(model.scale.is_constant)).size:
+    is_observed = ~model.never_observed.reshape(-1, model.image_shape[-1]).all(axis=0)
+    if model.scale and (constant := np.flatnonzero(model.scale.is_constant & is_observed)).size:
         raise UserError(
             f"Channel {constant[0]}, counted from 0, was constant in training, so its density is "
             "infinite. Train a model without that channel."
