@@ -12,7 +12,7 @@ with konfig.imports(lazy=True):
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
-    cfg.num_train_steps = 3000
+    cfg.num_train_steps = 1500
     cfg.aux = {
         "data": "kuramoto_sivashinsky",
         "history": 3,
@@ -22,11 +22,12 @@ def get_config() -> konfig.ConfigDict:
         "image_size": None,
         "batch_size": 8,
         "learning_rate": 6e-3,
-        "checkpoint_every": 1500,
+        "checkpoint_every": 750,
         "eval_samples": 16,
         "solver": "heun",
         "sample_steps": 8,
         "guidance": 1.0,
+        "inflation": None,
     }
     aux = cfg.ref.aux
     cfg.train_ds = training.Transitions(
@@ -41,7 +42,11 @@ def get_config() -> konfig.ConfigDict:
 
     cfg.model = tasks.Forecasting(
         network=nn.ConvNet(width=32, dilations=(1, 4, 2, 1), dropout=0.1),
-        conditions=(conditions.History(), conditions.Calendar(), conditions.StaticFields()),
+        conditions=(
+            conditions.History(inflation=aux.inflation),
+            conditions.Calendar(),
+            conditions.StaticFields(),
+        ),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
             parameterization=diffusion.Velocity(),

@@ -120,7 +120,10 @@ def chaos(folder: pathlib.Path, overrides: dict[str, Any], args: argparse.Namesp
     model = trained(folder, None, overrides)
     frames = forecasting.frames_for(model.description, "kuramoto_sivashinsky:seed=1")
     unseen = frames.read(np.arange(len(frames)))
-    drawn = model.forecast(unseen[:24], leads=_LONG, members=MEMBERS)[:, _LONG // 2 :]
+    # The spectrum of one ensemble alone has a sampling error of over a tenth.
+    starts = np.arange(100, len(frames), len(frames) // 8)
+    job = forecasting.RollOut(model, frames, starts, _LONG, MEMBERS, 0, model.sampler())
+    drawn = np.concatenate(list(job.forecasts()))[:, _LONG // 2 :]
     power, real = (
         np.square(np.abs(np.fft.rfft(x.reshape(-1, x.shape[-2]))))[:, 1:].mean(axis=0)
         for x in (drawn, unseen)

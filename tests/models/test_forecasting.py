@@ -1,5 +1,6 @@
 """Forecasts: against a system whose exact forecast is known, and from files to files."""
 
+import dataclasses
 import importlib
 import json
 
@@ -146,7 +147,8 @@ def sundial(on_globe, monkeypatch):
 def test_the_grid_the_time_and_the_static_fields_reach_the_model(on_globe):
     model, data = on_globe.model, on_globe.train_ds
     assert model.network.periodic == (1,)
-    _, calendar, static = model.conditions
+    history, calendar, static = model.conditions
+    assert history.conserved == ()
     assert (calendar.daily, calendar.yearly) == (12, 0)
     height = np.arange(12.0).reshape(4, 3).T[..., None]
     np.testing.assert_allclose(static.values, (height - 5.5) / height.std(), atol=1e-3)
@@ -191,6 +193,22 @@ def test_python_takes_the_time_from_xarray_or_beside_an_array(sundial, globe, ca
         np.testing.assert_allclose(drawn[0], values[8:13], atol=1e-3)
     sundial.forecast(values[:8], batch_size=2, **options)
     assert "has no dates" in capsys.readouterr().err
+
+
+def test_a_roll_out_keeps_a_conserved_mean_and_inflates_its_noise(sundial, globe):
+    history = dataclasses.replace(sundial.description.conditions[0], conserved=(1,), inflation=2)
+    # With a velocity of 0, the standardised change is the start noise.
+    still = dataclasses.replace(
+        sundial.description,
+        conditions=(history, *sundial.description.conditions[1:]),
+        process=diffusion.Process(),
+        network=Sundial(std=np.inf),
+    )
+    drawn = diffuse.Model(still, {}).forecast(globe, leads=100, members=2, batch_size=2)
+    drift = np.nanmean(drawn, axis=(2, 3)).std(axis=1)
+    assert drift[:, 0].min() > 0.5 and drift[:, 1].max() < 1e-3
+    spread = np.nanstd(np.diff(drawn[..., 0], axis=1))
+    assert spread == pytest.approx(2 * still.codec.std[0], rel=0.05)
 
 
 def test_data_that_is_not_like_the_models_is_told_how(sundial, globe):
@@ -252,7 +270,9 @@ def test_daily_data_of_a_whole_year_has_a_season_and_no_hour(globe, tmp_path):
 
 def test_the_default_system_is_a_bounded_ring_that_passes_a_smoke_test(tmp_path):
     trainer = trainer_of("kuramoto_sivashinsky:count=2,frames=20", tmp_path)
-    assert trainer.model.network.periodic == (0,)
+    history = trainer.model.conditions[0]
+    assert trainer.model.network.periodic == history.conserved == (0,)
+    assert history.inflation == 1.2
     frames = forecasting.frames_for(trainer.model.description, "kuramoto_sivashinsky:count=2")
     u = frames.read(np.arange(400))[..., 0]
     assert np.abs(u.mean(axis=1)).max() < 1e-5 and 1 < u.std() < 1.8

@@ -14,6 +14,8 @@ from diffuse.pictures import Scale
 
 # A year in these many parts. Records that leave one out do not go round it.
 _PARTS_OF_A_YEAR = 12
+# Chosen on three weeks of hourly ERA5 temperatures.
+_INFLATION_FRAMES, _MOST_INFLATION = 60, 1.2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,10 @@ class History(Condition):
         shape: (frames, *grid, channels).
         mean, std: Of each channel.
         change_std: That of its change from one frame to the next.
+        conserved: The channels whose mean over the grid never changes in the data. A roll-out
+            keeps it too, since a network cannot learn to undo a drift that it never saw.
+        inflation: A roll-out's factor on the sampler's noise. A model of a short record is too
+            sure of itself, so unless set it is 1 + 60 over the frames trained on, and at most 1.2.
     """
 
     name, fields, inputs = "history", ("history",), ("history",)
@@ -34,6 +40,8 @@ class History(Condition):
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     change_std: tuple[float, ...] = ()
+    conserved: tuple[int, ...] = ()
+    inflation: float | None = None
 
     def for_data(self, data: Survey) -> Self:
         if (example := data.example("history")) is None:
@@ -43,8 +51,22 @@ class History(Condition):
             )
         mean, std = data.moments("history")
         change_std = data.moments("image")[1]
+        drifts = np.concatenate([_over_the_grid(changes) for changes in data.batches("image")])
+        # Independent cells would drift by 1 std, in these units.
+        is_conserved = np.abs(drifts).max(axis=0) < 0.03 * np.array(change_std)
+        usual = 1 + _INFLATION_FRAMES / (len(drifts) * (len(example) + 1))
+        inflation = (
+            round(min(usual, _MOST_INFLATION), 3) if self.inflation is None else self.inflation
+        )
+        check_inflation(inflation)
         return dataclasses.replace(
-            self, shape=example.shape, mean=mean, std=std, change_std=change_std
+            self,
+            shape=example.shape,
+            mean=mean,
+            std=std,
+            change_std=change_std,
+            conserved=tuple(np.flatnonzero(is_conserved).tolist()),
+            inflation=inflation,
         )
 
     def from_data(self, batch: Arrays, randoms: Randoms) -> Arrays:
@@ -63,6 +85,17 @@ class History(Condition):
         values = xp.concat([(frames[:, -1:] - mean) / std, changes], axis=1)
         values = xp.moveaxis(xp.where(xp.isnan(values), 0, values), 1, -2)
         return xp.reshape(values, (*values.shape[:-2], -1))
+
+
+def check_inflation(inflation: float) -> None:
+    if not (isinstance(inflation, int | float) and 0 <= inflation <= 2):
+        raise UserError(f"The inflation is {inflation!r}. It must be from 0 to 2, and 1 is none.")
+
+
+def _over_the_grid(values: np.ndarray) -> np.ndarray:
+    """Returns each example's sum of each channel, over the root of the number of cells."""
+    cells = values.reshape(len(values), -1, values.shape[-1])
+    return np.nansum(cells, axis=1, dtype=np.float64) / np.sqrt(cells.shape[1])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ import numpy as np
 import scipy.ndimage
 
 from diffuse.conditions import Calendar, History, StaticFields
+from diffuse.conditions.history import check_inflation
 from diffuse.data import messages, times
 from diffuse.data.frames import Frames, open_frames
 from diffuse.data.transitions import Change
@@ -72,6 +73,7 @@ class RollOut:
     sampler: Sampler
     guide: Trained | None = None
     batch_size: int | None = None
+    inflation: float | None = None
 
     def __post_init__(self) -> None:
         model, frames, length = self.model.description, self.frames, self._history.shape[0]
@@ -79,6 +81,7 @@ class RollOut:
             if not isinstance(count, numbers.Integral) or count < 1:
                 raise UserError(f"{name} is {count!r}. It must be a whole number, 1 or more.")
         inference.check_sampler(model, self.sampler, self.guide.description if self.guide else None)
+        check_inflation(self._inflation)
         batch_runner.check(self.members, self.seed, self.batch_size)
         size = 4 * self.members * self.leads * math.prod(frames.shape)
         memory.require(2 * size, "The forecast from one start", "Ask for fewer leads or members.")
@@ -133,7 +136,14 @@ class RollOut:
         batches = batch_runner.run(
             _roll_out,
             (model, sampling.as_solver(sampler.solver), self.leads),
-            (self.model.params, wrappers, grid, static, np.uint32(self.seed)),
+            (
+                self.model.params,
+                wrappers,
+                grid,
+                static,
+                np.float32(self._inflation),
+                np.uint32(self.seed),
+            ),
             self.model.on_devices,
             labels_at,
             inputs_at,
@@ -158,6 +168,10 @@ class RollOut:
     @property
     def _history(self) -> History:
         return parts_of(self.model.description)[1]
+
+    @property
+    def _inflation(self) -> float:
+        return next(x for x in (self.inflation, self._history.inflation, 1.0) if x is not None)
 
     def _phases(self, calendar: Calendar | None) -> np.ndarray:
         if self.times is not None and times.are_dates(self.times):
@@ -214,6 +228,7 @@ def _roll_out(
     wrappers: tuple[Wrapper, ...],
     grid: jax.Array,
     static: dict[str, jax.Array],
+    inflation: jax.Array,
     seed: jax.Array,
     rows: jax.Array,
     by_lead: dict[str, jax.Array],
@@ -226,14 +241,19 @@ def _roll_out(
 
     def advance(history: Any, lead: jax.Array) -> tuple[jax.Array, jax.Array]:
         def noise_at(index: jax.Array | int) -> jax.Array:
-            return batch_runner.per_row(of_one, seed, rows, lead * len(grid) + index)
+            return inflation * batch_runner.per_row(of_one, seed, rows, lead * len(grid) + index)
 
         labels: Any = fixed | {name: values[:, lead] for name, values in by_lead.items()}
         labels[condition.name] = condition.encode({"history": history})
         labels |= {MISSING: jnp.isnan(history[:, -1])} if model.missing else {}
         denoise = NetworkDenoiser(network, process, labels, wrappers)
         x = sampling.sample(denoise, process, solver, grid, noise_at(0), lambda i: noise_at(i + 1))
-        frame = history[:, -1] + inference.decode(model, x)
+        change = inference.decode(model, x)
+        if condition.conserved:
+            is_known = ~(jnp.isnan(history[:, -1]) | model.never_observed)
+            drift = change.mean(axis=range(1, x.ndim - 1), keepdims=True, where=is_known)
+            change -= jnp.where(np.isin(range(model.channels), condition.conserved), drift, 0)
+        frame = history[:, -1] + change
         return jnp.concatenate([history[:, 1:], frame[:, None]], axis=1), frame
 
     return jax.lax.scan(advance, history, jnp.arange(leads))[1].swapaxes(0, 1)

@@ -241,6 +241,7 @@ class Model:
         seed: int = 0,
         *,
         time: Any = None,
+        inflation: float | None = None,
         guide: "Model | None" = None,
         batch_size: int | None = None,
         **settings: Any,
@@ -251,13 +252,15 @@ class Model:
             history: The frames up to the start, oldest first: an array with channels last, an
                 xarray object, or a file. The model takes as many of the last as it needs.
             time: The date of the last frame, for an array, such as `2019-03-24T06:00`.
+            inflation: The factor on the sampler's noise, which widens the ensemble.
             settings: The sampler's, as for `sample`.
         """
         frames = forecasting.history_as_frames(self.description, history, time)
         for name in settings.keys() - (known := inspect.signature(self.sampler).parameters.keys()):
             raise UserError(f"`forecast` has no argument `{name}`. {suggest(name, known)}")
         request = np.array([len(frames) - 1]), leads, members, seed, self.sampler(**settings)
-        return next(forecasting.RollOut(self, frames, *request, guide, batch_size).forecasts())
+        job = forecasting.RollOut(self, frames, *request, guide, batch_size, inflation)
+        return next(job.forecasts())
 
     def log_likelihood(
         self,

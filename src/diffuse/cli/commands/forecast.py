@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--leads", type=int, default=10, help="frames to draw from each start (default: 10)")
     add("--members", type=int, default=8, help="forecasts from each start (default: 8)")
     add("--seed", type=int, default=0, help="decides each member's noise, with its index")
+    add("--inflation", type=float, help="factor on the noise; 1 is none (default: the model's)")
     add("--variables", default=(), metavar="U,V", help="the data's names for the model's variables")
     add("--split", default="train", help="the part of a data set to read: train, val, test or all")
     add("--batch_size", type=int, help="members at once (default: up to 32 for each device)")
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     sampler, guide = model_flags.sampler(args, model), model_flags.guide(args)
     counts = args.leads, args.members, args.seed
     job = forecasting.RollOut(
-        model, frames, np.array(starts), *counts, sampler, guide, args.batch_size
+        model, frames, np.array(starts), *counts, sampler, guide, args.batch_size, args.inflation
     )
     if not args.out and (frames.recording.run_end(job.starts) == job.starts + 1).all():
         raise UserError(
