@@ -168,7 +168,10 @@ def _neighbours(x: _Values, *, corners: bool) -> _Values:
 
 
 class PatchDiscriminator(nn.Module):
-    """Scores overlapping patches of pictures: above 0 if they look real (arXiv 1611.07004)."""
+    """Scores overlapping patches of pictures: above 0 if they look real (arXiv 1611.07004).
+
+    It has no norm, whose gradient would be huge on the flat grey that a new decoder gives.
+    """
 
     widths: tuple[int, ...] = (32, 64, 128)
 
@@ -176,5 +179,5 @@ class PatchDiscriminator(nn.Module):
     def __call__(self, x: NHWC) -> Float[Array, "batch rows columns 1"]:
         for level, width in enumerate(self.widths):
             x = conv2d(width, 3, 2, name=f"down_{level}" if level else "patches")(x)
-            x = nn.leaky_relu(nn.GroupNorm(1)(x) if level else x, 0.2)
+            x = nn.leaky_relu(x, 0.2)
         return conv2d(1, 3, name="final")(x)
