@@ -42,7 +42,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         network=nn.ViTDecoder(width=128, depth=2, heads=4, mlp_ratio=4.0), noise=0.8
     )
     if argument:
-        cfg.aux.update(perceptual=1.0, adversarial=0.0)
+        cfg.aux.update(perceptual=0.1, adversarial=0.0)
         cfg.model.losses = tasks.PictureLosses(
             perceptual=aux.perceptual, adversarial=aux.adversarial
         )

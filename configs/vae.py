@@ -60,7 +60,7 @@ def get_config(kind: str = "images") -> konfig.ConfigDict:
     )
     cfg.model = tasks.Autoencoding(network=network, kl_weight=aux.kl_weight, power=2)
     if kind in ("images", "video"):
-        cfg.aux.update(perceptual=1.0 if kind == "images" else 0.0, adversarial=0.0)
+        cfg.aux.update(perceptual=0.1 if kind == "images" else 0.0, adversarial=0.0)
         losses = tasks.PictureLosses(perceptual=aux.perceptual, adversarial=aux.adversarial)
         cfg.model.update(power=1, losses=losses)
 

@@ -40,8 +40,8 @@ def main() -> None:
     add("--seed", type=int, default=0)
     add("--latent_channels", type=int, default=4)
     add("--steps", type=int, help="of the autoencoder (default: as it ships)")
-    add("--voxel_steps", type=int, default=3000)
-    add("--latent_steps", type=int, default=1500)
+    add("--voxel_steps", type=int, default=2000)
+    add("--latent_steps", type=int, default=1000)
     add("--samples", type=int, default=64, help="scored against the held-out volumes")
     args = parser.parse_args()
 
