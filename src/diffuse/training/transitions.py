@@ -79,7 +79,12 @@ class Transitions(Images):
     @property
     def _held_out_count(self) -> int:
         if self.hold_out is None:
-            return super()._held_out_count
+            if (count := super()._held_out_count) and len(self._open("train")) < 3:
+                raise UserError(
+                    f"{self.source} is too short to train on a history of {self.history} frames "
+                    "and hold some out. Lower aux.history, or give a longer recording."
+                )
+            return count
         count, whole = math.ceil(self.hold_out / (self.history + 1)), len(self._open("train"))
         if not 0 <= count < whole * 0.9:
             raise UserError(
