@@ -17,7 +17,8 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg.num_train_steps = 2000
     cfg.aux.update(data="phantoms", image_size=None, features="pixels")
     cfg.aux.update(batch_size=4, learning_rate=0.006, checkpoint_every=1000, condition_dropout=0.1)
-    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=1.0)
+    is_paired = "paired" in argument or "masks" in argument
+    cfg.aux.update(solver="dpmpp_2m", sample_steps=16, guidance=1.5 if is_paired else 1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(kind="volumes", hold_out=None)
 
@@ -68,6 +69,6 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
     cfg.evals["samples"].num_samples = 12
-    if "paired" in argument or "masks" in argument:
+    if is_paired:
         cfg.evals["fidelity"] = training.Fidelity()
     return cfg
