@@ -14,7 +14,7 @@ import diffuse
 from diffuse import data, nn, tasks
 from diffuse.cli.main import main
 from diffuse.diffusion.network import missing_in
-from diffuse.models import editing, latent_editing
+from diffuse.models import editing
 from diffuse.models.autoencoders import open_codec
 from diffuse.runs import metrics
 from diffuse.training.evaluators.compression import resized, sides_for
@@ -97,7 +97,7 @@ def test_a_latent_model_samples_and_edits_in_the_datas_units(model, run, tmp_pat
 
     mask = np.zeros((9, 6), bool)
     mask[7, 3] = True
-    edit = latent_editing.aligned(editing.plan(model.description, FIELDS[:1], mask, None, 1))
+    edit = editing.plan(model.description, FIELDS[:1], mask, None, 1)
     is_kept = jax.tree.leaves(edit._inpainting(model, x[:1], np.arange(1)))[1]
     assert is_kept[0, ..., 0].tolist() == [[False, True], [False, True], [True, False]]
 

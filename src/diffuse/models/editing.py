@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from diffuse.conditions.images import as_dtype_of
+from diffuse.diffusion.codecs import Fitted
 from diffuse.diffusion.guidance import Wrapper
 from diffuse.diffusion.inpainting import Inpainting, times_from
 from diffuse.diffusion.process import gaussian
@@ -163,7 +164,10 @@ class Edit:
         side, values = self._latent_block() if self.model.is_latent else self.upscale, start
         if self.upscale > 1 and not self.model.is_latent:
             values = model.encode(_repeated(self._images_at(rows), self.upscale))
-        free = touched(self._masks_at(rows), *(size // side for size in self.model.shape[:-1]))
+        masks = self._masks_at(rows)
+        if isinstance(self.model.codec, Fitted):  # It may pad, and mixes the channels.
+            masks = self.model.codec.cells(self._masks_at(rows, self.upscale))
+        free = touched(masks, *(size // side for size in self.model.shape[:-1]))
         limit = 1.0 if side > 1 and self.model.pixel_margin else np.inf
         return Inpainting(values, jnp.asarray(~_repeated(free, side)), side, limit)
 

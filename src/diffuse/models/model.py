@@ -22,7 +22,6 @@ from diffuse.errors import UserError, suggest
 from diffuse.models import batch_runner, editing, forecasting, inference, likelihood, steering
 from diffuse.models.description import Description
 from diffuse.models.device_weights import DeviceWeights
-from diffuse.models.latent_editing import aligned
 from diffuse.models.sample_request import (
     GivenLabels,
     Inputs,
@@ -220,7 +219,7 @@ class Model:
             settings: The inputs and the other arguments of `sample`.
         """
         check_keywords(self.description, settings, self.edit, self.sampler)
-        edit = aligned(editing.plan(self.description, images, mask, strength, upscale))
+        edit = editing.plan(self.description, images, mask, strength, upscale)
         settings, inputs = self._split(settings)
         wrappers = *wrappers, *steering.rewarding(self.description, reward, reward_scale)
         request = edit.request(labels, inputs, cut_prompts=cut_prompts)

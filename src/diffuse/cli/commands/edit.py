@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     # JAX loads here, so that --help is quick.
     from diffuse.cli import input_files, model_inputs, sample_files
-    from diffuse.models import editing, latent_editing, validation
+    from diffuse.models import editing, validation
 
     out = sample_files.out_path(args, [args.images, *model_flags.input_paths(args)])
     model = model_flags.model(args)
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> None:
         masks = model_inputs.masks(args.mask, description, size, args.redraw)
         mask = input_files.paired(given.images, masks, args.pair_by).values
     edit = editing.plan(description, given.images.values, mask, args.strength, args.upscale)
-    edit = latent_editing.aligned(edit)
     request = edit.request(given.labels, given.inputs, cut_prompts=given.cut_prompts)
     count = args.num or len(edit.images)
     prompts = () if sample_files.is_grid(out) else request.inputs.get("prompt", ())
