@@ -50,5 +50,5 @@ def test_every_import_works():
     assert "import tensorflow_datasets as tfds" in statements
     for statement in sorted(statements):
         module = statement.split()[1].replace("diffuse.convert.onnx_export", "onnx")
-        if ("diffuse", module.partition(".")[0]) not in EXCLUDED:
+        if ("diffuse", module.partition(".")[0].lower()) not in EXCLUDED:
             exec(statement, {})
