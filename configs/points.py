@@ -9,8 +9,7 @@ from diffuse import load_config
 from diffuse.config.arguments import network_and_conditions
 
 with konfig.imports(lazy=True):
-    from diffuse import diffusion, nn, optim, tasks
-    from diffuse.training import weight_decay
+    from diffuse import diffusion, nn, optim, tasks, training
 
 
 def get_config(argument: str = "") -> konfig.ConfigDict:
@@ -46,7 +45,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
             peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.9
         )
     }
-    decay = weight_decay.over_examples(1500.0, cfg.ref.train_ds, within=(0.1, 10.0))
+    decay = training.weight_decay_for(cfg.ref.train_ds, total=1500.0, within=(0.1, 10.0))
     cfg.optimizer = optim.muon(
         learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=decay, turbo=True
     )

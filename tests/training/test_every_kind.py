@@ -9,7 +9,7 @@ import pytest
 from kauldron import konfig
 
 import diffuse
-from diffuse import diffusion, kinds
+from diffuse import diffusion, kinds, training
 from diffuse.cli.main import main
 from diffuse.diffusion.sampling import SOLVERS
 from diffuse.models import export, weight_transfer
@@ -166,3 +166,10 @@ def test_a_run_on_windows_of_a_recording_resumes_exactly(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, whole, paused)
     losses = [row["loss"] for row in metrics.read(tmp_path / "paused") if "loss" in row]
     assert len(losses) == 6 and np.isfinite(losses).all()
+
+
+@pytest.mark.parametrize(("count", "decay"), [(50, 10.0), (300, 5.0), (20_000, 0.1)])
+def test_a_smaller_table_gets_more_weight_decay(count, decay):
+    overrides = {"aux.data": f"two_moons:count={count}"}
+    data = konfig.resolve(diffuse.load_config("points", overrides).train_ds)
+    assert training.weight_decay_for(data, 1500.0, (0.1, 10.0)) == decay

@@ -24,6 +24,7 @@ from diffuse.training.finetuning import FromModel, data_of, description_of, obje
 from diffuse.training.pipeline import Images
 from diffuse.training.trainer import Trainer
 from diffuse.training.transitions import Transitions
+from diffuse.training.weight_decay import weight_decay_for
 from diffuse.training.writer import WandbWriter
 from diffuse.utils import lazy
 from diffuse.utils.signals import Interrupted
@@ -64,4 +65,5 @@ __all__ = [
     "description_of",
     "objective_of",
     "reading_of",
+    "weight_decay_for",
 ]

@@ -3,7 +3,7 @@
 from diffuse.training.pipeline import Images
 
 
-def over_examples(total: float, train_ds: Images, within: tuple[float, float]) -> float:
+def weight_decay_for(train_ds: Images, total: float, within: tuple[float, float]) -> float:
     """Returns `total` over the number of examples, as a prior on the weights would give.
 
     A network has room to learn a small table by heart, and its samples would be the table's rows.
