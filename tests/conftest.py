@@ -55,13 +55,15 @@ def warnings_on_stderr():
 def room_for_programs():
     """Compiled programs hold memory maps, and XLA crashes at Linux's limit of 65,530 for them."""
     maps = pathlib.Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+    if not maps.exists():
+        return
+    if maps.read_bytes().count(b"\n") > 25_000:
         import jax
 
         jax.clear_caches()
         gc.collect()
-        # The commands tell glibc to keep what is freed, and two workers would fill the machine.
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    # The commands tell glibc to keep what is freed, and two workers would fill the machine.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @pytest.fixture(scope="session")

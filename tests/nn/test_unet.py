@@ -92,7 +92,6 @@ def test_dropout_follows_its_key(params):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({}, "multiples of 4, not 28x30"),
         ({"attention_levels": [16]}, "level numbers"),
         ({"width": 7}, "even width"),
     ],
@@ -102,7 +101,9 @@ def test_sizes_that_do_not_fit_are_refused(fields, message):
         shapes(UNet(**fields), (28, 30, 1))
 
 
-@pytest.mark.parametrize("shape", [(3,), (8, 3), (8, 8, 8, 3)])
-def test_examples_that_are_not_images_are_refused(shape):
-    with pytest.raises(UserError, match=r"UNet takes only .*height, width, channels.* Use a DiT"):
+@pytest.mark.parametrize("shape", [(3,), (8, 8, 8, 8, 3)])
+def test_examples_with_no_side_or_over_three_are_refused(shape):
+    with pytest.raises(
+        UserError, match=r"one to three sides .* Use an MLP for points, or else a DiT"
+    ):
         shapes(UNet(), shape)

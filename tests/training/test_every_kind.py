@@ -18,6 +18,7 @@ from diffuse.runs import metrics
 
 SHAPES = {"points": (3,), "series": (10, 2), "volumes": (3, 4, 5, 1), "video": (3, 4, 6, 3)}
 SIXTEEN = {"points": (16,), "series": (8, 2), "volumes": (2, 2, 4, 1), "video": (2, 2, 2, 2)}
+GAUSSIAN_SOLVERS = [name for name, s in SOLVERS.items() if not isinstance(s, diffusion.Unmasking)]
 SMALL = {
     "mlp": {"width": 8, "depth": 1, "frequencies": 2},
     "dit": {"width": 16, "depth": 1, "heads": 1, "tokens": 4},
@@ -121,7 +122,7 @@ def test_every_objective_trains_and_samples_with_every_condition(
     check_by_shape(task.description)
 
 
-@pytest.mark.parametrize(("index", "solver"), [*enumerate(SOLVERS)])
+@pytest.mark.parametrize(("index", "solver"), [*enumerate(GAUSSIAN_SOLVERS)])
 def test_a_solver_gives_any_kind_what_it_gives_the_same_numbers_as_an_image(index, solver):
     def model(shape, **fields):
         codec = diffusion.Standardised((0.0,) * shape[-1], (1.0,) * shape[-1])
