@@ -90,12 +90,14 @@ def downloaded(name, *other_files):
     """Returns a local folder with a model from the hub, or skips the test."""
     import huggingface_hub
 
-    try:
-        return huggingface_hub.snapshot_download(
-            name, allow_patterns=["*.json", "*.safetensors", *other_files], etag_timeout=10
-        )
-    except Exception as error:
-        pytest.skip(f"needs to download {name} ({type(error).__name__})")
+    for _ in range(2):  # A hub may fail once.
+        try:
+            return huggingface_hub.snapshot_download(
+                name, allow_patterns=["*.json", "*.safetensors", *other_files], etag_timeout=10
+            )
+        except Exception as error:
+            cause = type(error).__name__
+    pytest.skip(f"needs to download {name} ({cause})")
 
 
 @pytest.fixture(scope="session")
