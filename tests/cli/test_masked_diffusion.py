@@ -116,7 +116,9 @@ def test_a_prompt_and_the_kept_tokens_stay_and_decide_the_rest(folder, model):
         ("export no --format=onnx", "An ONNX export has no solver for tokens"),
     ],
 )
-def test_commands_refuse_what_has_no_meaning(command, message, capsys):
+def test_commands_refuse_what_has_no_meaning(command, message, capsys, monkeypatch):
+    # A plain install would first ask for the `onnx` extra.
+    monkeypatch.setattr("diffuse.convert.exporting.require_extra", lambda *_: None)
     np.save("negative.npy", -np.ones((2, LENGTH), np.float32))
     name, *flags = command.split()
     assert main([name, "export", *flags, *["--out=no.txt"] * (name != "export")]) == 2
