@@ -57,7 +57,7 @@ def room_for_programs():
     maps = pathlib.Path("/proc/self/maps")
     if not maps.exists():
         return
-    if maps.read_bytes().count(b"\n") > 25_000:
+    if maps.read_bytes().count(b"\n") > 35_000:
         import jax
 
         jax.clear_caches()
