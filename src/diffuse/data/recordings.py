@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from diffuse.data.times import as_numbers
+
 # A step this many times the usual one has skipped a value. Months differ by less.
 _GAP = 1.5
 
@@ -97,10 +99,7 @@ def gaps_in(times: np.ndarray, sequences: Sequence[int] | np.ndarray = ()) -> np
 
     `sequences` are the steps at which it may start anew.
     """
-    steps = np.diff(times)
-    if steps.dtype == object:  # The dates of a climate model's calendar.
-        steps = steps.astype("timedelta64[us]")
-    steps = steps / np.timedelta64(1, "s") if steps.dtype.kind == "m" else steps
+    steps = as_numbers(np.diff(times))
     starts = np.asarray(sequences, np.int64)
     within = np.delete(steps, starts[(starts > 0) & (starts < len(times))] - 1)
     if not len(within := within[~np.isnan(within)]):

@@ -164,9 +164,10 @@ class Edit:
         side, values = self._latent_block() if self.model.is_latent else self.upscale, start
         if self.upscale > 1 and not self.model.is_latent:
             values = model.encode(_repeated(self._images_at(rows), self.upscale))
-        masks = self._masks_at(rows)
         if isinstance(self.model.codec, Fitted):  # It may pad, and mixes the channels.
             masks = self.model.codec.cells(self._masks_at(rows, self.upscale))
+        else:
+            masks = self._masks_at(rows)
         free = touched(masks, *(size // side for size in self.model.shape[:-1]))
         limit = 1.0 if side > 1 and self.model.pixel_margin else np.inf
         return Inpainting(values, jnp.asarray(~_repeated(free, side)), side, limit)

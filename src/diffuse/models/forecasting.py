@@ -5,13 +5,12 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.ndimage
 
 from diffuse.conditions import Calendar, History, StaticFields
 from diffuse.conditions.history import check_inflation
@@ -28,6 +27,7 @@ from diffuse.models import batch_runner, inference
 from diffuse.models.description import Description
 from diffuse.models.validation import Trained, as_array
 from diffuse.pictures import Scale
+from diffuse.scores import gaps
 from diffuse.scores.ensembles import EnsembleScores
 from diffuse.utils import memory
 from diffuse.utils.progress import warn
@@ -207,16 +207,7 @@ class RollOut:
             "The history has missing values, and the training data had none. The network is given "
             "their nearest neighbours, and those of the last frame stay missing."
         )
-        return _filled(history, own.mean)
-
-
-def _filled(history: np.ndarray, means: Sequence[float]) -> np.ndarray:
-    """Takes the nearest value of the same channel, in time or on the grid."""
-    channels = []
-    for values, mean in zip(np.moveaxis(history, -1, 0), means, strict=True):
-        nearest = scipy.ndimage.distance_transform_edt(np.isnan(values), None, False, True)
-        channels.append(np.nan_to_num(values[tuple(nearest)], nan=mean))
-    return np.stack(channels, axis=-1)
+        return gaps.filled(history[None], own.mean)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -14,6 +14,7 @@ from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
 from diffuse.models import vae, weights
 from diffuse.models.batch_runner import in_usual_sizes
+from diffuse.scores.gaps import filled
 from diffuse.training.evaluators.base import Result, check_finite
 from diffuse.training.evaluators.held_out import HeldOutEvaluator
 
@@ -101,15 +102,9 @@ def resized(x: np.ndarray, latent_shape: Shape) -> np.ndarray:
 
     A missing value first takes that of the nearest in its channel, so it darkens no neighbour.
     """
-    from scipy import ndimage  # Every run would wait for it.
-
-    filled = np.nan_to_num(x)
-    for row, channel in np.argwhere(np.isnan(x).any(axis=tuple(range(1, x.ndim - 1)))):
-        gaps = np.isnan(x[row, ..., channel])
-        nearest = ndimage.distance_transform_edt(gaps, return_distances=False, return_indices=True)
-        filled[row, ..., channel] = filled[row, ..., channel][tuple(nearest)]
+    whole = filled(x, 0)
     small = (len(x), *sides_for(x.shape[1:], latent_shape), x.shape[-1])
-    return np.asarray(jax.image.resize(jax.image.resize(filled, small, "cubic"), x.shape, "cubic"))
+    return np.asarray(jax.image.resize(jax.image.resize(whole, small, "cubic"), x.shape, "cubic"))
 
 
 def sides_for(shape: Shape, latent_shape: Shape) -> Shape:
