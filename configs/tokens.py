@@ -22,7 +22,7 @@ def get_config(recipe: str = "") -> konfig.ConfigDict:
     cfg.aux.update(data="sums", image_size=None, length=None, tokenizer=None, features="values")
     cfg.aux.condition_dropout = 0.1
     cfg.aux.update(batch_size=128, learning_rate=0.012, checkpoint_every=1000)
-    cfg.aux.update(solver="unmask", sample_steps=64, guidance=1.0, eval_samples=256)
+    cfg.aux.update(solver="unmask_redraw", sample_steps=64, guidance=1.0, eval_samples=256)
     aux = cfg.ref.aux
     cfg.train_ds.update(
         kind=kinds.Tokens(tokenizer=aux.tokenizer), length=aux.length, hold_out=None

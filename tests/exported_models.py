@@ -46,6 +46,7 @@ def classes(folder):
     internal = diffusion.InternalGuidance(1.3, interval=(0.4, 1.0))
     sampler = Sampler("dpmpp_2m_sde", 4, guidance=guidance, internal_guidance=internal)
     network = DiT(width=16, depth=1, heads=2, auxiliary_after=1, class_std=0.5, **_LABELLED)
+    network = network.clone(dropout=0.1, augmentation_input=True)
     return Description(network, Process(), _SHAPE, CLASSES, sampler=sampler), {"labels": ["CAT", 2]}
 
 
@@ -103,7 +104,7 @@ def fields(folder):
 
 def inpainting(folder):
     """EDM's U-Net and process."""
-    network = UNet(8, (1, 2), 1, (1,), **_LABELLED)
+    network = UNet(8, (1, 2), 1, (1,), augmentation_input=True, **_LABELLED)
     process = Process(diffusion.EDMPath(), diffusion.Preconditioned(), diffusion.LogNoiseClock())
     sampler = Sampler("euler", 3, diffusion.KarrasGrid(), Guidance(1.5), clip=True)
     told = (conditions.KnownPixels(shape=_SHAPE),)

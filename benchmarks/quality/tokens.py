@@ -54,12 +54,14 @@ def right_sums(folder: pathlib.Path, seed: int) -> dict[str, float]:
         examples = data.open_dataset("sums", kind="tokens", split=split)
         return list(map(decode, examples.read(range(len(examples)))["image"]))
 
-    # With a step for each token, more steps change nothing.
+    # With a step for each token, more steps change nothing for these.
     for solver, steps in ("unmask", 12), ("unmask", 4), ("unmask_confident", 12):
         samples = list(map(decode, model.sample(_SAMPLES, solver=solver, steps=steps)))
         found[f"right_{solver}_{steps}"] = np.mean(list(map(sums.is_right, samples)))
     samples, trained = list(map(decode, model.sample(_SAMPLES))), set(texts("train"))
     found["right"] = np.mean(list(map(sums.is_right, samples)))
+    found["distinct"] = len(set(samples)) / _SAMPLES
+    found["at_least_1000"] = np.mean([text[8] == "1" for text in samples])
     found["in_training_data"] = np.mean([text in trained for text in samples])
     answers = model.sample(prompt=[text[:8] for text in texts("val")[:_SAMPLES]], steps=4)
     found["held_out_prompts_right"] = np.mean([sums.is_right(decode(row)) for row in answers])

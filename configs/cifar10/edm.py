@@ -1,8 +1,7 @@
 """EDM's class-conditional DDPM++ on CIFAR-10.
 
-Published FID (arXiv 2206.00364): 1.79 conditional, 1.97 unconditional. The paper also uses a
-geometric augmentation that the network is conditioned on. It is left out here, so expect a somewhat
-higher figure. This config has never been trained.
+Published FID (arXiv 2206.00364): 1.79 conditional, 1.97 unconditional. The paper's augmentation
+resamples with wavelets, and this one bilinearly. This config has never been trained.
 """
 
 from kauldron import konfig
@@ -24,14 +23,17 @@ def get_config() -> konfig.ConfigDict:
     aux = cfg.ref.aux
 
     cfg.model = tasks.Generation(
-        network=nn.UNet(),
+        network=nn.UNet(augmentation_input=True),
         process=diffusion.Process(
             path=diffusion.EDMPath(),
             parameterization=diffusion.Preconditioned(data_deviation=0.5),
             clock=diffusion.LogNoiseClock(),
         ),
-        objective=diffusion.Denoising(
-            times=diffusion.LogNormalNoise(mean=-1.2, deviation=1.2), label_dropout=0.0
+        objective=diffusion.Augmented(
+            objective=diffusion.Denoising(
+                times=diffusion.LogNormalNoise(mean=-1.2, deviation=1.2), label_dropout=0.0
+            ),
+            probability=0.12,
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,

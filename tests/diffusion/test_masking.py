@@ -105,3 +105,29 @@ def test_temperature_and_guidance_act_on_the_logits():
     assert not sampled(network, diffusion.Unmasking(temperature=0), 2, 8, guidance).any()
     with pytest.raises(UserError, match="The temperature is -1"):
         diffusion.Unmasking(temperature=-1)
+
+
+def test_redrawing_keeps_an_exact_distribution_and_mends_poor_early_draws():
+    def blind_at_first(x, time, labels, span=None):
+        is_last = (x == K).sum(axis=1)[:, None, None] == 1
+        return diffusion.Output(jnp.where(is_last, exact(x, time, labels).prediction, 0))
+
+    def distance(network, solver):
+        found = sampled(network, solver, 60, 6000) @ K ** np.arange(L)[::-1]
+        return np.abs(np.bincount(found, minlength=K**L) / 6000 - JOINT).sum() / 2
+
+    assert distance(exact, diffusion.Unmasking(redraw=True)) < 0.05
+    assert distance(blind_at_first, diffusion.Unmasking(redraw=True)) < 0.06
+    assert distance(blind_at_first, diffusion.Unmasking()) > 0.25
+
+
+def test_redrawing_leaves_known_tokens_alone():
+    start = jnp.float32([[2, K, 1, K], [2, 2, 2, 2]])
+    denoise = NetworkDenoiser(fixed(np.tile([30, 0, 0], (2, L, 1))), PROCESS, jnp.zeros(2, int))
+
+    def noise(index):
+        return PROCESS.noise(jax.random.fold_in(jax.random.key(0), index), start.shape)
+
+    solver, times = diffusion.Unmasking(redraw=True), np.linspace(1, 0, 30)
+    found = diffusion.sample(denoise, PROCESS, solver, times, noise(0), noise, start=start)
+    assert found.tolist() == [[2, 0, 1, 0], [2, 2, 2, 2]]

@@ -157,6 +157,24 @@ def test_alignment_rewards_the_cosine_with_the_chosen_block():
         holder(projected, block=4).init(KEY)
 
 
+def test_spatial_alignment_convolves_and_normalises_each_images_tokens():
+    hidden, features = np.random.default_rng(1).normal(2, 3, (2, 6, 3, 4, 5)).astype("f4")
+    objective, batch = diffusion.Aligned(block=1, spatial=True), diffusion.Batch(DATA, LABELS, 3)
+
+    def network(x, *_):
+        return diffusion.Output(x, hidden=(jnp.asarray(hidden),))
+
+    holder = Holder(lambda: objective(network, FLOW, batch._replace(features=features), KEY))
+    losses, params = holder.init_with_output(KEY)
+    kernel, padded = params["params"]["projector"]["kernel"], np.pad(hidden, 1)[1:-1, ..., 1:-1]
+    projected = sum(padded[:, i : i + 3, j : j + 4] @ kernel[i, j] for i, j in np.ndindex(3, 3))
+    tokens = features.reshape(6, 12, 5)
+    target = (tokens - 0.6 * tokens.mean(1, keepdims=True)) / tokens.std(1, keepdims=True)
+    a, b = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (projected, target))
+    expected = (a.reshape(b.shape) * b).sum(-1).mean(-1)
+    np.testing.assert_allclose(losses.logs["alignment"], expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("objective", "process", "reason"),
     [

@@ -71,7 +71,7 @@ def test_every_path_and_target_carries_each_quantile_to_the_datas(path, target):
 @pytest.mark.parametrize("path", [PATHS[0], PATHS[3], PATHS[4]], ids=name)
 @pytest.mark.parametrize(
     "solver",
-    [key for key in SOLVERS if key not in ("heun", "flow_map", "unmask", "unmask_confident")],
+    [key for key in SOLVERS if key not in ("heun", "flow_map") and "unmask" not in key],
 )
 def test_every_solver_recovers_the_distribution(path, solver):
     process = diffusion.Process(path)

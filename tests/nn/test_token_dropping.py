@@ -97,3 +97,18 @@ def test_the_sparse_block_learns_under_other_objectives_and_conditions(config, t
     gates = "params.net.block_1.modulation.kernel"
     assert np.isfinite(losses).all() and last["collections.skipped_updates.total"] == 0
     assert last[gates].any() and not fresh[gates].any()
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_dropout_zeroes_each_branch_of_each_block_on_its_own_and_only_in_training(scan):
+    plain = DiT(patch=1, width=16, depth=3, heads=2, scan=scan)
+    given = np.random.default_rng(1).normal(size=(8, 8, 8, 1)), np.full(8, 0.4), np.zeros(8, int)
+    weights, network = with_random_weights(plain, *given), plain.clone(dropout=0.5)
+    apply = jax.jit(
+        lambda net, train: net.apply(weights, *given, train=train, rngs={"dropout": KEY}),
+        static_argnums=(0, 1),
+    )
+    np.testing.assert_array_equal(apply(network, False).prediction, apply(plain, False).prediction)
+    first, second = (a == b for a, b in itertools.pairwise(apply(network, True).hidden))
+    found = [first.mean(), second.mean(), (first & second).mean()]
+    np.testing.assert_allclose(found, [1 / 4, 1 / 4, 1 / 16], atol=0.02)

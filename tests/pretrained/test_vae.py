@@ -56,7 +56,7 @@ def test_large_batches_and_images_are_decoded_in_parts(tmp_path, monkeypatch):
     x = np.random.default_rng(0).normal(size=(2, *codec.latent_shape((8, 12, 3)))).astype("f4")
     whole, decode, sizes = codec.decode(x), autoencoder_kl.decode, []
     expected = jax.nn.dot_product_attention(*[x.reshape(2, -1, 1, x.shape[-1])] * 3)
-    monkeypatch.setattr(vae, "_PIXELS_AT_ONCE", 2 * 8 * 12)
+    monkeypatch.setattr(vae, "_PIXELS_ON_A_CPU", 2 * 8 * 12)
     monkeypatch.setattr(
         autoencoder_kl, "decode", lambda *given: sizes.append(len(given[2])) or decode(*given)
     )

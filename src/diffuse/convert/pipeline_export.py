@@ -49,12 +49,13 @@ _PORTED = {
         "fourier_time head_projection time_period position_table rope_span inner_bias "
         "final_layer_norm bottleneck prefix_tokens prefix_from mlp_epsilon embedders_per_block "
         "auxiliary_after auxiliary_depth",
-        "size dtype remat scan class_std tokens token_dropout sparse_blocks",
+        "size dtype remat scan class_std tokens token_dropout sparse_blocks dropout "
+        "augmentation_input",
     ),
     "unet": _Fields(
         "width multipliers blocks_per_level attention_levels num_classes null_class text_depth "
         "learn_variance design",
-        "dropout dtype remat",
+        "dropout dtype remat augmentation_input",
     ),
     "unet_design": _Fields(
         "divisor middle_divisor groups epsilon head_size scale_shift decoder_attention_levels "
@@ -229,6 +230,7 @@ def _write_pipeline(model: Model, components: Json, facts: Json, folder: epath.P
         config = {"_class_name": _CLASSES[name], **config}
         files.write_json(folder / part / f"{prefix}config.json", config)
     params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), model.params)
+    params.get("conditions", {}).pop("augmentation", None)  # Its input is zero in sampling.
     tensors = tensor_names.to_theirs(params, {})
     frozen_weights.write(folder / "network" / frozen_weights.DIFFUSERS_FILE, tensors)
 

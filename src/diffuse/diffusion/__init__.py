@@ -1,6 +1,7 @@
 """The core that every method shares: processes, objectives, guidance and solvers."""
 
 from diffuse.diffusion.alignment import Aligned
+from diffuse.diffusion.augmentation import Augmented
 from diffuse.diffusion.codecs import Codec, Pixels, Standardised
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.feature_matching import FeatureMatching
@@ -71,6 +72,7 @@ __all__ = [
     "DDIM",
     "DDPM",
     "Aligned",
+    "Augmented",
     "BalancedWeight",
     "Batch",
     "Churn",

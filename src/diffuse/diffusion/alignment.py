@@ -18,6 +18,8 @@ from diffuse.diffusion.objectives import (
 from diffuse.diffusion.process import Process
 from diffuse.errors import UserError
 
+_CENTRING = 0.6
+
 
 @dataclasses.dataclass(frozen=True)
 class Aligned:
@@ -28,12 +30,15 @@ class Aligned:
         block: The tokens after this many blocks are aligned.
         weight: The factor on the negative cosine similarity.
         projector_width: The hidden width of the three-layer projector, which is not exported.
+        spatial: iREPA (arXiv 2512.10794): the projector is one 3×3 convolution, and the teacher's
+            tokens are normalised over each image.
     """
 
     objective: Objective = Denoising()
     block: int = 8
     weight: float = 0.5
     projector_width: int = 2048
+    spatial: bool = False
 
     @property
     def label_dropout(self) -> float:
@@ -58,10 +63,19 @@ class Aligned:
         # The encoder's grid need not be the network's.
         grid = batch.features.shape[:-1]
         tokens = jax.image.resize(tokens, (*grid, tokens.shape[-1]), "linear")
+        features, axes = batch.features.astype("float32"), tuple(range(1, len(grid)))
+        if self.spatial:
+            mean, std = features.mean(axes, keepdims=True), features.std(axes, keepdims=True)
+            features = (features - _CENTRING * mean) / (std + 1e-6)
+        projected = self._projected(tokens, features.shape[-1])
+        alignment = example_mean(cosine_similarity(projected, features))
+        logs = {**main.logs, "alignment": alignment}
+        return Losses(main.loss - self.weight * alignment, logs, main.output)
+
+    def _projected(self, tokens: jax.Array, width: int) -> jax.Array:
+        if self.spatial:
+            return nn.Conv(width, (3,) * (tokens.ndim - 2), name="projector")(tokens)
         for layer in range(2):
             dense = nn.Dense(self.projector_width, dtype=tokens.dtype, name=f"projector_{layer}")
             tokens = nn.silu(dense(tokens))
-        projected = nn.Dense(batch.features.shape[-1], name="projector_2")(tokens)
-        alignment = example_mean(cosine_similarity(projected, batch.features.astype("float32")))
-        logs = {**main.logs, "alignment": alignment}
-        return Losses(main.loss - self.weight * alignment, logs, main.output)
+        return nn.Dense(width, name="projector_2")(tokens)

@@ -198,10 +198,14 @@ class Unmasking(Solver):
     Attributes:
         order: `random`, or `confident` for the likeliest draws first (MaskGIT, arXiv 2202.04200).
         temperature: Divides the logits. At 0 the likeliest token is taken.
+        redraw: Every step reveals at least one token. Each step that is then left over hides one
+            that was drawn, and draws it again. That is Gibbs sampling: it keeps an exact model's
+            distribution, and mends the early draws of another.
     """
 
     order: Literal["random", "confident"] = "random"
     temperature: float = 1.0
+    redraw: bool = False
 
     def __post_init__(self) -> None:
         if self.order not in ("random", "confident"):
@@ -209,11 +213,18 @@ class Unmasking(Solver):
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"The temperature is {self.temperature}. Give a number from 0 up.")
 
+    def init(self, x: Batched) -> Memory:
+        return x if self.redraw else None
+
     def step(
         self, denoise: Denoiser, process: Masking, x: Batched, memory: Memory, step: Step
     ) -> tuple[Batched, Memory]:
         _require_masking(process, "The solver unmask")
-        _, priority, rounding, draw = jnp.moveaxis(step.noise, -1, 0)
+        hiding, priority, rounding, draw = jnp.moveaxis(step.noise, -1, 0)
+        if self.redraw:
+            is_free, is_done = process.is_masked(memory), ~process.is_masked(x).any(axis=1)
+            again = is_free & _among_highest(jnp.where(is_free, hiding, -1), is_done * 1.0)
+            x = jnp.where(again & ~jnp.isnan(x), process.vocabulary_size, x)
         logits, masked = denoise(x, step.t).data, process.is_masked(x)
         drawn = self._drawn(logits, draw)
         confidence = jnp.take_along_axis(jax.nn.softmax(logits), drawn[..., None], -1)[..., 0]
@@ -221,7 +232,7 @@ class Unmasking(Solver):
             priority = confidence
         chance = 1 - process.masked_fraction(step.end) / process.masked_fraction(step.t)
         expected = chance * masked.sum(axis=1)
-        count = jnp.floor(expected) + (rounding[:, 0] < expected % 1)
+        count = jnp.maximum(jnp.floor(expected) + (rounding[:, 0] < expected % 1), self.redraw)
         reveals = masked & _among_highest(jnp.where(masked, priority, -1), count)
         # Logits of NaN must not pass for a token.
         return jnp.where(jnp.isnan(confidence), jnp.nan, jnp.where(reveals, drawn, x)), memory

@@ -31,6 +31,8 @@ CLASS = "label"
 """The key of the class among a model's several conditions."""
 GUIDANCE = "guidance_input"
 """The key under which a network that learns its guidance is given it. See `with_guidance`."""
+AUGMENTATION = "augmentation_input"
+"""The key of the nine numbers with which `Augmented` tells a network what it did."""
 MISSING = "missing_values"
 """The key of the booleans that mark where examples have no value, if the data has such gaps."""
 AREAS = "cell_areas"
@@ -67,7 +69,7 @@ def roles_in(labels: Mapping[str, Array], example_rank: int) -> dict[str, Role]:
     return {
         name: declared.get(name) or usual_role(name, value.ndim - 1, example_rank)
         for name, value in sorted(labels.items())
-        if name not in (CLASS, GUIDANCE, AREAS)
+        if name not in (CLASS, GUIDANCE, AUGMENTATION, AREAS)
     }
 
 

@@ -44,6 +44,7 @@ SOLVERS: dict[str, Solver] = {
     "churn": Churn(),
     "unmask": Unmasking(),
     "unmask_confident": Unmasking("confident"),
+    "unmask_redraw": Unmasking(redraw=True),
 }
 
 
@@ -61,7 +62,7 @@ def check_solver(solver: Solver, process: CorruptionProcess) -> None:
         name = next((n for n, known in SOLVERS.items() if known == solver), type(solver).__name__)
         raise UserError(
             f"The solver {name} removes Gaussian noise, and has no meaning for tokens. Choose "
-            "unmask or unmask_confident."
+            "unmask, unmask_confident or unmask_redraw."
         )
 
 

@@ -18,6 +18,7 @@ from diffuse.conditions.text import BUNDLED_ENCODER
 from diffuse.diffusion.codecs import Codec, Fitted, Pixels, Shape, Standardised, is_float, is_latent
 from diffuse.diffusion.consistency import Consistency
 from diffuse.diffusion.network import (
+    AUGMENTATION,
     CLASS,
     MISSING,
     Conditions,
@@ -201,7 +202,7 @@ class Description:
                     "and this network knows only single times. Choose another solver or "
                     "objective, or train a DiT with few_step=True."
                 )
-            self._check_guidance(labels, is_training=dropout_key is not None)
+            self._check_inputs(labels, is_training=dropout_key is not None)
             gaps = self._gaps(x, labels)
             x, labels = _emptied(x, gaps), self._for_network(labels, gaps)
             inputs = (x, time, labels) if span is None else (x, time, labels, span)
@@ -237,8 +238,14 @@ class Description:
             return labels
         return labels[CLASS] if labels.keys() == {CLASS} else Conditions(labels, self.roles)
 
-    def _check_guidance(self, labels: Labels, is_training: bool) -> None:
-        is_given, takes_it = guidance_in(labels) is not None, traits_of(self.network).takes_guidance
+    def _check_inputs(self, labels: Labels, is_training: bool) -> None:
+        traits = traits_of(self.network)
+        if AUGMENTATION in as_mapping(labels) and not traits.takes_augmentation:
+            raise UserError(
+                "Augmented tells the network how it warped each example, and this one does not "
+                "take that. Set model.network.augmentation_input=True."
+            )
+        is_given, takes_it = guidance_in(labels) is not None, traits.takes_guidance
         if is_given and not takes_it:
             raise UserError(
                 "ImprovedMeanFlow gives the network its guidance, and this one does not take it. "

@@ -36,6 +36,8 @@ from diffuse.utils.trees import Params
 LEADS, MEMBERS = 10, 8
 # A history whose mean is this many stds from the training data's is in other units.
 _FARTHEST = 30
+# The correlation of the noise that inflation adds, from one lead to the next.
+_PERSISTENCE = 0.8
 
 
 def parts_of(model: Description) -> tuple[Change, History]:
@@ -225,29 +227,42 @@ def _roll_out(
     by_lead: dict[str, jax.Array],
     history: jax.Array,
 ) -> jax.Array:
-    """Returns (rows, leads, *frame). `by_lead` has the conditions that are known in advance."""
+    """Returns (rows, leads, *frame). `by_lead` has the conditions that are known in advance.
+
+    Inflation stands for the model's own error, which outlasts a step. So what it adds to the start
+    noise is red in time, as in the stochastic physics of weather models.
+    """
     process, network, condition = model.process, model.bind(params), parts_of(model)[1]
     of_one = functools.partial(process.noise, shape=model.shape)
     fixed = {name: jnp.broadcast_to(x, (len(rows), *x.shape)) for name, x in static.items()}
 
-    def advance(history: Any, lead: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def noise_at(index: jax.Array | int) -> jax.Array:
-            return inflation * batch_runner.per_row(of_one, seed, rows, lead * len(grid) + index)
+    def draw(lead: jax.Array | int, index: jax.Array | int) -> jax.Array:
+        return batch_runner.per_row(of_one, seed, rows, lead * (len(grid) + 1) + index)
+
+    def advance(carry: Any, lead: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+        history, red = carry
+        kept = jnp.where(lead > 0, _PERSISTENCE, 0)
+        red = kept * red + jnp.sqrt(1 - kept**2) * draw(lead, len(grid))
+        white = jnp.minimum(inflation, 1)
+        noise = white * draw(lead, 0) + jnp.sqrt(inflation**2 - white**2) * red
 
         labels: Any = fixed | {name: values[:, lead] for name, values in by_lead.items()}
         labels[condition.name] = condition.encode({"history": history})
         labels |= {MISSING: jnp.isnan(history[:, -1])} if model.missing else {}
         denoise = NetworkDenoiser(network, process, labels, wrappers)
-        x = sampling.sample(denoise, process, solver, grid, noise_at(0), lambda i: noise_at(i + 1))
+        x = sampling.sample(
+            denoise, process, solver, grid, noise, lambda index: inflation * draw(lead, index + 1)
+        )
         change = inference.decode(model, x)
         if condition.conserved:
             is_known = ~(jnp.isnan(history[:, -1]) | model.never_observed)
             drift = change.mean(axis=range(1, x.ndim - 1), keepdims=True, where=is_known)
             change -= jnp.where(np.isin(range(model.channels), condition.conserved), drift, 0)
         frame = history[:, -1] + change
-        return jnp.concatenate([history[:, 1:], frame[:, None]], axis=1), frame
+        return (jnp.concatenate([history[:, 1:], frame[:, None]], axis=1), red), frame
 
-    return jax.lax.scan(advance, history, jnp.arange(leads))[1].swapaxes(0, 1)
+    start = history, jnp.zeros((len(rows), *model.shape))
+    return jax.lax.scan(advance, start, jnp.arange(leads))[1].swapaxes(0, 1)
 
 
 def history_as_frames(model: Description, history: Any, time: Any = None) -> Frames:

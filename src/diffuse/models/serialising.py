@@ -54,6 +54,7 @@ _BLOCKS = {
     "meanflow": "diffuse.diffusion.meanflow:MeanFlow",
     "improved_meanflow": "diffuse.diffusion.meanflow:ImprovedMeanFlow",
     "aligned": "diffuse.diffusion.alignment:Aligned",
+    "augmented": "diffuse.diffusion.augmentation:Augmented",
     "consistency": "diffuse.diffusion.consistency:Consistency",
     "own_objective": "diffuse.models.description:OwnObjective",
     "uniform_times": "diffuse.diffusion.timesteps:UniformTimes",

@@ -154,11 +154,11 @@ class _Decoder(_Levels):
 def _neighbours(x: _Values, *, corners: bool) -> _Values:
     """Puts each cell's neighbours beside its features, so that a dense layer is a convolution.
 
-    Without the corners, a volume's cell has 7 in place of 27.
+    Without the corners, a volume's cell has 7 in place of 27. A side of one cell has none.
     """
     sides = x.shape[1:-1]
     padded = jnp.pad(x, [(0, 0), *[(1, 1)] * len(sides), (0, 0)])
-    shifts = itertools.product(range(3), repeat=len(sides))
+    shifts = itertools.product(*(range(3) if side > 1 else (1,) for side in sides))
     windows = [
         padded[:, *(slice(start, start + side) for start, side in zip(shift, sides, strict=True))]
         for shift in shifts

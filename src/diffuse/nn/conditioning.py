@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
-from diffuse.diffusion.network import CLASS, Labels, Role, roles_in
+from diffuse.diffusion.network import AUGMENTATION, CLASS, Labels, Role, as_mapping, roles_in
 from diffuse.nn.attention import Context, ContextAttention
 from diffuse.nn.cpu.kernels import gelu
 from diffuse.nn.embeddings import patch_grid, patchify
@@ -46,16 +46,17 @@ class Conditioning(nn.Module):
     Attributes:
         text_depth: Blocks that adapt a text's tokens.
         forward_mode: Whether training differentiates it by `jax.jvp`, as MeanFlow does.
+        augmentation_input: Also embeds the numbers of `diffusion.Augmented`. Sampling has none.
     """
 
     width: int
     text_depth: int = 0
     forward_mode: bool = False
+    augmentation_input: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch *sides channels"], labels: Labels) -> Conditioned:
-        if not isinstance(labels, dict):
-            return Conditioned(x, labels, None, None)
+        labels = as_mapping(labels)
         roles = roles_in(labels, x.ndim - 1)
         names = {role: [name for name in roles if roles[name] == role] for role in get_args(Role)}
         inputs = [_space_to_depth(labels[name], x.shape[1:-1]) for name in names["input"]]
@@ -71,6 +72,10 @@ class Conditioning(nn.Module):
             context, pooled = embedding(labels[name])
             contexts.append(context)
             vector = pooled if vector is None else vector + pooled
+        if self.augmentation_input:
+            layer = Linear(self.width, nn.initializers.zeros, use_bias=False, name="augmentation")
+            told = layer(labels.get(AUGMENTATION, jnp.zeros((len(x), 9))))
+            vector = told if vector is None else vector + told
         joined = (
             jax.tree.map(lambda *each: jnp.concatenate(each, 1), *contexts) if contexts else None
         )

@@ -58,6 +58,8 @@ class DiT(nn.Module):
         text_depth: Blocks that adapt a caption's tokens, before the trunk attends to them.
         class_std: Of the class embeddings at the start. At the paper's 0.02, the timestep's
             embedding outweighs them for most of a short run.
+        dropout: In training, this fraction of the outputs of each attention and MLP is dropped.
+        augmentation_input: Also takes what `diffusion.Augmented` did to each example.
 
     RAE (arXiv 2510.11690):
         condition_silu: The trunk's condition passes a SiLU before that of each modulation layer.
@@ -143,6 +145,8 @@ class DiT(nn.Module):
     embedders_per_block: bool = False
 
     vocabulary_size: int = 0
+    dropout: float = 0.0
+    augmentation_input: bool = False
 
     @nn.compact
     def __call__(
@@ -162,7 +166,9 @@ class DiT(nn.Module):
             )
         sides, channels = x.shape[1:-1], self.vocabulary_size or x.shape[-1]
         patch, dtype = self._patch_for(x.shape[1:]), compute_dtype(self.dtype)
-        conditioning = Conditioning(width, self.text_depth, self.few_step, name="conditions")
+        conditioning = Conditioning(
+            width, self.text_depth, self.few_step, self.augmentation_input, name="conditions"
+        )
         joined, classes, vector, context = conditioning(x, labels)
 
         def over_grid(vectors: jax.Array) -> jax.Array:
@@ -184,7 +190,8 @@ class DiT(nn.Module):
         if train and self.token_dropout:
             key, grid = self.make_rng("dropout"), patches.shape[1:-1]
             kept = token_dropping.choose(key, len(x), grid, self.token_dropout)
-        hidden = self._blocks("block", depth, heads, tokens, conditions, context, prefix, kept)
+        blocks = functools.partial(self._blocks, dropout=self.dropout if train else 0.0)
+        hidden = blocks("block", depth, heads, tokens, conditions, context, prefix, kept)
         tokens, condition = hidden[-1], conditions[0]
 
         if self.head_depth:
@@ -192,7 +199,7 @@ class DiT(nn.Module):
             if self.head_projection:
                 condition = Linear(self.head_width, name="head_condition")(nn.silu(condition))
             tokens = Linear(self.head_width, name="head_patches")(patches)
-            head = self._blocks("head_block", self.head_depth, self.head_heads, tokens, [condition])
+            head = blocks("head_block", self.head_depth, self.head_heads, tokens, [condition])
             tokens = head[-1]
 
         def decode(name: str, tokens: jax.Array, condition: jax.Array, outputs: int) -> jax.Array:
@@ -212,7 +219,7 @@ class DiT(nn.Module):
             tokens = hidden[self.auxiliary_after - 1]
             if self.auxiliary_depth:
                 inputs = tokens, conditions[:1], context
-                tokens = self._blocks("auxiliary_block", self.auxiliary_depth, heads, *inputs)[-1]
+                tokens = blocks("auxiliary_block", self.auxiliary_depth, heads, *inputs)[-1]
             auxiliary = decode("auxiliary_final", tokens, conditions[0], channels)
         return Output(out[..., :channels], variance, tuple(hidden), auxiliary)
 
@@ -228,6 +235,7 @@ class DiT(nn.Module):
             plain_kernels=True,
             takes_guidance=self.guidance_input,
             auxiliary_head=bool(self.auxiliary_after),
+            takes_augmentation=self.augmentation_input,
         )
 
     @nn.nowrap
@@ -293,6 +301,8 @@ class DiT(nn.Module):
         context: Context | None = None,
         prefix: Float[Array, "batch count features"] | None = None,
         kept: token_dropping.Kept | None = None,
+        *,
+        dropout: float,
     ) -> list[_Grid]:
         """Runs blocks on the flattened grid, and returns the grid after each.
 
@@ -308,7 +318,9 @@ class DiT(nn.Module):
                 # Prefix tokens are not rotated.
                 angles = np.pad(angles, [(tokens.shape[1] - count, 0), (0, 0)])
                 rope = embeddings.rope_table(angles, tokens.dtype)
-            return BlockInputs(condition.reshape(batch, -1, condition.shape[-1]), rope, context)
+            condition = condition.reshape(batch, -1, condition.shape[-1])
+            key = self.make_rng("dropout") if dropout else None
+            return BlockInputs(condition, rope, context, key)
 
         block = Block(
             heads,
@@ -319,6 +331,7 @@ class DiT(nn.Module):
             inner_bias=self.inner_bias,
             mlp_epsilon=self.mlp_epsilon,
             forward_mode=self.few_step,
+            dropout=dropout,
             parent=None,
         )
         names = [f"{name}_{index}" for index in range(depth)]
@@ -401,10 +414,9 @@ class DiT(nn.Module):
                 f"and has {self.auxiliary_depth} of its own. Set auxiliary_after from 1 to "
                 f"{depth}, or to 0 for no head, and auxiliary_depth to at least 0."
             )
-        if not 0 <= self.token_dropout < 1:
-            raise UserError(
-                f"token_dropout is {self.token_dropout}. Give a fraction from 0 to below 1, as 0.5."
-            )
+        for name, rate in ("token_dropout", self.token_dropout), ("dropout", self.dropout):
+            if not 0 <= rate < 1:
+                raise UserError(f"{name} is {rate}. Give a fraction from 0 to below 1, as 0.1.")
         if self.vocabulary_size and (self.input_skip or self.learn_variance):
             raise UserError("input_skip and learn_variance have no meaning for tokens. Unset them.")
         if self.token_dropout:

@@ -32,6 +32,7 @@ class Traits:
             Adapters then run beside those layers, which saves computing the kernels' gradients.
         takes_guidance: Whether it learns its guidance, which `guidance_in` finds in its `labels`.
         auxiliary_head: Whether it returns an `auxiliary` prediction, for internal guidance.
+        takes_augmentation: Whether it reads what `Augmented` puts in its `labels`.
     """
 
     outer_layers: frozenset[str] = frozenset(
@@ -46,6 +47,7 @@ class Traits:
     plain_kernels: bool = False
     takes_guidance: bool = False
     auxiliary_head: bool = False
+    takes_augmentation: bool = False
 
 
 class DiffusionNetwork(Protocol):

@@ -30,11 +30,13 @@ class BlockInputs(NamedTuple):
         condition: What modulates them: a vector for each example, or one for each token.
         rope: Their positions, if attention uses RoPE.
         context: Other tokens, which they attend to first.
+        dropout_key: Needed if the block has dropout.
     """
 
     condition: _Condition
     rope: Rope | None = None
     context: Context | None = None
+    dropout_key: jax.Array | None = None
 
 
 def _modulation(
@@ -76,6 +78,7 @@ class Block(nn.Module):
     inner_bias: bool = True
     mlp_epsilon: float = 1e-6
     forward_mode: bool = False
+    dropout: float = 0.0
 
     @nn.compact
     def __call__(self, x: Tokens, inputs: BlockInputs) -> Tokens:
@@ -89,12 +92,19 @@ class Block(nn.Module):
         attention = SelfAttention(
             self.heads, self.qk_norm, self.inner_bias, self.forward_mode, name="attention"
         )
-        x += gate * attention(normed * (1 + scale) + shift, inputs.rope)
+        x += gate * self._dropped(attention(normed * (1 + scale) + shift, inputs.rope), inputs, 0)
 
         shift, scale, gate = modulation[3:]
         normed = Norm(self.rms_norm, self.mlp_epsilon, name="mlp_norm")(x)
         mlp = MLP(self.mlp_ratio, self.swiglu, self.inner_bias, name="mlp")
-        return x + gate * mlp(normed * (1 + scale) + shift)
+        return x + gate * self._dropped(mlp(normed * (1 + scale) + shift), inputs, 1)
+
+    def _dropped(self, x: Tokens, inputs: BlockInputs, branch: int) -> Tokens:
+        return nn.Dropout(self.dropout, deterministic=False)(x, rng=_folded(inputs, branch))
+
+
+def _folded(inputs: BlockInputs, index: jax.Array | int) -> jax.Array | None:
+    return None if inputs.dropout_key is None else jax.random.fold_in(inputs.dropout_key, index)
 
 
 class FinalLayer(nn.Module):
@@ -137,19 +147,22 @@ def run_blocks(
     if remat:
         apply = jax.checkpoint(apply, prevent_cse=not scan)  # type: ignore[assignment]
 
-    def step(tokens: Tokens, params: Params) -> tuple[Tokens, Tokens]:
+    def through(tokens: Tokens, index: jax.Array | int, params: Params) -> Tokens:
+        return apply(params, tokens, inputs._replace(dropout_key=_folded(inputs, index)))
+
+    def step(tokens: Tokens, numbered: tuple[jax.Array, Params]) -> tuple[Tokens, Tokens]:
         # In a loop over sharded weights, the partitioner would otherwise shard the tokens' width.
-        tokens = mesh.kept_by_example(apply(params, mesh.kept_by_example(tokens), inputs))
+        tokens = mesh.kept_by_example(through(mesh.kept_by_example(tokens), *numbered))
         return tokens, tokens
 
     if scan:
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *weights)
-        last, after_each = jax.lax.scan(step, tokens, stacked)
+        last, after_each = jax.lax.scan(step, tokens, (jnp.arange(len(weights)), stacked))
         # If only the last is used, the compiler does not store the others.
         return [*after_each[:-1], last]
     outputs = []
-    for params in weights:
-        tokens = apply(params, tokens, inputs)
+    for index, params in enumerate(weights):
+        tokens = through(tokens, index, params)
         tokens = with_stored_gradient(tokens) if mesh.is_one_cpu() else tokens
         outputs.append(tokens)
     return outputs

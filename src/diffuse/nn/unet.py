@@ -96,6 +96,7 @@ class UNet(nn.Module):
             attention to them.
         learn_variance: Also predicts a variance, for the hybrid loss.
         design: The finer choices, in which other projects' U-Nets differ from EDM's.
+        augmentation_input: Also takes what `diffusion.Augmented` did to each example.
     """
 
     width: int = 128
@@ -110,6 +111,7 @@ class UNet(nn.Module):
     text_depth: int = 0
     learn_variance: bool = False
     design: UNetDesign = UNetDesign()
+    augmentation_input: bool = False
 
     @nn.compact
     def __call__(
@@ -117,7 +119,12 @@ class UNet(nn.Module):
     ) -> Output:
         self._check(x.shape[1:])
         design, dtype, outputs = self.design, compute_dtype(self.dtype), x.shape[-1]
-        conditioning = Conditioning(self.width, self.text_depth, name="conditions")
+        conditioning = Conditioning(
+            self.width,
+            self.text_depth,
+            augmentation_input=self.augmentation_input,
+            name="conditions",
+        )
         x, classes, vector, context = conditioning(2 * x - 1 if design.centre_input else x, labels)
         conditions = self._condition(time, classes, vector, dtype), context
         kind = nn.remat(_Block) if self.remat else _Block
@@ -158,11 +165,15 @@ class UNet(nn.Module):
 
     @nn.nowrap
     def traits(self) -> Traits:
-        outer = frozenset({"label", "conditions", "final"})
-        if self.design.class_table:
-            return Traits(outer, takes_conditions=True, plain_kernels=True)
-        gain = math.sqrt(self.num_classes)
-        return Traits(outer, ("label", "kernel"), gain, takes_conditions=True, plain_kernels=True)
+        is_table = self.design.class_table
+        return Traits(
+            frozenset({"label", "conditions", "final"}),
+            class_table=("label", "embedding" if is_table else "kernel"),
+            class_gain=1.0 if is_table else math.sqrt(self.num_classes),
+            takes_conditions=True,
+            plain_kernels=True,
+            takes_augmentation=self.augmentation_input,
+        )
 
     @nn.nowrap
     def level_channels(self) -> list[int]:

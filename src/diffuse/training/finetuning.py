@@ -170,7 +170,8 @@ class FromModel(kd.ckpts.InitTransform, config_util.UpdateFromRootCfg):
 def objective_for(model: Description) -> diffusion.Objective:
     """Returns the one that trained it, or else one that fits its network and process."""
     own = model.objective
-    while isinstance(own, diffusion.Aligned):  # Its projector is not stored with the model.
+    # An alignment's projector is not stored, and new conditions may not be warped.
+    while isinstance(own, diffusion.Aligned | diffusion.Augmented):
         own = own.objective
     if own is not None and not isinstance(own, OwnObjective | diffusion.Consistency):
         return own

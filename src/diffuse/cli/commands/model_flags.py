@@ -68,7 +68,7 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 def add_sampler(parser: argparse.ArgumentParser, title: str = "sampler") -> None:
     add = parser.add_argument_group(f"{title} (default: the model's)").add_argument
     solvers = "euler, heun, euler_maruyama, ddim, ddpm, dpmpp_2m, dpmpp_2m_sde, flow_map or churn"
-    solvers += "; for tokens, unmask or unmask_confident"
+    solvers += "; for tokens, unmask, unmask_confident or unmask_redraw"
     interval: dict[str, Any] = {"type": _interval, "metavar": "LOW,HIGH"}
     add("--solver", help=f"{solvers}; or your own, as module:Class")
     add("--steps", type=int, help="solver steps")

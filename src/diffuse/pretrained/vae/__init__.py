@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pathlib
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from etils import epath
 
 from diffuse.diffusion.codecs import Shape
 from diffuse.errors import UserError
+from diffuse.nn import mesh
 from diffuse.pretrained import frozen_weights, hub, pinning
 from diffuse.pretrained.frozen_weights import Files
 from diffuse.pretrained.vae import autoencoder_kl
@@ -21,6 +22,7 @@ from diffuse.utils import files
 from diffuse.utils.trees import Json
 
 Reader = Callable[[Files], dict[str, np.ndarray]]
+_Result = TypeVar("_Result")
 _DEFAULT = "stabilityai/sd-vae-ft-ema"
 # Knowing these two lets the ImageNet configs be checked, and models be imported, offline.
 _WELL_KNOWN = {
@@ -33,7 +35,8 @@ _WELL_KNOWN = {
         "sha256": "acf6289933e6686f9a4b50cc887f833bf53dc3ad4d6410546b30efdc17957769",
     },
 }
-_PIXELS_AT_ONCE = 8 * 256**2
+# More would only fall out of a CPU's caches.
+_PIXELS_AT_ONCE, _PIXELS_ON_A_CPU = 8 * 256**2, 256**2
 _WELL_KNOWN_CONFIG = Config(block_out_channels=(128, 256, 512, 512), layers_per_block=2)
 
 
@@ -76,7 +79,8 @@ class StableDiffusionVAE(pinning.Pinnable):
 
     def encode(self, images: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         self.latent_shape(images.shape[1:])
-        return autoencoder_kl.encode(self.config, self._weights.beside(images), images)
+        encode = functools.partial(autoencoder_kl.encode, self.config, self._weights.beside(images))
+        return _in_parts(encode, images, images.shape[1] * images.shape[2])
 
     def normalise(self, latents: jax.Array) -> jax.Array:
         shift, scale = self._shift_and_scale()
@@ -91,7 +95,7 @@ class StableDiffusionVAE(pinning.Pinnable):
         shift, scale = self._shift_and_scale()
         decode = functools.partial(autoencoder_kl.decode, self.config, self._weights.beside(x))
         pixels = x.shape[1] * x.shape[2] * self.config.reduction**2
-        return _in_parts(decode, x / scale + shift, max(_PIXELS_AT_ONCE // pixels, 1))
+        return _in_parts(decode, x / scale + shift, pixels)
 
     def copy_to(self, folder: epath.Path) -> None:
         """Fills an empty folder in diffusers' layout, so that it can serve as the source."""
@@ -208,15 +212,17 @@ def open_autoencoder(source: str) -> StableDiffusionVAE:
     return VQAutoencoder(source) if is_quantised else codec
 
 
-def _in_parts(function: Callable[[jax.Array], jax.Array], x: jax.Array, most: int) -> jax.Array:
-    """Gives each device at most that many examples at once. A traced batch stays whole."""
+def _in_parts(function: Callable[[jax.Array], _Result], x: jax.Array, pixels: int) -> _Result:
+    """Gives each device a few images of that many pixels at once. A traced batch stays whole."""
     if isinstance(x, jax.core.Tracer):
         return function(x)
     x = jnp.asarray(x)
+    most = max((_PIXELS_ON_A_CPU if mesh.is_one_cpu() else _PIXELS_AT_ONCE) // pixels, 1)
     if len(x) <= (size := most * len(x.sharding.device_set)):
         return function(x)
     parts = (jax.device_put(x[i : i + size], x.sharding) for i in range(0, len(x), size))
-    return jnp.concatenate([function(part).block_until_ready() for part in parts])
+    results = [jax.block_until_ready(function(part)) for part in parts]
+    return jax.tree.map(lambda *each: jnp.concatenate(each), *results)
 
 
 def _is_well_known(source: str) -> bool:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Self
 
 import jax
@@ -102,8 +102,7 @@ def encode(
     config: Config, tensors: Tensors, images: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
     """Maps uint8 images to the mean of their unscaled latents, and the std if there is one."""
-    layers = _Layers(config, tensors, jax.lax.conv_general_dilated)
-    levels = len(config.block_out_channels)
+    layers, levels = _Layers(config, tensors), len(config.block_out_channels)
     x = layers.convolve("encoder.conv_in", pixels.to_unit_range(images))
     for level in range(levels):
         at = f"encoder.down_blocks.{level}"
@@ -125,8 +124,7 @@ def encode(
 @functools.partial(jax.jit, static_argnums=0)
 def decode(config: Config, tensors: Tensors, latents: jax.Array) -> jax.Array:
     """Maps unscaled latents to pixels in about [-1, 1]."""
-    # It rounds differently, so the encoder keeps the convolution that made stored latents.
-    layers, levels = _Layers(config, tensors, winograd), len(config.block_out_channels)
+    layers, levels = _Layers(config, tensors), len(config.block_out_channels)
     x = _quantise(latents, tensors[_CODEBOOK]) if config._class_name == VQ else latents
     x = layers.convolve("post_quant_conv", x) if config.use_post_quant_conv else x
     x = layers.middle("decoder.mid_block", layers.convolve("decoder.conv_in", x))
@@ -168,18 +166,21 @@ def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 class _Layers:
     config: Config
     tensors: Tensors
-    convolution: Callable[..., jax.Array]
 
     def convolve(self, at: str, x: jax.Array, stride: int = 1) -> jax.Array:
         kernel, layout = self.tensors[f"{at}.weight"], ("NHWC", "HWIO", "NHWC")
-        y = self.convolution(x, kernel, (stride,) * 2, "SAME", dimension_numbers=layout)
+        y = winograd(x, kernel, (stride, stride), "SAME", dimension_numbers=layout)
         return y + self.tensors[f"{at}.bias"]
 
     def norm(self, at: str, x: jax.Array) -> jax.Array:
-        groups = x.reshape(*x.shape[:3], self.config.norm_num_groups, -1)
-        centred = groups - groups.mean((1, 2, 4), keepdims=True)
-        standard = centred * jax.lax.rsqrt(jnp.mean(centred**2, (1, 2, 4), keepdims=True) + 1e-6)
-        return standard.reshape(x.shape) * self.tensors[f"{at}.weight"] + self.tensors[f"{at}.bias"]
+        def group_mean(values: jax.Array) -> jax.Array:
+            """Each channel's mean comes first, since a group is narrower than a CPU's vectors."""
+            groups = values.mean((1, 2)).reshape(len(x), 1, 1, self.config.norm_num_groups, -1)
+            return groups.mean(-1).repeat(groups.shape[-1], axis=-1)
+
+        centred = x - group_mean(x)
+        gain = jax.lax.rsqrt(group_mean(centred**2) + 1e-6) * self.tensors[f"{at}.weight"]
+        return centred * gain + self.tensors[f"{at}.bias"]
 
     def residual(self, at: str, x: jax.Array) -> jax.Array:
         h = self.convolve(f"{at}.conv1", jax.nn.silu(self.norm(f"{at}.norm1", x)))
