@@ -12,7 +12,7 @@ with konfig.imports(lazy=True):
 def get_config() -> konfig.ConfigDict:
     cfg = training.Trainer()
     cfg.seed = 0
-    cfg.num_train_steps = 1500
+    cfg.num_train_steps = 4500
     cfg.aux = {
         "data": "kuramoto_sivashinsky",
         "history": 3,
@@ -22,7 +22,7 @@ def get_config() -> konfig.ConfigDict:
         "image_size": None,
         "batch_size": 8,
         "learning_rate": 6e-3,
-        "checkpoint_every": 750,
+        "checkpoint_every": 1500,
         "eval_samples": 16,
         "solver": "heun",
         "sample_steps": 8,

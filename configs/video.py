@@ -17,7 +17,7 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
     cfg.num_train_steps = 4000
     cfg.aux.update(data="bouncing_shapes", image_size=None, length=None, features="pixels")
     cfg.aux.update(batch_size=16, learning_rate=0.005, checkpoint_every=2000, condition_dropout=0.1)
-    cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=32, guidance=1.0)
+    cfg.aux.update(solver="dpmpp_2m_sde", sample_steps=64, guidance=1.0)
     aux = cfg.ref.aux
     cfg.train_ds.update(kind="video", length=aux.length, hold_out=None)
 
@@ -46,12 +46,12 @@ def get_config(argument: str = "") -> konfig.ConfigDict:
         ),
         # Frames repeat each other, so motion is settled at high noise.
         objective=diffusion.Denoising(
-            times=diffusion.LogitNormalTimes(deviation=0.9, shift=7.0), label_dropout=0.1
+            times=diffusion.LogitNormalTimes(deviation=0.7, shift=3.0), label_dropout=0.1
         ),
         sampler=diffusion.Sampler(
             solver=aux.solver,
             steps=aux.sample_steps,
-            grid=diffusion.UniformGrid(shift=5.0),
+            grid=diffusion.UniformGrid(shift=3.0),
             guidance=diffusion.Guidance(scale=aux.guidance),
         ),
     )

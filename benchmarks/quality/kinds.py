@@ -153,7 +153,7 @@ class Work(NamedTuple):
 
 _MEASUREMENTS = "bill_length_mm,bill_depth_mm,flipper_length_mm,body_mass_g"
 _BY_SPECIES = {"train_ds.columns": _MEASUREMENTS, "train_ds.label_column": "species"}
-_FRAME_TOKENS = {"model.network.patch": (1, 32, 32), "model.network.width": 192}
+_FRAME_TOKENS = {"model.network.patch": (1, 32, 32), "model.network.depth": 8}
 WORKS = {
     "penguins": Work("points", _BY_SPECIES | {"train_ds.hold_out": 100}, penguins),
     "ecg": Work("series", {"aux.length": 512}, ecg),
@@ -161,7 +161,7 @@ WORKS = {
         "volumes:masks", {"train_ds.hold_out": 30, "aux.image_size": (32, 48, 32)}, hippocampus
     ),
     "video": Work(
-        "video", _FRAME_TOKENS | {"aux.batch_size": 32, "num_train_steps": 20_000}, video
+        "video", _FRAME_TOKENS | {"aux.batch_size": 32, "num_train_steps": 16_000}, video
     ),
 }
 

@@ -173,6 +173,8 @@ def test_edit_and_likelihood_read_arrays(capsys, examples):
     edited = np.load("a.npz")["arr_0"]
     np.testing.assert_array_equal(edited, model.edit(x, mask=hidden, strength=0.9))
     assert (edited == x)[:, :8].all() and (edited != x)[:, 8:].all()
+    run(f"edit bars {examples} --mask=8: --strength=0.9 --out=b.npz")
+    np.testing.assert_array_equal(np.load("b.npz")["arr_0"], edited)
     exact = gaussian.log_density((x - 300) / 8) - 16 * np.log(8)
     found = printed(capsys, f"likelihood bars {examples}")["bits_per_dim"]
     assert found == pytest.approx(-exact.mean() / (16 * np.log(2)), abs=0.1)
@@ -207,7 +209,7 @@ def test_any_input_comes_from_numbers_a_file_or_the_data(capsys):
         ("sample pair --input offset=1,2,3 --out=out.npz", "each example takes 2"),
         ("sample scalar --input offset=1 --input offset=2 --out=out.npz", "both give `offset`"),
         ("sample scalar --input offset=x.npy --out=x.npy", "would overwrite"),
-        ("edit bars x.npy --mask=a.png --out=out.npz", "a.png is for images, and these"),
+        ("edit bars x.npy --mask=a.png --out=out.npz", "a.png must be positions below"),
         ("edit bars a.png --strength=1 --out=out.npz", "are Bars(time, channels)"),
         ("edit bars x.npy --upscale=2 --out=out.npz", "`upscale` enlarges images"),
         ("score x.npy x.npy --kind=serie", "Did you mean 'series'"),

@@ -52,10 +52,11 @@ def test_the_network_is_told_what_was_done_to_the_data_and_the_features():
 
     def inner(network, process, batch, key):
         seen["batch"] = batch
-        network(batch.data, jnp.zeros(2), batch.labels)
+        return diffusion.Losses(jnp.zeros(2), {}, network(batch.data, jnp.zeros(2), batch.labels))
 
-    def network(x, time, labels):
+    def network(x, time, labels, span):
         seen["numbers"] = labels[AUGMENTATION]
+        return diffusion.Output(x)
 
     batch = diffusion.Batch(IMAGES, np.zeros(2, int), 1, IMAGES[..., :1])
     diffusion.Augmented(inner, 0.9)(network, diffusion.Process(), batch, KEY)
@@ -80,6 +81,7 @@ def test_nothing_leaks_into_samples(tmp_path):
         "num_train_steps": 300,
         "evals": {},
     }
-    diffuse.train("dit", images, tmp_path / "run", overrides)
-    samples = diffuse.load(tmp_path / "run").sample(32)
-    assert samples[:, :, :2].min() > 128 > samples[:, :, 2:].max()
+    samples = diffuse.train("dit", images, tmp_path / "run", overrides).sample(32)
+    # Were it not told, half of them would be mirrored.
+    contrasts = samples[:, :, :2].mean(axis=(1, 2, 3)) - samples[:, :, 2:].mean(axis=(1, 2, 3))
+    assert contrasts.min() > 128 and np.median(contrasts) > 240

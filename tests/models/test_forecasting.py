@@ -209,6 +209,9 @@ def test_a_roll_out_keeps_a_conserved_mean_and_inflates_its_noise(sundial, globe
     assert drift[:, 0].min() > 0.5 and drift[:, 1].max() < 1e-3
     spread = np.nanstd(np.diff(drawn[..., 0], axis=1))
     assert spread == pytest.approx(2 * still.codec.std[0], rel=0.05)
+    # Three quarters of the variance is added, and that part persists.
+    changes = np.diff(drawn[..., 0], axis=1) / spread
+    assert np.nanmean(changes[:, 1:] * changes[:, :-1]) == pytest.approx(0.75 * 0.8, abs=0.05)
 
 
 def test_data_that_is_not_like_the_models_is_told_how(sundial, globe):

@@ -65,8 +65,9 @@ def masks(text: str, model: Description, size: tuple[int, ...], redraw: str | No
     if _are_scans(text, model) and not redraw:
         found = input_files.scans(text, size, are_masks=True)
         return dataclasses.replace(found, values=found.values > 0)
-    if isinstance(model.kind, kinds.Tokens) and not input_files.is_array(text):
-        return Rows(_positions(text, model.shape[0]))
+    is_sequence = model.kind.axes in (("time",), ("time", "channels"))
+    if is_sequence and not input_files.is_array(text):
+        return Rows(_positions(text, model.image_shape[0]))
     if not input_files.is_array(text):
         kinds.require_images(model.kind, f"A mask such as {text}", "Give a .npy of booleans")
         return input_files.masks(text, size, redraw)

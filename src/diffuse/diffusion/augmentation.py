@@ -64,12 +64,12 @@ class Augmented:
         own_key, key = jax.random.split(key)
         numbers = self.draw(own_key, len(batch.data))
 
-        def told(x: Batched, time: PerExample, labels: Labels, *span: PerExample) -> Output:
-            return network(x, time, as_mapping(labels) | {AUGMENTATION: numbers}, *span)
+        def told(x: Batched, time: PerExample, labels: Labels, span: PerExample | None = None) -> Output:
+            return network(x, time, as_mapping(labels) | {AUGMENTATION: numbers}, span)
 
         features = None if batch.features is None else warped(batch.features, numbers)
         batch = batch._replace(data=warped(batch.data, numbers), features=features)
-        return self.objective(told, process, batch, key)  # type: ignore[arg-type]
+        return self.objective(told, process, batch, key)
 
     def draw(self, key: PRNGKeyArray, count: int) -> _Numbers:
         """Two flips, a scale, and two numbers each for a rotation, a stretch and a shift."""
