@@ -153,16 +153,16 @@ class Work(NamedTuple):
 
 _MEASUREMENTS = "bill_length_mm,bill_depth_mm,flipper_length_mm,body_mass_g"
 _BY_SPECIES = {"train_ds.columns": _MEASUREMENTS, "train_ds.label_column": "species"}
-_FRAME_TOKENS = {"model.network.patch": (1, 32, 32), "model.network.depth": 8}
+_FRAME_TOKENS = {"model.network.patch": (1, 32, 32), "model.network.depth": 12}
+_LONG = {"aux.batch_size": 32, "aux.learning_rate": 0.0025, "num_train_steps": 22_000}
+_PRECISE = {"model.objective.times.shift": 2.3, "aux.sample_steps": 128}
 WORKS = {
     "penguins": Work("points", _BY_SPECIES | {"train_ds.hold_out": 100}, penguins),
     "ecg": Work("series", {"aux.length": 512}, ecg),
     "hippocampus": Work(
         "volumes:masks", {"train_ds.hold_out": 30, "aux.image_size": (32, 48, 32)}, hippocampus
     ),
-    "video": Work(
-        "video", _FRAME_TOKENS | {"aux.batch_size": 32, "num_train_steps": 16_000}, video
-    ),
+    "video": Work("video", _FRAME_TOKENS | _LONG | _PRECISE, video),
 }
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 import scipy.special
+from kauldron import konfig
 from PIL import Image
 
 import diffuse
@@ -29,7 +30,7 @@ from diffuse.scores.frechet import Frechet, Moments
 
 _SIZE, _CODEC, _TEACHER = 128, "stabilityai/sd-vae-ft-mse", "dinov2-small@112"
 _JUDGE, _BATCH, _RIDGE = "dinov2-small@126", 32, 1e-2
-_HELD_OUT, _TRAINED_ON, _SHOWN = 400, 700, 8
+_HELD_OUT, _TRAINED_ON, _SHOWN, _STEPS = 400, 700, 8, 2500
 _CHOICES = "plain", "dropout", "augmented", "irepa"
 
 
@@ -103,11 +104,12 @@ def small_run(choice: str, seed: int, shards: pathlib.Path, run: pathlib.Path) -
     overrides |= {"aux.image_size": _SIZE, "aux.internal_guidance": 1.0, "train_ds.codec": _CODEC}
     overrides |= {"train_ds.features": _TEACHER if choice == "irepa" else None}
     overrides |= {"train_ds.hold_out": _HELD_OUT, "train_ds.limit": _TRAINED_ON}
-    overrides |= {"num_train_steps": 2500, "evals": {"loss": training.HeldOutLoss(every=2500)}}
+    loss = {"__qualname__": "diffuse.training:HeldOutLoss", "every": _STEPS}
+    overrides |= {"num_train_steps": _STEPS, "evals": {"loss": konfig.ConfigDict(loss)}}
     start = time.process_time()
     diffuse.train("photos", shards, run, overrides)
-    loss = [row["held_out_loss"] for row in metrics.read(run) if "held_out_loss" in row][-1]
-    return {"seconds": time.process_time() - start, "held_out_loss": loss}
+    losses = [row["held_out_loss"] for row in metrics.read(run) if "held_out_loss" in row]
+    return {"seconds": time.process_time() - start, "held_out_loss": losses[-1]}
 
 
 def choices(args: argparse.Namespace, shards: pathlib.Path, ledger: Ledger) -> None:
