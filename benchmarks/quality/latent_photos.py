@@ -32,6 +32,13 @@ _SIZE, _CODEC, _TEACHER = 128, "stabilityai/sd-vae-ft-mse", "dinov2-small@112"
 _JUDGE, _BATCH, _RIDGE = "dinov2-small@126", 32, 1e-2
 _HELD_OUT, _TRAINED_ON, _SHOWN, _STEPS = 400, 700, 8, 2500
 _CHOICES = "plain", "dropout", "augmented", "irepa"
+# With its own patch of 4, `photos` would get only 400 updates in the time that `latent` takes.
+_LARGE_PIXELS = {
+    "model.network.patch": 8,
+    "model.network.input_skip": True,
+    "model.objective.times.shift": 2.0,
+    "num_train_steps": 5700,
+}
 
 
 class Judge:
@@ -133,14 +140,13 @@ def recipe(args: argparse.Namespace, shards: pathlib.Path, ledger: Ledger) -> No
     ledger.once("val, right", lambda: judge.score(unseen["image"], unseen["label"])["right"])
     sides = {
         "latent": {"aux.data": shards, "evals.fid.real": args.data},
-        "photos": {"aux.data": args.data, "aux.image_size": _SIZE},
+        "photos": {"aux.data": args.data, "aux.image_size": _SIZE} | _LARGE_PIXELS,
     }
     for config in args.only or sides:
         for seed in args.seeds:
             run = args.out / f"{config}-{seed}"
-            flags = [f"--cfg.{each}" for each in (f"seed={seed}", *getattr(args, config))]
-            trained = functools.partial(commands.train, overrides=sides[config])
-            ledger.once(f"{run.name}: seconds", trained, config, run, *flags)
+            trained = functools.partial(commands.train, overrides=sides[config] | {"seed": seed})
+            ledger.once(f"{run.name}: seconds", trained, config, run)
             ledger.once(f"{run.name}: scores", judge.score_model, run, count)
 
 
@@ -153,14 +159,14 @@ def main() -> None:
     add("--only", nargs="+", help=f"of {', '.join(_CHOICES)}, or of latent and photos")
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--samples", type=int, help="scored (default: 150, or as many as val has)")
-    for config in ("latent", "photos"):
-        add(f"--{config}", nargs="+", default=[], metavar="FIELD=VALUE", help="its overrides")
     add("--out", type=pathlib.Path, default=pathlib.Path("runs/latent_photos"))
     args = parser.parse_args()
     diffuse.configure()
     args.out.mkdir(parents=True, exist_ok=True)
     if not (shards := args.out / "shards").exists():
-        commands.run("prepare", args.data, shards, image_size=_SIZE, codec=_CODEC, features=_TEACHER)
+        commands.run(
+            "prepare", args.data, shards, image_size=_SIZE, codec=_CODEC, features=_TEACHER
+        )
     parts[args.part](args, shards, Ledger(args.out / f"{args.part}.json"))
 
 

@@ -64,7 +64,9 @@ class Augmented:
         own_key, key = jax.random.split(key)
         numbers = self.draw(own_key, len(batch.data))
 
-        def told(x: Batched, time: PerExample, labels: Labels, span: PerExample | None = None) -> Output:
+        def told(
+            x: Batched, time: PerExample, labels: Labels, span: PerExample | None = None
+        ) -> Output:
             return network(x, time, as_mapping(labels) | {AUGMENTATION: numbers}, span)
 
         features = None if batch.features is None else warped(batch.features, numbers)

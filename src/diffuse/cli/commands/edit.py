@@ -12,8 +12,8 @@ from diffuse.utils.progress import say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "--mask redraws where it is white, and keeps the rest. In a sequence it may be positions, as "
-        "in 0,4:8. NaN is always filled in. A model of class maps takes its map as --source. "
+        "--mask redraws where it is white, and keeps the rest. In a sequence it may be positions, "
+        "as in 0,4:8. NaN is always filled in. A model of class maps takes its map as --source. "
         "Labels are by default the data's, or else the null class."
     )
     model_flags.add_to(parser)
