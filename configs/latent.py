@@ -31,7 +31,7 @@ def get_config() -> konfig.ConfigDict:
             swiglu=True,
             rope=True,
             class_std=0.5,
-            auxiliary_after=2,
+            auxiliary_after=konfig.ref_fn(lambda n: min(n or 2, 2), cfg.ref.model.network.depth),
         ),
         process=diffusion.Process(
             path=diffusion.LinearPath(),
