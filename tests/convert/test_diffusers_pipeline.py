@@ -110,7 +110,9 @@ def test_the_same_noise_gives_the_same_pictures(name, case, load, monkeypatch):
     monkeypatch.setattr(batch_runner, "per_row", lambda draw, seed, rows, turn: noise[turn, rows])
     ours, pipe = model.sample(COUNT, **asked), load(folder)
     # diffusers only warns of a weight that is missing or left over.
-    assert pipe.network.num_parameters() == sum(leaf.size for leaf in jax.tree.leaves(model.params))
+    leaves = jax.tree.leaves_with_path(model.params)
+    used = [leaf.size for path, leaf in leaves if "augmentation" not in jax.tree_util.keystr(path)]
+    assert pipe.network.num_parameters() == sum(used)
     if model.description.is_float:
         error = (drawn(pipe, case(name)) - ours) / model.description.codec.std
         assert np.abs(error).max() < 1e-3

@@ -35,7 +35,11 @@ def test_lossless_formats_give_the_clean_pixels(pictures, encode, format):
 def test_cmyk_and_palette_give_the_clean_pixels(pictures, encode):
     image = Image.fromarray(pictures[0])
     np.testing.assert_array_equal(pixels(encode(image.convert("CMYK"), "TIFF")), pictures[0])
-    np.testing.assert_array_equal(pixels(encode(image.quantize(256))), pictures[0])
+    # Pillow's own quantiser merges colours that are close.
+    colours, indices = np.unique(pictures[0].reshape(-1, 3), axis=0, return_inverse=True)
+    indexed = Image.fromarray(indices.reshape(pictures[0].shape[:2]).astype(np.uint8))
+    indexed.putpalette(colours.tobytes())
+    np.testing.assert_array_equal(pixels(encode(indexed)), pictures[0])
     red = Image.new("RGB", (8, 8), (200, 30, 40)).convert("CMYK")
     np.testing.assert_allclose(pixels(encode(red, "JPEG"))[0, 0], (200, 30, 40), atol=2)
 

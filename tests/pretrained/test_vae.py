@@ -96,7 +96,9 @@ def test_it_equals_diffusers_on_a_pipeline_with_a_shift_and_a_bin_file(torch, di
     assert_equals_diffusers(torch, peer, StableDiffusionVAE(str(tmp_path)), 0.2, 1.5)
 
 
-def test_a_wide_decoder_takes_the_fast_convolution_and_equals_diffusers(torch, diffusers, tmp_path):
+def test_a_wide_autoencoder_takes_the_fast_convolution_and_equals_diffusers(
+    torch, diffusers, tmp_path
+):
     torch.manual_seed(0)
     peer = diffusers.AutoencoderKL(block_out_channels=[128], scaling_factor=1.0)
     peer.save_pretrained(tmp_path)
@@ -105,7 +107,11 @@ def test_a_wide_decoder_takes_the_fast_convolution_and_equals_diffusers(torch, d
     expected = peer.decode(torch.tensor(latents).movedim(-1, 1)).sample.detach().movedim(1, -1)
     np.testing.assert_allclose(codec.decode(latents), expected, rtol=0, atol=1e-4)
     assert "winograd" in str(jax.make_jaxpr(codec.decode)(latents))
-    assert "winograd" not in str(jax.make_jaxpr(codec.encode)(np.zeros((1, 32, 32, 3), "u1")))
+    image = np.random.default_rng(0).integers(256, size=(1, 32, 32, 3), dtype="u1")
+    expected = peer.encode(torch.tensor(image / np.float32(127.5) - 1).movedim(-1, 1)).latent_dist
+    mean = expected.mean.detach().movedim(1, -1)
+    np.testing.assert_allclose(codec.encode(image)[0], mean, rtol=0, atol=1e-4)
+    assert "winograd" in str(jax.make_jaxpr(codec.encode)(image))
 
 
 def test_old_attention_names_give_the_same_latents(tmp_path):
