@@ -8,6 +8,7 @@ import numpy as np
 DAY = 86_400.0
 YEAR = 365.2425 * DAY
 _SHORTEST_MONTH = 28 * DAY
+_ONE_MONTH, _ONE_YEAR = np.timedelta64(1, "M"), np.timedelta64(1, "Y")
 
 
 def are_dates(times: np.ndarray | None) -> bool:
@@ -52,8 +53,8 @@ def later(times: np.ndarray, step: float, leads: int) -> np.ndarray:
             [[_months_later(time, months * n) for n in counts.tolist()] for time in times]
         )
     firsts = times.astype("datetime64[M]")[:, None]
-    into, reached = times[:, None] - firsts, firsts + months * counts
-    last_day = (reached + 1).astype(times.dtype) - np.timedelta64(1, "D")
+    into, reached = times[:, None] - firsts, firsts + months * counts * _ONE_MONTH
+    last_day = (reached + _ONE_MONTH).astype(times.dtype) - np.timedelta64(1, "D")
     return np.minimum(reached + into, last_day + into % np.timedelta64(1, "D"))
 
 
@@ -71,6 +72,6 @@ def phases(dates: np.ndarray) -> np.ndarray:
         starts = np.reshape(firsts, dates.shape)
     else:
         years = dates.astype("datetime64[Y]")
-        starts, ends = years.astype("datetime64[s]"), (years + 1).astype("datetime64[s]")
+        starts, ends = years.astype("datetime64[s]"), (years + _ONE_YEAR).astype("datetime64[s]")
     passed = as_numbers(dates - starts)
     return np.stack([passed % DAY / DAY, passed / as_numbers(ends - starts)], -1).astype("f4")

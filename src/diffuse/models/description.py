@@ -100,7 +100,7 @@ class Description:
 
     @property
     def size_for_data(self) -> Shape | None:
-        """What other data is resized to. Floats keep their own size."""
+        """What other data is resized to, but for floats. The configs of stored runs name it."""
         return None if self.is_float else self.image_size
 
     @property

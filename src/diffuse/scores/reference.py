@@ -10,6 +10,7 @@ import numpy as np
 
 from diffuse import kinds
 from diffuse.data import Dataset, DatasetInfo, MissingSplitError, open_dataset
+from diffuse.data.query import options_for
 from diffuse.errors import UserError
 from diffuse.pretrained.features.extractors import Extractor
 from diffuse.scores.extraction import ImageStream, Side, choose, extract
@@ -62,15 +63,9 @@ class Reference:
 def options_like(info: DatasetInfo) -> dict[str, Any]:
     """Returns the options of `open_dataset` that read other data in this one's shape."""
     kind, shape = info.kind, info.image_shape
-    if isinstance(kind, kinds.Image):
-        return {"image_size": shape[:2], "channels": shape[2]}
-    options: dict[str, Any] = {"kind": kind}
-    if isinstance(kind, kinds.Volume):
-        options |= {"image_size": shape[:-1], "normalise": kind.normalised}
-    if isinstance(kind, kinds.Video):
-        options |= {"image_size": shape[1:3], "channels": shape[3]}
-    has_time = isinstance(kind, kinds.Series | kinds.Video | kinds.Tokens)
-    return options | ({"length": shape[0]} if has_time else {})
+    options = {name: value for name, value in options_for(kind, shape).items() if value is not None}
+    options |= {"channels": shape[-1]} if isinstance(kind, kinds.Image | kinds.Video) else {}
+    return options if isinstance(kind, kinds.Image) else options | {"kind": kind}
 
 
 def open_side(spec: str, split: str = "train", **options: Any) -> Side:
