@@ -13,7 +13,7 @@ _KINDS = {
     "images": ("fashion_mnist", 3000, 16, 4, 4),
     "fields": ("random_fields", 3000, 16, 4, 4),
     "series": ("lorenz", 3000, 16, 8, 8),
-    "volumes": ("phantoms", 3000, 2, 4, 4),
+    "volumes": ("phantoms", 6000, 2, 4, 4),
     "video": ("bouncing_shapes", 3000, 8, (2, 4, 4), 8),
     "points": ("two_moons", 2000, 256, 1, 2),
 }
@@ -30,7 +30,7 @@ def get_config(kind: str = "images") -> konfig.ConfigDict:
         "data": data,
         "image_size": None,
         "batch_size": batch_size,
-        "learning_rate": 3e-3,
+        "learning_rate": 1e-2,
         "checkpoint_every": 1000,
         "reduction": reduction,
         "latent_channels": channels,
@@ -69,7 +69,9 @@ def get_config(kind: str = "images") -> konfig.ConfigDict:
             peak=aux.learning_rate, steps=cfg.ref.num_train_steps, cool_down=0.9
         )
     }
-    cfg.optimizer = optim.muon(learning_rate=cfg.ref.schedules["learning_rate"], turbo=True)
+    cfg.optimizer = optim.muon(
+        learning_rate=cfg.ref.schedules["learning_rate"], weight_decay=0.02, turbo=True
+    )
     cfg.averages = {"ema": optim.PowerEMA(length=0.05)}
 
     cfg.checkpointer = training.Checkpointer(save_interval_steps=aux.checkpoint_every)

@@ -149,6 +149,15 @@ def test_levels_fit_any_rank_and_size(shape, reduction, grid):
     assert decoded.shape == x.shape and mean.shape[1:] == network.latent_shape(shape) == (*grid, 3)
 
 
+def test_training_meets_every_offset_of_the_patches_unless_the_grid_is_fixed():
+    x, keys = np.arange(15.0).reshape(1, 5, 3, 1), jax.random.split(jax.random.key(0), 40)
+    network = nn.Autoencoder(reduction=(3, 1))
+    found = np.unique(jax.vmap(network.shifted, (None, 0))(x, keys), axis=0)
+    rows = [0, 0, 1, 2, 3], [0, 1, 2, 3, 4], [1, 0, 0, 1, 2]
+    np.testing.assert_array_equal(found, [x[:, each] for each in rows])
+    assert network.clone(positions=True).shifted(x, keys[0]) is x
+
+
 def test_the_picture_losses_move_what_they_should(tmp_path):
     losses = tasks.PictureLosses(2.0, 0.5, encoder=f"{tiny_dinov2.write(tmp_path)}@14")
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -24,8 +25,8 @@ _FIRST_LOG_STD = -4.0
 class Autoencoder(nn.Module):
     """Maps each patch of an example to a Gaussian latent (arXiv 1312.6114), and latents back.
 
-    Patches become channels at once, so all the work is at a low resolution. Nothing is normalised,
-    which leaves a linear path from the input to the output, and lets values keep their size.
+    Patches become channels at once, so all the work is at a low resolution. Only the blocks'
+    branches are normalised, so values keep their size on a linear path from input to output.
 
     Attributes:
         reduction: The values to a latent along each side, or a number for each side. A side that
@@ -74,6 +75,21 @@ class Autoencoder(nn.Module):
         return patchify(marks, self._patch(marks.ndim - 2)).any(axis=-1, keepdims=True)
 
     @nn.nowrap
+    def shifted(self, x: _Values, key: jax.Array) -> _Values:
+        """Moves a batch by less than a patch, and mirrors its edge into the room that this leaves.
+
+        The patches are then new ones, and a small data set is not learnt by heart. With
+        `positions` the grid is fixed, so nothing moves.
+        """
+        if self.positions:
+            return x
+        reach = np.array([1, *self._patch(x.ndim - 2), 1])
+        padded = jnp.pad(x, [(size - 1, 0) for size in reach], "symmetric")
+        return jax.lax.dynamic_slice(
+            padded, jax.random.randint(key, reach.shape, 0, reach), x.shape
+        )
+
+    @nn.nowrap
     def latent_shape(self, shape: _Shape) -> _Shape:
         return *patch_grid(shape[:-1], self._patch(len(shape) - 1)), self.latent_channels
 
@@ -116,13 +132,18 @@ class _Levels(nn.Module):
 
     @nn.nowrap
     def blocks(self, x: _Values, level: int) -> _Values:
-        """The stream stays in float32: 16 bits would limit how well an example comes back."""
+        """Each mixes a cell with its neighbours, and adds a SwiGLU of that.
+
+        The stream stays in float32: 16 bits would limit how well an example comes back.
+        """
+        width = x.shape[-1]
         if self.positions and level == len(self.widths) - 1:
             x += self.param("places", _ZEROS, x.shape[1:])
         for index in range(self.depth):
-            around = _neighbours(x.astype(compute_dtype(self.dtype)), corners=False)
-            hidden = nn.silu(Linear(x.shape[-1], name=f"mix_{level}_{index}")(around))
-            x += Linear(x.shape[-1], _ZEROS, name=f"out_{level}_{index}")(hidden)
+            around = _neighbours(_limited(x).astype(compute_dtype(self.dtype)), corners=False)
+            mixed = _limited(Linear(width, name=f"mix_{level}_{index}")(around))
+            gate, value = jnp.split(Linear(4 * width, name=f"in_{level}_{index}")(mixed), 2, -1)
+            x += Linear(width, _ZEROS, name=f"out_{level}_{index}")(nn.silu(gate) * value)
         return x
 
 
@@ -149,6 +170,11 @@ class _Decoder(_Levels):
             up = Linear(size, name=f"up_{level}") if level else Linear(size, _ZEROS, name="final")
             x = unpatchify(up(self.blocks(x, level)), strides[level], sides[level])
         return x
+
+
+def _limited(x: _Values) -> _Values:
+    """An RMS norm that leaves small features as they are, so a block still sees their size."""
+    return x * jax.lax.rsqrt(1 + jnp.mean(x * x, axis=-1, keepdims=True))
 
 
 def _neighbours(x: _Values, *, corners: bool) -> _Values:

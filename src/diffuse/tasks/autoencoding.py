@@ -56,6 +56,7 @@ class Autoencoding(nn.Module, Task):
         model = self.description
         x = batch["latent"] if model.scale else model.scaled(batch["image"])
         network: Any = model.network.bind({"params": self.param(NETWORK, model.init_params)})
+        x = network.shifted(x, self.make_rng("default"))
         mean, log_std = network.encode(x)
         gaps, is_empty = jnp.isnan(x), ~network.cells(~jnp.isnan(x))
         x, mean, std = jnp.where(gaps, 0, x), jnp.where(is_empty, 0, mean), jnp.exp(log_std)
