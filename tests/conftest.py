@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import pathlib
+import time
 
 import pytest
 import quick_settings
@@ -86,11 +87,13 @@ def torch():
     return pytest.importorskip("torch", reason="needs PyTorch, from the `peers` extra")
 
 
-def downloaded(name, *other_files):
+def downloaded(request, name, *other_files):
     """Returns a local folder with a model from the hub, or skips the test."""
     import huggingface_hub
 
-    for _ in range(2):  # A hub may fail once.
+    # A hub may be down for a moment, and in CI a skip is a failure.
+    for pause in (0, 5, 20, 40) if request.config.getoption("--no-skips") else (0, 0):
+        time.sleep(pause)
         try:
             return huggingface_hub.snapshot_download(
                 name, allow_patterns=["*.json", "*.safetensors", *other_files], etag_timeout=10
@@ -101,20 +104,25 @@ def downloaded(name, *other_files):
 
 
 @pytest.fixture(scope="session")
-def dinov2_small():
-    return downloaded("facebook/dinov2-small")
+def dinov2_small(request):
+    return downloaded(request, "facebook/dinov2-small")
 
 
 @pytest.fixture(scope="session")
-def sd_vae():
-    return downloaded("stabilityai/sd-vae-ft-mse")
+def sd_vae(request):
+    return downloaded(request, "stabilityai/sd-vae-ft-mse")
 
 
 @pytest.fixture(scope="session")
-def flan_t5_small():
-    return downloaded("google/flan-t5-small")
+def flan_t5_small(request):
+    return downloaded(request, "google/flan-t5-small")
 
 
 @pytest.fixture(scope="session")
-def siglip_base():
-    return downloaded("google/siglip-base-patch16-224", "spiece.model")
+def siglip_base(request):
+    return downloaded(request, "google/siglip-base-patch16-224", "spiece.model")
+
+
+@pytest.fixture(scope="session")
+def ddpm_cifar10(request):
+    return downloaded(request, "google/ddpm-cifar10-32")

@@ -81,17 +81,6 @@ def models(saved):
     return {name: import_pipeline(str(folder)) for name, (_, folder) in saved.items()}
 
 
-@pytest.fixture(scope="module")
-def released():
-    import huggingface_hub
-
-    try:
-        wanted = ["*.json", WEIGHTS]
-        return huggingface_hub.snapshot_download(RELEASED, allow_patterns=wanted, etag_timeout=10)
-    except Exception as error:
-        pytest.skip(f"needs to download {RELEASED} ({type(error).__name__})")
-
-
 def change(path, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
@@ -124,7 +113,9 @@ def written(diffusers, model, folder):
     return pipeline, arguments
 
 
-def test_the_released_model_gives_the_pictures_of_diffusers(torch, diffusers, released, tmp_path):
+def test_the_released_model_gives_the_pictures_of_diffusers(
+    torch, diffusers, ddpm_cifar10, tmp_path
+):
     assert main(["import", RELEASED, f"{tmp_path}/model"]) == 0
     noise = torch.randn((1, 3, 32, 32), generator=seeded(torch))
     np.save(tmp_path / "noise.npy", nhwc(noise))
@@ -135,7 +126,7 @@ def test_the_released_model_gives_the_pictures_of_diffusers(torch, diffusers, re
         "--steps=10",
     )
     assert main(["sample", f"{tmp_path}/model", *flags]) == 0
-    peer = diffusers.DDIMPipeline.from_pretrained(released)
+    peer = diffusers.DDIMPipeline.from_pretrained(ddpm_cifar10)
     expected = peer(1, seeded(torch), num_inference_steps=10, output_type="np").images * 2 - 1
     assert expected.std() > 0.1
     np.testing.assert_allclose(np.load(tmp_path / "x.npy"), expected, rtol=0, atol=1e-3)
